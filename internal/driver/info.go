@@ -1,0 +1,71 @@
+package driver
+
+import "fmt"
+
+// Info describes a device. It can be read without opening the device.
+type Info struct {
+	Backend  string // "cuda" or "host"
+	Ordinal  int
+	Model    string // such as "NVIDIA H100 80GB HBM3"; the host device's says that it is no GPU
+	UUID     string // as nvidia-smi spells it; "host" for the host device
+	Memory   int    // bytes in all
+	PageSize int    // granularity of virtual memory; 0 without it
+	Driver   string // the newest CUDA version that the driver supports, such as "13.0"; empty on the host
+	NUMANode int    // the nearest node of CPUs and memory; -1 when unknown
+}
+
+// Name is what opens the device: "cuda:0" or "host".
+func (i Info) Name() string {
+	if i.Backend == "host" {
+		return i.Backend
+	}
+	return fmt.Sprintf("%s:%d", i.Backend, i.Ordinal)
+}
+
+// Kind is where memory lives.
+type Kind uint8
+
+// The kinds of memory.
+const (
+	GPU Kind = iota
+	Host
+	Pinned
+	Managed
+
+	KindCount = 4
+)
+
+func (k Kind) String() string {
+	if k >= KindCount {
+		return fmt.Sprintf("Kind(%d)", uint8(k))
+	}
+	return [...]string{"gpu", "host", "pinned", "managed"}[k]
+}
+
+// Advice is a hint about managed memory.
+type Advice uint8
+
+// The hints.
+const (
+	AdviseNone       Advice = iota // clears all the others
+	AdviseReadMostly               // keep a copy at each reader
+	AdvisePreferGPU
+	AdvisePreferHost
+	AdviseAccessedByGPU // keep it mapped for the GPU wherever it lives
+	AdviseAccessedByHost
+
+	AdviceCount = 6
+)
+
+// Feature names something that a device may lack.
+type Feature string
+
+// The features that drivers answer for.
+const (
+	FeatureVirtualMemory Feature = "virtual-memory"
+	FeatureDriverPool    Feature = "driver-pool"
+	FeatureManagedMemory Feature = "managed-memory"
+	// FeatureHugePinning is pinning by registering huge pages. Without it, pinned memory comes from the driver's
+	// slower allocator.
+	FeatureHugePinning Feature = "huge-page-pinning"
+)
