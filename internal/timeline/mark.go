@@ -1,0 +1,197 @@
+package timeline
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// idleSpin is how long Sync asks the stream itself before it pays for a fence.
+const idleSpin = 30 * time.Microsecond
+
+// Mark is a moment in a stream. The zero Mark is reached.
+type Mark struct {
+	Timeline *Timeline
+	Ticket   uint64
+}
+
+// Known reports whether the mark is already known to be reached. It makes no driver call.
+func (m Mark) Known() bool { return m.Ticket == 0 || m.Timeline.Done() >= m.Ticket }
+
+// Fence records a fence for the mark now if that is cheap, so that later work does not delay it. Where it cannot,
+// Poll and Await will.
+func (m Mark) Fence() {
+	if m.Known() {
+		return
+	}
+	t := m.Timeline
+	t.mu.Lock()
+	covered, crowded := t.covered(m.Ticket), len(t.fences) >= maxFences/2
+	t.mu.Unlock()
+	if covered {
+		return
+	}
+	if crowded {
+		_ = t.poll() // Await reports a failure that lasts.
+	}
+	select {
+	case t.recording <- struct{}{}:
+		_ = t.cover(m.Ticket, false) // Likewise.
+	default:
+	}
+}
+
+// Poll reports whether the mark is reached, asking the driver if need be. It never waits; a failure reads as false.
+func (m Mark) Poll() bool {
+	if m.Known() {
+		return true
+	}
+	m.Fence()
+	return m.Timeline.poll() == nil && m.Known()
+}
+
+// Await blocks until the mark is reached.
+func (m Mark) Await(ctx context.Context) error {
+	for t := m.Timeline; !m.Known(); {
+		if err := t.dev.Latch().Err(); err != nil {
+			return err
+		}
+		if err := m.cover(ctx, false); err != nil {
+			return err
+		}
+		f := t.borrow(m.Ticket)
+		if f == nil {
+			continue
+		}
+		err := t.dev.Await(ctx, f.event)
+		if err == nil {
+			t.advance(f.ticket)
+		}
+		t.giveBack(f)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m Mark) cover(ctx context.Context, force bool) error {
+	t := m.Timeline
+	t.mu.Lock()
+	covered := t.covered(m.Ticket)
+	t.mu.Unlock()
+	if covered {
+		return nil
+	}
+	select {
+	case t.recording <- struct{}{}:
+		return t.cover(m.Ticket, force)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Precede makes later work on next wait for the mark, without blocking the caller.
+func (m Mark) Precede(next *Timeline) error {
+	if m.Known() || m.Timeline == next {
+		return nil
+	}
+	t := m.Timeline
+	if err := m.cover(context.Background(), true); err != nil {
+		return err
+	}
+	f := t.borrow(m.Ticket)
+	if f == nil {
+		return t.dev.Latch().Err()
+	}
+	defer t.giveBack(f)
+	if m.Known() {
+		return nil
+	}
+	// Learning that it is done spares every later use this path.
+	done, err := t.dev.EventDone(f.event)
+	if done {
+		t.advance(f.ticket)
+	}
+	if done || err != nil {
+		return err
+	}
+	return next.Queue(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
+}
+
+// Sync waits for the work queued so far, then reports the stream's fault.
+func (t *Timeline) Sync(ctx context.Context) error {
+	now := t.Now()
+	if err := t.spinWhileBusy(); err != nil {
+		return err
+	}
+	if err := now.Await(ctx); err != nil {
+		return err
+	}
+	return t.Fault()
+}
+
+func (t *Timeline) spinWhileBusy() error {
+	s, err := t.Enter()
+	if err != nil {
+		return err
+	}
+	defer t.Exit()
+	if err := t.refuseCapture(); err != nil {
+		return err
+	}
+	ticket := t.issued.Add(1)
+	for start, tries := time.Now(), 1; ; tries++ {
+		idle, err := t.dev.StreamIdle(s)
+		if idle {
+			t.advance(ticket)
+		}
+		if idle || err != nil || time.Since(start) > idleSpin {
+			return err
+		}
+		if tries%32 == 0 {
+			runtime.Gosched()
+		}
+	}
+}
+
+// AwaitAny blocks until one of the marks is reached or wake is closed. A mark on a capturing stream is looked at
+// again until the capture ends.
+func AwaitAny(ctx context.Context, marks []Mark, wake <-chan struct{}) error {
+	waits, cancel := context.WithCancel(ctx)
+	results := make(chan error, len(marks))
+	for _, m := range marks {
+		go func() { results <- m.AwaitPastCapture(waits) }()
+	}
+	var err error
+	running := len(marks)
+	select {
+	case err = <-results:
+		running--
+	case <-wake:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	cancel()
+	for range running {
+		<-results
+	}
+	return err
+}
+
+// AwaitPastCapture is Await, but outlasts a capture instead of failing.
+func (m Mark) AwaitPastCapture(ctx context.Context) error {
+	for {
+		if err := m.Await(ctx); !errors.Is(err, ErrCapturing) {
+			return err
+		}
+		select {
+		case <-time.After(time.Millisecond):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}

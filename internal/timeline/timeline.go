@@ -1,0 +1,133 @@
+// Package timeline answers "has the work that was queued on this stream by then finished?" without a driver call
+// at the time of asking.
+//
+// A ticket names a moment in a stream. Taking one is a single load: it is the number of the next fence, an event
+// that is recorded only when somebody needs the answer. Any fence with that number or a later one covers the ticket.
+// Ticket 0 is always reached.
+package timeline
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Errors of a stream that cannot take a fence.
+var (
+	ErrClosed    = errors.New("closed")
+	ErrCapturing = errors.New("the stream is capturing a graph")
+
+	errStreamClosed = fmt.Errorf("the stream is %w", ErrClosed)
+)
+
+// lastTicket numbers the fence that Seal records, so that it covers tickets taken afterwards too.
+const lastTicket = math.MaxUint64
+
+// Timeline follows one stream, and outlives it.
+type Timeline struct {
+	issued atomic.Uint64 // raised before each fence or query, so a ticket taken earlier is covered by it
+	done   atomic.Uint64
+	fault  atomic.Pointer[error]
+
+	dev    driver.Device
+	events *Events
+	stream driver.Stream
+
+	use    sync.RWMutex // read-held across every call that names the stream
+	sealed bool         // under use
+
+	recording chan struct{} // a lock that waits can give up on; it keeps fences in ticket order
+
+	mu     sync.Mutex
+	fences []*fence // oldest first
+}
+
+// New starts to follow s.
+func New(events *Events, s driver.Stream) *Timeline {
+	return &Timeline{dev: events.dev, events: events, stream: s, recording: make(chan struct{}, 1)}
+}
+
+// Ticket covers all the work queued so far.
+func (t *Timeline) Ticket() uint64 { return t.issued.Load() + 1 }
+
+// Now is Ticket, as a Mark.
+func (t *Timeline) Now() Mark { return Mark{t, t.Ticket()} }
+
+// Done is the greatest ticket known to be reached.
+func (t *Timeline) Done() uint64 { return t.done.Load() }
+
+// Enter keeps the stream's handle valid until Exit. Calls must not nest, and must not span a wait.
+func (t *Timeline) Enter() (driver.Stream, error) {
+	t.use.RLock()
+	if t.sealed {
+		t.use.RUnlock()
+		return 0, errStreamClosed
+	}
+	return t.stream, nil
+}
+
+// Exit ends a successful Enter.
+func (t *Timeline) Exit() { t.use.RUnlock() }
+
+// Queue calls queue between Enter and Exit.
+func (t *Timeline) Queue(queue func(driver.Stream) error) error {
+	s, err := t.Enter()
+	if err != nil {
+		return err
+	}
+	defer t.Exit()
+	return queue(s)
+}
+
+// Fail notes that work on the stream gave a wrong result or none. The first error stays.
+func (t *Timeline) Fail(err error) { t.fault.CompareAndSwap(nil, &err) }
+
+// Fault is the error given to Fail, if any.
+func (t *Timeline) Fault() error {
+	if err := t.fault.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Seal records a last fence, after which the timeline never names the stream again. It does not wait for the work.
+// If it fails, the stream stays open.
+func (t *Timeline) Seal() error {
+	t.use.Lock()
+	defer t.use.Unlock()
+	if t.sealed {
+		return errStreamClosed
+	}
+	if t.dev.Latch().Err() == nil {
+		if err := t.record(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) {
+			return err
+		}
+	}
+	t.sealed = true
+	return nil
+}
+
+// Finished reports whether the stream is sealed and all its work is done.
+func (t *Timeline) Finished() bool {
+	return t.Done() == lastTicket || t.poll() == nil && t.Done() == lastTicket
+}
+
+// Abandon gives up a sealed timeline's events, when nobody will ask about it again.
+func (t *Timeline) Abandon() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.retire(len(t.fences))
+}
+
+func (t *Timeline) advance(ticket uint64) {
+	for {
+		done := t.done.Load()
+		if done >= ticket || t.done.CompareAndSwap(done, ticket) {
+			return
+		}
+	}
+}
