@@ -27,7 +27,7 @@ Steps = Iterator[None]
 def train(model: Any, loss: Callable[[], Any]) -> Steps:
     import torch
 
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
     while True:
         with torch.autocast("cuda", dtype=torch.bfloat16):
             value = loss()
