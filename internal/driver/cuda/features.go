@@ -1,0 +1,90 @@
+package cuda
+
+import (
+	"cmp"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
+	"github.com/gpumem/gpumem/internal/ffi"
+)
+
+// requirement is what a feature needs of the GPU and of the driver.
+type requirement struct {
+	attributes []int32 // none may be zero
+	funcs      []cu.Func
+	fix        string
+}
+
+var requirements = map[driver.Feature]requirement{
+	driver.FeatureVirtualMemory: {
+		attributes: []int32{cu.DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED},
+		funcs: []cu.Func{
+			cu.FnMemGetAllocationGranularity, cu.FnMemAddressReserve, cu.FnMemAddressFree, cu.FnMemCreate,
+			cu.FnMemRelease, cu.FnMemMap, cu.FnMemSetAccess, cu.FnMemUnmap,
+		},
+		fix: "on a virtual GPU, enable unified memory in its profile",
+	},
+	driver.FeatureDriverPool: {
+		attributes: []int32{cu.DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED},
+		funcs: []cu.Func{
+			cu.FnMemPoolCreate, cu.FnMemPoolDestroy, cu.FnMemPoolSetAttribute, cu.FnMemPoolGetAttribute,
+			cu.FnMemPoolTrimTo, cu.FnMemAllocFromPoolAsync, cu.FnMemFreeAsync,
+		},
+		fix: "use the Pool strategy",
+	},
+	driver.FeatureManagedMemory: {
+		// Without concurrent access, touching managed memory while any kernel runs kills the process.
+		attributes: []int32{cu.DEVICE_ATTRIBUTE_MANAGED_MEMORY, cu.DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS},
+		funcs:      []cu.Func{cu.FnMemAllocManaged, cu.FnMemPrefetchAsync, cu.FnMemAdvise},
+		fix:        "use pinned memory, or a Pascal or newer GPU on Linux outside WSL",
+	},
+}
+
+// Supports implements driver.Device.
+func (d *Device) Supports(feature driver.Feature) error {
+	if feature == driver.FeatureHugePinning {
+		return d.pinned.supportsRegistration()
+	}
+	if _, known := requirements[feature]; !known {
+		return &driver.UnsupportedError{Feature: feature, Reason: "the cuda device has no such feature", Fix: "check its name"}
+	}
+	return d.lacks[feature]
+}
+
+func (g *gpu) findFeatures(c cu.Caller) (err error) {
+	attribute := func(name int32) int {
+		value := ffi.New[int32](c.Frame)
+		err = cmp.Or(err, c.DeviceGetAttribute(value, name, g.id).Err())
+		return int(*value)
+	}
+	g.maxPitch = attribute(cu.DEVICE_ATTRIBUTE_MAX_PITCH)
+	g.unified = attribute(cu.DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) != 0
+	g.lacks = map[driver.Feature]error{}
+	for feature, needs := range requirements {
+		if f, missing := g.api.Lacks(needs.funcs...); missing {
+			g.lack(feature, "the NVIDIA driver has no "+f.String(), "install a newer one")
+		}
+		for _, name := range needs.attributes {
+			if attribute(name) == 0 {
+				g.lack(feature, "the driver does not offer it on this GPU", needs.fix)
+			}
+		}
+	}
+	if g.lacks[driver.FeatureVirtualMemory] == nil {
+		g.findPageSize(c)
+	}
+	return err
+}
+
+func (g *gpu) findPageSize(c cu.Caller) {
+	size := ffi.New[int](c.Frame)
+	if err := c.MemGetAllocationGranularity(size, g.pageProperties(c), cu.MEM_ALLOC_GRANULARITY_MINIMUM).Err(); err != nil {
+		g.lack(driver.FeatureVirtualMemory, err.Error(), requirements[driver.FeatureVirtualMemory].fix)
+		return
+	}
+	g.info.PageSize = *size
+}
+
+func (g *gpu) lack(feature driver.Feature, reason, fix string) {
+	g.lacks[feature] = &driver.UnsupportedError{Feature: feature, Reason: reason, Fix: fix}
+}

@@ -1,0 +1,154 @@
+package cuda
+
+import (
+	"fmt"
+	"math"
+	"os"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
+	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/hostmem"
+)
+
+// The driver packs requests of up to half a block into shared blocks, and gives whole blocks to larger ones.
+const (
+	driverBlock = 2 * bytesize.MiB
+	driverUnit  = 512
+)
+
+// Available implements driver.Memory.
+func (d *Device) Available() (int, error) {
+	return fetch(d, func(c cu.Caller, free *int) cu.Status { return c.MemGetInfo(free, ffi.New[int](c.Frame)) })
+}
+
+// Granularity implements driver.Memory.
+func (d *Device) Granularity(kind driver.Kind, size int) int {
+	switch {
+	case kind == driver.Pinned && size >= hostmem.HugePage:
+		return hostmem.HugePage
+	case kind == driver.Pinned, kind == driver.Host:
+		return os.Getpagesize()
+	case size > driverBlock/2:
+		return driverBlock
+	}
+	return driverUnit
+}
+
+// Alloc implements driver.Memory.
+func (d *Device) Alloc(kind driver.Kind, size int) (uintptr, error) {
+	if err := d.latch.Err(); err != nil {
+		return 0, err
+	}
+	if size > math.MaxInt/2 { // Rounding could overflow.
+		return 0, fmt.Errorf("%w: no machine has %s", driver.ErrOutOfMemory, bytesize.Format(size))
+	}
+	size = bytesize.RoundUp(size, d.Granularity(kind, size))
+	switch kind {
+	case driver.GPU:
+		return fetch(d, func(c cu.Caller, addr *uintptr) cu.Status { return c.MemAlloc(addr, size) })
+	case driver.Managed:
+		return fetchFor(d, driver.FeatureManagedMemory, func(c cu.Caller, addr *uintptr) cu.Status {
+			return c.MemAllocManaged(addr, size, cu.MEM_ATTACH_GLOBAL)
+		})
+	case driver.Pinned:
+		return d.pinned.alloc(size)
+	case driver.Host:
+		return hostmem.Alloc(size)
+	}
+	return 0, fmt.Errorf("allocate memory of unknown kind %s", kind)
+}
+
+// Free implements driver.Memory.
+func (d *Device) Free(kind driver.Kind, addr uintptr, size int) error {
+	switch kind {
+	case driver.GPU, driver.Managed:
+		return d.release(func(c cu.Caller) cu.Status { return c.MemFree(addr) })
+	case driver.Pinned:
+		return d.pinned.free(addr)
+	case driver.Host:
+		return hostmem.Free(addr, size)
+	}
+	return fmt.Errorf("free memory of unknown kind %s", kind)
+}
+
+// KindOf implements driver.Memory.
+func (d *Device) KindOf(addr uintptr) (driver.Kind, error) {
+	// Unlike its singular form, this call succeeds on an address that the driver does not know.
+	values, err := fetch(d, func(c cu.Caller, values *[3]int32) cu.Status {
+		names := ffi.Put(c.Frame, [3]int32{
+			cu.POINTER_ATTRIBUTE_MEMORY_TYPE, cu.POINTER_ATTRIBUTE_IS_MANAGED, cu.POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+		})
+		slots := ffi.New[[3]uintptr](c.Frame)
+		for i := range slots {
+			slots[i] = ffi.Addr(c.Frame, &values[i])
+		}
+		return c.PointerGetAttributes(uint32(len(names)), &names[0], &slots[0], addr)
+	})
+	switch memoryType, managed, ordinal := values[0], values[1], int(values[2]); {
+	case err != nil:
+		return 0, err
+	case managed != 0:
+		return driver.Managed, nil
+	case memoryType == cu.MEMORYTYPE_HOST:
+		return driver.Pinned, nil
+	case memoryType != cu.MEMORYTYPE_DEVICE:
+		return driver.Host, nil
+	case ordinal != d.info.Ordinal:
+		return 0, fmt.Errorf("address %#x is memory of cuda:%d, not of %s; use it through that device", addr, ordinal, d.info.Name())
+	}
+	return driver.GPU, nil
+}
+
+// Prefetch implements driver.Memory.
+func (d *Device) Prefetch(s driver.Stream, addr uintptr, size int, to driver.Kind) error {
+	if to != driver.GPU && to != driver.Host {
+		return fmt.Errorf("prefetch to %s memory: the target must be gpu or host", to)
+	}
+	return d.manageFor(driver.FeatureManagedMemory, func(c cu.Caller) cu.Status {
+		return c.MemPrefetchAsync(addr, size, d.processor(to), uintptr(s))
+	})
+}
+
+// hint is one call of cuMemAdvise.
+type hint struct {
+	advice int32
+	about  driver.Kind
+}
+
+var hints = [driver.AdviceCount][]hint{
+	driver.AdviseNone: {
+		{cu.MEM_ADVISE_UNSET_READ_MOSTLY, driver.GPU},
+		{cu.MEM_ADVISE_UNSET_PREFERRED_LOCATION, driver.GPU},
+		{cu.MEM_ADVISE_UNSET_ACCESSED_BY, driver.GPU},
+		{cu.MEM_ADVISE_UNSET_ACCESSED_BY, driver.Host},
+	},
+	driver.AdviseReadMostly:     {{cu.MEM_ADVISE_SET_READ_MOSTLY, driver.GPU}},
+	driver.AdvisePreferGPU:      {{cu.MEM_ADVISE_SET_PREFERRED_LOCATION, driver.GPU}},
+	driver.AdvisePreferHost:     {{cu.MEM_ADVISE_SET_PREFERRED_LOCATION, driver.Host}},
+	driver.AdviseAccessedByGPU:  {{cu.MEM_ADVISE_SET_ACCESSED_BY, driver.GPU}},
+	driver.AdviseAccessedByHost: {{cu.MEM_ADVISE_SET_ACCESSED_BY, driver.Host}},
+}
+
+// Advise implements driver.Memory.
+func (d *Device) Advise(addr uintptr, size int, advice driver.Advice) error {
+	if advice >= driver.AdviceCount {
+		return fmt.Errorf("unknown advice %d", advice)
+	}
+	return d.manageFor(driver.FeatureManagedMemory, func(c cu.Caller) (status cu.Status) {
+		for _, h := range hints[advice] {
+			if status = c.MemAdvise(addr, size, h.advice, d.processor(h.about)); !status.OK() {
+				break
+			}
+		}
+		return status
+	})
+}
+
+func (d *Device) processor(kind driver.Kind) int32 {
+	if kind == driver.Host {
+		return cu.DEVICE_CPU
+	}
+	return d.id
+}

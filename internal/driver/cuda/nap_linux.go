@@ -1,0 +1,13 @@
+package cuda
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// nap sleeps in the kernel, whose timers are finer than Go's. A signal may cut it short.
+func nap(d time.Duration) {
+	length := unix.NsecToTimespec(d.Nanoseconds())
+	_ = unix.Nanosleep(&length, nil)
+}

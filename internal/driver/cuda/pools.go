@@ -1,0 +1,64 @@
+package cuda
+
+import (
+	"math"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
+	"github.com/gpumem/gpumem/internal/ffi"
+)
+
+// NewPool implements driver.Pools.
+func (d *Device) NewPool() (driver.Pool, error) {
+	pool, err := fetchFor(d, driver.FeatureDriverPool, func(c cu.Caller, pool *uintptr) cu.Status {
+		properties := ffi.Put(c.Frame, cu.MemPoolProps{AllocType: cu.MEM_ALLOCATION_TYPE_PINNED, Location: d.location()})
+		if status := c.MemPoolCreate(pool, properties); !status.OK() {
+			return status
+		}
+		// By default a pool gives its memory back at every synchronisation.
+		threshold := ffi.Put[uint64](c.Frame, math.MaxUint64)
+		status := c.MemPoolSetAttribute(*pool, cu.MEMPOOL_ATTR_RELEASE_THRESHOLD, ffi.Addr(c.Frame, threshold))
+		if !status.OK() {
+			d.note(c.MemPoolDestroy(*pool))
+		}
+		return status
+	})
+	return driver.Pool(pool), err
+}
+
+// DestroyPool implements driver.Pools.
+func (d *Device) DestroyPool(p driver.Pool) error {
+	return d.release(func(c cu.Caller) cu.Status { return c.MemPoolDestroy(uintptr(p)) })
+}
+
+// PoolAlloc implements driver.Pools.
+func (d *Device) PoolAlloc(p driver.Pool, s driver.Stream, size int) (uintptr, error) {
+	return fetch(d, func(c cu.Caller, addr *uintptr) cu.Status {
+		return c.MemAllocFromPoolAsync(addr, size, uintptr(p), uintptr(s))
+	})
+}
+
+// PoolFree implements driver.Pools.
+func (d *Device) PoolFree(_ driver.Pool, s driver.Stream, addr uintptr) error {
+	return d.release(func(c cu.Caller) cu.Status { return c.MemFreeAsync(addr, uintptr(s)) })
+}
+
+// PoolUsage implements driver.Pools.
+func (d *Device) PoolUsage(p driver.Pool) (driver.PoolUsage, error) {
+	sizes, err := fetch(d, func(c cu.Caller, sizes *[3]uint64) (status cu.Status) {
+		for i, name := range [...]int32{
+			cu.MEMPOOL_ATTR_USED_MEM_CURRENT, cu.MEMPOOL_ATTR_RESERVED_MEM_CURRENT, cu.MEMPOOL_ATTR_RESERVED_MEM_HIGH,
+		} {
+			if status = c.MemPoolGetAttribute(uintptr(p), name, ffi.Addr(c.Frame, &sizes[i])); !status.OK() {
+				break
+			}
+		}
+		return status
+	})
+	return driver.PoolUsage{Used: int(sizes[0]), Reserved: int(sizes[1]), PeakReserved: int(sizes[2])}, err
+}
+
+// TrimPool implements driver.Pools.
+func (d *Device) TrimPool(p driver.Pool, keep int) error {
+	return d.release(func(c cu.Caller) cu.Status { return c.MemPoolTrimTo(uintptr(p), keep) })
+}

@@ -1,0 +1,58 @@
+package cuda
+
+import (
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
+	"github.com/gpumem/gpumem/internal/ffi"
+)
+
+func (g *gpu) location() cu.MemLocation {
+	return cu.MemLocation{Type: cu.MEM_LOCATION_TYPE_DEVICE, Id: g.id}
+}
+
+func (g *gpu) pageProperties(c cu.Caller) *cu.MemAllocationProp {
+	return ffi.Put(c.Frame, cu.MemAllocationProp{Type: cu.MEM_ALLOCATION_TYPE_PINNED, Location: g.location()})
+}
+
+// Reserve implements driver.VirtualMemory.
+func (d *Device) Reserve(size int) (uintptr, error) {
+	return fetchFor(d, driver.FeatureVirtualMemory, func(c cu.Caller, addr *uintptr) cu.Status {
+		return c.MemAddressReserve(addr, size, d.info.PageSize, 0, 0)
+	})
+}
+
+// Unreserve implements driver.VirtualMemory.
+func (d *Device) Unreserve(addr uintptr, size int) error {
+	return d.release(func(c cu.Caller) cu.Status { return c.MemAddressFree(addr, size) })
+}
+
+// CreatePage implements driver.VirtualMemory.
+func (d *Device) CreatePage(size int) (driver.Page, error) {
+	page, err := fetchFor(d, driver.FeatureVirtualMemory, func(c cu.Caller, page *uint64) cu.Status {
+		return c.MemCreate(page, size, d.pageProperties(c), 0)
+	})
+	return driver.Page(page), err
+}
+
+// ReleasePage implements driver.VirtualMemory.
+func (d *Device) ReleasePage(page driver.Page) error {
+	return d.release(func(c cu.Caller) cu.Status { return c.MemRelease(uint64(page)) })
+}
+
+// Map implements driver.VirtualMemory.
+func (d *Device) Map(addr uintptr, size int, page driver.Page) error {
+	return d.manage(func(c cu.Caller) cu.Status { return c.MemMap(addr, size, 0, uint64(page), 0) })
+}
+
+// Grant implements driver.VirtualMemory.
+func (d *Device) Grant(addr uintptr, size int) error {
+	return d.manage(func(c cu.Caller) cu.Status {
+		access := ffi.Put(c.Frame, cu.MemAccessDesc{Location: d.location(), Flags: cu.MEM_ACCESS_FLAGS_PROT_READWRITE})
+		return c.MemSetAccess(addr, size, access, 1)
+	})
+}
+
+// Unmap implements driver.VirtualMemory.
+func (d *Device) Unmap(addr uintptr, size int) error {
+	return d.release(func(c cu.Caller) cu.Status { return c.MemUnmap(addr, size) })
+}
