@@ -25,7 +25,7 @@ func (f freeSpans) remove(s *span) {
 	}
 }
 
-// add joins s with its free neighbours. A span that takes in a pending one is pending as a whole.
+// add joins s with its free neighbours in the same state.
 func (f freeSpans) add(s *span) {
 	for s.joins(s.left) {
 		f.remove(s.left)
@@ -41,17 +41,14 @@ func (f freeSpans) add(s *span) {
 	f[s.freedOn].Set(s)
 }
 
-// joins keeps an idle span out of a pending neighbour, where other streams would lose it as soon as it came free.
+// joins keeps idle and pending spans apart, or a stream that lags would soak up all the idle memory.
 func (s *span) joins(other *span) bool {
-	return other != nil && !other.inUse && (other.freedOn == nil || other.freedOn == s.freedOn)
+	return other != nil && !other.inUse && other.freedOn == s.freedOn
 }
 
 func (s *span) swallowRight() *span {
 	right := s.right
 	s.size += right.size
-	if s.freedOn == nil {
-		s.freedOn = right.freedOn
-	}
 	s.freedAt = max(s.freedAt, right.freedAt)
 	if s.right = right.right; s.right != nil {
 		s.right.left = s
@@ -59,20 +56,16 @@ func (s *span) swallowRight() *span {
 	return s
 }
 
-// bestFit returns the smallest span of at least size bytes that work on the stream may use, or nil.
-func (f freeSpans) bestFit(on *stream, size int) *span {
-	var best *span
-	least := &span{extent: extent{size: size}}
+// bestFit returns the smallest span of at least size bytes that work on the stream may use, or nil. The stream's
+// pending spans come first, since nobody else can use them.
+func (f freeSpans) bestFit(on *stream, size int) (best *span) {
 	for _, set := range [...]*btree.BTreeG[*span]{f[on], f[nil]} {
-		if set == nil {
-			continue
-		}
-		set.Ascend(least, func(s *span) bool {
-			if best == nil || s.size < best.size {
+		if set != nil && best == nil {
+			set.Ascend(&span{extent: extent{size: size}}, func(s *span) bool {
 				best = s
-			}
-			return false
-		})
+				return false
+			})
+		}
 	}
 	return best
 }
