@@ -1,0 +1,113 @@
+package trace
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+)
+
+// lines turns text in any common encoding, with any line ends, into counted and bounded lines of UTF-8.
+type lines struct {
+	scanner *bufio.Scanner
+	most    limits
+	number  int // of the line read last
+
+	rowStart int // the first line of the current row, or 0 between rows
+	rowBytes int
+	unread   bytes.Buffer
+}
+
+func newLines(content *bufio.Reader, most limits) *lines {
+	scanner := bufio.NewScanner(toUTF8(content))
+	scanner.Buffer(nil, most.rowBytes+len("\r\n"))
+	scanner.Split(splitLine)
+	return &lines{scanner: scanner, most: most}
+}
+
+// toUTF8 goes by the byte-order mark or, without one, by the zero byte in UTF-16's form of an ASCII character.
+func toUTF8(content *bufio.Reader) io.Reader {
+	var fallback transform.Transformer = transform.Nop
+	if start, _ := content.Peek(2); len(start) == 2 {
+		switch {
+		case start[0] != 0 && start[1] == 0:
+			fallback = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM).NewDecoder()
+		case start[0] == 0 && start[1] != 0:
+			fallback = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM).NewDecoder()
+		}
+	}
+	return transform.NewReader(content, unicode.BOMOverride(fallback))
+}
+
+// splitLine is a bufio.SplitFunc for lines that end in LF, CR LF or CR.
+func splitLine(data []byte, atEOF bool) (advance int, line []byte, err error) {
+	for i, c := range data {
+		switch {
+		case c != '\n' && c != '\r':
+			continue
+		case c == '\r' && i+1 == len(data) && !atEOF:
+			return 0, nil, nil
+		case bytes.HasPrefix(data[i:], []byte("\r\n")):
+			return i + 2, data[:i], nil
+		}
+		return i + 1, data[:i], nil
+	}
+	if atEOF && len(data) > 0 {
+		return len(data), data, nil
+	}
+	return 0, nil, nil
+}
+
+// next returns the next line, io.EOF or a *ParseError.
+func (l *lines) next() ([]byte, error) {
+	more := l.scanner.Scan()
+	// After a failed read the scanner still hands out the broken last line, which would hide the real fault.
+	switch err := l.scanner.Err(); {
+	case errors.Is(err, bufio.ErrTooLong):
+		return nil, &ParseError{Line: l.number + 1, Err: l.errLongRow()}
+	case err != nil:
+		return nil, &ParseError{Line: l.number + 1, Err: err}
+	case !more:
+		return nil, io.EOF
+	}
+	if l.number++; l.number > l.most.lines {
+		return nil, &ParseError{Line: l.number, Err: fmt.Errorf("the log is longer than the limit of %d lines; split it", l.most.lines)}
+	}
+	return l.scanner.Bytes(), nil
+}
+
+// endRow says that the lines so far are dealt with.
+func (l *lines) endRow() { l.rowStart, l.rowBytes = 0, 0 }
+
+// Read feeds a CSV reader. It gives at most one line, so that the reader cannot run ahead of the count.
+func (l *lines) Read(p []byte) (int, error) {
+	for l.unread.Len() == 0 {
+		line, err := l.next()
+		if err != nil {
+			return 0, err
+		}
+		if l.rowStart == 0 {
+			if len(line) == 0 {
+				continue
+			}
+			l.rowStart = l.number
+		}
+		if l.rowBytes+len(line) > l.most.rowBytes {
+			return 0, &ParseError{Line: l.rowStart, Err: l.errLongRow()}
+		}
+		l.rowBytes += len(line) + 1
+		l.unread.Write(line)
+		l.unread.WriteByte('\n')
+	}
+	return l.unread.Read(p)
+}
+
+func (l *lines) errLongRow() error {
+	return fmt.Errorf("the row is longer than the limit of %s; is a quote left open, or is this not a log?", bytesize.Format(l.most.rowBytes))
+}
