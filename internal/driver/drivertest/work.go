@@ -31,7 +31,7 @@ func testCopyBetweenKinds(f *fixture) {
 		f.ok(f.dev.Copy(f.main, stops[i+1], stops[i], size))
 	}
 	f.sync(f.main)
-	f.wantHostBytes(fmt.Sprint("bytes sent through ", route), stops[len(route)], pattern(size))
+	f.wantHostBytes("bytes sent through every kind", stops[len(route)], pattern(size))
 }
 
 func testCopyIsAsynchronous(f *fixture) {
