@@ -41,8 +41,8 @@ func (d *Device) Alloc(kind driver.Kind, size int) (uintptr, error) {
 	if err := d.latch.Err(); err != nil {
 		return 0, err
 	}
-	if size > math.MaxInt/2 { // Rounding could overflow.
-		return 0, fmt.Errorf("%w: no machine has %s", driver.ErrOutOfMemory, bytesize.Format(size))
+	if err := d.couldFit(kind, size); err != nil {
+		return 0, err
 	}
 	size = bytesize.RoundUp(size, d.Granularity(kind, size))
 	switch kind {
@@ -58,6 +58,22 @@ func (d *Device) Alloc(kind driver.Kind, size int) (uintptr, error) {
 		return hostmem.Alloc(size)
 	}
 	return 0, fmt.Errorf("allocate memory of unknown kind %s", kind)
+}
+
+// couldFit refuses a size that no freeing would make room for. The driver may call such a size invalid or, for
+// managed memory, accept it, and rounding it could overflow.
+func (d *Device) couldFit(kind driver.Kind, size int) error {
+	most := math.MaxInt / 2
+	switch {
+	case kind == driver.GPU:
+		most = d.info.Memory
+	case kind == driver.Managed && d.pinned.machine > 0:
+		most = d.info.Memory + d.pinned.machine
+	}
+	if size > most {
+		return fmt.Errorf("%w: there is not %s of %s memory in all", driver.ErrOutOfMemory, bytesize.Format(size), kind)
+	}
+	return nil
 }
 
 // Free implements driver.Memory.

@@ -33,6 +33,9 @@ func (d *Device) DestroyPool(p driver.Pool) error {
 
 // PoolAlloc implements driver.Pools.
 func (d *Device) PoolAlloc(p driver.Pool, s driver.Stream, size int) (uintptr, error) {
+	if err := d.couldFit(driver.GPU, size); err != nil {
+		return 0, err
+	}
 	return fetch(d, func(c cu.Caller, addr *uintptr) cu.Status {
 		return c.MemAllocFromPoolAsync(addr, size, uintptr(p), uintptr(s))
 	})

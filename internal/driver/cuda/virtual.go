@@ -28,6 +28,9 @@ func (d *Device) Unreserve(addr uintptr, size int) error {
 
 // CreatePage implements driver.VirtualMemory.
 func (d *Device) CreatePage(size int) (driver.Page, error) {
+	if err := d.couldFit(driver.GPU, size); err != nil {
+		return 0, err
+	}
 	page, err := fetchFor(d, driver.FeatureVirtualMemory, func(c cu.Caller, page *uint64) cu.Status {
 		return c.MemCreate(page, size, d.pageProperties(c), 0)
 	})

@@ -51,7 +51,7 @@ func compile(include, source string, flags ...string) (string, error) {
 
 func command(input, name string, args ...string) (string, error) {
 	var stderr bytes.Buffer
-	cmd := exec.CommandContext(context.Background(), name, args...) //nolint:gosec // The user names the compiler.
+	cmd := exec.CommandContext(context.Background(), name, args...)
 	cmd.Stdin, cmd.Stderr = strings.NewReader(input), &stderr
 	out, err := cmd.Output()
 	if err != nil {

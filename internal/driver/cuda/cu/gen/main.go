@@ -48,7 +48,7 @@ func run(include, names, out string) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-		if err := os.WriteFile(filepath.Join(out, name), formatted, 0o644); err != nil { //nolint:gosec // Source is public.
+		if err := os.WriteFile(filepath.Join(out, name), formatted, 0o644); err != nil {
 			return err
 		}
 	}
