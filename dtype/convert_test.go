@@ -82,13 +82,13 @@ func TestWideIntegersRoundOnce(t *testing.T) {
 func TestRefusalsChangeNothing(t *testing.T) {
 	data, values := []byte{9, 9}, []float32{9, 9}
 	for want, err := range map[string]error{
-		"int8: element 1 is NaN":             dtype.Encode(data, dtype.Int8, []float32{1, nan}),
-		"float6_e3m2fn: element 1 is NaN":    dtype.Encode(data, dtype.Float6E3M2, []float32{1, nan}),
-		"take 4 bytes, but the slice has 2":  dtype.Encode(data, dtype.Float16, values),
-		"take 1 bytes, but the slice has 2":  dtype.Decode(values, dtype.Int4, data),
-		"Type(0) is not an element type":     dtype.Encode(data, 0, values),
-		"Type(99) is not an element type":    dtype.Decode(values, 99, data),
-		"complex64: element 1 has an imagin": dtype.Decode(values, dtype.Complex64, unhex(t, "0000803f00000000 000000000000803f")),
+		"int8: element 1 is NaN":            dtype.Encode(data, dtype.Int8, []float32{1, nan}),
+		"float6_e3m2fn: element 1 is NaN":   dtype.Encode(data, dtype.Float6E3M2, []float32{1, nan}),
+		"take 4 bytes, but the slice has 2": dtype.Encode(data, dtype.Float16, values),
+		"take 1 bytes, but the slice has 2": dtype.Decode(values, dtype.Int4, data),
+		"Type(0) is not an element type":    dtype.Encode(data, 0, values),
+		"Type(99) is not an element type":   dtype.Decode(values, 99, data),
+		"element 1 has an imaginary part":   dtype.Decode(values, dtype.Complex64, unhex(t, "0000803f00000000 000000000000803f")),
 	} {
 		if !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("got %v, want %q", err, want)
