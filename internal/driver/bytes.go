@@ -2,7 +2,10 @@ package driver
 
 import "unsafe"
 
-// Bytes views memory outside the Go heap that the CPU can reach.
+// Bytes views memory outside the Go heap that the CPU can reach. Inlined into a copy of constant size, it
+// crashes Go 1.26's compiler.
+//
+//go:noinline
 func Bytes(addr uintptr, size int) []byte {
 	if size == 0 {
 		return nil

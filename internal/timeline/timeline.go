@@ -83,6 +83,16 @@ func (t *Timeline) Queue(queue func(driver.Stream) error) error {
 	return queue(s)
 }
 
+// QueueLive is Queue for work that must not go into a graph.
+func (t *Timeline) QueueLive(queue func(driver.Stream) error) error {
+	return t.Queue(func(s driver.Stream) error {
+		if err := t.refuseCapture(); err != nil {
+			return err
+		}
+		return queue(s)
+	})
+}
+
 // Fail notes that work on the stream gave a wrong result or none. The first error stays.
 func (t *Timeline) Fail(err error) { t.fault.CompareAndSwap(nil, &err) }
 
@@ -111,10 +121,14 @@ func (t *Timeline) Seal() error {
 	return nil
 }
 
-// Finished reports whether the stream is sealed and all its work is done.
-func (t *Timeline) Finished() bool {
-	return t.Done() == lastTicket || t.poll() == nil && t.Done() == lastTicket
-}
+// Ended reports whether the stream is known to be sealed with all its work done.
+func (t *Timeline) Ended() bool { return t.Done() == lastTicket }
+
+// Finished is Ended after asking the driver.
+func (t *Timeline) Finished() bool { return t.Ended() || t.poll() == nil && t.Ended() }
+
+// Handle names the stream in reports. Enter gives it for use.
+func (t *Timeline) Handle() uintptr { return uintptr(t.stream) }
 
 // Abandon gives up a sealed timeline's events, when nobody will ask about it again.
 func (t *Timeline) Abandon() {

@@ -17,7 +17,6 @@ const (
 	subBits  = 5 // each power of two is cut into 32 bins
 	subCount = 1 << subBits
 	levels   = 47 - unitBits - subBits + 2
-	slabSize = 64
 )
 
 // Block is a piece of a range, free or taken. It fills one cache line.
@@ -187,20 +186,12 @@ func (h *Heap) remove(b *Block) {
 }
 
 func (h *Heap) newBlock() *Block {
-	if h.unused == nil {
-		h.addSlab()
-	}
 	b := h.unused
+	if b == nil {
+		return new(Block)
+	}
 	h.unused = b.next
 	return b
-}
-
-//go:noinline
-func (h *Heap) addSlab() {
-	slab := new([slabSize]Block)
-	for i := range slab {
-		h.recycle(&slab[i])
-	}
 }
 
 func (h *Heap) recycle(b *Block) {

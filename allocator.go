@@ -1,0 +1,110 @@
+package gpumem
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Allocator hands out buffers of one [Kind].
+type Allocator core.Allocator
+
+func (a *Allocator) core() *core.Allocator { return (*core.Allocator)(a) }
+
+// Allocator is the device's default pool of a kind. It has no limit, and closes with the device.
+func (d *Device) Allocator(kind Kind) *Allocator {
+	return (*Allocator)(d.core().Default(driver.Kind(kind)))
+}
+
+// NewAllocator makes an allocator of its own, with its own limit and statistics.
+func (d *Device) NewAllocator(config AllocatorConfig) (*Allocator, error) {
+	a, err := d.core().NewAllocator(config.core(d))
+	if config.Name == "" {
+		return (*Allocator)(a), fail("new allocator", err)
+	}
+	return (*Allocator)(a), fail(fmt.Sprintf("new allocator %q", config.Name), err)
+}
+
+// Device is the device that the allocator belongs to.
+func (a *Allocator) Device() *Device { return (*Device)(a.core().Device()) }
+
+// AllocOption is a setting of [Allocator.Alloc].
+type AllocOption func(*allocSettings)
+
+type allocSettings struct{ zeroed bool }
+
+// WithZeros clears the new buffer: [GPU] memory in stream order, and the other kinds at once. Otherwise it holds
+// whatever its memory last held.
+func WithZeros() AllocOption { return func(s *allocSettings) { s.zeroed = true } }
+
+// Alloc takes size bytes, aligned to 256. A size of 0 gives a buffer with no memory.
+//
+// [GPU] memory is reused fastest on the stream that allocated it, but any stream may use it. For the other kinds, s
+// may be nil. When the only memory left is that of freed buffers with work still queued, Alloc waits for up to
+// [AllocatorConfig.MaxWait]; it then fails with [ErrOutOfMemory].
+func (a *Allocator) Alloc(s *Stream, size int, opts ...AllocOption) (Buffer, error) {
+	if len(opts) == 0 {
+		if b := a.core().AllocWarm(s.core(), size); !b.IsZero() {
+			return bufferOf(b), nil
+		}
+	}
+	return a.allocCold(s, size, opts)
+}
+
+func (a *Allocator) allocCold(s *Stream, size int, opts []AllocOption) (Buffer, error) {
+	b, err := a.core().Alloc(s.core(), size)
+	if err == nil && applyAll(opts).zeroed {
+		if err = b.Clear(s.core()); err != nil {
+			_ = b.Free() // It was live a moment ago, and the first error says more.
+		}
+	}
+	if err != nil {
+		return Buffer{}, fail(fmt.Sprintf("alloc %s from %v", bytesize.Format(size), a.core()), err)
+	}
+	return bufferOf(b), nil
+}
+
+// NewTensor takes a tensor whose elements are not cleared. For options, use Alloc and [AsTensor].
+func (a *Allocator) NewTensor(s *Stream, t dtype.Type, dims ...int) (Tensor, error) {
+	shape, size, err := layoutOf(t, dims)
+	if err != nil {
+		return Tensor{}, fail("new tensor", err)
+	}
+	b, err := a.Alloc(s, size)
+	if err != nil {
+		return Tensor{}, err
+	}
+	return Tensor{buf: b, shape: shape, elem: t}, nil
+}
+
+// Trim gives idle memory back to the system until at most keep bytes are reserved, and reports how much it gave. It
+// waits for the work on buffers that were freed before the call.
+func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error) {
+	released, err = a.core().Trim(ctx, keep)
+	return released, a.fail("trim", err)
+}
+
+// ChunkSize is [AllocatorConfig.ChunkSize], or what SetChunkSize last set.
+func (a *Allocator) ChunkSize() int { return a.core().ChunkSize() }
+
+// SetChunkSize changes [AllocatorConfig.ChunkSize] for the chunks that a pool takes from now on. For an allocator
+// that is not made of chunks, the error wraps [errors.ErrUnsupported].
+func (a *Allocator) SetChunkSize(size int) error {
+	return a.fail("set the chunk size of", a.core().SetChunkSize(size))
+}
+
+// Close waits for the work on the allocator's memory and releases it. Buffers that were still live are released too,
+// and reported with [ErrLeak]. While a [Buffer.Hold] lasts it fails with [ErrBusy] and changes nothing. Closing again
+// does nothing.
+func (a *Allocator) Close() error { return a.fail("close", a.core().Close()) }
+
+func (a *Allocator) fail(verb string, cause error) error {
+	if cause == nil {
+		return nil
+	}
+	return fail(verb+" "+a.core().String(), cause)
+}

@@ -1,0 +1,30 @@
+package gpumem
+
+import "github.com/gpumem/gpumem/internal/driver"
+
+// Feature names something that a device may lack. More may be added.
+type Feature string
+
+// The features.
+const (
+	// FeatureVirtualMemory lets GPU pools move pages. Without it they are made of chunks.
+	FeatureVirtualMemory = Feature(driver.FeatureVirtualMemory)
+	// FeatureDriverPool is the [DriverPool] strategy.
+	FeatureDriverPool = Feature(driver.FeatureDriverPool)
+	// FeatureManagedMemory is the [Managed] kind.
+	FeatureManagedMemory = Feature(driver.FeatureManagedMemory)
+	// FeatureHugePagePinning makes [Pinned] memory by registering huge pages. Without it the driver's slower
+	// allocator is used.
+	FeatureHugePagePinning = Feature(driver.FeatureHugePinning)
+)
+
+// Features lists every feature that [Device.Require] knows.
+func Features() []Feature {
+	return []Feature{FeatureVirtualMemory, FeatureDriverPool, FeatureManagedMemory, FeatureHugePagePinning}
+}
+
+// Require returns nil if the device has the feature, and otherwise an [UnsupportedError] that says why not and how
+// to get it.
+func (d *Device) Require(f Feature) error {
+	return fail("require a feature", d.core().Call(func(drv driver.Device) error { return drv.Supports(driver.Feature(f)) }))
+}

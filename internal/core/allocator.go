@@ -1,0 +1,254 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/backlog"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/quota"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Allocator hands out buffers of one kind.
+type Allocator struct {
+	dev  *Device
+	slot int // in Device.allocators and Stream.shards
+	cfg  Config
+	role role
+
+	strategy strategy
+	pool     *pool.Pool // nil unless the strategy is Pool
+	path     string
+	shared   *shard // for every buffer that is not reused in stream order
+
+	_        [cacheLine]byte // the fields above are read on the fast path; those below are written
+	gate     gate
+	life     context.Context // ends at Close
+	end      context.CancelFunc
+	meter    quota.Meter
+	account  quota.Account
+	releases backlog.Backlog
+
+	closing  sync.Mutex // held through close
+	finished bool       // under closing
+
+	mu       sync.Mutex
+	shards   []*shard
+	orphans  []orphan
+	holds    int
+	failures int64
+}
+
+type role uint8
+
+const (
+	roleUser     role = iota
+	roleDefault       // closes only with the device
+	roleInternal      // and is left out of its statistics too
+)
+
+// strategy is where an allocator's memory comes from and goes back to.
+type strategy interface {
+	// alloc never waits for a stream. Its error is a *pool.Shortage when memory is all that it lacks.
+	alloc(sh *shard, s *Stream, size int) (memory, error)
+	// free takes m back once the marks are reached. It may reorder marks, and does not keep them.
+	free(m memory, marks []timeline.Mark)
+	// trim gives back up to size bytes that are idle now.
+	trim(size int) (pool.Outlook, error)
+	// marks covers the work that may still touch freed memory.
+	marks() []timeline.Mark
+	// close gives everything back, once all memory has been freed and the marks have been reached.
+	close()
+}
+
+// memory is what a strategy hands out.
+type memory struct {
+	addr  uintptr
+	size  int    // as requested
+	ready uint64 // the ticket of the allocating stream from which others may use it
+
+	piece   pool.Piece   // Pool
+	home    *Stream      // DriverPool
+	release func() error // Direct, and wrapped memory
+}
+
+// NewAllocator makes an allocator.
+func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
+	if err := d.Enter(); err != nil {
+		return nil, err
+	}
+	defer d.Exit()
+	if err := cfg.check(); err != nil {
+		return nil, err
+	}
+	if cfg.Kind == driver.Managed && cfg.Resource == nil {
+		if err := d.drv.Supports(driver.FeatureManagedMemory); err != nil {
+			return nil, err
+		}
+	}
+	a := d.blankAllocator(cfg, roleUser)
+	var err error
+	switch cfg.Strategy {
+	case DriverPool:
+		err = a.useDriverPool()
+	case Direct:
+		a.useDirect()
+	default:
+		err = a.usePool()
+	}
+	if err != nil {
+		a.end()
+		return nil, err
+	}
+	d.register(a)
+	if err := a.reserve(); err != nil {
+		return nil, errors.Join(err, a.close())
+	}
+	return a, nil
+}
+
+func (d *Device) builtinPool(name string, kind driver.Kind, r role) *Allocator {
+	a := d.blankAllocator(Config{Name: name, Kind: kind}, r)
+	_ = a.usePool() // Only settings can make it fail.
+	d.register(a)
+	return a
+}
+
+func (d *Device) blankAllocator(cfg Config, r role) *Allocator {
+	if cfg.MaxWait == 0 {
+		cfg.MaxWait = defaultMaxWait
+	}
+	if cfg.Name == "" {
+		cfg.Name = cfg.Kind.String() + "-" + cfg.Strategy.String()
+	}
+	a := &Allocator{dev: d, cfg: cfg, role: r}
+	a.gate.init()
+	a.life, a.end = context.WithCancel(context.Background())
+	a.meter.SetLimit(cfg.Limit)
+	a.account = quota.Account{&a.meter}
+	if r != roleInternal {
+		a.account = append(a.account, &d.reserved[cfg.Kind])
+	}
+	a.shared = &shard{alloc: a}
+	a.shards = []*shard{a.shared}
+	return a
+}
+
+func (d *Device) register(a *Allocator) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if a.slot = slices.Index(d.allocators, nil); a.slot < 0 {
+		a.slot = len(d.allocators)
+		d.allocators = append(d.allocators, nil)
+	}
+	d.allocators[a.slot] = a
+}
+
+func (d *Device) liveAllocators() []*Allocator {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(d.allocators), func(a *Allocator) bool { return a == nil })
+}
+
+func (a *Allocator) reserve() error {
+	if a.cfg.Reserve == 0 {
+		return nil
+	}
+	reserver, ok := a.strategy.(interface{ reserve(int) error })
+	if !ok {
+		return nil
+	}
+	err := reserver.reserve(a.cfg.Reserve)
+	if short := (*pool.Shortage)(nil); errors.As(err, &short) {
+		err = a.outOfMemory(a.cfg.Reserve, short)
+	}
+	if err != nil {
+		return fmt.Errorf("reserve %s: %w", bytesize.Format(a.cfg.Reserve), err)
+	}
+	return nil
+}
+
+// enter keeps the allocator open until exit.
+func (a *Allocator) enter() error {
+	if a == nil || a.dev == nil {
+		return errNoAllocator
+	}
+	if !a.gate.enter() {
+		return a.errClosed()
+	}
+	return nil
+}
+
+func (a *Allocator) exit() { a.gate.exit() }
+
+func (a *Allocator) errClosed() error {
+	if a.dev.gate.isShut() {
+		return errDeviceClosed
+	}
+	return fmt.Errorf("the allocator %q is %w", a.cfg.Name, ErrClosed)
+}
+
+// Device is nil for a nil allocator.
+func (a *Allocator) Device() *Device {
+	if a == nil {
+		return nil
+	}
+	return a.dev
+}
+
+// String names the allocator in errors.
+func (a *Allocator) String() string {
+	if a == nil || a.dev == nil {
+		return "no allocator"
+	}
+	noun := "allocator"
+	if a.cfg.Strategy != Direct {
+		noun = "pool"
+	}
+	return fmt.Sprintf("%s %q on %s", noun, a.cfg.Name, a.dev.name)
+}
+
+// Trim gives memory back until at most keep bytes are reserved or none is idle, waiting for the work on what was
+// freed before the call.
+func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error) {
+	if err := a.enter(); err != nil {
+		return 0, err
+	}
+	defer a.exit()
+	if keep < 0 {
+		return 0, fmt.Errorf("the bytes to keep, %d, are negative", keep)
+	}
+	before := a.meter.Used()
+	err = errors.Join(a.trim(ctx, keep), a.releases.Retry())
+	return max(before-a.meter.Used(), 0), err
+}
+
+func (a *Allocator) trim(ctx context.Context, keep int) error {
+	wake := make(chan struct{}, 1)
+	defer a.dev.freed.Watch(wake)()
+	defer a.dev.freed.Notify()
+	// Later frees are not waited for, or a busy allocator would keep Trim going for ever.
+	earlier := a.strategy.marks()
+	for {
+		earlier = slices.DeleteFunc(earlier, timeline.Mark.Known)
+		outlook, err := a.strategy.trim(a.meter.Used() - keep)
+		if err != nil || a.meter.Used() <= keep {
+			return err
+		}
+		if len(earlier) == 0 {
+			outlook.Marks = nil
+		}
+		if !outlook.Hopeful() {
+			return a.dev.latch.Err()
+		}
+		if err := timeline.AwaitAny(ctx, outlook.Marks, wake); err != nil {
+			return err
+		}
+	}
+}

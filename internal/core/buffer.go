@@ -1,0 +1,245 @@
+package core
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Buffer is a checked handle to bytes. It is four words, so that it travels in registers.
+type Buffer struct {
+	rec   *record
+	gen   uint64
+	place uint64 // the offset in the memory, under the flag bits
+	size  int
+}
+
+const (
+	ownerBit = 1 << (63 - iota)
+	readOnlyBit
+	flagBits = ownerBit | readOnlyBit
+)
+
+// IsZero reports whether b was never allocated.
+func (b Buffer) IsZero() bool { return b.rec == nil }
+
+// IsOwner is false for a view.
+func (b Buffer) IsOwner() bool { return b.place&ownerBit != 0 }
+
+// ReadOnly reports whether writes through b are refused.
+func (b Buffer) ReadOnly() bool { return b.place&readOnlyBit != 0 }
+
+// Len is the length that b was made with.
+func (b Buffer) Len() int { return b.size }
+
+// Offset is where b starts in its memory.
+func (b Buffer) Offset() int { return int(b.place &^ flagBits) }
+
+// Kind is GPU for the zero Buffer.
+func (b Buffer) Kind() driver.Kind {
+	if b.rec == nil {
+		return driver.GPU
+	}
+	return b.rec.shard.alloc.cfg.Kind
+}
+
+// Allocator is where b came from; for wrapped memory, one that is internal.
+func (b Buffer) Allocator() *Allocator {
+	if b.rec == nil {
+		return nil
+	}
+	return b.rec.shard.alloc
+}
+
+// AsReadOnly is the same owner or view, refusing writes.
+func (b Buffer) AsReadOnly() Buffer {
+	b.place |= readOnlyBit
+	return b
+}
+
+// Prefix is the same owner or view, cut to size bytes, which the caller has checked.
+func (b Buffer) Prefix(size int) Buffer {
+	b.size = size
+	return b
+}
+
+func (b Buffer) errStale() error {
+	if a := b.rec.shard.alloc; a.gate.isShut() {
+		return a.errClosed()
+	}
+	return ErrFreed
+}
+
+// lockOwner checks that b's owner is live. On success the shard is locked.
+func (b Buffer) lockOwner() (base *record, err error) {
+	r := b.rec
+	if r == nil {
+		return nil, errNoBuffer
+	}
+	for waits := 0; ; waits++ {
+		r.shard.Mu.Lock()
+		if r.gen != b.gen || r.shard.alloc.gate.isShut() {
+			r.shard.Mu.Unlock()
+			return nil, b.errStale()
+		}
+		if base = r.base(); base.plain || !base.detail.moving {
+			return base, nil
+		}
+		r.shard.Mu.Unlock()
+		backOff(waits)
+	}
+}
+
+// lock is lockOwner, and checks b's bounds too.
+func (b Buffer) lock() (base *record, err error) {
+	if base, err = b.lockOwner(); err != nil {
+		return nil, err
+	}
+	if end, limit := b.Offset()+b.size, b.rec.end; end > limit {
+		b.unlock()
+		return nil, fmt.Errorf("the handle reaches byte %d of a buffer that has been resized to %d; use the result of Resize", end, limit)
+	}
+	return base, nil
+}
+
+func (b Buffer) unlock() { b.rec.shard.Mu.Unlock() }
+
+// Addr checks b and returns its present address, noting no use.
+func (b Buffer) Addr() (uintptr, error) {
+	base, err := b.lock()
+	if err != nil {
+		return 0, err
+	}
+	defer b.unlock()
+	return b.addrIn(base), nil
+}
+
+func (b Buffer) addrIn(base *record) uintptr {
+	if b.size == 0 {
+		return 0
+	}
+	return base.addr() + uintptr(b.Offset())
+}
+
+// Cap is the length up to which Resize keeps the address. It is 0 for a stale handle.
+func (b Buffer) Cap() int {
+	base, err := b.lockOwner()
+	if err != nil {
+		return 0
+	}
+	defer b.unlock()
+	return b.capIn(base)
+}
+
+func (b Buffer) capIn(base *record) int {
+	switch {
+	case !b.IsOwner():
+		return b.size
+	case b.partial():
+		return b.rec.detail.window - b.Offset()
+	}
+	return base.memory().size
+}
+
+// partial reports whether b's owner came from retaining a view. The caller holds the lock.
+func (b Buffer) partial() bool { return !b.rec.plain && b.rec.detail.window >= 0 }
+
+// Stream is the stream that allocated or last moved the memory, or nil.
+func (b Buffer) Stream() *Stream {
+	base, err := b.lockOwner()
+	if err != nil {
+		return nil
+	}
+	defer b.unlock()
+	return base.stream
+}
+
+// Slice is a view.
+func (b Buffer) Slice(offset, size int) (Buffer, error) {
+	if _, err := b.Addr(); err != nil {
+		return Buffer{}, err
+	}
+	switch {
+	case offset < 0:
+		return Buffer{}, fmt.Errorf("the offset %d is negative", offset)
+	case size < 0:
+		return Buffer{}, fmt.Errorf("the size %d is negative", size)
+	case offset > b.size || size > b.size-offset:
+		return Buffer{}, fmt.Errorf("%d bytes at offset %d are past the end of a buffer of %d", size, offset, b.size)
+	}
+	b.place, b.size = b.place&^ownerBit+uint64(offset), size
+	return b, nil
+}
+
+// Bytes does not wait for queued work.
+func (b Buffer) Bytes() ([]byte, error) {
+	addr, err := b.Addr()
+	if err != nil {
+		return nil, err
+	}
+	if b.Kind() == driver.GPU {
+		return nil, ErrNotHostVisible
+	}
+	return driver.Bytes(addr, b.size), nil
+}
+
+// Retain makes another owner of b's bytes.
+func (b Buffer) Retain() (Buffer, error) {
+	base, err := b.lock()
+	if err != nil {
+		return Buffer{}, err
+	}
+	defer b.unlock()
+	base.expand().keepers++
+	r := base.shard.newRecord()
+	r.end, r.live = b.Offset()+b.size, true
+	r.resetDetail().base = base
+	if !b.IsOwner() || b.partial() {
+		r.detail.window = r.end
+	}
+	return Buffer{rec: r, gen: r.gen, place: b.place | ownerBit, size: b.size}, nil
+}
+
+// Hold keeps the memory where it is until release is called.
+func (b Buffer) Hold() (release func(), err error) {
+	if b.rec == nil {
+		return nil, errNoBuffer
+	}
+	a := b.rec.shard.alloc
+	a.addHolds(1) // before the check, so that a Close either sees the hold or fails the check
+	base, err := b.lock()
+	if err != nil {
+		a.addHolds(-1)
+		return nil, err
+	}
+	d := base.expand()
+	d.keepers++
+	d.holds++
+	b.unlock()
+	return sync.OnceFunc(func() {
+		base.shard.Mu.Lock()
+		d.keepers--
+		d.holds--
+		base.unlockAndReap()
+		a.addHolds(-1)
+	}), nil
+}
+
+func (a *Allocator) addHolds(n int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.holds += n
+}
+
+// Handle is a Buffer that cannot be compared, from which the root package defines its own.
+type Handle struct {
+	_ [0]func()
+	b Buffer
+}
+
+// Handle wraps b.
+func (b Buffer) Handle() Handle { return Handle{b: b} }
+
+// Buffer unwraps h.
+func (h Handle) Buffer() Buffer { return h.b }

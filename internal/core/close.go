@@ -1,0 +1,112 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+)
+
+// Close waits for the work on the allocator's memory, releases it, and reports buffers that were still live.
+func (a *Allocator) Close() error {
+	if a == nil || a.dev == nil {
+		return nil
+	}
+	if a.role != roleUser {
+		if a.gate.isShut() {
+			return nil
+		}
+		return errors.New("a default pool closes with its device; use Trim to give its memory back")
+	}
+	// One step, so that no hold begins between the look and the shutting.
+	a.mu.Lock()
+	err := a.errIfHeld()
+	if err == nil {
+		a.shut()
+	}
+	a.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return a.close()
+}
+
+func (a *Allocator) refuseIfHeld() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.errIfHeld()
+}
+
+func (a *Allocator) errIfHeld() error {
+	if a.holds == 0 {
+		return nil
+	}
+	return fmt.Errorf("%w: %v has %s on its memory; release each Hold and export first", ErrBusy, a, plural(int64(a.holds), "hold"))
+}
+
+func (a *Allocator) shut() {
+	a.gate.shut()
+	a.end()
+}
+
+func (a *Allocator) close() error {
+	a.closing.Lock()
+	defer a.closing.Unlock()
+	if a.finished {
+		return nil
+	}
+	a.finished = true
+	a.shut()
+	<-a.gate.empty
+	leak := a.revokeAll()
+	if err := a.release(); err != nil {
+		a.dev.releases.Add(a.release)
+		a.dev.logger.Warn("release put off until the device closes", "allocator", a.cfg.Name, "error", err)
+	}
+	a.dev.unregister(a)
+	a.dev.freed.Notify()
+	return leak
+}
+
+func (a *Allocator) release() error {
+	if err := settle(a.strategy.marks()); err != nil {
+		return err
+	}
+	a.strategy.close()
+	return a.releases.Retry()
+}
+
+// revokeAll frees what the user has not, and waits until no call has any of it pinned.
+func (a *Allocator) revokeAll() (leak error) {
+	wake := make(chan struct{}, 1)
+	defer a.dev.freed.Watch(wake)()
+	var owners, bytes int
+	for _, sh := range a.allShards() {
+		live, size := sh.detach()
+		for _, b := range live {
+			_ = b.Free() // Its owner may have been quicker.
+		}
+		owners, bytes = owners+len(live), bytes+size
+		for !sh.idle() {
+			<-wake
+		}
+	}
+	if owners == 0 {
+		return nil
+	}
+	what := a.String()
+	if a.role == roleInternal {
+		what = "wrapped memory on " + a.dev.name
+	}
+	return fmt.Errorf("%w: %s of %s in %s", ErrLeak, plural(int64(owners), "buffer"), bytesize.Format(bytes), what)
+}
+
+func (d *Device) unregister(a *Allocator) {
+	last := a.usage()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.allocators[a.slot] = nil
+	if a.role != roleInternal {
+		d.retired[a.cfg.Kind].addCounts(last)
+	}
+}

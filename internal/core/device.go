@@ -1,0 +1,225 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/backlog"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/quota"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Device is an open device and everything made from it.
+type Device struct {
+	// Read on the fast paths, and not written while the device works.
+	latch    *driver.Latch
+	defaults [driver.KindCount]*Allocator
+	freed    quota.Signal
+
+	drv      driver.Device
+	info     driver.Info
+	name     string
+	logger   *slog.Logger
+	fences   *timeline.Events
+	borrowed [driver.KindCount]*Allocator // the records of wrapped memory
+	staging  *Allocator                   // pinned memory for the device's own copies
+
+	gate      gate
+	releases  backlog.Backlog
+	addresses atomic.Int64
+	reserved  [driver.KindCount]quota.Meter
+
+	closing sync.Mutex // held through Close
+
+	mu         sync.Mutex
+	allocators []*Allocator // by slot; nil where one has closed
+	retired    [driver.KindCount]Usage
+	streams    map[*Stream]struct{}
+	draining   []*timeline.Timeline // of closed streams that may still have work
+	events     map[*Event]struct{}
+	children   []*child
+}
+
+// child is something that a feature package has made from the device.
+type child struct{ close func() error }
+
+func newDevice(drv driver.Device, logger *slog.Logger) *Device {
+	info := drv.Info()
+	d := &Device{
+		drv: drv, info: info, name: info.Name(), latch: drv.Latch(), logger: logger.With("device", info.Name()),
+		fences:  timeline.NewEvents(drv),
+		streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{},
+	}
+	d.gate.init()
+	for kind := range driver.Kind(driver.KindCount) {
+		d.defaults[kind] = d.builtinPool(kind.String(), kind, roleDefault)
+	}
+	for kind := range driver.Kind(driver.KindCount) {
+		d.borrowed[kind] = d.borrower(kind)
+	}
+	d.staging = d.builtinPool("staging", driver.Pinned, roleInternal)
+	return d
+}
+
+// Enter keeps the driver open until Exit. It fails for a device that is nil or closed.
+func (d *Device) Enter() error {
+	if d == nil || d.drv == nil {
+		return errNoDevice
+	}
+	if !d.gate.enter() {
+		return errDeviceClosed
+	}
+	return nil
+}
+
+// Exit ends a successful Enter.
+func (d *Device) Exit() { d.gate.exit() }
+
+// Driver may be called between Enter and Exit, or while one of the device's buffers is pinned or held.
+func (d *Device) Driver() driver.Device { return d.drv }
+
+// Logger is never nil.
+func (d *Device) Logger() *slog.Logger { return d.logger }
+
+// Info is the zero value for a nil device.
+func (d *Device) Info() driver.Info {
+	if d == nil {
+		return driver.Info{}
+	}
+	return d.info
+}
+
+// Default is the default pool of a kind, or nil.
+func (d *Device) Default(kind driver.Kind) *Allocator {
+	if d == nil || kind >= driver.KindCount {
+		return nil
+	}
+	return d.defaults[kind]
+}
+
+// Call runs fn between Enter and Exit.
+func (d *Device) Call(fn func(driver.Device) error) error {
+	if err := d.Enter(); err != nil {
+		return err
+	}
+	defer d.Exit()
+	return fn(d.drv)
+}
+
+// OnClose has Close call closeChild, newest first, while the device still works. Call forget once the child has
+// closed by other means.
+func (d *Device) OnClose(closeChild func() error) (forget func()) {
+	c := &child{closeChild}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.children = append(d.children, c)
+	return func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.children = slices.DeleteFunc(d.children, func(other *child) bool { return other == c })
+	}
+}
+
+// Close waits for queued work and releases everything.
+func (d *Device) Close() error {
+	if d == nil || d.drv == nil {
+		return nil
+	}
+	d.closing.Lock()
+	defer d.closing.Unlock()
+	if d.gate.isShut() {
+		return nil
+	}
+	errs := d.closeChildren()
+	for _, a := range d.liveAllocators() {
+		if err := a.refuseIfHeld(); err != nil {
+			return errors.Join(append(errs, err)...)
+		}
+	}
+
+	d.gate.shut()
+	for _, a := range d.liveAllocators() {
+		a.shut() // ends the waits for memory that would keep the gate open
+	}
+	<-d.gate.empty
+	errs = append(errs, d.closeStreams())
+	// Newest first, since an allocator's Resource may draw on an older one.
+	for _, a := range slices.Backward(d.liveAllocators()) {
+		errs = append(errs, a.close())
+	}
+	for _, e := range keys(&d.mu, d.events) {
+		e.Close()
+	}
+	for _, t := range d.draining {
+		t.Abandon()
+	}
+	errs = append(errs, d.retryReleases())
+	return errors.Join(append(errs, d.drv.Close())...)
+}
+
+func (d *Device) closeChildren() (errs []error) {
+	d.mu.Lock()
+	children := d.children
+	d.children = nil
+	d.mu.Unlock()
+	for _, c := range slices.Backward(children) {
+		errs = append(errs, c.close())
+	}
+	return errs
+}
+
+func (d *Device) closeStreams() error {
+	var errs []error
+	for _, s := range keys(&d.mu, d.streams) {
+		errs = append(errs, insist(s.Close))
+	}
+	d.mu.Lock()
+	var marks []timeline.Mark
+	for _, t := range d.draining {
+		marks = append(marks, t.Now())
+	}
+	d.mu.Unlock()
+	return errors.Join(append(errs, settle(marks))...)
+}
+
+func (d *Device) retryReleases() error {
+	d.fences.Close(&d.releases)
+	if err := d.releases.Retry(); err != nil && d.latch.Err() == nil {
+		return fmt.Errorf("could not release everything: %w", err)
+	}
+	return nil
+}
+
+func keys[K comparable](mu *sync.Mutex, set map[K]struct{}) []K {
+	mu.Lock()
+	defer mu.Unlock()
+	return slices.Collect(maps.Keys(set))
+}
+
+// settle waits until no work before the marks can touch memory any more, which holds on a lost device too.
+func settle(marks []timeline.Mark) error {
+	for _, m := range marks {
+		err := insist(func() error { return m.AwaitPastCapture(context.Background()) })
+		if err != nil && !errors.Is(err, driver.ErrDeviceLost) {
+			return err
+		}
+	}
+	return nil
+}
+
+// insist is for a step of a release, where the caller has no way to try again.
+func insist(step func() error) (err error) {
+	for range 3 {
+		if err = step(); err == nil {
+			break
+		}
+	}
+	return err
+}

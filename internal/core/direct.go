@@ -1,0 +1,56 @@
+package core
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// direct is the Direct strategy. Wrapped memory is freed through it too.
+type direct struct {
+	deferred
+	source pool.Source
+}
+
+func (a *Allocator) useDirect() {
+	a.path = "one driver allocation for each buffer"
+	if a.cfg.Resource != nil {
+		a.path = "one region of a resource for each buffer"
+	}
+	a.strategy = &direct{deferred: deferred{owner: a}, source: a.source()}
+}
+
+func (d *direct) alloc(_ *shard, _ *Stream, size int) (memory, error) {
+	// Taken first, so that a release which ends during the call has either shown here or made its room.
+	outlook := d.outlook()
+	account, rounded := d.owner.account, d.source.Round(size)
+	if !account.Charge(rounded) {
+		return memory{}, &pool.Shortage{Outlook: outlook, Lack: rounded - account.Room()}
+	}
+	addr, release, err := d.source.Alloc(rounded)
+	if err != nil {
+		account.Refund(rounded)
+		if errors.Is(err, driver.ErrOutOfMemory) {
+			err = &pool.Shortage{Outlook: outlook, Lack: rounded, Refusal: err}
+		}
+		return memory{}, err
+	}
+	account.Confirm()
+	return memory{addr: addr, size: size, release: func() error {
+		err := release()
+		if err == nil {
+			account.Refund(rounded)
+		}
+		return err
+	}}, nil
+}
+
+func (d *direct) free(m memory, marks []timeline.Mark) {
+	if m.release != nil {
+		d.after(marks, m.size, func() { d.owner.releases.Do(m.release) })
+	}
+}
+
+func (d *direct) trim(int) (pool.Outlook, error) { return d.outlook(), nil }

@@ -1,0 +1,198 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// driverPool is the DriverPool strategy. The driver decides how much to reserve, so a limit is kept by looking
+// after each allocation and undoing one that went over.
+type driverPool struct {
+	deferred
+	drv     driver.Device
+	handle  driver.Pool
+	service *timeline.Timeline // frees what its own stream cannot
+
+	accounting sync.Mutex
+	charged    int
+	lastFrees  map[*timeline.Timeline]uint64
+	closed     bool
+}
+
+func (a *Allocator) useDriverPool() error {
+	d := a.dev
+	if err := d.drv.Supports(driver.FeatureDriverPool); err != nil {
+		return err
+	}
+	handle, err := d.drv.NewPool()
+	if err != nil {
+		return err
+	}
+	service, err := d.drv.NewStream(0)
+	if err != nil {
+		d.releases.Do(func() error { return d.drv.DestroyPool(handle) })
+		return err
+	}
+	a.path = "the driver's stream-ordered pool"
+	a.strategy = &driverPool{
+		deferred: deferred{owner: a}, drv: d.drv, handle: handle,
+		service: timeline.New(d.fences, service), lastFrees: map[*timeline.Timeline]uint64{},
+	}
+	return nil
+}
+
+func (p *driverPool) alloc(_ *shard, s *Stream, size int) (memory, error) {
+	m, err := p.allocOn(s.line, size)
+	var short *pool.Shortage
+	if errors.As(err, &short) {
+		// What the pool has cached may be all that is in the way.
+		var outlook pool.Outlook
+		if outlook, err = p.trim(MaxSize); err != nil {
+			return memory{}, err
+		}
+		if m, err = p.allocOn(s.line, size); errors.As(err, &short) {
+			short.Outlook = outlook
+			_, _ = p.trim(MaxSize) // Only undoes the attempt, whose error matters more.
+		}
+	}
+	m.home = s
+	return m, err
+}
+
+func (p *driverPool) allocOn(line *timeline.Timeline, size int) (m memory, err error) {
+	a := p.owner
+	if lack := a.usage().InUse + size - a.meter.Used() - a.account.Room(); lack > 0 {
+		return memory{}, &pool.Shortage{Lack: lack}
+	}
+	err = line.QueueLive(func(s driver.Stream) (err error) {
+		m.addr, err = p.drv.PoolAlloc(p.handle, s, size)
+		return err
+	})
+	if errors.Is(err, driver.ErrOutOfMemory) {
+		return memory{}, &pool.Shortage{Lack: size, Refusal: err}
+	}
+	if err != nil {
+		return memory{}, err
+	}
+	m.size, m.ready = size, line.Ticket()
+	if err := p.account(); err != nil {
+		p.freeAfter(m, line, nil)
+		return memory{}, err
+	}
+	return m, nil
+}
+
+// account brings the meters up to date with the driver's count.
+func (p *driverPool) account() error {
+	p.accounting.Lock()
+	defer p.accounting.Unlock()
+	usage, err := p.drv.PoolUsage(p.handle)
+	if err != nil {
+		return err
+	}
+	account, more := p.owner.account, usage.Reserved-p.charged
+	if more <= 0 {
+		account.Refund(-more)
+	} else if !account.Charge(more) {
+		return &pool.Shortage{Lack: more - account.Room()}
+	}
+	account.Confirm()
+	p.charged = usage.Reserved
+	return nil
+}
+
+func (p *driverPool) free(m memory, marks []timeline.Mark) { p.freeAfter(m, m.home.line, marks) }
+
+func (p *driverPool) freeAfter(m memory, home *timeline.Timeline, marks []timeline.Mark) {
+	foreign := slices.ContainsFunc(marks, func(mark timeline.Mark) bool { return mark.Timeline != home && !mark.Poll() })
+	if !foreign && p.freeOn(home, m) == nil {
+		return
+	}
+	marks = append(marks, timeline.Mark{Timeline: home, Ticket: m.ready})
+	p.after(marks, m.size, func() {
+		release := func() error { return p.freeOn(p.service, m) }
+		if insist(release) != nil {
+			p.owner.releases.Add(release)
+		}
+	})
+}
+
+func (p *driverPool) freeOn(line *timeline.Timeline, m memory) error {
+	if err := line.QueueLive(func(s driver.Stream) error { return p.drv.PoolFree(p.handle, s, m.addr) }); err != nil {
+		return err
+	}
+	p.accounting.Lock()
+	defer p.accounting.Unlock()
+	if _, seen := p.lastFrees[line]; !seen {
+		maps.DeleteFunc(p.lastFrees, func(other *timeline.Timeline, _ uint64) bool { return other.Ended() })
+	}
+	p.lastFrees[line] = line.Ticket()
+	return nil
+}
+
+func (p *driverPool) queuedFrees() (marks []timeline.Mark) {
+	p.accounting.Lock()
+	defer p.accounting.Unlock()
+	for line, ticket := range p.lastFrees {
+		marks = append(marks, timeline.Mark{Timeline: line, Ticket: ticket})
+	}
+	return slices.DeleteFunc(marks, timeline.Mark.Known)
+}
+
+func (p *driverPool) marks() []timeline.Mark { return append(p.deferred.marks(), p.queuedFrees()...) }
+
+func (p *driverPool) trim(size int) (pool.Outlook, error) {
+	outlook := p.outlook()
+	// Even an idle stream takes a moment to reach a free, and the driver trims only what it has seen finish.
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Millisecond)
+	defer cancel()
+	busy := slices.DeleteFunc(p.queuedFrees(), func(m timeline.Mark) bool { return m.Poll() || m.Await(ctx) == nil })
+	if err := p.drv.TrimPool(p.handle, max(p.owner.meter.Used()-max(size, 0), 0)); err != nil {
+		return outlook, err
+	}
+	if err := p.account(); err != nil && !errors.Is(err, driver.ErrOutOfMemory) {
+		return outlook, err
+	}
+	if len(busy) > 0 {
+		outlook.Marks = append(outlook.Marks, busy...)
+		outlook.Pending = max(outlook.Pending, p.owner.meter.Used()-p.owner.usage().InUse)
+	}
+	return outlook, nil
+}
+
+func (p *driverPool) reserve(size int) error {
+	m, err := p.allocOn(p.service, size)
+	if err != nil {
+		return err
+	}
+	p.freeAfter(m, p.service, nil)
+	if err := p.service.Sync(context.Background()); err != nil {
+		return fmt.Errorf("warm the pool with %s: %w", bytesize.Format(size), err)
+	}
+	return nil
+}
+
+func (p *driverPool) close() {
+	if p.closed {
+		return
+	}
+	p.closed = true
+	p.deferred.close()
+	releases := &p.owner.releases
+	_ = releases.Retry() // Frees that failed; what fails again is reported with the rest.
+	releases.Do(func() error { return settle(p.queuedFrees()) })
+	p.service.Abandon()
+	releases.Do(func() error { return p.drv.DestroyStream(driver.Stream(p.service.Handle())) })
+	releases.Do(func() error { return p.drv.DestroyPool(p.handle) })
+	p.owner.account.Refund(p.charged)
+}

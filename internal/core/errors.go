@@ -1,0 +1,95 @@
+// Package core is the root package's implementation: devices, streams, allocators and the records behind buffer
+// handles. The root's handle types are defined from these, so a feature package converts one to reach what users
+// cannot: (*core.Stream)(s), core.Handle(b).Buffer().
+//
+// Errors from here name their cause. The package that a user called adds the "gpumem: <operation>" in front.
+package core
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// The root package documents these.
+var (
+	ErrFreed          = errors.New("the buffer has been freed")
+	ErrClosed         = timeline.ErrClosed
+	ErrNotOwner       = errors.New("a view does not own its memory")
+	ErrNotHostVisible = errors.New("the CPU cannot touch GPU memory")
+	ErrReadOnly       = errors.New("the buffer is read-only")
+	ErrBusy           = errors.New("busy")
+	ErrLeak           = errors.New("buffers were never freed")
+)
+
+var (
+	errDeviceClosed = fmt.Errorf("the device is %w", ErrClosed)
+	errStreamClosed = fmt.Errorf("the stream is %w", ErrClosed)
+	errEventClosed  = fmt.Errorf("the event is %w", ErrClosed)
+	errNoDevice     = errors.New("the device is nil; get one from Open")
+	errNoStream     = errors.New("the stream is nil; get one from Device.NewStream")
+	errNoEvent      = errors.New("the event is nil; get one from Device.NewEvent")
+	errNoAllocator  = errors.New("the allocator is nil; get one from Device.Allocator, with a valid Kind, or Device.NewAllocator")
+	errNoBuffer     = errors.New("the buffer is the zero value; it was never allocated")
+)
+
+func errOtherDevice(what string, its, ours *Device) error {
+	if its.name == ours.name {
+		return fmt.Errorf("the %s belongs to another device: a different Open of %s", what, its.name)
+	}
+	return fmt.Errorf("the %s belongs to another device: %s, not %s", what, its.name, ours.name)
+}
+
+// OutOfMemory is the state of an allocator when a request failed. The root package documents the fields.
+type OutOfMemory struct {
+	Requested, InUse, Reserved, Limit, Pending, DeviceFree int
+	Buffers                                                int64
+
+	// Refusal is the device's or the resource's own error, or nil when the limit was in the way.
+	Refusal error
+	// PageSize is set for a paged pool.
+	PageSize int
+}
+
+func (e *OutOfMemory) Unwrap() error { return driver.ErrOutOfMemory }
+
+func (e *OutOfMemory) Error() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "out of memory: %s is in use by %s", bytesize.Format(e.InUse), plural(e.Buffers, "buffer"))
+	if e.Limit > 0 {
+		fmt.Fprintf(&text, ", and %s of the %s limit is free", bytesize.Format(max(e.Limit-e.InUse, 0)), bytesize.Format(e.Limit))
+	} else {
+		fmt.Fprintf(&text, " with no limit set, and %s more is reserved and free", bytesize.Format(max(e.Reserved-e.InUse, 0)))
+	}
+	if e.Pending > 0 {
+		fmt.Fprintf(&text, " (%s of it is pending, until queued work has finished)", bytesize.Format(e.Pending))
+	} else if e.Refusal == nil && e.PageSize > 0 && e.Limit-e.InUse >= e.Requested {
+		fmt.Fprintf(&text, " (but not in enough whole pages of %s)", bytesize.Format(e.PageSize))
+	}
+	if e.DeviceFree >= 0 {
+		fmt.Fprintf(&text, "; the device has %s free", bytesize.Format(e.DeviceFree))
+	}
+	if e.Refusal != nil && e.Refusal != driver.ErrOutOfMemory { //nolint:errorlint // The bare error adds nothing.
+		fmt.Fprintf(&text, " (%v)", e.Refusal)
+	}
+	switch {
+	case e.Pending > 0:
+		text.WriteString("; let the streams catch up, or free some")
+	case e.Refusal == nil:
+		text.WriteString("; free some or raise the limit")
+	default:
+		text.WriteString("; free some or ask for less")
+	}
+	return text.String()
+}
+
+func plural(count int64, noun string) string {
+	if count == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", count, noun)
+}

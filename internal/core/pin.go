@@ -1,0 +1,79 @@
+package core
+
+import (
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Access is what an operation does to a buffer.
+type Access uint8
+
+// The kinds of access.
+const (
+	Read Access = iota
+	Write
+)
+
+// Pin keeps a buffer's memory from being released or moved while work on it is being queued.
+type Pin struct {
+	Addr uintptr // 0 for an empty buffer
+	Size int
+	Kind driver.Kind
+
+	base *record
+}
+
+// Pin checks b, notes that s uses it, and orders s after whatever made the memory usable. Call Done once the work
+// is queued, and do not call Pin between a timeline's Enter and Exit.
+func (b Buffer) Pin(s *Stream, access Access) (Pin, error) {
+	if err := b.checkStream(s); err != nil {
+		return Pin{}, err
+	}
+	base, err := b.lock()
+	if err != nil {
+		return Pin{}, err
+	}
+	if access == Write && b.ReadOnly() {
+		b.unlock()
+		return Pin{}, ErrReadOnly
+	}
+	base.pins++
+	pin := Pin{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base}
+	ready := base.noteUse(s)
+	b.unlock()
+	// The block's last user may still be queued on the stream that allocated it.
+	if err := ready.Precede(s.line); err != nil {
+		pin.Done()
+		return Pin{}, err
+	}
+	return pin, nil
+}
+
+func (b Buffer) checkStream(s *Stream) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	if b.rec != nil && b.rec.shard.alloc.dev != s.dev {
+		return errOtherDevice("buffer", b.rec.shard.alloc.dev, s.dev)
+	}
+	return nil
+}
+
+// Done ends the pin. A Free that came in the meantime takes effect now.
+func (p Pin) Done() {
+	p.base.shard.Mu.Lock()
+	p.base.pins--
+	p.base.unlockAndReap()
+}
+
+// Bytes is the memory, for a caller that knows that the CPU may touch it.
+func (p Pin) Bytes() []byte { return driver.Bytes(p.Addr, p.Size) }
+
+// Ptr is b's address, for use on s.
+func (b Buffer) Ptr(s *Stream) (uintptr, error) {
+	pin, err := b.Pin(s, Read)
+	if err != nil {
+		return 0, err
+	}
+	pin.Done()
+	return pin.Addr, nil
+}

@@ -1,0 +1,150 @@
+package core
+
+import (
+	"fmt"
+	"runtime"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Resize changes an owner's length and keeps its contents. Beyond the capacity it moves them in the order of s.
+func (b Buffer) Resize(s *Stream, size int) (Buffer, error) {
+	if err := CheckSize("the size", size); err != nil {
+		return Buffer{}, err
+	}
+	if err := b.checkStream(s); err != nil {
+		return Buffer{}, err
+	}
+	fits, err := b.resizeInPlace(size)
+	if err == nil && !fits {
+		err = b.move(s, size)
+	}
+	if err != nil {
+		return Buffer{}, err
+	}
+	return b.Prefix(size), nil
+}
+
+// resizeInPlace reports false with no error when a move would be allowed.
+func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
+	base, err := b.lockOwner()
+	if err != nil {
+		return false, err
+	}
+	defer b.unlock()
+	if !b.IsOwner() {
+		return false, ErrNotOwner
+	}
+	base.expand() // a plain record has one number for both length and capacity
+	capacity := b.capIn(base)
+	switch {
+	case size <= capacity:
+		b.rec.end = b.Offset() + size
+		return true, nil
+	case b.partial():
+		return false, fmt.Errorf("%w, and a retained one cannot grow past its %d bytes", ErrNotOwner, capacity)
+	case b.ReadOnly():
+		return false, ErrReadOnly
+	case b.rec.shard.alloc.role == roleInternal:
+		return false, fmt.Errorf("%w: wrapped memory cannot grow past its %s", driver.ErrOutOfMemory, bytesize.Format(capacity))
+	}
+	return false, base.errIfHeld()
+}
+
+func (r *record) errIfHeld() error {
+	if r.detail.holds > 0 {
+		return fmt.Errorf("%w: a Hold or an export keeps the memory where it is", ErrBusy)
+	}
+	return nil
+}
+
+func (b Buffer) move(s *Stream, size int) error {
+	a := b.rec.shard.alloc
+	if err := a.enter(); err != nil {
+		return err
+	}
+	defer a.exit()
+	_, fresh, err := a.obtain(s, size)
+	if err != nil {
+		return err
+	}
+	base, err := b.beginMove()
+	if err != nil {
+		a.free(fresh, nil)
+		return err
+	}
+	// While it is moving, nobody else reads or writes the base's memory or uses.
+	old, users := base.memory(), base.appendMarks(nil)
+	grows := old.size < size // a Resize on another goroutine may have been first
+	if grows {
+		err = s.copyAfter(append(users, base.readyMark()), a.cfg.Kind, fresh, old)
+	}
+	copied := s.line.Now()
+
+	base.shard.Mu.Lock()
+	if err == nil && grows {
+		base.shard.inUse += size - old.size
+		base.detail.memory, base.detail.uses = fresh, base.detail.uses[:0]
+		base.stream, base.ready, base.used = s, copied.Ticket, true
+	} else {
+		old, users = fresh, nil
+		base.noteUse(s)
+	}
+	if err == nil && b.rec.gen == b.gen {
+		b.rec.end = size
+	}
+	base.detail.moving = false
+	base.pins--
+	base.unlockAndReap()
+
+	a.free(old, append(users, copied))
+	a.dev.freed.Notify()
+	return err
+}
+
+// beginMove waits for the calls that are still queueing work on the old address, and then keeps new ones out. It
+// does not keep them out while it waits, because two calls that each pin two buffers could then block each other.
+func (b Buffer) beginMove() (*record, error) {
+	deadline := time.Now().Add(max(b.rec.shard.alloc.cfg.MaxWait, 100*time.Millisecond))
+	for waits := 0; ; waits++ {
+		base, err := b.lockOwner()
+		if err != nil {
+			return nil, err
+		}
+		if err = base.errIfHeld(); err == nil && base.pins == 0 {
+			base.detail.moving = true
+			base.pins++
+			b.unlock()
+			return base, nil
+		}
+		b.unlock()
+		if err != nil {
+			return nil, err
+		}
+		if time.Now().After(deadline) {
+			return nil, fmt.Errorf("%w: another call, such as an Upload or a Download, is still using the memory", ErrBusy)
+		}
+		backOff(waits)
+	}
+}
+
+func (s *Stream) copyAfter(marks []timeline.Mark, kind driver.Kind, dst, src memory) error {
+	for _, m := range marks {
+		if err := m.Precede(s.line); err != nil {
+			return err
+		}
+	}
+	return s.CopyRows(kind, kind, driver.Rows{Dst: dst.addr, Src: src.addr, Width: src.size, Count: 1})
+}
+
+// backOff is for waits that are nearly always over in microseconds.
+func backOff(waits int) {
+	if waits < 100 {
+		runtime.Gosched()
+	} else {
+		time.Sleep(100 * time.Microsecond)
+	}
+}

@@ -1,0 +1,141 @@
+package core
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// cacheLine is two of the processor's, which it fetches in pairs.
+const cacheLine = 128
+
+// shard is all that a warm Alloc or Free touches: one stream's part of one allocator, under the arena's lock. Its
+// records never leave it, so any handle, however stale, leads to the lock that guards its record.
+type shard struct {
+	_ [cacheLine]byte
+	pool.Arena
+	alloc  *Allocator
+	stream *Stream // nil in the shared shard, and once the stream or the allocator has closed
+	unused []*record
+	inUse  int
+	allocs int64
+	frees  int64
+
+	records []*record
+	_       [cacheLine]byte
+}
+
+// orphan is the shard of a closed stream. A new stream takes it over, so that streams which come and go reuse one
+// set of addresses and pages.
+type orphan struct {
+	shard *shard
+	last  *timeline.Timeline
+}
+
+// shardOf is nil until s has allocated from a.
+func (s *Stream) shardOf(a *Allocator) *shard {
+	if list := s.shards.Load(); list != nil && uint(a.slot) < uint(len(*list)) {
+		if sh := (*list)[a.slot]; sh != nil && sh.alloc == a {
+			return sh
+		}
+	}
+	return nil
+}
+
+// shardFor checks that s may allocate, and finds or makes its shard. The caller has entered a.
+func (a *Allocator) shardFor(s *Stream) (*shard, error) {
+	if s == nil && a.cfg.Kind != driver.GPU {
+		return a.shared, a.dev.latch.Err()
+	}
+	if err := s.Check(); err != nil {
+		return nil, err
+	}
+	if s.dev != a.dev {
+		return nil, errOtherDevice("stream", s.dev, a.dev)
+	}
+	// What the CPU can touch is reused only when its work has finished, so one arena serves every stream.
+	if a.pool == nil || a.cfg.Kind != driver.GPU {
+		return a.shared, nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed.Load() {
+		return nil, errStreamClosed
+	}
+	if sh := s.shardOf(a); sh != nil {
+		return sh, nil
+	}
+	sh := a.newShard(s)
+	list := make([]*shard, max(len(*s.shards.Load()), a.slot+1))
+	copy(list, *s.shards.Load())
+	list[a.slot] = sh
+	s.shards.Store(&list)
+	return sh, nil
+}
+
+func (a *Allocator) newShard(s *Stream) *shard {
+	if sh := a.adoptOrphan(); sh != nil {
+		a.pool.Rebind(&sh.Arena, s.line)
+		sh.Mu.Lock()
+		defer sh.Mu.Unlock()
+		sh.stream = s
+		return sh
+	}
+	sh := &shard{alloc: a, stream: s}
+	a.pool.Attach(&sh.Arena, s.line)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.shards = append(a.shards, sh)
+	return sh
+}
+
+func (a *Allocator) adoptOrphan() *shard {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	// A few of the oldest are enough: those that are still busy go to the back.
+	for range min(len(a.orphans), 8) {
+		o := a.orphans[0]
+		a.orphans = a.orphans[1:]
+		if o.last.Finished() {
+			return o.shard
+		}
+		a.orphans = append(a.orphans, o)
+	}
+	return nil
+}
+
+func (a *Allocator) orphan(sh *shard, closed *Stream) {
+	sh.Mu.Lock()
+	sh.stream = nil
+	sh.Mu.Unlock()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.orphans = append(a.orphans, orphan{sh, closed.line})
+}
+
+func (a *Allocator) allShards() []*shard {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.Clip(a.shards)
+}
+
+// detach ends the fast path, and returns the owners that are live with the bytes in use.
+func (sh *shard) detach() (owners []Buffer, size int) {
+	sh.Mu.Lock()
+	defer sh.Mu.Unlock()
+	sh.stream = nil
+	for _, r := range sh.records {
+		if r.live {
+			owners = append(owners, r.handle())
+		}
+	}
+	return owners, sh.inUse
+}
+
+func (sh *shard) idle() bool {
+	sh.Mu.Lock()
+	defer sh.Mu.Unlock()
+	return len(sh.unused) == len(sh.records)
+}

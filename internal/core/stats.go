@@ -1,0 +1,86 @@
+package core
+
+import "github.com/gpumem/gpumem/internal/driver"
+
+// Usage is an account of memory. The root package documents the fields.
+type Usage struct {
+	InUse, Reserved, PeakReserved      int
+	Allocs, Frees, Failures, PageMoves int64
+}
+
+func (u *Usage) addCounts(other Usage) {
+	u.InUse += other.InUse
+	u.Allocs += other.Allocs
+	u.Frees += other.Frees
+	u.Failures += other.Failures
+	u.PageMoves += other.PageMoves
+}
+
+// AllocatorStats describes one allocator.
+type AllocatorStats struct {
+	Usage
+	Name     string
+	Kind     driver.Kind
+	Strategy Strategy
+	Path     string
+	Limit    int
+}
+
+// Stats describes a device.
+type Stats struct {
+	Kinds      [driver.KindCount]Usage
+	Allocators []AllocatorStats
+	Staging    int
+}
+
+// usage holds each shard's lock only to read its counters, so it never stalls allocation.
+func (a *Allocator) usage() Usage {
+	var u Usage
+	for _, sh := range a.allShards() {
+		sh.Mu.Lock()
+		u.addCounts(Usage{InUse: sh.inUse, Allocs: sh.allocs, Frees: sh.frees})
+		sh.Mu.Unlock()
+	}
+	u.Reserved, u.PeakReserved = a.meter.Used(), a.meter.Peak()
+	if a.pool != nil {
+		u.PageMoves = a.pool.PageMoves()
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	u.Failures = a.failures
+	return u
+}
+
+// Stats works on a closed allocator too.
+func (a *Allocator) Stats() AllocatorStats {
+	if a == nil || a.dev == nil {
+		return AllocatorStats{}
+	}
+	return AllocatorStats{
+		Usage: a.usage(), Name: a.cfg.Name, Kind: a.cfg.Kind, Strategy: a.cfg.Strategy, Path: a.path, Limit: a.meter.Limit(),
+	}
+}
+
+// Stats counts closed allocators in the kinds' totals.
+func (d *Device) Stats() (stats Stats) {
+	if d == nil || d.drv == nil {
+		return stats
+	}
+	// One look at both, so that an allocator that is closing is counted once.
+	d.mu.Lock()
+	stats.Kinds = d.retired
+	allocators := append([]*Allocator(nil), d.allocators...)
+	d.mu.Unlock()
+	for _, a := range allocators {
+		if a != nil && a.role != roleInternal {
+			one := a.Stats()
+			stats.Allocators = append(stats.Allocators, one)
+			stats.Kinds[one.Kind].addCounts(one.Usage)
+		}
+	}
+	for kind := range stats.Kinds {
+		stats.Kinds[kind].Reserved, stats.Kinds[kind].PeakReserved = d.reserved[kind].Used(), d.reserved[kind].Peak()
+	}
+	stats.Staging = d.staging.meter.Used()
+	return stats
+}

@@ -1,0 +1,190 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Stream is a queue of work on a device.
+type Stream struct {
+	dev      *Device
+	shards   atomic.Pointer[[]*shard] // by allocator slot; replaced under mu
+	line     *timeline.Timeline
+	handle   driver.Stream
+	priority int
+	adopted  bool
+	owned    bool // the handle is ours to destroy
+
+	mu     sync.Mutex
+	closed atomic.Bool // written under mu
+}
+
+// NewStream makes a stream.
+func (d *Device) NewStream(priority int) (*Stream, error) {
+	if err := d.Enter(); err != nil {
+		return nil, err
+	}
+	defer d.Exit()
+	handle, err := d.drv.NewStream(priority)
+	if err != nil {
+		return nil, err
+	}
+	return d.addStream(&Stream{handle: handle, priority: priority, owned: true}), nil
+}
+
+// AdoptStream wraps a foreign stream. Close destroys it only if owned is set.
+func (d *Device) AdoptStream(handle uintptr, owned bool) (*Stream, error) {
+	if err := d.Enter(); err != nil {
+		return nil, err
+	}
+	defer d.Exit()
+	const lastDefaultStream = 2
+	if owned && handle <= lastDefaultStream {
+		return nil, errors.New("a default stream cannot be owned")
+	}
+	priority, err := d.drv.AdoptStream(driver.Stream(handle))
+	if err != nil {
+		return nil, err
+	}
+	return d.addStream(&Stream{handle: driver.Stream(handle), priority: priority, adopted: true, owned: owned}), nil
+}
+
+func (d *Device) addStream(s *Stream) *Stream {
+	s.dev, s.line = d, timeline.New(d.fences, s.handle)
+	s.shards.Store(&[]*shard{})
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.streams[s] = struct{}{}
+	return s
+}
+
+// Check reports why the stream cannot take work.
+func (s *Stream) Check() error {
+	switch {
+	case s == nil || s.dev == nil:
+		return errNoStream
+	case s.dev.gate.isShut():
+		return errDeviceClosed
+	case s.closed.Load():
+		return errStreamClosed
+	}
+	return s.dev.latch.Err()
+}
+
+// Device is nil for a nil stream.
+func (s *Stream) Device() *Device {
+	if s == nil {
+		return nil
+	}
+	return s.dev
+}
+
+// Timeline is how work is queued on a stream that has passed Check.
+func (s *Stream) Timeline() *timeline.Timeline { return s.line }
+
+// Handle is 0 for a stream that is nil.
+func (s *Stream) Handle() uintptr {
+	if s == nil {
+		return 0
+	}
+	return uintptr(s.handle)
+}
+
+// Priority is the number that the stream was made with.
+func (s *Stream) Priority() int {
+	if s == nil {
+		return 0
+	}
+	return s.priority
+}
+
+// Sync waits for the work queued so far.
+func (s *Stream) Sync(ctx context.Context) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	if err := s.dev.Enter(); err != nil {
+		return err
+	}
+	defer s.dev.Exit()
+	return s.line.Sync(ctx)
+}
+
+// Run calls fn in stream order with the bytes of the buffers. Its error becomes the stream's fault.
+func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	if fn == nil {
+		return errors.New("the function is nil")
+	}
+	data := make([][]byte, len(buffers))
+	for i, b := range buffers {
+		pin, err := b.Pin(s, Read)
+		if err != nil {
+			return fmt.Errorf("buffer %d: %w", i, err)
+		}
+		defer pin.Done() //nolint:gocritic // Every pin must last until the function is queued.
+		if pin.Kind == driver.GPU && s.dev.info.Backend != "host" {
+			return fmt.Errorf("buffer %d: %w", i, ErrNotHostVisible)
+		}
+		data[i] = pin.Bytes()
+	}
+	return s.onCPU(func() {
+		if err := fn(data); err != nil {
+			s.line.Fail(fmt.Errorf("a function given to Run failed: %w", err))
+		}
+	})
+}
+
+func (s *Stream) onCPU(fn func()) error {
+	return s.line.Queue(func(handle driver.Stream) error { return s.dev.drv.Run(handle, fn) })
+}
+
+// Close does not wait: queued work still runs, and the stream's buffers stay valid.
+func (s *Stream) Close() error {
+	if s == nil || s.dev == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed.Load() {
+		return nil
+	}
+	if err := s.line.Seal(); err != nil {
+		return err
+	}
+	s.closed.Store(true)
+	for _, sh := range *s.shards.Swap(&[]*shard{}) {
+		if sh != nil {
+			sh.alloc.orphan(sh, s)
+		}
+	}
+	d := s.dev
+	if s.adopted {
+		d.releases.Do(func() error { return d.drv.ForgetStream(s.handle) })
+	}
+	if s.owned {
+		d.releases.Do(func() error { return d.drv.DestroyStream(s.handle) })
+	}
+	d.forgetStream(s)
+	return nil
+}
+
+func (d *Device) forgetStream(s *Stream) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	// Looking at a few of the oldest keeps the list short, and closing thousands of busy streams linear.
+	const look = 4
+	oldest := min(len(d.draining), look)
+	busy := slices.DeleteFunc(slices.Clone(d.draining[:oldest]), (*timeline.Timeline).Finished)
+	d.draining = append(append(d.draining[oldest:], busy...), s.line)
+	delete(d.streams, s)
+}

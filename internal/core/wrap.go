@@ -1,0 +1,70 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Wrapping describes foreign memory.
+type Wrapping struct {
+	Kind      driver.Kind
+	KindKnown bool
+	ReadOnly  bool
+	// Release is called once, when the last owner has freed the buffer and its work has finished.
+	Release func()
+}
+
+func (d *Device) borrower(kind driver.Kind) *Allocator {
+	a := d.blankAllocator(Config{Name: "wrapped", Kind: kind, Strategy: Direct}, roleInternal)
+	a.useDirect()
+	d.register(a)
+	return a
+}
+
+// Wrap makes an owner of memory that came from elsewhere. If it fails, w.Release is not called.
+func (d *Device) Wrap(addr uintptr, size int, w Wrapping) (Buffer, error) {
+	if err := d.Enter(); err != nil {
+		return Buffer{}, err
+	}
+	defer d.Exit()
+	kind, err := d.kindToWrap(addr, size, w)
+	if err != nil {
+		return Buffer{}, err
+	}
+	m := memory{addr: addr, size: size}
+	if w.Release != nil {
+		m.release = func() error { w.Release(); return nil }
+	}
+	b := d.borrowed[kind].shared.start(nil, m)
+	if w.ReadOnly {
+		b = b.AsReadOnly()
+	}
+	return b, nil
+}
+
+func (d *Device) kindToWrap(addr uintptr, size int, w Wrapping) (driver.Kind, error) {
+	if err := CheckSize("the size", size); err != nil {
+		return 0, err
+	}
+	switch {
+	case addr == 0 && size > 0:
+		return 0, errors.New("the address is nil")
+	case addr+uintptr(size) < addr:
+		return 0, errors.New("the address plus the size overflows")
+	case w.KindKnown && w.Kind >= driver.KindCount:
+		return 0, fmt.Errorf("%v is not a kind of memory", w.Kind)
+	case w.KindKnown:
+		return w.Kind, nil
+	}
+	kind, err := d.drv.KindOf(addr)
+	if err != nil || size <= 1 {
+		return kind, err
+	}
+	last, err := d.drv.KindOf(addr + uintptr(size) - 1)
+	if err == nil && last != kind {
+		err = fmt.Errorf("it starts in %v memory and ends in %v memory; the size is too large", kind, last)
+	}
+	return kind, err
+}

@@ -1,0 +1,118 @@
+package pool
+
+import (
+	"iter"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/tlsf"
+)
+
+// slot is the place for one page in a region.
+type slot struct {
+	page  driver.Page
+	state slotState
+	// leaving is set on a page inside a free block that is wanted elsewhere. It counts as not backed, so only the
+	// slow path can hand it out again, and until then ticket stays the last use of it however the block's stamp moves.
+	leaving bool
+	ticket  uint64
+}
+
+type slotState uint8
+
+const (
+	absent   slotState = iota
+	noAccess           // mapped, but the grant has not been made or has failed
+	usable
+)
+
+func (s *slot) mapped() bool { return s.state != absent }
+
+func (s *slot) backs() bool { return s.state == usable && !s.leaving }
+
+// pagesTouched is the slots that any of the bytes lie in.
+func (p *paged) pagesTouched(r *region, addr uintptr, size int) (first, end int) {
+	offset := int(addr - r.addr)
+	return offset / p.cfg.PageSize, (offset + size + p.cfg.PageSize - 1) / p.cfg.PageSize
+}
+
+// pagesInside is the slots of the table that lie wholly in b.
+func (p *paged) pagesInside(r *region, b *tlsf.Block) (first, end int) {
+	offset := int(b.Addr - r.addr)
+	return (offset + p.cfg.PageSize - 1) / p.cfg.PageSize, min((offset+b.Size)/p.cfg.PageSize, len(r.slots))
+}
+
+func (p *paged) span(r *region, first, end int) (addr uintptr, size int) {
+	return r.addr + uintptr(first*p.cfg.PageSize), (end - first) * p.cfg.PageSize
+}
+
+func (r *region) countAbsent(first, end int) int {
+	count := end - first
+	for i := first; i < min(end, len(r.slots)); i++ {
+		if r.slots[i].mapped() {
+			count--
+		}
+	}
+	return count
+}
+
+// runs visits the longest runs of slots that match, as first and end.
+func (r *region) runs(first, end int, match func(*slot) bool) iter.Seq2[int, int] {
+	return func(yield func(int, int) bool) {
+		for start := first; start < end; start++ {
+			stop := start
+			for stop < end && match(&r.slots[stop]) {
+				stop++
+			}
+			if stop > start && !yield(start, stop) {
+				return
+			}
+			start = stop
+		}
+	}
+}
+
+// populate makes slots usable, filling the absent ones from the spare pages. What a failure leaves mapped is
+// ordinary idle pages.
+func (p *paged) populate(r *region, first, end int) error {
+	if more := end - len(r.slots); more > 0 {
+		r.slots = append(r.slots, make([]slot, more)...)
+	}
+	for i := first; i < end; i++ {
+		s := &r.slots[i]
+		s.leaving = false
+		if s.mapped() {
+			continue
+		}
+		last := len(p.spare) - 1
+		addr, size := p.span(r, i, i+1)
+		if err := p.cfg.Device.Map(addr, size, p.spare[last]); err != nil {
+			return err
+		}
+		*s, p.spare = slot{page: p.spare[last], state: noAccess}, p.spare[:last]
+	}
+	for start, stop := range r.runs(first, end, func(s *slot) bool { return s.state == noAccess }) {
+		if err := p.cfg.Device.Grant(p.span(r, start, stop)); err != nil {
+			return err
+		}
+		for i := start; i < stop; i++ {
+			r.slots[i].state = usable
+		}
+	}
+	return nil
+}
+
+// vacate makes the pages of slots that have just been unmapped spare.
+func (p *paged) vacate(r *region, first, end int) {
+	for i := first; i < end; i++ {
+		p.spare = append(p.spare, r.slots[i].page)
+		r.slots[i] = slot{}
+	}
+}
+
+// measureBacked sets b.Backed from the page table. The caller holds the arena's lock.
+func (p *paged) measureBacked(r *region, b *tlsf.Block) {
+	i, end := p.pagesTouched(r, b.Addr, b.Size)
+	for end = min(end, len(r.slots)); i < end && r.slots[i].backs(); i++ {
+	}
+	b.Backed = min(max(i*p.cfg.PageSize-int(b.Addr-r.addr), 0), b.Size)
+}

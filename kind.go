@@ -1,0 +1,37 @@
+package gpumem
+
+import "github.com/gpumem/gpumem/internal/driver"
+
+// Kind is where memory lives. More kinds may be added.
+type Kind uint8
+
+// The kinds of memory.
+const (
+	// GPU is device memory, which the CPU may not touch, even on the host device.
+	GPU = Kind(driver.GPU)
+	// Host is ordinary memory outside the Go heap, which kernels may not touch.
+	Host = Kind(driver.Host)
+	// Pinned is page-locked host memory, which the GPU reads and writes at the speed of its link.
+	Pinned = Kind(driver.Pinned)
+	// Managed is memory that migrates to whichever side touches it.
+	Managed = Kind(driver.Managed)
+)
+
+// String is "gpu", "host", "pinned" or "managed".
+func (k Kind) String() string { return driver.Kind(k).String() }
+
+// Advice is a hint about how [Managed] memory will be used. More may be added.
+type Advice uint8
+
+// The hints. They add up until NoAdvice clears them.
+const (
+	NoAdvice = Advice(driver.AdviseNone)
+	// ReadMostly keeps a copy at each reader, and makes writes dear.
+	ReadMostly = Advice(driver.AdviseReadMostly)
+	// PreferGPU and PreferHost say where the memory should stay.
+	PreferGPU  = Advice(driver.AdvisePreferGPU)
+	PreferHost = Advice(driver.AdvisePreferHost)
+	// AccessedByGPU and AccessedByHost keep the memory mapped for that side wherever it lives.
+	AccessedByGPU  = Advice(driver.AdviseAccessedByGPU)
+	AccessedByHost = Advice(driver.AdviseAccessedByHost)
+)

@@ -1,0 +1,154 @@
+package gpumem
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/pool"
+)
+
+// Usage is an account of memory, in bytes and counts.
+type Usage struct {
+	// InUse is the sum of the live buffers' capacities, as requested and not rounded.
+	InUse int
+	// Reserved is what has been taken from the system: in use, pending or idle.
+	Reserved     int
+	PeakReserved int
+	Allocs       int64
+	Frees        int64
+	// Failures counts the allocations that the limit, the device or the resource refused.
+	Failures int64
+	// PageMoves counts the idle pages that were unmapped in one place to be used in another.
+	PageMoves int64
+
+	_ struct{}
+}
+
+func usageOf(u core.Usage) Usage {
+	return Usage{
+		InUse: u.InUse, Reserved: u.Reserved, PeakReserved: u.PeakReserved,
+		Allocs: u.Allocs, Frees: u.Frees, Failures: u.Failures, PageMoves: u.PageMoves,
+	}
+}
+
+// String is one line.
+func (u Usage) String() string {
+	return fmt.Sprintf("%s in use, %s reserved (peak %s), %d allocs, %d frees",
+		bytesize.Format(u.InUse), bytesize.Format(u.Reserved), bytesize.Format(u.PeakReserved), u.Allocs, u.Frees)
+}
+
+// AllocatorStats describes one allocator.
+type AllocatorStats struct {
+	Name     string
+	Kind     Kind
+	Strategy Strategy
+	// Path says in words how the allocator gets its memory, and why not in a better way.
+	Path  string
+	Limit int
+	Usage
+}
+
+func allocatorStatsOf(s core.AllocatorStats) AllocatorStats {
+	return AllocatorStats{
+		Name: s.Name, Kind: Kind(s.Kind), Strategy: Strategy(s.Strategy), Path: s.Path, Limit: s.Limit, Usage: usageOf(s.Usage),
+	}
+}
+
+// String is one line.
+func (s AllocatorStats) String() string {
+	line := fmt.Sprintf("%q (%v, %v): %v", s.Name, s.Kind, s.Strategy, s.Usage)
+	if s.Limit > 0 {
+		line += ", limit " + bytesize.Format(s.Limit)
+	}
+	return line
+}
+
+// Stats reads the allocator's counters, without waiting for any stream.
+func (a *Allocator) Stats() AllocatorStats { return allocatorStatsOf(a.core().Stats()) }
+
+// Stats describes a device's memory.
+type Stats struct {
+	Device string
+	// Kinds has the totals of each kind, over open and closed allocators.
+	Kinds map[Kind]Usage
+	// Allocators has the default pools, then the others that are open.
+	Allocators []AllocatorStats
+	// Staging is the pinned bytes that the device keeps for its own copies. Kinds leaves them out.
+	Staging int
+
+	_ struct{}
+}
+
+// Stats reads the device's counters, without waiting for any stream.
+func (d *Device) Stats() Stats {
+	from := d.core().Stats()
+	stats := Stats{Device: d.Info().Name, Kinds: map[Kind]Usage{}, Staging: from.Staging}
+	for kind, usage := range from.Kinds {
+		stats.Kinds[Kind(kind)] = usageOf(usage) //nolint:gosec // There are four.
+	}
+	for _, one := range from.Allocators {
+		stats.Allocators = append(stats.Allocators, allocatorStatsOf(one))
+	}
+	return stats
+}
+
+// String is one line, with the bytes in use and reserved of each kind.
+func (s Stats) String() string {
+	var parts []string
+	for _, kind := range []Kind{GPU, Host, Pinned, Managed} {
+		usage := s.Kinds[kind]
+		parts = append(parts, fmt.Sprintf("%v %s / %s", kind, bytesize.Format(usage.InUse), bytesize.Format(usage.Reserved)))
+	}
+	return fmt.Sprintf("%s in use / reserved: %s", s.Device, strings.Join(parts, ", "))
+}
+
+// SegmentState is what a part of a pool is doing. More states may be added.
+type SegmentState uint8
+
+// The states of a segment.
+const (
+	SegmentFree  = SegmentState(pool.Free)
+	SegmentInUse = SegmentState(pool.InUse)
+	// SegmentPending has been freed, and waits for work on a stream other than its own.
+	SegmentPending = SegmentState(pool.Pending)
+)
+
+// String is "free", "in use" or "pending".
+func (s SegmentState) String() string {
+	if s > SegmentPending {
+		return fmt.Sprintf("SegmentState(%d)", uint8(s))
+	}
+	return [...]string{"free", "in use", "pending"}[s]
+}
+
+// Segment is a run of a pool's memory: one buffer, rounded up to 256 bytes, or the free space between buffers.
+type Segment struct {
+	Ptr   uintptr
+	Size  int
+	State SegmentState
+	// Base is the start of the chunk or address range that the segment lies in.
+	Base uintptr
+	// Stream is the handle of the stream whose part of the pool this is, or 0 if all streams share it.
+	Stream uintptr
+
+	_ struct{}
+}
+
+// Segments lists a [Pool]'s memory, by stream and then by address. Pages that have no address yet, as after
+// [AllocatorConfig.Reserve], are not listed.
+func (a *Allocator) Segments() ([]Segment, error) {
+	found, err := a.core().Segments()
+	if err != nil {
+		return nil, a.fail("list the segments of", err)
+	}
+	segments := make([]Segment, len(found))
+	for i, s := range found {
+		segments[i] = Segment{Ptr: s.Addr, Size: s.Size, State: SegmentState(s.State), Base: s.Region}
+		if s.Stream != nil {
+			segments[i].Stream = s.Stream.Handle()
+		}
+	}
+	return segments, nil
+}
