@@ -1,0 +1,58 @@
+package main
+
+import (
+	"errors"
+	"runtime"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+func init() { register("churn", benchChurn, torchDefault, torchExpandable, driverAsync) }
+
+const churnPairs = 100_000
+
+func benchChurn(b *bench) error {
+	const fewName, manyName = "Churn, 1,000 live blocks", "Churn, 10,000 live blocks"
+	few, many := churn(1_000, b.scaled(churnPairs), 0), churn(10_000, b.scaled(churnPairs), 0)
+	oursFew, oursMany := b.replay(few).time, b.replay(many).time
+
+	b.add(faster(fewName, 8, oursFew, b.peers[torchDefault].replay(few, b.Runs).time))
+	for _, spec := range []peerSpec{torchExpandable, driverAsync} {
+		b.add(faster(fewName, 0, oursFew, b.peers[spec].replay(few, b.Runs).time))
+	}
+	b.add(atMost(fewName+": Go allocations in a run", 0, b.goAllocations(few)))
+	b.add(atMost(fewName+": driver calls in a run", 0, b.driverCalls(few)))
+
+	b.add(within(manyName, 1.5, oursMany, oursFew.as("ours at 1,000")))
+	for _, spec := range []peerSpec{torchDefault, driverAsync} {
+		b.add(faster(manyName, 0, oursMany, b.peers[spec].replay(many, b.Runs).time))
+	}
+	return nil
+}
+
+// goAllocations takes the median, because the count is the whole process's and the runtime allocates now and then.
+func (b *bench) goAllocations(w *workload) figure {
+	var stats runtime.MemStats
+	counts, _, err := meterPasses(b.dev, w, b.Runs, func() float64 {
+		runtime.ReadMemStats(&stats)
+		return float64(stats.Mallocs)
+	})
+	if err != nil {
+		return failed(us, err)
+	}
+	return figure{Who: us, Value: median(counts[1:]), Unit: "allocations"}
+}
+
+// driverCalls takes the worst warm pass, on a device of its own so that the counting slows no other row.
+func (b *bench) driverCalls(w *workload) figure {
+	dev, counter, err := testdev.OpenWrapped(b.dev.Info().Name)
+	if err != nil {
+		return failed(us, err)
+	}
+	counts, _, err := meterPasses(dev, w, b.Runs, func() float64 { return float64(counter.Calls()) })
+	if err = errors.Join(err, dev.Close()); err != nil {
+		return failed(us, err)
+	}
+	return figure{Who: us, Value: slices.Max(counts[1:]), Unit: "calls"}
+}
