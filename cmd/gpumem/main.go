@@ -1,0 +1,62 @@
+// Command gpumem describes this machine's devices and replays allocation logs on them.
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+
+	"github.com/alecthomas/kong"
+)
+
+// Exit statuses.
+const (
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+type commands struct {
+	Info    infoCommand      `cmd:"" help:"List the devices, their memory and their features."`
+	Replay  replayCommand    `cmd:"" help:"Run an allocation log through an allocator, and report memory and speed."`
+	Version kong.VersionFlag `help:"Print the version."`
+}
+
+func main() {
+	os.Exit(run(context.Background(), os.Args[1:], os.Stdout, os.Stderr))
+}
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	answered := false // by --help or --version
+	parser := kong.Must(&commands{},
+		kong.Name("gpumem"),
+		kong.Description("Inspect GPU memory and measure its allocators."),
+		kong.Vars{"version": "gpumem " + version()},
+		kong.Writers(stdout, stderr),
+		kong.Exit(func(int) { answered = true }),
+		kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.BindTo(stdout, (*io.Writer)(nil)),
+	)
+	command, err := parser.Parse(args)
+	if answered {
+		return 0
+	}
+	if err != nil {
+		printError(stderr, err)
+		fmt.Fprintln(stderr, `Run "gpumem --help" or "gpumem COMMAND --help" for usage.`)
+		return exitUsage
+	}
+	if err := command.Run(); err != nil {
+		printError(stderr, err)
+		return exitFailure
+	}
+	return 0
+}
+
+func version() string {
+	if build, ok := debug.ReadBuildInfo(); ok && build.Main.Version != "" {
+		return build.Main.Version
+	}
+	return "(devel)"
+}

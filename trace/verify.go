@@ -1,0 +1,180 @@
+package trace
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+)
+
+// ErrCorrupt reports that a block did not keep what was written to it.
+var ErrCorrupt = errors.New("memory corrupted")
+
+// ringStamps is how many stamps are written or read back between waits for the streams.
+const ringStamps = 16 << 10
+
+// A verifier queues copies of stamps between blocks and a pinned ring. Only when the ring is full does it wait, and
+// compare what came back. The ring has an allocator of its own, so it is no part of what a replay measures.
+type verifier struct {
+	trace  *Trace
+	blocks []stampedBlock // by slot
+	runs   []run          // scratch
+
+	allocator *gpumem.Allocator
+	ring      gpumem.Buffer
+	ringBytes []byte
+	used      int // bytes of the ring
+	readbacks []readback
+	busy      map[*gpumem.Stream]bool
+}
+
+// A stampedBlock is stamped and checked on the stream that allocated it, which orders the two.
+type stampedBlock struct {
+	buffer  gpumem.Buffer
+	stream  *gpumem.Stream
+	event   int
+	address uintptr
+}
+
+// A readback is a run on its way from a block to the ring.
+type readback struct {
+	run
+	event int
+	at    int // in the ring
+}
+
+func newVerifier(dev *gpumem.Device, t *Trace, slots int) (v *verifier, err error) {
+	v = &verifier{trace: t, blocks: make([]stampedBlock, slots), busy: map[*gpumem.Stream]bool{}}
+	v.allocator, err = dev.NewAllocator(gpumem.AllocatorConfig{Name: "replay stamps", Kind: gpumem.Pinned, Strategy: gpumem.Direct})
+	if err != nil {
+		return nil, err
+	}
+	if v.ring, err = v.allocator.Alloc(nil, ringStamps*stampSize); err == nil {
+		v.ringBytes, err = v.ring.Bytes()
+	}
+	if err != nil {
+		return nil, errors.Join(err, v.close())
+	}
+	return v, nil
+}
+
+func (v *verifier) close() error { return errors.Join(v.ring.Free(), v.allocator.Close()) }
+
+func (v *verifier) stamp(ctx context.Context, slot uint32, block stampedBlock) (err error) {
+	if block.address, err = block.buffer.Ptr(block.stream); err != nil {
+		return err
+	}
+	v.blocks[slot] = block
+	return v.transfer(ctx, block, false)
+}
+
+// check queues the reading of a block's stamps. The block may be freed at once.
+func (v *verifier) check(ctx context.Context, slot uint32) error {
+	return v.transfer(ctx, v.blocks[slot], true)
+}
+
+// finish checks the blocks that are still live, and waits for all checks.
+func (v *verifier) finish(ctx context.Context, slots []uint32) error {
+	// Let every stream's stamps land first, so that what they damage is seen.
+	if err := v.settle(ctx); err != nil {
+		return err
+	}
+	for _, slot := range slots {
+		if err := v.check(ctx, slot); err != nil {
+			return err
+		}
+	}
+	return v.settle(ctx)
+}
+
+func (v *verifier) transfer(ctx context.Context, block stampedBlock, toRing bool) error {
+	v.runs = appendRuns(v.runs[:0], block.address, block.buffer.Len(), ringStamps)
+	for _, r := range v.runs {
+		if v.used+r.count*stampSize > len(v.ringBytes) {
+			if err := v.settle(ctx); err != nil {
+				return err
+			}
+		}
+		at := v.used
+		for i := range r.count {
+			value := stampValue(block.event, r.offset+i*stampPage)
+			if toRing {
+				value = ^value // a copy that never arrives must not pass
+			}
+			binary.LittleEndian.PutUint64(v.ringBytes[v.used:], value)
+			v.used += stampSize
+		}
+		if toRing {
+			v.readbacks = append(v.readbacks, readback{run: r, event: block.event, at: at})
+		}
+		v.busy[block.stream] = true
+		if err := v.copyRun(block, r, at, toRing); err != nil {
+			return fmt.Errorf("verify the block from %s: %w", v.trace.place(block.event), err)
+		}
+	}
+	return nil
+}
+
+func (v *verifier) copyRun(block stampedBlock, r run, at int, toRing bool) error {
+	pitch := stampPage
+	if r.count == 1 {
+		pitch = r.width
+	}
+	dst, err := rows(block.buffer, r.offset, r.count, pitch)
+	if err != nil {
+		return err
+	}
+	src, err := rows(v.ring, at, r.count, r.width)
+	if err != nil {
+		return err
+	}
+	if toRing {
+		dst, src = src, dst
+	}
+	if r.count == 1 {
+		return dst.CopyFrom(block.stream, src)
+	}
+	return dst.CopyBlock(block.stream, src, gpumem.Block{Dim: 1, Count: r.width})
+}
+
+func rows(b gpumem.Buffer, offset, count, pitch int) (gpumem.Tensor, error) {
+	view, err := b.Slice(offset, count*pitch)
+	if err != nil {
+		return gpumem.Tensor{}, err
+	}
+	return gpumem.AsTensor(view, dtype.Uint8, count, pitch)
+}
+
+// settle waits for the queued copies, compares what they read, and empties the ring.
+func (v *verifier) settle(ctx context.Context) error {
+	for s := range v.busy {
+		if err := s.Sync(ctx); err != nil {
+			return err
+		}
+	}
+	for _, r := range v.readbacks {
+		if err := v.compare(r); err != nil {
+			return err
+		}
+	}
+	clear(v.busy)
+	v.used, v.readbacks = 0, v.readbacks[:0]
+	return nil
+}
+
+func (v *verifier) compare(r readback) error {
+	for i := range r.count {
+		offset := r.offset + i*stampPage
+		var want [stampSize]byte
+		binary.LittleEndian.PutUint64(want[:], stampValue(r.event, offset))
+		if got := v.ringBytes[r.at+i*stampSize:][:r.width]; !bytes.Equal(got, want[:r.width]) {
+			return fmt.Errorf("%w: the block of %d bytes from %s holds %x at offset %d, where %x was written",
+				ErrCorrupt, v.trace.Events[r.event].Size, v.trace.place(r.event), got, offset, string(want[:r.width]))
+		}
+	}
+	return nil
+}
