@@ -2,7 +2,10 @@ package core
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
+	"iter"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
@@ -60,5 +63,43 @@ func (s *Stream) stage(ctx context.Context, addr uintptr, kind driver.Kind, piec
 		return err
 	}
 	copy(piece, pin.Bytes())
+	return nil
+}
+
+// Load fills Dst from Src, starting at Offset. With a Width, it takes runs of that many bytes that start Pitch apart.
+type Load struct {
+	Dst          Buffer
+	Src          io.ReaderAt
+	Offset       int64
+	Width, Pitch int
+}
+
+// Load fills buffers in stream order. It pulls loads on the calling goroutine, and is done with every Src on return.
+// progress, which may be nil, is given the bytes read since its last call, and is never called concurrently.
+func (s *Stream) Load(ctx context.Context, loads iter.Seq2[Load, error], progress func(bytes int)) error {
+	for l, err := range loads {
+		if err != nil {
+			return err
+		}
+		data := make([]byte, l.Dst.Len())
+		if l.Width == 0 {
+			l.Width = len(data)
+		}
+		for at, offset := 0, l.Offset; at < len(data); at, offset = at+l.Width, offset+int64(l.Pitch) {
+			run := data[at:min(at+l.Width, len(data))]
+			if n, err := l.Src.ReadAt(run, offset); n < len(run) {
+				if err == nil || errors.Is(err, io.EOF) {
+					err = io.ErrUnexpectedEOF
+				}
+				return fmt.Errorf("read at offset %d: %w", offset+int64(n), err)
+			}
+		}
+		if err := l.Dst.Upload(ctx, s, data); err != nil {
+			return err
+		}
+		if progress != nil {
+			progress(len(data))
+		}
+	}
 	return nil
 }
