@@ -3,8 +3,8 @@ package pool
 import (
 	"iter"
 	"sort"
-	"sync"
 
+	"github.com/gpumem/gpumem/internal/spin"
 	"github.com/gpumem/gpumem/internal/timeline"
 	"github.com/gpumem/gpumem/internal/tlsf"
 )
@@ -28,7 +28,7 @@ const (
 // Arena is the free space of one stream. The zero Arena, attached to no pool, never has any.
 type Arena struct {
 	// Mu guards the arena. Its owner guards its own fast-path state with it too, and so locks once.
-	Mu sync.Mutex
+	Mu spin.Mutex
 
 	stream       *timeline.Timeline // nil in the shared arena
 	heaps        [2]*heap           // made on first use; written under Pool.mu too

@@ -43,13 +43,18 @@ func (b *Block) Right() *Block { return b.right }
 // Whole reports whether the block is all of its range.
 func (b *Block) Whole() bool { return b.left == nil && b.right == nil }
 
-// Heap holds the blocks of any number of ranges. Blocks of different ranges never merge.
+// Heap holds the blocks of any number of ranges. Blocks of different ranges never merge. The zero value is empty; a
+// Heap must not be copied once it has a range.
+//
+// Whether a bin is empty cannot be predicted, so lists end in a block of size 0 rather than in nil, and the maps are
+// updated with conditional moves rather than branches.
 type Heap struct {
 	// Depth is how many blocks of a bin Find compares. 1 is quickest; more comes nearer to an exact best fit.
 	Depth int
 
 	levelMap uint64
 	unused   *Block
+	end      Block
 	binMaps  [levels]uint32
 	bins     [levels * subCount]*Block
 }
@@ -64,6 +69,11 @@ func binOf(size int) uint {
 // AddRange adds free space, whose first backed bytes have memory behind them. The block that it returns stays the
 // first of the range until RemoveRange.
 func (h *Heap) AddRange(addr uintptr, size, backed int) *Block {
+	if h.bins[0] == nil {
+		for bin := range h.bins {
+			h.bins[bin] = &h.end
+		}
+	}
 	b := h.newBlock()
 	*b = Block{Addr: addr, Size: size, Backed: backed}
 	h.insert(b)
@@ -79,35 +89,50 @@ func (h *Heap) RemoveRange(b *Block) {
 // Find returns a free block of at least size bytes: the smallest that it sees, and of equals the lowest. It can
 // miss a fit that lies deep in the size's own bin.
 func (h *Heap) Find(size int) *Block {
+	if h.levelMap == 0 {
+		return nil
+	}
 	bin := binOf(size)
-	if b := h.bins[bin]; b != nil {
-		if b = h.tightest(b, size); b != nil {
-			return b
-		}
+	if h.Depth <= 1 {
+		return h.firstFrom(bin + bit(h.bins[bin].Size < size))
 	}
+	if b := h.tightest(h.bins[bin], size); b != nil {
+		return b
+	}
+	if b := h.firstFrom(bin + 1); b != nil {
+		return h.tightest(b, size)
+	}
+	return nil
+}
+
+// firstFrom is the head of the first bin from this one on that is not empty, or nil.
+func (h *Heap) firstFrom(bin uint) *Block {
 	level := bin >> subBits
-	above := h.binMaps[level] & (^uint32(1) << (bin % subCount))
-	if above == 0 {
-		higher := h.levelMap & (^uint64(1) << (level & 63))
-		if higher == 0 {
-			return nil
-		}
-		level = uint(bits.TrailingZeros64(higher))
-		above = h.binMaps[level]
+	from := ^uint32(0) << (bin % subCount)
+	// The level counts only if one of its bins from this one on does.
+	candidates := h.levelMap & (^uint64(0) << ((level + bit(h.binMaps[level]&from == 0)) & 63))
+	if candidates == 0 {
+		return nil
 	}
-	return h.tightest(h.bins[level<<subBits+uint(bits.TrailingZeros32(above))], size)
+	found := uint(bits.TrailingZeros64(candidates))
+	from |= -uint32(bit(found != level))
+	return h.bins[found<<subBits+uint(bits.TrailingZeros32(h.binMaps[found]&from))]
 }
 
 func (h *Heap) tightest(b *Block, size int) (best *Block) {
-	for left := h.Depth; ; {
+	for left := h.Depth; left > 0 && b != &h.end; left, b = left-1, b.next {
 		if b.Size >= size && (best == nil || b.Size < best.Size || b.Size == best.Size && b.Addr < best.Addr) {
 			best = b
 		}
-		if left--; left <= 0 || b.next == nil {
-			return best
-		}
-		b = b.next
 	}
+	return best
+}
+
+func bit(set bool) uint {
+	if set {
+		return 1
+	}
+	return 0
 }
 
 // Take marks the first size bytes of the free block b as taken. The rest becomes a new free block.
@@ -156,33 +181,19 @@ func (h *Heap) absorb(b, right *Block) {
 func (h *Heap) insert(b *Block) {
 	bin := binOf(b.Size)
 	head := &h.bins[bin]
-	if b.next = *head; b.next != nil {
-		b.next.link = &b.next
-	}
-	*head, b.link = b, head
+	next := *head
+	b.next, b.link, next.link, *head = next, head, &b.next, b
 	h.binMaps[bin>>subBits] |= 1 << (bin % subCount)
 	h.levelMap |= 1 << (bin >> subBits & 63)
 }
 
 func (h *Heap) remove(b *Block) {
-	if *b.link = b.next; b.next != nil {
-		b.next.link, b.link = b.link, nil
-		return
-	}
-	b.link = nil
-	// Written so that it compiles to conditional moves: whether a bin empties is unpredictable.
+	link, next := b.link, b.next
+	*link, next.link, b.link = next, link, nil
 	bin := binOf(b.Size)
-	var binBit uint32
-	if h.bins[bin] == nil {
-		binBit = 1
-	}
-	remaining := h.binMaps[bin>>subBits] &^ (binBit << (bin % subCount))
+	remaining := h.binMaps[bin>>subBits] &^ (uint32(bit(h.bins[bin] == &h.end)) << (bin % subCount))
 	h.binMaps[bin>>subBits] = remaining
-	var levelBit uint64
-	if remaining == 0 {
-		levelBit = 1
-	}
-	h.levelMap &^= levelBit << (bin >> subBits & 63)
+	h.levelMap &^= uint64(bit(remaining == 0)) << (bin >> subBits & 63)
 }
 
 func (h *Heap) newBlock() *Block {

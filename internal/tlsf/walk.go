@@ -14,7 +14,7 @@ func (h *Heap) FreeBlocks(size int) iter.Seq[*Block] {
 			for occupied := h.binMaps[level]; occupied != 0; {
 				sub := bits.Len32(occupied) - 1
 				occupied &^= 1 << sub
-				for b := h.bins[level<<subBits+sub]; b != nil; b = b.next {
+				for b := h.bins[level<<subBits+sub]; b != &h.end; b = b.next {
 					if b.Size >= size && !yield(b) {
 						return
 					}
