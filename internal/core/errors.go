@@ -55,7 +55,13 @@ type OutOfMemory struct {
 	PageSize int
 }
 
-func (e *OutOfMemory) Unwrap() error { return driver.ErrOutOfMemory }
+// Unwrap lets a Resource's author find their own error, which wraps ErrOutOfMemory too.
+func (e *OutOfMemory) Unwrap() error {
+	if errors.Is(e.Refusal, driver.ErrOutOfMemory) {
+		return e.Refusal
+	}
+	return driver.ErrOutOfMemory
+}
 
 func (e *OutOfMemory) Error() string {
 	var text strings.Builder
