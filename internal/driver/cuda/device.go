@@ -37,6 +37,7 @@ type Device struct {
 	pinned  pinner
 	events  waiter[driver.Event]
 	runs    runner
+	frees   freeEvents
 }
 
 var _ driver.Device = (*Device)(nil)

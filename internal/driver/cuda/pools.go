@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"math"
+	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
@@ -28,7 +29,10 @@ func (d *Device) NewPool() (driver.Pool, error) {
 
 // DestroyPool implements driver.Pools.
 func (d *Device) DestroyPool(p driver.Pool) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.MemPoolDestroy(uintptr(p)) })
+	return d.release(func(c cu.Caller) cu.Status {
+		d.settleFrees(c, p, true)
+		return c.MemPoolDestroy(uintptr(p))
+	})
 }
 
 // PoolAlloc implements driver.Pools.
@@ -42,8 +46,14 @@ func (d *Device) PoolAlloc(p driver.Pool, s driver.Stream, size int) (uintptr, e
 }
 
 // PoolFree implements driver.Pools.
-func (d *Device) PoolFree(_ driver.Pool, s driver.Stream, addr uintptr) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.MemFreeAsync(addr, uintptr(s)) })
+func (d *Device) PoolFree(p driver.Pool, s driver.Stream, addr uintptr) error {
+	return d.release(func(c cu.Caller) cu.Status {
+		status := c.MemFreeAsync(addr, uintptr(s))
+		if status.OK() {
+			d.note(d.frees.record(c, freeKey{p, s}))
+		}
+		return status
+	})
 }
 
 // PoolUsage implements driver.Pools.
@@ -63,5 +73,56 @@ func (d *Device) PoolUsage(p driver.Pool) (driver.PoolUsage, error) {
 
 // TrimPool implements driver.Pools.
 func (d *Device) TrimPool(p driver.Pool, keep int) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.MemPoolTrimTo(uintptr(p), keep) })
+	return d.release(func(c cu.Caller) cu.Status {
+		d.settleFrees(c, p, false)
+		return c.MemPoolTrimTo(uintptr(p), keep)
+	})
+}
+
+// freeEvents has an event after the latest free of each pool on each stream. The driver trims only memory whose free
+// it has seen finish, and it looks only in a synchronising call, never in the queries that our waits are made of.
+type freeEvents struct {
+	mu     sync.Mutex
+	latest map[freeKey]uintptr
+}
+
+type freeKey struct {
+	pool   driver.Pool
+	stream driver.Stream
+}
+
+func (f *freeEvents) record(c cu.Caller, key freeKey) cu.Status {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.latest[key] == 0 {
+		event := ffi.New[uintptr](c.Frame)
+		if status := c.EventCreate(event, cu.EVENT_DISABLE_TIMING); !status.OK() {
+			return status
+		}
+		if f.latest == nil {
+			f.latest = map[freeKey]uintptr{}
+		}
+		f.latest[key] = *event
+	}
+	return c.EventRecord(f.latest[key], uintptr(key.stream))
+}
+
+// settleFrees shows the driver the frees of p that have finished, and drops their events, or all of them.
+func (d *Device) settleFrees(c cu.Caller, p driver.Pool, all bool) {
+	d.frees.mu.Lock()
+	defer d.frees.mu.Unlock()
+	for key, event := range d.frees.latest {
+		if key.pool != p {
+			continue
+		}
+		done, status := finished(c.EventQuery(event))
+		if done {
+			status = c.EventSynchronize(event)
+		}
+		d.note(status)
+		if done || all {
+			d.note(c.EventDestroy(event))
+			delete(d.frees.latest, key)
+		}
+	}
 }

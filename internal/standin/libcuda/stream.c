@@ -116,6 +116,10 @@ static int cuEventQuery(Object *event) {
 }
 PROVIDE(cuEventQuery, 2000)
 
+// The binding synchronises only with events that are done, so one that would block is an error here.
+static int cuEventSynchronize(Object *event) { return cuEventQuery(event); }
+PROVIDE(cuEventSynchronize, 2000)
+
 static int cuEventElapsedTime(float *ms, Object *start, Object *end) {
     ENTER(IN_CONTEXT | UNSAFE);
     REQUIRE_EVENT(start);

@@ -57,6 +57,10 @@ const (
 	STREAM_MEM_OP_WAIT_VALUE_32                          = 1
 	STREAM_MEM_OP_WRITE_VALUE_32                         = 2
 	STREAM_WAIT_VALUE_GEQ                                = 0
+	JIT_ERROR_LOG_BUFFER                                 = 5
+	JIT_ERROR_LOG_BUFFER_SIZE_BYTES                      = 6
+	FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK                 = 0
+	FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES         = 8
 )
 
 const (

@@ -62,6 +62,7 @@ const (
 	FnEventDestroy
 	FnEventRecord
 	FnEventQuery
+	FnEventSynchronize
 	FnEventElapsedTime
 	FnMemcpyAsync
 	FnMemcpy2DAsync
@@ -69,6 +70,18 @@ const (
 	FnMemsetD16Async
 	FnMemsetD32Async
 	FnStreamBatchMemOp
+	FnModuleLoadDataEx
+	FnModuleUnload
+	FnModuleGetFunction
+	FnFuncGetAttribute
+	FnFuncSetAttribute
+	FnFuncGetParamInfo
+	FnLaunchKernel
+	FnDeviceCanAccessPeer
+	FnCtxEnablePeerAccess
+	FnMemcpyPeerAsync
+	FnMemGetAccess
+	FnMemGetAddressRange
 	funcCount
 )
 
@@ -129,6 +142,7 @@ var symbols = [funcCount]symbol{
 	FnEventDestroy:                    {"cuEventDestroy", 4000, false},
 	FnEventRecord:                     {"cuEventRecord", 2000, false},
 	FnEventQuery:                      {"cuEventQuery", 2000, false},
+	FnEventSynchronize:                {"cuEventSynchronize", 2000, false},
 	FnEventElapsedTime:                {"cuEventElapsedTime", 2000, false},
 	FnMemcpyAsync:                     {"cuMemcpyAsync", 4000, false},
 	FnMemcpy2DAsync:                   {"cuMemcpy2DAsync", 3020, false},
@@ -136,6 +150,18 @@ var symbols = [funcCount]symbol{
 	FnMemsetD16Async:                  {"cuMemsetD16Async", 3020, false},
 	FnMemsetD32Async:                  {"cuMemsetD32Async", 3020, false},
 	FnStreamBatchMemOp:                {"cuStreamBatchMemOp", 11070, false},
+	FnModuleLoadDataEx:                {"cuModuleLoadDataEx", 2010, true},
+	FnModuleUnload:                    {"cuModuleUnload", 2000, true},
+	FnModuleGetFunction:               {"cuModuleGetFunction", 2000, true},
+	FnFuncGetAttribute:                {"cuFuncGetAttribute", 2020, true},
+	FnFuncSetAttribute:                {"cuFuncSetAttribute", 9000, true},
+	FnFuncGetParamInfo:                {"cuFuncGetParamInfo", 12040, true},
+	FnLaunchKernel:                    {"cuLaunchKernel", 4000, true},
+	FnDeviceCanAccessPeer:             {"cuDeviceCanAccessPeer", 4000, true},
+	FnCtxEnablePeerAccess:             {"cuCtxEnablePeerAccess", 4000, true},
+	FnMemcpyPeerAsync:                 {"cuMemcpyPeerAsync", 4000, true},
+	FnMemGetAccess:                    {"cuMemGetAccess", 10020, true},
+	FnMemGetAddressRange:              {"cuMemGetAddressRange", 3020, true},
 }
 
 // DeviceGetCount calls PFN_cuDeviceGetCount_v2000.
@@ -418,6 +444,11 @@ func (c Caller) EventQuery(hEvent uintptr) Status {
 	return c.call(FnEventQuery, uintptr(hEvent))
 }
 
+// EventSynchronize calls PFN_cuEventSynchronize_v2000.
+func (c Caller) EventSynchronize(hEvent uintptr) Status {
+	return c.call(FnEventSynchronize, uintptr(hEvent))
+}
+
 // EventElapsedTime calls PFN_cuEventElapsedTime_v2000.
 func (c Caller) EventElapsedTime(pMilliseconds *float32, hStart uintptr, hEnd uintptr) Status {
 	return c.call(FnEventElapsedTime, ffi.Addr(c.Frame, pMilliseconds), uintptr(hStart), uintptr(hEnd))
@@ -451,4 +482,64 @@ func (c Caller) MemsetD32Async(dstDevice uintptr, ui uint32, n int, hStream uint
 // StreamBatchMemOp calls PFN_cuStreamBatchMemOp_v11070.
 func (c Caller) StreamBatchMemOp(stream uintptr, count uint32, paramArray *StreamBatchMemOpParams, flags uint32) Status {
 	return c.call(FnStreamBatchMemOp, uintptr(stream), uintptr(count), ffi.Addr(c.Frame, paramArray), uintptr(flags))
+}
+
+// ModuleLoadDataEx calls PFN_cuModuleLoadDataEx_v2010.
+func (c Caller) ModuleLoadDataEx(module *uintptr, image uintptr, numOptions uint32, options *int32, optionValues *uintptr) Status {
+	return c.call(FnModuleLoadDataEx, ffi.Addr(c.Frame, module), uintptr(image), uintptr(numOptions), ffi.Addr(c.Frame, options), ffi.Addr(c.Frame, optionValues))
+}
+
+// ModuleUnload calls PFN_cuModuleUnload_v2000.
+func (c Caller) ModuleUnload(hmod uintptr) Status {
+	return c.call(FnModuleUnload, uintptr(hmod))
+}
+
+// ModuleGetFunction calls PFN_cuModuleGetFunction_v2000.
+func (c Caller) ModuleGetFunction(hfunc *uintptr, hmod uintptr, name *byte) Status {
+	return c.call(FnModuleGetFunction, ffi.Addr(c.Frame, hfunc), uintptr(hmod), ffi.Addr(c.Frame, name))
+}
+
+// FuncGetAttribute calls PFN_cuFuncGetAttribute_v2020.
+func (c Caller) FuncGetAttribute(pi *int32, attrib int32, hfunc uintptr) Status {
+	return c.call(FnFuncGetAttribute, ffi.Addr(c.Frame, pi), uintptr(attrib), uintptr(hfunc))
+}
+
+// FuncSetAttribute calls PFN_cuFuncSetAttribute_v9000.
+func (c Caller) FuncSetAttribute(hfunc uintptr, attrib int32, value int32) Status {
+	return c.call(FnFuncSetAttribute, uintptr(hfunc), uintptr(attrib), uintptr(value))
+}
+
+// FuncGetParamInfo calls PFN_cuFuncGetParamInfo_v12040.
+func (c Caller) FuncGetParamInfo(func_ uintptr, paramIndex int, paramOffset *int, paramSize *int) Status {
+	return c.call(FnFuncGetParamInfo, uintptr(func_), uintptr(paramIndex), ffi.Addr(c.Frame, paramOffset), ffi.Addr(c.Frame, paramSize))
+}
+
+// LaunchKernel calls PFN_cuLaunchKernel_v4000.
+func (c Caller) LaunchKernel(f uintptr, gridDimX uint32, gridDimY uint32, gridDimZ uint32, blockDimX uint32, blockDimY uint32, blockDimZ uint32, sharedMemBytes uint32, hStream uintptr, kernelParams *uintptr, extra *uintptr) Status {
+	return c.call(FnLaunchKernel, uintptr(f), uintptr(gridDimX), uintptr(gridDimY), uintptr(gridDimZ), uintptr(blockDimX), uintptr(blockDimY), uintptr(blockDimZ), uintptr(sharedMemBytes), uintptr(hStream), ffi.Addr(c.Frame, kernelParams), ffi.Addr(c.Frame, extra))
+}
+
+// DeviceCanAccessPeer calls PFN_cuDeviceCanAccessPeer_v4000.
+func (c Caller) DeviceCanAccessPeer(canAccessPeer *int32, dev int32, peerDev int32) Status {
+	return c.call(FnDeviceCanAccessPeer, ffi.Addr(c.Frame, canAccessPeer), uintptr(dev), uintptr(peerDev))
+}
+
+// CtxEnablePeerAccess calls PFN_cuCtxEnablePeerAccess_v4000.
+func (c Caller) CtxEnablePeerAccess(peerContext uintptr, flags uint32) Status {
+	return c.call(FnCtxEnablePeerAccess, uintptr(peerContext), uintptr(flags))
+}
+
+// MemcpyPeerAsync calls PFN_cuMemcpyPeerAsync_v4000.
+func (c Caller) MemcpyPeerAsync(dstDevice uintptr, dstContext uintptr, srcDevice uintptr, srcContext uintptr, byteCount int, hStream uintptr) Status {
+	return c.call(FnMemcpyPeerAsync, uintptr(dstDevice), uintptr(dstContext), uintptr(srcDevice), uintptr(srcContext), uintptr(byteCount), uintptr(hStream))
+}
+
+// MemGetAccess calls PFN_cuMemGetAccess_v10020.
+func (c Caller) MemGetAccess(flags *uint64, location *MemLocation, ptr uintptr) Status {
+	return c.call(FnMemGetAccess, ffi.Addr(c.Frame, flags), ffi.Addr(c.Frame, location), uintptr(ptr))
+}
+
+// MemGetAddressRange calls PFN_cuMemGetAddressRange_v3020.
+func (c Caller) MemGetAddressRange(pbase *uintptr, psize *int, dptr uintptr) Status {
+	return c.call(FnMemGetAddressRange, ffi.Addr(c.Frame, pbase), ffi.Addr(c.Frame, psize), uintptr(dptr))
 }
