@@ -83,12 +83,12 @@ func (p *paged) populate(r *region, first, end int) error {
 		if s.mapped() {
 			continue
 		}
-		last := len(p.spare) - 1
+		// Oldest first: pages mapped in the order of their making merge into one mapping on the host device.
 		addr, size := p.span(r, i, i+1)
-		if err := p.cfg.Device.Map(addr, size, p.spare[last]); err != nil {
+		if err := p.cfg.Device.Map(addr, size, p.spare[0]); err != nil {
 			return err
 		}
-		*s, p.spare = slot{page: p.spare[last], state: noAccess}, p.spare[:last]
+		*s, p.spare = slot{page: p.spare[0], state: noAccess}, p.spare[1:]
 	}
 	for start, stop := range r.runs(first, end, func(s *slot) bool { return s.state == noAccess }) {
 		if err := p.cfg.Device.Grant(p.span(r, start, stop)); err != nil {
