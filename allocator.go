@@ -32,6 +32,9 @@ func (d *Device) NewAllocator(config AllocatorConfig) (*Allocator, error) {
 // Device is the device that the allocator belongs to.
 func (a *Allocator) Device() *Device { return (*Device)(a.core().Device()) }
 
+// String names the allocator and its device.
+func (a *Allocator) String() string { return a.core().String() }
+
 // AllocOption is a setting of [Allocator.Alloc].
 type AllocOption func(*allocSettings)
 
@@ -84,7 +87,9 @@ func (a *Allocator) NewTensor(s *Stream, t dtype.Type, dims ...int) (Tensor, err
 // Trim gives idle memory back to the system until at most keep bytes are reserved, and reports how much it gave. It
 // waits for the work on buffers that were freed before the call.
 func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error) {
-	released, err = a.core().Trim(ctx, keep)
+	if err = checkContext(ctx); err == nil {
+		released, err = a.core().Trim(ctx, keep)
+	}
 	return released, a.fail("trim", err)
 }
 

@@ -1,6 +1,7 @@
 package gpumem
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -73,6 +74,9 @@ func Devices() ([]DeviceInfo, error) {
 
 // Info describes the device.
 func (d *Device) Info() DeviceInfo { return describe(d.core().Info()) }
+
+// String is the device's name.
+func (d *Device) String() string { return cmp.Or(d.Info().Name, "no device") }
 
 // Available reports the bytes of device memory that no allocator or process holds.
 func (d *Device) Available() (free int, err error) {

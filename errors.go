@@ -1,6 +1,7 @@
 package gpumem
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -75,6 +76,13 @@ func fail(op string, cause error) error {
 		return nil
 	}
 	return &opError{op, cause}
+}
+
+func checkContext(ctx context.Context) error {
+	if ctx == nil {
+		return errors.New("the context is nil; pass context.Background() to wait with no limit")
+	}
+	return nil
 }
 
 func failf(op, format string, args ...any) error { return &opError{op, fmt.Errorf(format, args...)} }

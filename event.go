@@ -37,7 +37,12 @@ func (e *Event) Done() (bool, error) {
 }
 
 // Sync waits until the event is done.
-func (e *Event) Sync(ctx context.Context) error { return fail("sync event", e.core().Sync(ctx)) }
+func (e *Event) Sync(ctx context.Context) error {
+	if err := checkContext(ctx); err != nil {
+		return fail("sync event", err)
+	}
+	return fail("sync event", e.core().Sync(ctx))
+}
 
 // Since is the time on the device from start to e. Both must have been made [WithTiming], and be done.
 func (e *Event) Since(start *Event) (time.Duration, error) {

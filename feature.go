@@ -1,6 +1,10 @@
 package gpumem
 
-import "github.com/gpumem/gpumem/internal/driver"
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
 
 // Feature names something that a device may lack. More may be added.
 type Feature string
@@ -26,5 +30,13 @@ func Features() []Feature {
 // Require returns nil if the device has the feature, and otherwise an [UnsupportedError] that says why not and how
 // to get it.
 func (d *Device) Require(f Feature) error {
-	return fail("require a feature", d.core().Call(func(drv driver.Device) error { return drv.Supports(driver.Feature(f)) }))
+	return fail("require a feature", d.core().Call(func(drv driver.Device) error {
+		err := drv.Supports(driver.Feature(f))
+		if err != nil && !slices.Contains(Features(), f) {
+			return &driver.UnsupportedError{
+				Feature: driver.Feature(f), Reason: "this version of gpumem knows no such feature", Fix: "use one that Features lists",
+			}
+		}
+		return err
+	}))
 }

@@ -45,13 +45,17 @@ func shapeOf(dims []int) (shape, error) {
 			return shape{}, fmt.Errorf("the shape %s has a negative dimension", spell(dims))
 		}
 		if extent > maxElements/n {
-			return shape{}, fmt.Errorf("the shape %s is too large: its volume overflows", spell(dims))
+			return shape{}, errVolumeOverflows(dims)
 		}
 		n *= max(extent, 1)
 	}
 	s := shape{rank: len(dims)}
 	copy(s.extents[:], dims)
 	return s, nil
+}
+
+func errVolumeOverflows(dims []int) error {
+	return fmt.Errorf("the shape %s is too large: its volume overflows", spell(dims))
 }
 
 // layoutOf checks a type and a shape, and gives their size in bytes.
@@ -69,7 +73,7 @@ func layoutOf(t dtype.Type, dims []int) (s shape, size int, err error) {
 // inferShape is shapeOf for a given volume, where one dimension may be -1.
 func inferShape(dims []int, elements int) (shape, error) {
 	open := slices.Index(dims, -1)
-	if open < 0 || len(dims) > MaxRank {
+	if open < 0 || len(dims) > MaxRank || slices.Min(dims) < -1 {
 		s, err := shapeOf(dims)
 		if err == nil && s.volume() != elements {
 			err = fmt.Errorf("the shape %s has %d elements, not %d; Resize changes the volume", spell(dims), s.volume(), elements)
@@ -84,7 +88,7 @@ func inferShape(dims []int, elements int) (shape, error) {
 	}
 	s, err := shapeOf(known[:len(dims)])
 	if err != nil {
-		return shape{}, err
+		return shape{}, errVolumeOverflows(dims)
 	}
 	rest := s.volume()
 	if rest == 0 || elements%rest != 0 {

@@ -84,7 +84,7 @@ type Stats struct {
 // Stats reads the device's counters, without waiting for any stream.
 func (d *Device) Stats() Stats {
 	from := d.core().Stats()
-	stats := Stats{Device: d.Info().Name, Kinds: map[Kind]Usage{}, Staging: from.Staging}
+	stats := Stats{Device: d.String(), Kinds: map[Kind]Usage{}, Staging: from.Staging}
 	for kind, usage := range from.Kinds {
 		stats.Kinds[Kind(kind)] = usageOf(usage) //nolint:gosec // There are four.
 	}

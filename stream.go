@@ -87,14 +87,19 @@ func (s *Stream) Record(e *Event) error { return fail("record event", s.core().R
 func (s *Stream) Wait(e *Event) error { return fail("wait for event", s.core().Wait(e.core())) }
 
 // Sync waits for the work queued so far.
-func (s *Stream) Sync(ctx context.Context) error { return fail("sync stream", s.core().Sync(ctx)) }
+func (s *Stream) Sync(ctx context.Context) error {
+	if err := checkContext(ctx); err != nil {
+		return fail("sync stream", err)
+	}
+	return fail("sync stream", s.core().Sync(ctx))
+}
 
 // Run queues a call of fn, on another goroutine, with the bytes of the buffers. Later work on the stream waits until
 // it returns. The buffers must be of a kind that the CPU may touch, except on the host device, where Run stands in
 // for a kernel.
 //
-// fn must not keep the bytes, and must not wait for the device. If it returns an error, later work still runs, and
-// every later Sync and Download on the stream reports that error.
+// fn must not keep the bytes, write those of a read-only buffer, or wait for the device. If it returns an error,
+// later work still runs, and every later Sync and Download on the stream reports that error.
 func (s *Stream) Run(fn func(data [][]byte) error, buffers ...Buffer) error {
 	handles := make([]core.Buffer, len(buffers))
 	for i, b := range buffers {

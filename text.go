@@ -1,6 +1,7 @@
 package gpumem
 
 import (
+	"cmp"
 	"context"
 	"strings"
 
@@ -18,11 +19,14 @@ const (
 // Text waits for the work queued on s, and prints the tensor's values in nested brackets. A tensor of more than
 // 1,000 elements is shortened to the first and last three entries of each dimension, and only those are read.
 func (t Tensor) Text(ctx context.Context, s *Stream) (string, error) {
-	if err := t.check(); err != nil {
+	if err := cmp.Or(checkContext(ctx), t.check()); err != nil {
 		return "", fail("print", err)
 	}
 	if t.Len() == 0 {
-		return "[]", fail("print", s.core().Check())
+		if _, err := t.buf.core().Ptr(s.core()); err != nil { // Nothing is read, but s must still suit t.
+			return "", fail("print", err)
+		}
+		return "[]", nil
 	}
 	p := printer{tensor: t, windowStart: -1, fetch: func(offset int, into []byte) error {
 		view, err := t.buf.core().Slice(offset, len(into))

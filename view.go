@@ -12,6 +12,9 @@ import (
 // read-only.
 func (t Tensor) At(index ...int) (Tensor, error) {
 	const op = "index"
+	if !t.elem.Valid() {
+		return Tensor{}, fail(op, errNoTensor)
+	}
 	dims := t.shape.dims()
 	if len(index) > len(dims) {
 		return Tensor{}, failf(op, "%s has more indexes than the shape %s has dimensions", spell(index), spell(dims))
@@ -32,22 +35,22 @@ func (t Tensor) At(index ...int) (Tensor, error) {
 // Slice is a view of count entries of the first dimension, from start. For packed types, see [Tensor.At].
 func (t Tensor) Slice(start, count int) (Tensor, error) {
 	const op = "slice"
-	if t.elem.Valid() && t.shape.rank == 0 {
+	if !t.elem.Valid() {
+		return Tensor{}, fail(op, errNoTensor)
+	}
+	if t.shape.rank == 0 {
 		return Tensor{}, fail(op, errors.New("a tensor of rank 0 has no dimension to slice"))
 	}
-	if err := checkRange(start, count, t.shape.extents[0]); err != nil && t.elem.Valid() {
+	if err := checkRange(start, count, t.shape.extents[0]); err != nil {
 		return Tensor{}, fail(op, err)
 	}
 	part := t.shape
 	part.extents[0] = count
-	view, err := t.view(start*volume(t.shape.extents[1:max(t.shape.rank, 1)]), part)
+	view, err := t.view(start*volume(t.shape.dims()[1:]), part)
 	return view, fail(op, err)
 }
 
 func (t Tensor) view(first int, part shape) (Tensor, error) {
-	if !t.elem.Valid() {
-		return Tensor{}, errNoTensor
-	}
 	startBit, bits := first*t.elem.Bits(), part.volume()*t.elem.Bits()
 	if startBit%8 != 0 && bits > 0 {
 		return Tensor{}, fmt.Errorf("element %d of %v starts inside a byte, and a view must start on one", first, t.elem)
@@ -64,22 +67,27 @@ func (t Tensor) view(first int, part shape) (Tensor, error) {
 
 // Reshape is the same owner, or view, in another shape of the same volume. One dimension may be -1, which stands for
 // whatever is left.
-func (t Tensor) Reshape(dims ...int) (Tensor, error) {
+func (t Tensor) Reshape(dims ...int) (Tensor, error) { return t.reshape("reshape", dims) }
+
+func (t Tensor) reshape(op string, dims []int) (Tensor, error) {
 	err := t.check()
 	if err == nil {
 		t.shape, err = inferShape(dims, t.Len())
 	}
 	if err != nil {
-		return Tensor{}, fail("reshape", err)
+		return Tensor{}, fail(op, err)
 	}
 	return t, nil
 }
 
 // Flatten is the same owner, or view, with one dimension.
-func (t Tensor) Flatten() (Tensor, error) { return t.Reshape(t.Len()) }
+func (t Tensor) Flatten() (Tensor, error) { return t.reshape("flatten", []int{t.Len()}) }
 
 // Squeeze is the same owner, or view, without a dimension whose extent is 1. -1 is the last.
 func (t Tensor) Squeeze(dim int) (Tensor, error) {
+	if !t.elem.Valid() {
+		return Tensor{}, fail("squeeze", errNoTensor)
+	}
 	i, err := axis(dim, t.shape.rank)
 	if err != nil {
 		return Tensor{}, fail("squeeze", err)
@@ -88,11 +96,14 @@ func (t Tensor) Squeeze(dim int) (Tensor, error) {
 		return Tensor{}, failf("squeeze", "dimension %d of %s is %d, not 1", dim, spell(t.shape.dims()), extent)
 	}
 	dims := t.shape
-	return t.Reshape(slices.Delete(dims.dims(), i, i+1)...)
+	return t.reshape("squeeze", slices.Delete(dims.dims(), i, i+1))
 }
 
 // Unsqueeze is the same owner, or view, with a new dimension of extent 1 at position dim, from 0 to the rank.
 func (t Tensor) Unsqueeze(dim int) (Tensor, error) {
+	if !t.elem.Valid() {
+		return Tensor{}, fail("unsqueeze", errNoTensor)
+	}
 	if dim < 0 || dim > t.shape.rank {
 		return Tensor{}, failf("unsqueeze", "the position %d is not between 0 and the rank, %d", dim, t.shape.rank)
 	}
@@ -100,5 +111,5 @@ func (t Tensor) Unsqueeze(dim int) (Tensor, error) {
 	copy(dims[:dim], t.shape.dims())
 	dims[dim] = 1
 	copy(dims[dim+1:], t.shape.dims()[dim:])
-	return t.Reshape(dims[:t.shape.rank+1]...)
+	return t.reshape("unsqueeze", dims[:t.shape.rank+1])
 }

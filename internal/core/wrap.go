@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/hostmem"
 )
 
 // Wrapping describes foreign memory.
@@ -57,14 +58,23 @@ func (d *Device) kindToWrap(addr uintptr, size int, w Wrapping) (driver.Kind, er
 		return 0, fmt.Errorf("%v is not a kind of memory", w.Kind)
 	case w.KindKnown:
 		return w.Kind, nil
+	case addr == 0:
+		return driver.Host, nil
 	}
 	kind, err := d.drv.KindOf(addr)
-	if err != nil || size <= 1 {
+	if err != nil || size == 0 {
 		return kind, err
 	}
-	last, err := d.drv.KindOf(addr + uintptr(size) - 1)
-	if err == nil && last != kind {
-		err = fmt.Errorf("it starts in %v memory and ends in %v memory; the size is too large", kind, last)
+	end := addr + uintptr(size) - 1
+	last, err := d.drv.KindOf(end)
+	switch {
+	case err != nil:
+		return 0, err
+	case last != kind:
+		return 0, fmt.Errorf("it starts in %v memory and ends in %v memory; the size is too large", kind, last)
+	case kind == driver.Host && (hostmem.Unmapped(addr) || hostmem.Unmapped(end)):
+		// The driver calls every address that it does not know Host, and the first copy would crash.
+		return 0, fmt.Errorf("the %d bytes at %#x are not all memory of this process; check the address and the size", size, addr)
 	}
-	return kind, err
+	return kind, nil
 }
