@@ -84,7 +84,7 @@ func ExampleStream_Run() {
 	b := orExit(dev.Allocator(gpumem.Pinned).Alloc(s, 4))
 	exitOn(b.Fill(s, 7))
 	exitOn(s.Run(func(data [][]byte) error {
-		fmt.Println(data[0])
+		fmt.Printf("%d\n", data[0])
 		return nil
 	}, b))
 	exitOn(b.Free()) // The memory lasts until the function has returned.
