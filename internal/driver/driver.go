@@ -30,6 +30,8 @@ type Device interface {
 	Streams
 	Events
 	Work
+	Kernels
+	Peers
 
 	Info() Info
 	// Supports returns nil, or an *UnsupportedError.

@@ -32,6 +32,12 @@ var requirements = map[driver.Feature]requirement{
 		},
 		fix: "use the Pool strategy",
 	},
+	driver.FeatureKernels: {
+		funcs: []cu.Func{
+			cu.FnModuleLoadDataEx, cu.FnModuleUnload, cu.FnModuleGetFunction, cu.FnFuncGetAttribute, cu.FnFuncSetAttribute,
+			cu.FnLaunchKernel,
+		},
+	},
 	driver.FeatureManagedMemory: {
 		// Without concurrent access, touching managed memory while any kernel runs kills the process.
 		attributes: []int32{cu.DEVICE_ATTRIBUTE_MANAGED_MEMORY, cu.DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS},

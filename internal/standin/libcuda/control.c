@@ -81,7 +81,7 @@ EXPORT void standin_live(char *out, long size) {
     static const char *names[KIND_COUNT] = {
         [GPU_BLOCK] = "gpu", [MANAGED_BLOCK] = "managed", [HOST_BLOCK] = "host", [REGISTRATION] = "registration",
         [POOL_BLOCK] = "pool-block", [MAPPING] = "mapping", [RESERVATION] = "reservation", [PAGE] = "page",
-        [POOL] = "pool", [STREAM] = "stream", [EVENT] = "event", [GRAPH] = "graph",
+        [POOL] = "pool", [STREAM] = "stream", [EVENT] = "event", [GRAPH] = "graph", [MODULE] = "module",
     };
     LOCKED;
     FILE *text = fmemopen(out, size, "w");

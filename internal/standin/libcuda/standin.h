@@ -34,7 +34,7 @@ typedef struct { int gpu, retained; } Context;
 
 typedef enum {
     DEAD, GPU_BLOCK, MANAGED_BLOCK, HOST_BLOCK, REGISTRATION, POOL_BLOCK, MAPPING, RESERVATION, PAGE, POOL, STREAM,
-    EVENT, GRAPH, KIND_COUNT,
+    EVENT, GRAPH, MODULE, KIND_COUNT,
 } Kind;
 
 typedef struct Queue Queue;
@@ -50,9 +50,10 @@ typedef struct Object {
     size_t size; // of a pool: its peak
     union {
         struct { int fd; } page;
-        struct { bool granted; } mapping;
+        struct { bool granted; unsigned peers; } mapping;
         struct { struct Object *pool; bool freed; Mark freed_at; } block;
         struct { Queue *queue; } stream;
+        struct { char *text; } module;
         struct { bool timing; Mark mark; double ms; } event;
     };
 } Object;
@@ -97,6 +98,7 @@ Context *current(void);
 size_t gpu_bytes_free(int gpu);
 int map_anonymous(uintptr_t *addr, size_t size, size_t align, int protection);
 bool reachable(uintptr_t addr, size_t size);
+int grant_to_peer(uintptr_t addr, size_t size, int gpu);
 
 typedef struct Op {
     struct Op *next;

@@ -85,8 +85,9 @@ PROVIDE(cuMemMap, 10020)
 
 static int cuMemSetAccess(uintptr_t addr, size_t size, const AccessDesc *access, size_t count) {
     ENTER_VMM;
-    REQUIRE(count == 1 && access->location.type == 1 && access->location.id == current()->gpu && access->flags == 3, INVALID_VALUE);
+    REQUIRE(count == 1 && access->location.type == 1 && access->flags == 3, INVALID_VALUE);
     REQUIRE(is_run_of_mappings(addr, size), INVALID_VALUE);
+    if (access->location.id != current()->gpu) return grant_to_peer(addr, size, access->location.id);
     EACH(o, MAPPING) o->mapping.granted |= overlaps(addr, size, o->addr, o->size);
     return mprotect((void *)addr, size, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : OK;
 }

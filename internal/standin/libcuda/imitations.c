@@ -1,0 +1,38 @@
+// Imitations of the library's kernels, and of those that its tests load.
+#include "kernels.h"
+
+typedef struct { uintptr_t dst, src; size_t size; } Range;
+
+// The table is read when the launch runs, as on a GPU.
+static bool copy_ranges(Op *op) {
+    for (Range *r = (Range *)op->src; r < (Range *)(op->src + op->size); r++) memcpy((void *)r->dst, (void *)r->src, r->size);
+    return true;
+}
+
+static int copy_batch(Queue *q, void **params) {
+    Range *table = PARAM(Range *, 0);
+    size_t count = PARAM(size_t, 1);
+    REQUIRE(reachable((uintptr_t)table, count * sizeof *table), INVALID_VALUE);
+    for (Range *r = table; r < table + count; r++)
+        REQUIRE(reachable(r->dst, r->size) && reachable(r->src, r->size), INVALID_VALUE);
+    enqueue(q, (Op){.run = copy_ranges, .src = (uintptr_t)table, .size = count * sizeof *table});
+    return OK;
+}
+IMITATE(copy_batch)
+
+static bool store_value(Op *op) { return memcpy((void *)op->dst, &op->value, op->size); }
+
+// Writes its other arguments to the first, as drivertest.PTX describes.
+static int echo(Queue *q, void **params) {
+    static const struct { int param, from, to, size; } parts[] = {
+        {1, 0, 0, 1}, {2, 0, 2, 2}, {3, 0, 4, 4}, {4, 0, 8, 4}, {4, 4, 12, 4}, {5, 0, 16, 4}, {5, 4, 20, 4}, {5, 8, 24, 4},
+    };
+    REQUIRE(reachable(PARAM(uintptr_t, 0), 28), INVALID_VALUE);
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+        Op op = {.run = store_value, .dst = PARAM(uintptr_t, 0) + parts[i].to, .size = parts[i].size};
+        memcpy(&op.value, (char *)params[parts[i].param] + parts[i].from, op.size);
+        enqueue(q, op);
+    }
+    return OK;
+}
+IMITATE(echo)

@@ -1,0 +1,15 @@
+package standin
+
+// Link is how the GPUs reach each other.
+type Link int
+
+// The links. A new driver's is Linked.
+const (
+	Linked Link = iota
+	Unlinked
+	// Lossy offers peer access and drops the bytes, as some IOMMU settings do.
+	Lossy
+)
+
+// SetLink changes the link between all GPUs.
+func (d *Driver) SetLink(link Link) { d.call("standin_set_link", "", int(link), 0) }
