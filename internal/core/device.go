@@ -14,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/quota"
 	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/transfer"
 )
 
 // Device is an open device and everything made from it.
@@ -31,6 +32,11 @@ type Device struct {
 	borrowed [driver.KindCount]*Allocator // the records of wrapped memory
 	staging  *Allocator                   // pinned memory for the device's own copies
 
+	transfers *transfer.Engine
+
+	code  loadedCode
+	peers peerPaths
+
 	gate      gate
 	releases  backlog.Backlog
 	addresses atomic.Int64
@@ -40,6 +46,7 @@ type Device struct {
 
 	mu         sync.Mutex
 	allocators []*Allocator // by slot; nil where one has closed
+	born       int          // allocators so far
 	retired    [driver.KindCount]Usage
 	streams    map[*Stream]struct{}
 	draining   []*timeline.Timeline // of closed streams that may still have work
@@ -58,6 +65,7 @@ func newDevice(drv driver.Device, logger *slog.Logger) *Device {
 		streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{},
 	}
 	d.gate.init()
+	d.initCode()
 	for kind := range driver.Kind(driver.KindCount) {
 		d.defaults[kind] = d.builtinPool(kind.String(), kind, roleDefault)
 	}
@@ -65,6 +73,7 @@ func newDevice(drv driver.Device, logger *slog.Logger) *Device {
 		d.borrowed[kind] = d.borrower(kind)
 	}
 	d.staging = d.builtinPool("staging", driver.Pinned, roleInternal)
+	d.transfers = transfer.New(drv, transfer.Defaults())
 	return d
 }
 
@@ -149,7 +158,8 @@ func (d *Device) Close() error {
 		a.shut() // ends the waits for memory that would keep the gate open
 	}
 	<-d.gate.empty
-	errs = append(errs, d.closeStreams())
+	errs = append(errs, d.closeStreams(), d.closeTransfers())
+	d.unloadCode()
 	// Newest first, since an allocator's Resource may draw on an older one.
 	for _, a := range slices.Backward(d.liveAllocators()) {
 		errs = append(errs, a.close())

@@ -81,6 +81,6 @@ func (d *Device) Stats() (stats Stats) {
 	for kind := range stats.Kinds {
 		stats.Kinds[kind].Reserved, stats.Kinds[kind].PeakReserved = d.reserved[kind].Used(), d.reserved[kind].Peak()
 	}
-	stats.Staging = d.staging.meter.Used()
+	stats.Staging = d.staging.meter.Used() + d.transfers.Pinned()
 	return stats
 }

@@ -7,8 +7,10 @@ import (
 	"io"
 	"iter"
 
-	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/transfer"
 )
+
+var errNoContext = errors.New("the context is nil; pass context.Background() to wait without limit")
 
 // Upload copies src into b in stream order, and is done with src on return.
 func (b Buffer) Upload(ctx context.Context, s *Stream, src []byte) error {
@@ -21,49 +23,37 @@ func (b Buffer) Download(ctx context.Context, s *Stream, dst []byte) error {
 }
 
 func (b Buffer) transfer(ctx context.Context, s *Stream, data []byte, access Access) error {
+	if err := s.enterTransfer(ctx); err != nil {
+		return err
+	}
+	defer s.dev.Exit()
 	pin, err := b.Pin(s, access)
 	if err != nil {
 		return err
 	}
 	defer pin.Done()
-	if len(data) != pin.Size {
+	switch {
+	case len(data) != pin.Size:
 		return fmt.Errorf("the slice has %d bytes and the buffer %d", len(data), pin.Size)
+	case access == Write:
+		return s.dev.transfers.Upload(ctx, s.target(pin), data)
 	}
-	for offset := 0; offset < len(data); offset += bounceSize {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		piece := data[offset:min(offset+bounceSize, len(data))]
-		if err := s.stage(ctx, pin.Addr+uintptr(offset), pin.Kind, piece, access); err != nil {
-			return err
-		}
-	}
-	return nil
+	return s.dev.transfers.Download(ctx, data, s.target(pin))
 }
 
-func (s *Stream) stage(ctx context.Context, addr uintptr, kind driver.Kind, piece []byte, access Access) error {
-	stage, err := s.dev.staging.Alloc(s, len(piece))
-	if err != nil {
-		return fmt.Errorf("pinned staging memory: %w", err)
+// enterTransfer keeps the staging memory until the device's Exit.
+func (s *Stream) enterTransfer(ctx context.Context) error {
+	if ctx == nil {
+		return errNoContext
 	}
-	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
-	pin, err := stage.Pin(s, Write)
-	if err != nil {
+	if err := s.Check(); err != nil {
 		return err
 	}
-	defer pin.Done()
-	if access == Write {
-		copy(pin.Bytes(), piece)
-		return s.CopyRows(kind, driver.Pinned, driver.Rows{Dst: addr, Src: pin.Addr, Width: len(piece), Count: 1})
-	}
-	if err := s.CopyRows(driver.Pinned, kind, driver.Rows{Dst: pin.Addr, Src: addr, Width: len(piece), Count: 1}); err != nil {
-		return err
-	}
-	if err := s.line.Sync(ctx); err != nil {
-		return err
-	}
-	copy(piece, pin.Bytes())
-	return nil
+	return s.dev.Enter()
+}
+
+func (s *Stream) target(pin Pin) transfer.Target {
+	return transfer.Target{Line: s.line, Addr: pin.Addr, Kind: pin.Kind}
 }
 
 // Load fills Dst from Src, starting at Offset. With a Width, it takes runs of that many bytes that start Pitch apart.
@@ -74,32 +64,47 @@ type Load struct {
 	Width, Pitch int
 }
 
-// Load fills buffers in stream order. It pulls loads on the calling goroutine, and is done with every Src on return.
-// progress, which may be nil, is given the bytes read since its last call, and is never called concurrently.
-func (s *Stream) Load(ctx context.Context, loads iter.Seq2[Load, error], progress func(bytes int)) error {
-	for l, err := range loads {
+// Load fills buffers that do not overlap, in stream order. It pulls loads on the calling goroutine while others read
+// the earlier ones, and is done with every Src on return. progress, which may be nil, is given the bytes filled since
+// its last call, on any goroutine but never on two at once.
+func (s *Stream) Load(ctx context.Context, loads iter.Seq2[Load, error], progress func(bytes int)) (err error) {
+	if err := s.enterTransfer(ctx); err != nil {
+		return err
+	}
+	defer s.dev.Exit()
+	loader := s.dev.transfers.NewLoader(ctx, s.line, progress)
+	defer func() { err = loader.Wait() }() // also if the iterator panics
+	if loader.Failed() {
+		return nil
+	}
+	for load, err := range loads {
+		if err == nil {
+			err = s.startLoad(loader, load)
+		}
 		if err != nil {
-			return err
+			loader.Fail(err)
 		}
-		data := make([]byte, l.Dst.Len())
-		if l.Width == 0 {
-			l.Width = len(data)
-		}
-		for at, offset := 0, l.Offset; at < len(data); at, offset = at+l.Width, offset+int64(l.Pitch) {
-			run := data[at:min(at+l.Width, len(data))]
-			if n, err := l.Src.ReadAt(run, offset); n < len(run) {
-				if err == nil || errors.Is(err, io.EOF) {
-					err = io.ErrUnexpectedEOF
-				}
-				return fmt.Errorf("read at offset %d: %w", offset+int64(n), err)
-			}
-		}
-		if err := l.Dst.Upload(ctx, s, data); err != nil {
-			return err
-		}
-		if progress != nil {
-			progress(len(data))
+		if loader.Failed() {
+			break
 		}
 	}
+	return nil
+}
+
+func (s *Stream) startLoad(loader *transfer.Loader, l Load) error {
+	pin, err := l.Dst.Pin(s, Write)
+	if err != nil {
+		return err
+	}
+	src := transfer.Source{Reader: l.Src, Offset: l.Offset, Size: pin.Size, Width: l.Width, Pitch: l.Pitch}
+	loader.Add(s.target(pin), src, pin.Done)
+	return nil
+}
+
+func (d *Device) closeTransfers() error {
+	if err := settle(d.transfers.Marks()); err != nil {
+		return err
+	}
+	d.transfers.Close(&d.releases)
 	return nil
 }

@@ -1,0 +1,307 @@
+package transfer_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/faulty"
+	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+func TestEverySizeAlignmentAndKind(t *testing.T) {
+	r := newRig(t)
+	for _, kind := range kinds {
+		checkSizes(r, kind)
+	}
+}
+
+// checkSizes tries each side of every threshold, and looks at the bytes around the copy too.
+func checkSizes(r rig, kind gpumem.Kind) {
+	sizes := []int{0, 1, 63, 4097, 3*mib + 5}
+	for _, edge := range []int{defaults.UploadStep, defaults.SerialMax, defaults.DirectMin, defaults.PageableMax + 1} {
+		sizes = append(sizes, edge-1, edge, edge+1)
+	}
+	const margin = 16
+	pinned := r.pinnedSlice(4*mib + defaults.SerialMax)
+	for i, size := range sizes {
+		whole, want := r.alloc(kind, size+margin), noise(size+margin, i)
+		r.ok(r.upload(whole, want))
+		for shift, memory := range [][]byte{make([]byte, size+margin), pinned} {
+			offset := (i + 3*shift) % margin
+			view, data := r.slice(whole, offset, size), memory[i%7:][:size]
+			copy(data, noise(size, 100+i+shift))
+			copy(want[offset:], data)
+			r.ok(r.upload(view, data))
+			clear(data)
+			r.holds(whole, want)
+			r.ok(r.download(data, view))
+			if !bytes.Equal(data, want[offset:][:size]) {
+				r.Fatalf("downloading %d bytes of %v memory at offset %d gave the wrong bytes", size, kind, offset)
+			}
+		}
+		r.ok(whole.Free())
+	}
+}
+
+func TestAgainstTheStandInDriver(t *testing.T) {
+	dev, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := dev.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	checkSizes(rigOn(t, (*gpumem.Device)(dev)), gpumem.GPU)
+}
+
+func TestStagingIsLazyBoundedAndReleased(t *testing.T) {
+	r := newRig(t)
+	if staging := r.dev.Stats().Staging; staging != 0 {
+		t.Fatalf("a new device has %d bytes of staging", staging)
+	}
+	data := noise(defaults.Slots*defaults.SlotSize+mib+1, 1)
+	b := r.alloc(gpumem.GPU, len(data))
+	r.ok(r.upload(b, data))
+	r.holds(b, data)
+	if staging := r.dev.Stats().Staging; staging == 0 || staging > streamShare+4*mib {
+		t.Errorf("one stream has pinned %d bytes", staging)
+	}
+	r.ok(errors.Join(b.Free(), r.dev.Close()))
+	if staging := r.dev.Stats().Staging; staging != 0 {
+		t.Errorf("a closed device has %d bytes of staging", staging)
+	}
+}
+
+func TestPinnedSlicesNeedNoStaging(t *testing.T) {
+	r := newRig(t)
+	b, data := r.alloc(gpumem.GPU, 2*mib), r.pinnedSlice(2*mib)
+	r.ok(r.s.Sync(r.ctx))
+	r.ok(errors.Join(r.upload(b, data), r.download(data, b)))
+	if staging := r.dev.Stats().Staging; staging != 0 {
+		t.Errorf("%d bytes were pinned for staging", staging)
+	}
+}
+
+func TestUploadOfABuffersOwnBytes(t *testing.T) {
+	r := newRig(t)
+	b, want := r.alloc(gpumem.Host, 4*mib), noise(4*mib, 1)
+	r.ok(r.upload(b, want))
+	own, err := b.Bytes()
+	r.ok(err)
+	r.ok(r.upload(r.slice(b, 1, len(own)-1), own[:len(own)-1]))
+	copy(want[1:], want)
+	r.holds(b, want)
+}
+
+func TestSmallTransfersMakeNoGarbage(t *testing.T) {
+	if raceDetector {
+		t.Skip("the race detector makes sync.Pool drop what it is given")
+	}
+	dev, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { dev.Close() })
+	r := rigOn(t, (*gpumem.Device)(dev))
+	for _, size := range []int{64, min(defaults.SerialMax, defaults.SlotSize)} {
+		b, data := r.alloc(gpumem.GPU, size), make([]byte, size)
+		if garbage := testing.AllocsPerRun(100, func() {
+			r.ok(errors.Join(r.upload(b, data), r.download(data, b)))
+		}); garbage != 0 {
+			t.Errorf("a round trip of %d bytes makes %g allocations", size, garbage)
+		}
+	}
+}
+
+func TestManyGoroutinesOnManyStreams(t *testing.T) {
+	first := newRig(t)
+	rigs := make([]rig, defaults.Slots+6)
+	for i := range rigs {
+		rigs[i] = first.onNewStream()
+	}
+	var group sync.WaitGroup
+	for i := range 2 * len(rigs) {
+		r, size := rigs[i%len(rigs)], 1+i*i*131%(2*mib)
+		b := r.alloc(gpumem.GPU, size)
+		group.Go(func() {
+			want, got := noise(size, i), make([]byte, size)
+			err := r.upload(b, got)
+			if i%3 == 0 {
+				err = errors.Join(err, b.UploadFrom(r.ctx, r.s, bytes.NewReader(want), 0))
+			} else {
+				err = errors.Join(err, r.upload(b, want))
+			}
+			if err = errors.Join(err, r.download(got, b)); err != nil || !bytes.Equal(got, want) {
+				t.Errorf("%d bytes came back wrong, with the error %v", size, err)
+			}
+		})
+	}
+	group.Wait()
+}
+
+// everyPath calls try with each kind of transfer, at a size for each path.
+func everyPath(r rig, kind gpumem.Kind, try func(transfer func(rig) error)) {
+	for _, size := range []int{0, 64, 600 * kib, 3 * mib} {
+		b := r.alloc(kind, size)
+		for _, data := range [][]byte{make([]byte, size), r.pinnedSlice(size)} {
+			try(func(r rig) error { return r.upload(b, data) })
+			try(func(r rig) error { return r.download(data, b) })
+			try(func(r rig) error { return b.UploadFrom(r.ctx, r.s, bytes.NewReader(data), 0) })
+		}
+	}
+}
+
+func TestEveryPathChecksItsArguments(t *testing.T) {
+	r := newRig(t)
+	cancelled, closed, noContext := r, r.onNewStream(), r
+	ctx, cancel := context.WithCancelCause(r.ctx)
+	cancel(errors.New("a cause, which does not replace the error"))
+	cancelled.ctx, noContext.ctx = ctx, nil
+	r.ok(closed.s.Close())
+	everyPath(r, gpumem.GPU, func(transfer func(rig) error) {
+		r.fails(transfer(cancelled), context.Canceled)
+		r.fails(transfer(closed), gpumem.ErrClosed)
+		if transfer(noContext) == nil {
+			t.Error("a nil context was accepted")
+		}
+	})
+	empty := r.alloc(gpumem.GPU, 0)
+	r.ok(empty.Free())
+	r.fails(r.upload(empty, nil), gpumem.ErrFreed)
+	r.fails(r.download(nil, empty), gpumem.ErrFreed)
+	r.fails(empty.UploadFrom(r.ctx, r.s, bytes.NewReader(nil), 0), gpumem.ErrFreed)
+}
+
+func wrappedRig(t *testing.T) (rig, *faulty.Device) {
+	dev, drv, err := testdev.OpenWrapped("")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := dev.Close(); err != nil || len(drv.Outstanding()) > 0 {
+			t.Errorf("Close gave %v and left %q", err, drv.Outstanding())
+		}
+	})
+	return rigOn(t, dev), drv
+}
+
+func TestEveryPathRefusesACapturingStream(t *testing.T) {
+	r, drv := wrappedRig(t)
+	for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Host} {
+		everyPath(r, kind, func(transfer func(rig) error) {
+			drv.SetCapturing(driver.Stream(r.s.Handle()), true)
+			defer drv.SetCapturing(driver.Stream(r.s.Handle()), false)
+			r.fails(transfer(r), timeline.ErrCapturing)
+		})
+	}
+}
+
+func TestADirectCopyOutlastsItsContext(t *testing.T) {
+	r, drv := wrappedRig(t)
+	b, data, want := r.alloc(gpumem.GPU, mib), r.pinnedSlice(mib), noise(mib, 1)
+	copy(data, want)
+	r.ok(r.s.Sync(r.ctx))
+	brief := r.briefly()
+	var once atomic.Bool
+	drv.FailWhen(func(method string) error {
+		if method == "Copy" && !once.Swap(true) { // The stream stalls just after it was found idle.
+			return drv.Run(driver.Stream(r.s.Handle()), func() { <-brief.ctx.Done() })
+		}
+		return nil
+	})
+	r.ok(brief.upload(b, data))
+	if brief.ctx.Err() == nil {
+		t.Error("the upload returned before its copy could run")
+	}
+	clear(data)
+	r.holds(b, want)
+}
+
+func TestOnlyDownloadsReportTheStreamsFault(t *testing.T) {
+	r, fault := newRig(t), errors.New("a wrong result")
+	r.ok(r.s.Run(func([][]byte) error { return fault }))
+	for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Pinned} {
+		for _, size := range []int{64, 0, 600 * kib, 3 * mib} {
+			b := r.alloc(kind, size)
+			r.fails(r.download(make([]byte, size), b), fault)
+			r.ok(r.upload(b, make([]byte, size)))
+		}
+	}
+}
+
+func TestAdapters(t *testing.T) {
+	r := newRig(t)
+	b, want := r.alloc(gpumem.GPU, 2*mib+3), noise(2*mib+3, 1)
+	writer, reader := b.WriterAt(r.ctx, r.s), b.ReaderAt(r.ctx, r.s)
+	_, err := io.Copy(io.NewOffsetWriter(writer, 0), bytes.NewReader(want))
+	r.ok(err)
+	for _, offset := range []int64{-1, int64(len(want)) - 1, 1 << 62} {
+		if n, err := writer.WriteAt([]byte{1, 2}, offset); n != 0 || err == nil {
+			t.Errorf("a write at %d gave %d, %v", offset, n, err)
+		}
+	}
+	got := make([]byte, len(want)+1)
+	if n, err := reader.ReadAt(got, 1); !errors.Is(err, io.EOF) || !bytes.Equal(got[:n], want[1:]) {
+		t.Errorf("a read past the end gave %d, %v, or the wrong bytes", n, err)
+	}
+}
+
+func TestEachDriverCallFails(t *testing.T) {
+	want := noise(2*mib+1, 1)
+	testdev.Sweep(t, func(dev *gpumem.Device) error {
+		s, err := dev.NewStream()
+		if err != nil {
+			return err
+		}
+		r := rig{t, t.Context(), dev, s}
+		b, err := s.Alloc(len(want))
+		if err != nil {
+			return err
+		}
+		defer b.Free()
+		pinned, err := dev.Allocator(gpumem.Pinned).Alloc(s, 600*kib)
+		if err != nil {
+			return err
+		}
+		defer pinned.Free()
+		direct, _ := pinned.Bytes()
+		for i, data := range [][]byte{make([]byte, 64), make([]byte, 600*kib), direct, make([]byte, len(want)-4)} {
+			if err := roundTrip(r, r.slice(b, 0, len(data)), data, want[i:][:len(data)]); err != nil {
+				return err
+			}
+		}
+		if err := b.UploadFrom(r.ctx, s, bytes.NewReader(want), 0); err != nil {
+			return err
+		}
+		return compare(r, b, make([]byte, len(want)), want)
+	})
+}
+
+func roundTrip(r rig, b gpumem.Buffer, data, want []byte) error {
+	copy(data, want)
+	if err := r.upload(b, data); err != nil {
+		return err
+	}
+	clear(data)
+	return compare(r, b, data, want)
+}
+
+func compare(r rig, b gpumem.Buffer, data, want []byte) error {
+	err := r.download(data, b)
+	if err == nil && !bytes.Equal(data, want) {
+		return errors.New("the wrong bytes came back")
+	}
+	return err
+}

@@ -1,0 +1,95 @@
+// Package transfer moves bytes between Go and a device, in stream order.
+//
+// The device never works on Go memory. Bytes pass through a ring of pinned slots: an upload copies a piece into a
+// slot and queues a copy from it, and a download queues a copy into a slot, waits, and copies the piece out. One core
+// copies far more slowly than the link carries, so large transfers share their pieces among goroutines.
+//
+// Whatever a call returns, it is done with the caller's slice or reader.
+package transfer
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/backlog"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Engine makes one device's transfers. Any goroutine may use it.
+type Engine struct {
+	cfg      Config
+	drv      driver.Device
+	live     liveCopier // nil if the driver is none
+	pinned   ring
+	pageable ring
+	filled   atomic.Int64 // slots that uploads have filled
+}
+
+// liveCopier is a driver that can check for a capture and copy in fewer calls than the two take apart.
+type liveCopier interface {
+	CopyUnlessCapturing(s driver.Stream, dst, src uintptr, size int) (capturing bool, err error)
+}
+
+// Target is the device's side of a transfer. The caller keeps the memory in place until the transfer has returned.
+type Target struct {
+	Line *timeline.Timeline
+	Addr uintptr
+	Kind driver.Kind
+}
+
+func (t Target) plus(offset int) Target {
+	t.Addr += uintptr(offset)
+	return t
+}
+
+// New makes an engine, which holds no memory until it needs some.
+func New(drv driver.Device, cfg Config) *Engine {
+	e := &Engine{cfg: cfg, drv: drv}
+	e.live, _ = drv.(liveCopier)
+	if drv.Info().Backend != "cuda" {
+		e.cfg.PageableMax = 0
+	}
+	e.pinned.init(drv, driver.Pinned, &e.cfg)
+	e.pageable.init(drv, driver.Host, &e.cfg)
+	return e
+}
+
+// Pinned is the bytes that the engine has pinned.
+func (e *Engine) Pinned() int { return int(e.pinned.bytes.Load()) }
+
+// Marks lists the work that may still touch the engine's memory.
+func (e *Engine) Marks() []timeline.Mark { return append(e.pinned.marks(), e.pageable.marks()...) }
+
+// Close releases the memory. No transfer is running, and Marks have been reached.
+func (e *Engine) Close(releases *backlog.Backlog) {
+	e.pinned.close(releases)
+	e.pageable.close(releases)
+}
+
+// queueCopy refuses a capturing stream, whose graph would go on using a slot after its reuse.
+func (e *Engine) queueCopy(line *timeline.Timeline, dst, src uintptr, size int) error {
+	if e.live == nil {
+		return line.QueueLive(func(s driver.Stream) error { return e.drv.Copy(s, dst, src, size) })
+	}
+	return line.Queue(func(s driver.Stream) error {
+		capturing, err := e.live.CopyUnlessCapturing(s, dst, src, size)
+		if capturing {
+			return timeline.ErrCapturing
+		}
+		return err
+	})
+}
+
+func refuseCapture(line *timeline.Timeline) error {
+	return line.QueueLive(func(driver.Stream) error { return nil })
+}
+
+// catchUp waits for the work queued so far, whether or not that went well.
+func catchUp(ctx context.Context, line *timeline.Timeline) error {
+	if err := line.Sync(ctx); !errors.Is(err, line.Fault()) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,151 @@
+package transfer
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// lookAhead is how many loads Add may be ahead of the workers.
+const lookAhead = 1024
+
+// Loader fills targets from readers. All its loads share one set of workers, and land in no particular order.
+type Loader struct {
+	engine  *Engine
+	parent  context.Context //nolint:containedctx // A Loader lasts for one call.
+	ctx     context.Context //nolint:containedctx // Likewise.
+	fail    context.CancelCauseFunc
+	queue   chan *load
+	started int // workers
+	workers sync.WaitGroup
+
+	taking  sync.Mutex
+	current *load
+
+	reporting sync.Mutex
+	progress  func(bytes int)
+}
+
+type load struct {
+	src     Source
+	dst     Target
+	ready   timeline.Mark // what the CPU must wait for before it writes to dst
+	piece   int
+	next    int          // under Loader.taking
+	left    atomic.Int64 // bytes that no worker has finished with
+	release func()
+}
+
+// NewLoader starts loads on line, and must be followed by Wait. progress may be nil.
+func (e *Engine) NewLoader(ctx context.Context, line *timeline.Timeline, progress func(bytes int)) *Loader {
+	l := &Loader{engine: e, parent: ctx, queue: make(chan *load, lookAhead), progress: progress}
+	l.ctx, l.fail = context.WithCancelCause(ctx)
+	if err := refuseCapture(line); err != nil {
+		l.fail(err)
+	}
+	return l
+}
+
+// Fail calls the loads off. Wait returns the first error.
+func (l *Loader) Fail(err error) { l.fail(err) }
+
+// Failed reports whether adding loads has become pointless.
+func (l *Loader) Failed() bool { return l.ctx.Err() != nil }
+
+// Add starts a load. Whatever happens, release is called once nothing more will be queued on dst. One goroutine makes
+// all calls of Add and Wait.
+func (l *Loader) Add(dst Target, src Source, release func()) {
+	if err := src.check(); err != nil {
+		l.fail(err)
+	}
+	if l.Failed() || src.Size == 0 {
+		release()
+		return
+	}
+	cfg := &l.engine.cfg
+	job := &load{src: src, dst: dst, ready: dst.Line.Now(), piece: src.pieceSize(cfg.SlotSize), release: release}
+	job.left.Store(int64(src.Size))
+	for wanted := min(cfg.Workers, l.started+(src.Size+job.piece-1)/job.piece); l.started < wanted; l.started++ {
+		l.workers.Go(l.work)
+	}
+	l.queue <- job
+}
+
+// Wait returns when every load has been queued or called off, and no reader is in use.
+func (l *Loader) Wait() error {
+	close(l.queue)
+	l.workers.Wait()
+	defer l.fail(nil)
+	return firstError(l.parent, l.ctx)
+}
+
+func (l *Loader) work() {
+	var scratch []byte
+	for {
+		job, at, size := l.nextPiece()
+		if job == nil {
+			return
+		}
+		if !l.Failed() {
+			if err := l.move(job, at, size, &scratch); err != nil {
+				l.fail(err)
+			} else {
+				l.report(size)
+			}
+		}
+		if job.left.Add(-int64(size)) == 0 {
+			job.release()
+		}
+	}
+}
+
+// nextPiece returns no load once there will be no more.
+func (l *Loader) nextPiece() (job *load, at, size int) {
+	l.taking.Lock()
+	defer l.taking.Unlock()
+	if l.current == nil {
+		if l.current = <-l.queue; l.current == nil {
+			return nil, 0, 0
+		}
+	}
+	job = l.current
+	at, size = job.next, job.src.Size-job.next
+	if !l.Failed() {
+		size = min(size, job.piece)
+	}
+	if job.next += size; job.next == job.src.Size {
+		l.current = nil
+	}
+	return job, at, size
+}
+
+func (l *Loader) move(job *load, at, size int, scratch *[]byte) error {
+	dst := job.dst.plus(at)
+	if dst.Kind != driver.GPU {
+		if err := job.ready.Await(l.ctx); err != nil {
+			return err
+		}
+		return job.src.read(driver.Bytes(dst.Addr, size), at, scratch)
+	}
+	ring := &l.engine.pinned
+	stage, err := ring.take(l.ctx, dst.Line, size)
+	if err != nil {
+		return err
+	}
+	defer ring.giveBack(stage)
+	if err := job.src.read(stage.bytes(), at, scratch); err != nil {
+		return err
+	}
+	return l.engine.send(dst, stage)
+}
+
+func (l *Loader) report(bytes int) {
+	if l.progress != nil {
+		l.reporting.Lock()
+		defer l.reporting.Unlock()
+		l.progress(bytes)
+	}
+}

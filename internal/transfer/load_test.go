@@ -1,0 +1,155 @@
+package transfer_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+func TestLoadRuns(t *testing.T) {
+	r, file := newRig(t), noise(8*mib, 1)
+	for _, c := range []struct{ width, pitch, runs, mostReads int }{
+		{1, 3, 100_000, 1}, {6, 6, 500_000, 3}, {1000, 3001, 2500, 25}, {2, 64 * kib, 100, 15}, {30_000, 30_001, 100, 12},
+		{100_000, 170_001, 25, 28}, {mib + 1, 3 * mib, 3, 6}, {5, 2 * mib, 4, 4}, {7, 9, 1, 1},
+	} {
+		const offset = 11
+		var want []byte
+		for i := range c.runs {
+			want = append(want, file[offset+i*c.pitch:][:c.width]...)
+		}
+		// The file ends with the last run.
+		source := bytes.NewReader(file[:offset+(c.runs-1)*c.pitch+c.width])
+		for _, kind := range kinds {
+			var reads atomic.Int64
+			b := r.alloc(kind, len(want))
+			r.ok(r.load(nil, core.Load{Dst: inner(b), Offset: offset, Width: c.width, Pitch: c.pitch,
+				Src: readerFunc(func(p []byte, at int64) (int, error) {
+					reads.Add(1)
+					return source.ReadAt(p, at)
+				})}))
+			r.holds(b, want)
+			if n := int(reads.Load()); n > c.mostReads*max(1, mib/defaults.SlotSize) {
+				t.Errorf("%+v took %d reads", c, n)
+			}
+			r.ok(b.Free())
+		}
+	}
+}
+
+func TestManyTinyLoadsAndTheirProgress(t *testing.T) {
+	r := newRig(t)
+	const count, size = 10_000, 7
+	want := noise(count*size+3*mib, 1)
+	b, file := r.alloc(gpumem.GPU, len(want)), bytes.NewReader(want)
+	loads := []core.Load{{Dst: inner(r.slice(b, count*size, 3*mib)), Src: file, Offset: count * size}, {Dst: inner(r.slice(b, 0, 0)), Src: file}}
+	for i := range count {
+		loads = append(loads, core.Load{Dst: inner(r.slice(b, i*size, size)), Src: file, Offset: int64(i * size)})
+	}
+	total := 0 // The race detector watches it.
+	r.ok(r.load(func(bytes int) { total += bytes }, loads...))
+	r.holds(b, want)
+	if total != len(want) {
+		t.Errorf("progress adds up to %d, not %d", total, len(want))
+	}
+}
+
+func TestTheIteratorRunsAlongsideReads(t *testing.T) {
+	r, stop := newRig(t), errors.New("no more")
+	reading, pulled := make(chan struct{}), make(chan struct{})
+	meet := func(signal, await chan struct{}) {
+		close(signal)
+		select {
+		case <-await:
+		case <-r.ctx.Done():
+		}
+	}
+	load := core.Load{Dst: inner(r.alloc(gpumem.GPU, 8)), Src: readerFunc(func(p []byte, _ int64) (int, error) {
+		meet(reading, pulled)
+		return len(p), nil
+	})}
+	r.fails((*core.Stream)(r.s).Load(r.ctx, func(yield func(core.Load, error) bool) {
+		yield(load, nil)
+		meet(pulled, reading)
+		if yield(core.Load{}, stop) {
+			t.Error("more was asked for after an error")
+		}
+	}, nil), stop)
+}
+
+func TestBadSources(t *testing.T) {
+	r, broken := newRig(t), errors.New("the disk broke")
+	file := bytes.NewReader(make([]byte, 1000))
+	answer := func(n int, err error) io.ReaderAt {
+		return readerFunc(func([]byte, int64) (int, error) { return n, err })
+	}
+	for _, c := range []struct {
+		load core.Load
+		is   error
+		says string
+	}{
+		{core.Load{Src: file, Offset: 950}, io.ErrUnexpectedEOF, "offset 1000"},
+		{core.Load{Src: file, Width: 10, Pitch: 200}, io.ErrUnexpectedEOF, "offset 1000"},
+		{core.Load{Src: answer(3, broken), Offset: 5}, broken, "offset 8"},
+		{core.Load{Src: answer(0, nil)}, io.ErrNoProgress, "offset 0"},
+		{core.Load{Src: answer(-1, nil)}, nil, "reported -1 bytes"},
+		{core.Load{Src: answer(101, nil)}, nil, "reported 101 bytes"},
+		{core.Load{}, nil, "is nil"},
+		{core.Load{Src: file, Offset: -1}, nil, "negative"},
+		{core.Load{Src: file, Offset: math.MaxInt64 - 5}, nil, "greatest offset"},
+		{core.Load{Src: file, Width: 10, Pitch: math.MaxInt / 2}, nil, "greatest offset"},
+		{core.Load{Src: file, Width: 10, Pitch: 9}, nil, "whole runs"},
+		{core.Load{Src: file, Width: 7, Pitch: 9}, nil, "whole runs"},
+	} {
+		for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Host} {
+			c.load.Dst = inner(r.alloc(kind, 100))
+			if err := r.load(nil, c.load); err == nil || c.is != nil && !errors.Is(err, c.is) || !strings.Contains(err.Error(), c.says) {
+				t.Errorf("got %v, want %v and %q", err, c.is, c.says)
+			}
+		}
+	}
+}
+
+func TestAReaderThatTricklesAndEndsWithEOF(t *testing.T) {
+	r, want := newRig(t), noise(100, 1)
+	b := r.alloc(gpumem.GPU, len(want))
+	r.ok(b.UploadFrom(r.ctx, r.s, readerFunc(func(p []byte, at int64) (int, error) {
+		if p[0] = want[at]; int(at) == len(want)-1 {
+			return 1, io.EOF
+		}
+		return 1, nil
+	}), 0))
+	r.holds(b, want)
+}
+
+func TestACancelledLoadIsDoneWithItsReader(t *testing.T) {
+	r := newRig(t)
+	b := r.alloc(gpumem.GPU, 100*mib)
+	ctx, cancel := context.WithCancel(r.ctx)
+	var reading sync.RWMutex
+	var reads atomic.Int64
+	r.fails(b.UploadFrom(ctx, r.s, readerFunc(func(p []byte, _ int64) (int, error) {
+		reading.RLock()
+		defer reading.RUnlock()
+		reads.Add(1)
+		cancel()
+		time.Sleep(20 * time.Millisecond)
+		return len(p), nil
+	}), 0), context.Canceled)
+	if !reading.TryLock() || int(reads.Load()) > defaults.Workers {
+		t.Errorf("a read is still running, or %d are too many", reads.Load())
+	}
+	r.ok(b.Free())
+	if inUse := r.dev.Stats().Kinds[gpumem.GPU].InUse; inUse != 0 {
+		t.Errorf("%d bytes are still pinned by the load", inUse)
+	}
+}

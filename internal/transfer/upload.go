@@ -1,0 +1,69 @@
+package transfer
+
+import (
+	"context"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Upload copies src to dst. The copy may still be queued on return.
+func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	switch {
+	case len(src) == 0:
+		return refuseCapture(dst.Line)
+	case dst.Kind != driver.GPU:
+		return e.copyOnCPU(ctx, dst.Line, driver.Bytes(dst.Addr, len(src)), src)
+	case len(src) <= e.cfg.PageableMax:
+		return e.uploadPiece(ctx, &e.pageable, dst, src)
+	case e.isPinned(src) && e.isIdle(dst.Line):
+		if done, err := e.copyDirectly(dst.Line, dst.Addr, addrOf(src), len(src)); done {
+			return err
+		}
+	}
+	if len(src) > e.cfg.SerialMax {
+		return e.share(ctx, len(src), func(ctx context.Context, start, end int) error {
+			return e.uploadPiece(ctx, &e.pinned, dst.plus(start), src[start:end])
+		})
+	}
+	step := min(e.cfg.UploadStep, e.cfg.SlotSize)
+	for start := 0; start < len(src); start += step {
+		if err := e.uploadPiece(ctx, &e.pinned, dst.plus(start), src[start:min(start+step, len(src))]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e *Engine) uploadPiece(ctx context.Context, r *ring, dst Target, src []byte) error {
+	l, err := r.take(ctx, dst.Line, len(src))
+	if err != nil {
+		return err
+	}
+	defer r.giveBack(l)
+	copy(l.bytes(), src)
+	return e.send(dst, l)
+}
+
+// send queues the copy of a lease that has been written.
+func (e *Engine) send(dst Target, l lease) error {
+	err := e.queueCopy(dst.Line, dst.Addr, l.addr, l.size)
+	mark := l.noteCopy()
+	if err == nil {
+		e.fenceIfDue(l, mark)
+	}
+	return err
+}
+
+// fenceIfDue lets slots come free without waiting for work that is queued later. A slot with little in it gets no
+// fence, which would slow a small upload: the stream's next Sync frees it. One of the reserve always does, since
+// the stream may stall next.
+func (e *Engine) fenceIfDue(l lease, mark timeline.Mark) {
+	filled := l.slot.copies == slotCopies || l.slot.used+l.size > e.cfg.SlotSize
+	if l.slot.reserve || filled && e.filled.Add(1)%int64(e.cfg.FenceEvery) == 0 {
+		mark.Fence()
+	}
+}
