@@ -78,15 +78,22 @@ func (a *Allocator) retry(sh *shard, s *Stream, size int) (memory, error) {
 	defer cancel()
 	wake := make(chan struct{}, 1)
 	defer a.dev.freed.Watch(wake)()
-	for round := 0; ; round++ {
+	for round, refusals := 0, 0; ; round++ {
 		m, err := a.strategy.alloc(sh, s, size)
 		var short *pool.Shortage
 		if !errors.As(err, &short) {
 			return m, err
 		}
-		if ctx.Err() != nil || !short.Hopeful() || !a.couldFit(size, short) {
+		if ctx.Err() != nil {
 			return memory{}, a.outOfMemory(size, short)
 		}
+		if !short.Hopeful() || !a.couldFit(size, short) {
+			if refusals++; isFinal(refusals, wake) {
+				return memory{}, a.outOfMemory(size, short)
+			}
+			continue
+		}
+		refusals = 0
 		pace(round)
 		err = timeline.AwaitAny(ctx, short.Marks, wake)
 		if a.life.Err() != nil {
@@ -95,6 +102,17 @@ func (a *Allocator) retry(sh *shard, s *Stream, size int) (memory, error) {
 		if err != nil && ctx.Err() == nil {
 			return memory{}, err
 		}
+	}
+}
+
+// isFinal reports whether to believe the last of several refusals in a row. An attempt does not see all of an
+// allocator at one moment, so it can miss memory that changes hands meanwhile.
+func isFinal(refusals int, wake <-chan struct{}) bool {
+	select {
+	case <-wake:
+		return refusals >= 16 // On a busy device something is always being freed.
+	default:
+		return refusals >= 2
 	}
 }
 
@@ -107,11 +125,14 @@ func pace(round int) {
 
 // couldFit reports whether size bytes would fit if all that is freed were usable.
 func (a *Allocator) couldFit(size int, short *pool.Shortage) bool {
-	room := a.account.Room()
-	if free := a.deviceFree(); short.Refusal != nil && free >= 0 {
-		room = min(room, free)
+	most := a.account.Limit()
+	if short.Refusal != nil {
+		reserved := a.meter.Used() // first, so that a release in between counts twice rather than not at all
+		if free := a.deviceFree(); free >= 0 {
+			most = min(most, reserved+free)
+		}
 	}
-	return a.usage().InUse+size <= a.meter.Used()+room
+	return a.usage().InUse+size <= most
 }
 
 // deviceFree is -1 where the device's free memory is unknown or beside the point.

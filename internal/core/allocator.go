@@ -19,6 +19,7 @@ import (
 type Allocator struct {
 	dev  *Device
 	slot int // in Device.allocators and Stream.shards
+	born int // how many the device had made before it; slots are reused
 	cfg  Config
 	role role
 
@@ -147,13 +148,17 @@ func (d *Device) register(a *Allocator) {
 		a.slot = len(d.allocators)
 		d.allocators = append(d.allocators, nil)
 	}
-	d.allocators[a.slot] = a
+	d.allocators[a.slot], a.born = a, d.born
+	d.born++
 }
 
+// liveAllocators is oldest first.
 func (d *Device) liveAllocators() []*Allocator {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.DeleteFunc(slices.Clone(d.allocators), func(a *Allocator) bool { return a == nil })
+	live := slices.DeleteFunc(slices.Clone(d.allocators), func(a *Allocator) bool { return a == nil })
+	slices.SortFunc(live, func(a, b *Allocator) int { return a.born - b.born })
+	return live
 }
 
 func (a *Allocator) reserve() error {

@@ -71,7 +71,7 @@ func (p *driverPool) alloc(_ *shard, s *Stream, size int) (memory, error) {
 
 func (p *driverPool) allocOn(line *timeline.Timeline, size int) (m memory, err error) {
 	a := p.owner
-	if lack := a.usage().InUse + size - a.meter.Used() - a.account.Room(); lack > 0 {
+	if lack := a.usage().InUse + size - a.account.Limit(); lack > 0 {
 		return memory{}, &pool.Shortage{Lack: lack}
 	}
 	err = line.QueueLive(func(s driver.Stream) (err error) {
@@ -128,7 +128,11 @@ func (p *driverPool) freeAfter(m memory, home *timeline.Timeline, marks []timeli
 }
 
 func (p *driverPool) freeOn(line *timeline.Timeline, m memory) error {
-	if err := line.QueueLive(func(s driver.Stream) error { return p.drv.PoolFree(p.handle, s, m.addr) }); err != nil {
+	queue := line.QueueLive
+	if line == p.service {
+		queue = line.Queue // It never captures, and a lost device would refuse the question.
+	}
+	if err := queue(func(s driver.Stream) error { return p.drv.PoolFree(p.handle, s, m.addr) }); err != nil {
 		return err
 	}
 	p.accounting.Lock()
@@ -190,9 +194,19 @@ func (p *driverPool) close() {
 	p.deferred.close()
 	releases := &p.owner.releases
 	_ = releases.Retry() // Frees that failed; what fails again is reported with the rest.
-	releases.Do(func() error { return settle(p.queuedFrees()) })
-	p.service.Abandon()
-	releases.Do(func() error { return p.drv.DestroyStream(driver.Stream(p.service.Handle())) })
+	releases.Do(p.endService)
 	releases.Do(func() error { return p.drv.DestroyPool(p.handle) })
 	p.owner.account.Refund(p.charged)
+}
+
+// endService seals the stream first, so that a free which is tried again later cannot name a dead handle.
+func (p *driverPool) endService() error {
+	if err := p.service.Seal(); err != nil && !errors.Is(err, ErrClosed) {
+		return err
+	}
+	if err := settle(append(p.queuedFrees(), p.service.Now())); err != nil {
+		return err
+	}
+	p.service.Abandon()
+	return p.drv.DestroyStream(driver.Stream(p.service.Handle()))
 }

@@ -45,11 +45,16 @@ func (c *chunked) grow(a *Arena, size int) (Piece, error) {
 	busy := c.busy.Load() > 0
 	r, err := c.obtain(a, wanted, size)
 	if short := (*Shortage)(nil); errors.As(err, &short) {
-		short.Outlook, _ = c.trim(short.Lack)
-		short.Busy = short.Busy || busy
+		// Leases that come back may be enough, and then what Reserve took is kept.
+		c.mu.Lock()
+		lack := c.giveBack(c.streamArenas(), short.Lack-int(c.releasing.Load()), &short.Outlook)
 		if r = c.lease(a, wanted, size); r != nil {
 			err = nil
+		} else {
+			c.giveBack([]*Arena{c.shared}, lack, &short.Outlook)
 		}
+		c.mu.Unlock()
+		short.Busy = short.Busy || busy
 	}
 	if err != nil {
 		return Piece{}, err
@@ -157,11 +162,20 @@ func (c *chunked) reserve(size int) error {
 func (c *chunked) trim(size int) (outlook Outlook, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	size -= int(c.releasing.Load())
-	// The shared arena is first in the list, and must come last so that leases are back in it.
-	arenas := *c.arenas.Load()
+	// The shared arena comes last, so that leases are back in it.
+	size = c.giveBack(c.streamArenas(), size-int(c.releasing.Load()), &outlook)
+	c.giveBack([]*Arena{c.shared}, size, &outlook)
+	return outlook, nil
+}
+
+// streamArenas leaves out the shared one, which is first.
+func (c *chunked) streamArenas() []*Arena { return (*c.arenas.Load())[1:] }
+
+// giveBack releases idle regions until size bytes are on their way to the source, and returns what is still lacking.
+// The caller holds Pool.mu.
+func (c *chunked) giveBack(arenas []*Arena, size int, outlook *Outlook) (lack int) {
 	for i := len(arenas) - 1; i >= 0 && size > 0; i-- {
-		for _, r := range c.removeIdle(arenas[i], size, &outlook) {
+		for _, r := range c.removeIdle(arenas[i], size, outlook) {
 			if r.lease.Block != nil {
 				r.lease.Release(nil)
 				continue
@@ -172,7 +186,7 @@ func (c *chunked) trim(size int) (outlook Outlook, _ error) {
 		}
 	}
 	outlook.Busy = outlook.Busy || c.busy.Load() > 0
-	return outlook, nil
+	return size
 }
 
 // removeIdle takes wholly free, finished regions out of a, until those from the source add up to size.

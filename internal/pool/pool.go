@@ -134,11 +134,14 @@ func (p *Pool) Alloc(a *Arena, size int) (Piece, error) {
 		return piece, err
 	}
 	// What looked busy may have finished with nobody asking.
-	if p.poll(short.Marks) {
-		if piece, err = p.takeOrGrow(a, size); !errors.As(err, &short) {
-			return piece, err
-		}
+	p.poll(short.Marks)
+	// Another goroutine may collect a pending piece just after the next attempt has passed it by.
+	var earlier Outlook
+	p.addPending(&earlier)
+	if piece, err = p.takeOrGrow(a, size); !errors.As(err, &short) {
+		return piece, err
 	}
+	short.Merge(Outlook{Marks: earlier.Marks})
 	if piece, ok := p.borrow(a, size, &short.Outlook); ok {
 		return piece, nil
 	}

@@ -49,6 +49,17 @@ type Account []*Meter
 // Used is the allocator's own reserved bytes.
 func (a Account) Used() int { return a[0].Used() }
 
+// Limit is the least limit of any meter, or more than can be reserved.
+func (a Account) Limit() int {
+	least := math.MaxInt
+	for _, m := range a {
+		if limit := m.Limit(); limit > 0 {
+			least = min(least, limit)
+		}
+	}
+	return least
+}
+
 // Room is the least room of any meter.
 func (a Account) Room() int {
 	room := math.MaxInt
