@@ -19,6 +19,8 @@ const (
 
 type commands struct {
 	Info    infoCommand      `cmd:"" help:"List the devices, their memory and their features."`
+	Bench   benchCommand     `cmd:"" help:"Time allocation, pinning and copies beside the plain driver calls."`
+	Load    loadCommand      `cmd:"" help:"Load a safetensors model onto a device, and list its tensors."`
 	Replay  replayCommand    `cmd:"" help:"Run an allocation log through an allocator, and report memory and speed."`
 	Version kong.VersionFlag `help:"Print the version."`
 }

@@ -1,0 +1,83 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/alecthomas/kong"
+	"github.com/vbauerster/mpb/v8"
+	"github.com/vbauerster/mpb/v8/decor"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/safetensors"
+)
+
+type loadCommand struct {
+	Device   string `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
+	Checksum bool   `help:"Read each tensor back from the device and print its SHA-256."`
+	JSON     bool   `help:"Print JSON."`
+	Path     string `arg:"" help:"A .safetensors file, a model's folder, or its index."`
+}
+
+func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
+	// A bad file is refused without the wait for CUDA to start.
+	model, err := safetensors.Open(c.Path)
+	if err != nil {
+		return err
+	}
+	defer model.Close()
+	dev, err := gpumem.Open(c.Device)
+	if err != nil {
+		return err
+	}
+	report, err := c.load(ctx, model, dev, cli.Stderr)
+	if err := errors.Join(err, dev.Close()); err != nil {
+		return err
+	}
+	return report.print(out, c.JSON)
+}
+
+func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) (tensorsReport, error) {
+	s, err := dev.NewStream()
+	if err != nil {
+		return tensorsReport{}, err
+	}
+	tensors, elapsed, err := loadModel(ctx, model, s, dev.Allocator(gpumem.GPU), stderr)
+	if err != nil {
+		return tensorsReport{}, err
+	}
+	defer tensors.Free()
+	report, err := describeTensors(ctx, s, slices.Sorted(maps.Keys(tensors)), tensors, c.Checksum)
+	report.Seconds = elapsed.Seconds()
+	// The shape as stored, which for an empty tensor can be more than a loaded one holds.
+	for i, row := range report.Tensors {
+		info, _ := model.Lookup(string(row.Name))
+		report.Tensors[i].Shape = info.Shape
+	}
+	return report, err
+}
+
+// loadModel loads a whole model, with a progress bar if stderr is a terminal.
+func loadModel(ctx context.Context, model *safetensors.Model, s *gpumem.Stream, a *gpumem.Allocator, stderr io.Writer) (safetensors.Tensors, time.Duration, error) {
+	// mpb draws only on a terminal.
+	display := mpb.New(mpb.WithOutput(stderr), mpb.WithWidth(60))
+	bar := display.AddBar(int64(model.Size()), mpb.BarRemoveOnComplete(),
+		mpb.PrependDecorators(decor.Name("loading ")),
+		mpb.AppendDecorators(decor.CountersKibiByte("% .1f / % .1f")))
+	defer display.Wait()
+	defer bar.Abort(true)
+	var shown time.Time
+	start := time.Now()
+	tensors, err := model.Load(ctx, s, a, safetensors.WithProgress(func(done, _ int) {
+		// The bar has a goroutine of its own, and the load would wait for it at every piece.
+		if time.Since(shown) > 50*time.Millisecond {
+			shown = time.Now()
+			bar.SetCurrent(int64(done))
+		}
+	}))
+	return tensors, time.Since(start), err
+}

@@ -1,0 +1,95 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+	"unicode/utf16"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/safetensors"
+)
+
+// tensorsReport describes tensors that have been brought onto a device.
+type tensorsReport struct {
+	Device  string         `json:"device"`
+	Bytes   int            `json:"bytes"`
+	Seconds float64        `json:"seconds"`
+	Tensors []tensorReport `json:"tensors"`
+}
+
+type tensorReport struct {
+	Name   tensorName `json:"name"`
+	DType  string     `json:"dtype"`
+	Shape  []int      `json:"shape"`
+	SHA256 string     `json:"sha256,omitempty"`
+}
+
+// tensorName escapes all that a terminal would act on. JSON itself asks only for the first 32 characters.
+type tensorName string
+
+func (n tensorName) MarshalJSON() ([]byte, error) {
+	text := []byte{'"'}
+	for _, r := range string(n) {
+		if unicode.IsGraphic(r) && r != '"' && r != '\\' {
+			text = append(text, string(r)...)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			text = fmt.Appendf(text, `\u%04x`, unit)
+		}
+	}
+	return append(text, '"'), nil
+}
+
+// describeTensors reports on the named tensors in that order. With checksum, it reads each back from the device.
+func describeTensors(ctx context.Context, s *gpumem.Stream, names []string, tensors map[string]gpumem.Tensor, checksum bool) (tensorsReport, error) {
+	report := tensorsReport{Device: s.Device().Info().Name, Tensors: []tensorReport{}}
+	var piece []byte
+	if checksum {
+		piece = make([]byte, 8*bytesize.MiB)
+	}
+	for _, name := range names {
+		t := tensors[name]
+		row := tensorReport{Name: tensorName(name), DType: safetensors.TypeName(t.DType()), Shape: t.Shape()}
+		if row.DType == "" {
+			row.DType = t.DType().String()
+		}
+		if checksum {
+			hash, data := sha256.New(), t.Buffer()
+			if _, err := io.CopyBuffer(hash, io.NewSectionReader(data.ReaderAt(ctx, s), 0, int64(data.Len())), piece); err != nil {
+				return report, fmt.Errorf("checksum of %q: %w", name, err)
+			}
+			row.SHA256 = hex.EncodeToString(hash.Sum(nil))
+		}
+		report.Bytes += t.Buffer().Len()
+		report.Tensors = append(report.Tensors, row)
+	}
+	return report, nil
+}
+
+func (r tensorsReport) print(out io.Writer, asJSON bool) error {
+	if asJSON {
+		return printJSON(out, r)
+	}
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	for _, t := range r.Tensors {
+		cells := []string{printable(string(t.Name)), t.DType, strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", ")}
+		if t.SHA256 != "" {
+			cells = append(cells, t.SHA256)
+		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	noun := "tensors"
+	if len(r.Tensors) == 1 {
+		noun = "tensor"
+	}
+	fmt.Fprintf(table, "%d %s, %s, on %s in %.3f s\n", len(r.Tensors), noun, bytesize.Format(r.Bytes), r.Device, r.Seconds)
+	return table.Flush()
+}

@@ -1,0 +1,64 @@
+package safetensors
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+func (p *plan) checkFit(a *gpumem.Allocator) error {
+	err := (*core.Allocator)(a).CheckFit(p.size)
+	if errors.Is(err, gpumem.ErrOutOfMemory) {
+		return fmt.Errorf("its tensors need %s from %v: %w", bytesize.Format(p.size), (*core.Allocator)(a), err)
+	}
+	return err
+}
+
+// checkDestinations wants a fitting tensor of its own for each item.
+func (p *plan) checkDestinations(s *core.Stream, dst map[string]gpumem.Tensor) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	type span struct {
+		name       string
+		begin, end uintptr
+	}
+	var spans []span
+	for _, it := range p.items {
+		t, given := dst[it.name]
+		if !given {
+			return fmt.Errorf("tensor %s has no destination", quote(it.name))
+		}
+		if err := checkUsable(s, t, core.Write); err != nil {
+			return fmt.Errorf("the destination of %s: %w", quote(it.name), err)
+		}
+		if t.DType() != it.dtype || !slices.Equal(t.Shape(), it.dims) {
+			return fmt.Errorf("%s gives %v %v, and its destination is %v %v; a load does not convert or reshape",
+				quote(it.name), it.dtype, it.dims, t.DType(), t.Shape())
+		}
+		if addr, err := coreBuffer(t).Addr(); err == nil && t.Len() > 0 {
+			spans = append(spans, span{it.name, addr, addr + uintptr(t.Buffer().Len())})
+		}
+	}
+	slices.SortStableFunc(spans, func(a, b span) int { return cmp.Compare(a.begin, b.begin) })
+	for i := 1; i < len(spans); i++ {
+		if a, b := spans[i-1], spans[i]; b.begin < a.end {
+			return fmt.Errorf("the destinations of %s and %s overlap; if they are tied weights, leave one out", quote(a.name), quote(b.name))
+		}
+	}
+	return nil
+}
+
+// checkUsable refuses a tensor that is zero, freed, of another device, or read-only where it is to be written.
+func checkUsable(s *core.Stream, t gpumem.Tensor, access core.Access) error {
+	pin, err := coreBuffer(t).Pin(s, access)
+	if err == nil {
+		pin.Done()
+	}
+	return err
+}

@@ -1,0 +1,80 @@
+package safetensors
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// quote spells a name from a file for a message: escaped, and cut if it is very long.
+func quote[T string | []byte](name T) string {
+	const longest = 200
+	if len(name) > longest {
+		return strconv.Quote(string(name[:longest])) + "..."
+	}
+	return strconv.Quote(string(name))
+}
+
+// printable leaves an ordinary path bare, and quotes one that a terminal would act on or that would not show.
+func printable(path string) string {
+	const longest = 4096
+	if path == "" || len(path) > longest || !utf8.ValidString(path) || strings.ContainsFunc(path, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return quote(path)
+	}
+	return path
+}
+
+// some lists the first few of names.
+func some(names []string) string {
+	const most = 3
+	var quoted []string
+	for _, name := range names[:min(len(names), most)] {
+		quoted = append(quoted, quote(name))
+	}
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(quoted, ", "), len(names)-most)
+	}
+	return strings.Join(quoted, ", ")
+}
+
+func inTensor(name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("tensor %s: %w", quote(name), err)
+}
+
+type truncatedError string
+
+func truncated(size int64, expected string) error {
+	return truncatedError(fmt.Sprintf("it is truncated: it has %d bytes, %s; download it again", size, expected))
+}
+
+func (e truncatedError) Error() string { return string(e) }
+
+func (e truncatedError) Unwrap() error { return io.ErrUnexpectedEOF }
+
+// withoutPath drops the unescaped path from an error of package os. Callers name the file themselves.
+func withoutPath(err error) error {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return pathErr.Err
+	}
+	if linkErr, ok := errors.AsType[*os.LinkError](err); ok {
+		return linkErr.Err
+	}
+	return err
+}
+
+// explainPath is withoutPath that also tells a broken link from a missing file.
+func explainPath(path string, err error) error {
+	if target, linkErr := os.Readlink(path); linkErr == nil && errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("it is a link to %s: %w", printable(target), withoutPath(err))
+	}
+	return withoutPath(err)
+}

@@ -1,0 +1,145 @@
+package safetensors
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+// Tensors are loaded tensors by name. Each is an owner, which may be freed on its own and deleted from the map.
+type Tensors map[string]gpumem.Tensor
+
+// Free frees the tensors and empties the map, so freeing again does nothing.
+func (ts Tensors) Free() error {
+	var first error
+	for name, t := range ts {
+		first = cmp.Or(first, inTensor(name, t.Free()))
+	}
+	clear(ts)
+	return first
+}
+
+// Load takes a tensor from a for each of the model's, fills them in the order of s, and waits until that is done.
+// Names, parts and the room in a are checked before any memory is taken. A load that fails or is cancelled frees all
+// that it took.
+//
+// An empty tensor may have extents whose product no [gpumem.Tensor] can have. Those extents are loaded as 0.
+func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator, opts ...LoadOption) (Tensors, error) {
+	if m == nil {
+		return nil, errNoModel
+	}
+	p, err := m.plan(loadSettingsOf(opts))
+	if err == nil {
+		err = cmp.Or((*core.Stream)(s).Check(), p.checkFit(a))
+	}
+	if err != nil {
+		return nil, m.loadError(err)
+	}
+	tensors, complete := make(Tensors, len(p.items)), false
+	defer func() {
+		if !complete {
+			_ = tensors.Free() // The first error says more.
+		}
+	}()
+	// Tensors are taken one by one, so that the pages of the later ones are mapped while the earlier ones are copied.
+	err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) {
+		t, err := a.NewTensor(s, it.dtype, it.dims...)
+		if err == nil {
+			tensors[it.name] = t
+		}
+		return t, err
+	})
+	if err != nil {
+		return nil, m.loadError(err)
+	}
+	complete = true
+	return tensors, nil
+}
+
+// LoadInto fills tensors or views that exist already, in the order of s, and waits until that is done. Each must have
+// the type and shape of the model's tensor of its name, or of the chosen part, and none may overlap another. The
+// model's other tensors are left out; [WithNames] and [WithFilter] leave out some of dst too.
+//
+// All of that is checked before anything is written. After a later error, dst may hold some of the new values.
+func (m *Model) LoadInto(ctx context.Context, s *gpumem.Stream, dst map[string]gpumem.Tensor, opts ...LoadOption) error {
+	if m == nil {
+		return errNoModel
+	}
+	settings := loadSettingsOf(opts)
+	if !settings.named {
+		settings.named, settings.names = true, slices.Collect(maps.Keys(dst))
+	}
+	p, err := m.plan(settings)
+	if err == nil {
+		err = p.checkDestinations((*core.Stream)(s), dst)
+	}
+	if err == nil {
+		err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) { return dst[it.name], nil })
+	}
+	return m.loadError(err)
+}
+
+var errNoModel = errors.New("gpumem: load: the model is nil; get one from Open or NewReader")
+
+func (m *Model) loadError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("gpumem: load %s: %w", m.name, err)
+}
+
+func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination func(*item) (gpumem.Tensor, error)) error {
+	loads := func(yield func(core.Load, error) bool) {
+		for i := range p.items {
+			it := &p.items[i]
+			t, err := destination(it)
+			src := namedReader{m.shards[it.shard], it.name, len(m.shards) > 1}
+			if !yield(it.runs.load(coreBuffer(t), src, int64(it.begin)), inTensor(it.name, err)) {
+				return
+			}
+		}
+	}
+	if err := (*core.Stream)(s).Load(ctx, loads, p.startProgress()); err != nil {
+		return err
+	}
+	// A file that was written to meanwhile has given a mix of old and new.
+	return cmp.Or(s.Sync(ctx), p.checkFiles())
+}
+
+func (p *plan) startProgress() (add func(bytes int)) {
+	if p.progress == nil {
+		return nil
+	}
+	done := 0
+	p.progress(done, p.size)
+	return func(bytes int) {
+		done += bytes
+		p.progress(done, p.size)
+	}
+}
+
+// namedReader says in its errors what was being read.
+type namedReader struct {
+	*shard
+	tensor  string
+	sharded bool
+}
+
+func (r namedReader) ReadAt(p []byte, offset int64) (int, error) {
+	err := readFull(r.data, p, offset)
+	if err == nil {
+		return len(p), nil
+	}
+	if r.sharded {
+		err = fmt.Errorf("%s: %w", printable(r.path), err)
+	}
+	return 0, inTensor(r.tensor, err)
+}
+
+func coreBuffer(t gpumem.Tensor) core.Buffer { return core.Handle(t.Buffer()).Buffer() }

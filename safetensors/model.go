@@ -1,0 +1,156 @@
+// Package safetensors loads and saves model weights in the safetensors format.
+//
+// [Open] reads and checks the headers of a file or a sharded folder, and needs no device. [Model.Load] and
+// [Model.LoadInto] then bring in all of its tensors, some of them, or one rank's part of each. [Save] writes tensors
+// from any kind of memory. Neither direction holds a tensor in host memory on the way.
+package safetensors
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/gpumem/gpumem/dtype"
+)
+
+// Model is the checked list of tensors in one file, or in the shards of an index. Any goroutine may use it.
+type Model struct {
+	name    string // printable
+	shards  []*shard
+	entries []entry // by name
+	files   fileCache
+}
+
+// Info describes a stored tensor.
+type Info struct {
+	Name  string
+	DType dtype.Type
+	// Shape is empty for a scalar. An extent beyond the range of int, which only an empty tensor can have, reads as
+	// math.MaxInt.
+	Shape []int
+	// Size is the length of the data in bytes.
+	Size int
+	// File is the path of the file that holds the data, or "" after [NewReader].
+	File string
+	// Offset is where the data starts, counted from the start of that file.
+	Offset int64
+
+	_ struct{}
+}
+
+// Open reads the headers of a .safetensors file, of the shards that a .json index names, or of a folder that holds
+// either. It reads no tensor data. Close the model when its loads are done.
+//
+// The error for a file that is cut short wraps [io.ErrUnexpectedEOF], and that for a missing one [os.ErrNotExist].
+func Open(path string) (*Model, error) {
+	m := &Model{name: printable(path)}
+	if err := m.open(path); err != nil {
+		m.files.close()
+		return nil, fmt.Errorf("gpumem: open %s: %w", m.name, err)
+	}
+	return m, nil
+}
+
+func (m *Model) open(path string) (err error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return explainPath(path, err)
+	}
+	if !info.IsDir() {
+		return m.openFile(path)
+	}
+	chosen, err := chooseInFolder(path)
+	if err != nil {
+		return err
+	}
+	if err := m.openFile(inFolder(path, chosen)); err != nil {
+		return fmt.Errorf("%s: %w", printable(chosen), err)
+	}
+	return nil
+}
+
+func (m *Model) openFile(path string) error {
+	if hasSuffix(path, ".json") {
+		return m.openIndex(path)
+	}
+	var err error
+	m.entries, err = m.addFile(path)
+	return err
+}
+
+// NewReader reads the header of one file of size bytes from r. Loads call r from several goroutines at once.
+func NewReader(r io.ReaderAt, size int64) (*Model, error) {
+	if r == nil || size < 0 {
+		return nil, errors.New("gpumem: read safetensors: the reader is nil or the size is negative")
+	}
+	h, err := readHeader(r, size)
+	if err != nil {
+		return nil, fmt.Errorf("gpumem: read safetensors: %w", err)
+	}
+	return &Model{name: "safetensors", shards: []*shard{{data: r, metadata: h.metadata}}, entries: h.entries}, nil
+}
+
+// Close closes the model's files. Loaded tensors stay valid, and so does the listing. Closing again does nothing.
+func (m *Model) Close() error {
+	if m != nil {
+		m.files.close()
+	}
+	return nil
+}
+
+// Len is the number of tensors.
+func (m *Model) Len() int { return len(m.entries) }
+
+// Size is the bytes of all tensors together.
+func (m *Model) Size() (size int) {
+	for i := range m.entries {
+		size += m.entries[i].size()
+	}
+	return size
+}
+
+// All lists the tensors in order of name.
+func (m *Model) All() iter.Seq[Info] {
+	return func(yield func(Info) bool) {
+		for i := range m.entries {
+			if !yield(m.info(&m.entries[i])) {
+				return
+			}
+		}
+	}
+}
+
+// Lookup describes one tensor.
+func (m *Model) Lookup(name string) (Info, bool) {
+	if e := findEntry(m.entries, name); e != nil {
+		return m.info(e), true
+	}
+	return Info{}, false
+}
+
+// Metadata is a copy of the header's free-form text. Where shards give a key different values, the first shard's wins.
+func (m *Model) Metadata() map[string]string {
+	metadata := map[string]string{}
+	for _, s := range slices.Backward(m.shards) {
+		decodeMetadata(s.metadata, metadata)
+	}
+	return metadata
+}
+
+func (m *Model) info(e *entry) Info {
+	return Info{
+		Name: e.name, DType: e.dtype, Shape: e.shape(), Size: e.size(), File: m.shards[e.shard].path, Offset: int64(e.begin),
+	}
+}
+
+func findEntry(byName []entry, name string) *entry {
+	i, found := slices.BinarySearchFunc(byName, name, func(e entry, name string) int { return strings.Compare(e.name, name) })
+	if !found {
+		return nil
+	}
+	return &byName[i]
+}

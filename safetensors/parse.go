@@ -1,0 +1,169 @@
+package safetensors
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem"
+)
+
+const metadataKey = "__metadata__"
+
+// entryFields are in the order of an entry that is written as a list, a form that the reference reader accepts too.
+var entryFields = [...]string{"dtype", "shape", "data_offsets"}
+
+// parseHeader reads the JSON of a header, and leaves its numbers unchecked.
+func parseHeader(text []byte) (h header, err error) {
+	// Growing a list of millions would hold it twice.
+	const shortestEntry = len(`"":{"dtype":"U8","shape":[],"data_offsets":[0,1]}`)
+	h.entries = make([]entry, 0, min(bytes.Count(text, []byte(`"data_offsets"`)), len(text)/shortestEntry))
+	s, sawMetadata := newScanner(text), false
+	err = s.document(func(key []byte) (err error) {
+		if string(key) != metadataKey {
+			e := entry{name: string(key), position: int32(len(h.entries))}
+			err = e.parse(s)
+			h.entries = append(h.entries, e)
+			return inTensor(e.name, err)
+		}
+		if sawMetadata {
+			return errors.New(metadataKey + " appears twice")
+		}
+		sawMetadata = true
+		h.metadata, err = scanMetadata(s)
+		return err
+	})
+	if len(h.metadata) < len(text)/2 {
+		h.metadata = bytes.Clone(h.metadata) // lets the rest of the text go
+	}
+	return h, err
+}
+
+// scanMetadata checks the metadata and gives its JSON, which takes far less memory than a map of it.
+func scanMetadata(s scanner) ([]byte, error) {
+	if s.PeekKind() == 'n' {
+		return nil, s.SkipValue()
+	}
+	start := s.InputOffset()
+	err := s.object(func(key []byte) error {
+		if _, err := s.raw('"'); err != nil {
+			return fmt.Errorf("key %s: %w", quote(key), err)
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", metadataKey, err)
+	}
+	return bytes.TrimLeft(s.source[start:s.InputOffset()], ":"+jsonSpace), nil
+}
+
+// decodeMetadata adds what scanMetadata has accepted to a map.
+func decodeMetadata(text []byte, into map[string]string) {
+	s := newScanner(text)
+	_ = s.object(func(key []byte) error { // fails only where there is no metadata
+		value, err := s.text()
+		into[string(key)] = string(value)
+		return err
+	})
+}
+
+func (e *entry) parse(s scanner) (err error) {
+	var seen [len(entryFields)]bool
+	field := func(i int) error {
+		if seen[i] {
+			return fmt.Errorf("%s appears twice", entryFields[i])
+		}
+		seen[i] = true
+		if err := e.parseField(s, entryFields[i]); err != nil {
+			return fmt.Errorf("%s: %w", entryFields[i], err)
+		}
+		return nil
+	}
+	if s.PeekKind() == '[' {
+		err = s.each('[', func() error {
+			if i := slices.Index(seen[:], false); i >= 0 {
+				return field(i)
+			}
+			return errors.New("it is a list of more than dtype, shape and data_offsets")
+		})
+	} else {
+		err = s.object(func(key []byte) error {
+			if i := slices.IndexFunc(entryFields[:], func(name string) bool { return name == string(key) }); i >= 0 {
+				return field(i)
+			}
+			return s.SkipValue()
+		})
+	}
+	if missing := slices.Index(seen[:], false); err == nil && missing >= 0 {
+		return fmt.Errorf("it has no %s", entryFields[missing])
+	}
+	return err
+}
+
+func (e *entry) parseField(s scanner, name string) error {
+	switch name {
+	case "dtype":
+		return e.parseType(s)
+	case "shape":
+		return e.parseShape(s)
+	}
+	return e.parseOffsets(s)
+}
+
+func (e *entry) parseType(s scanner) error {
+	set := func(name []byte) error {
+		if e.dtype = typesByName[string(name)]; !e.dtype.Valid() {
+			return fmt.Errorf("%s is not a type of the format, such as F32, BF16 or I8", quote(name))
+		}
+		return nil
+	}
+	if s.PeekKind() != '{' {
+		name, err := s.text()
+		if err != nil {
+			return err
+		}
+		return set(name)
+	}
+	// The reference reader also takes {"F32": null}.
+	keys := 0
+	err := s.object(func(name []byte) error {
+		keys++
+		if _, err := s.raw('n'); err != nil {
+			return err
+		}
+		return set(name)
+	})
+	if err == nil && keys != 1 {
+		return errors.New("found an object where a string should be")
+	}
+	return err
+}
+
+func (e *entry) parseShape(s scanner) error {
+	dims := make([]byte, 0, gpumem.MaxRank*binary.MaxVarintLen64)
+	err := s.each('[', func() error {
+		extent, err := s.count()
+		if e.rank++; e.rank <= gpumem.MaxRank {
+			dims = binary.AppendUvarint(dims, extent)
+		}
+		return err
+	})
+	e.dims = string(dims)
+	return err
+}
+
+func (e *entry) parseOffsets(s scanner) error {
+	n := 0
+	err := s.each('[', func() (err error) {
+		n++
+		e.begin = e.end
+		e.end, err = s.count()
+		return err
+	})
+	if err == nil && n != 2 {
+		return fmt.Errorf("it must have 2 numbers, and has %d", n)
+	}
+	return err
+}
