@@ -1,0 +1,17 @@
+// Package group makes the processes of a job, or goroutines of one process, into ranks that can find each other,
+// exchange small values and fail together. Packages multicast, userbuf and nccl move tensors between its ranks.
+//
+// [Join] works under gpumem run, torchrun, mpirun and srun, and makes a lone process a group of one. [Run] starts
+// ranks as goroutines.
+//
+// # Collective calls
+//
+// Every method that takes a context is collective: all ranks of the group must call it, in the same order. Calls
+// from several goroutines run one at a time, in no set order, so give each goroutine a [Group.Split] of its own.
+//
+// # Failure
+//
+// A job fails when a rank dies, calls [Group.Fail], gives up a collective call because its context has ended, or
+// makes a different call from the others. Every call on every group of the job then returns [ErrFailed], on every
+// rank. An error that goes through [Group.Agree] is not such a failure.
+package group

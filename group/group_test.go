@@ -1,0 +1,255 @@
+package group_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/testranks"
+)
+
+// everywhere runs a job as goroutines and as processes, on one node and as if on several.
+func everywhere(t *testing.T, size int, fn testranks.Func) {
+	for name, cfg := range map[string]testranks.Config{
+		"goroutines": {}, "processes": {Processes: true},
+		"goroutines on nodes": {Nodes: size}, "processes on nodes": {Processes: true, Nodes: 2},
+	} {
+		cfg.Size = size
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			testranks.Run(t, cfg, fn)
+		})
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantError(t *testing.T, err, kind error, text string) {
+	t.Helper()
+	if err == nil || kind != nil && !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
+		t.Fatalf("got %v, want %v with %q", err, kind, text)
+	}
+}
+
+func wantRank(t *testing.T, err error, want int) {
+	t.Helper()
+	if rank, ok := group.FailedRank(err); !ok || rank != want {
+		t.Fatalf("%v does not name rank %d", err, want)
+	}
+}
+
+func exchangeValues(ctx context.Context, t *testing.T, g *group.Group) {
+	t.Helper()
+	value := func(rank, round int) []byte { return bytes.Repeat([]byte{byte(rank), 0, 0xff}, rank*round*round*5000) }
+	for round := range 4 {
+		all, err := g.AllGather(ctx, value(g.Rank(), round))
+		must(t, err)
+		for rank := range g.Size() {
+			if !bytes.Equal(all[rank], value(rank, round)) {
+				t.Fatalf("round %d: wrong value from rank %d", round, rank)
+			}
+		}
+		root := round % g.Size()
+		got, err := g.Broadcast(ctx, root, fmt.Append(nil, g.Rank(), round))
+		if must(t, err); string(got) != fmt.Sprint(root, round) {
+			t.Fatalf("broadcast from %d gave %q", root, got)
+		}
+	}
+}
+
+func TestValues(t *testing.T) {
+	for size := 1; size <= 4; size++ {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			everywhere(t, size, func(t *testing.T, r *testranks.Rank) { exchangeValues(r.Ctx, t, r.Group) })
+		})
+	}
+}
+
+func TestBarrierWaitsForAll(t *testing.T) {
+	var arrived atomic.Int32
+	must(t, group.Run(t.Context(), 5, func(ctx context.Context, g *group.Group) error {
+		time.Sleep(time.Duration(g.Rank()) * 5 * time.Millisecond)
+		arrived.Add(1)
+		err := g.Barrier(ctx)
+		if arrived.Load() != 5 {
+			t.Errorf("%v passed early", g)
+		}
+		return err
+	}))
+}
+
+func TestAgree(t *testing.T) {
+	everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
+		own := []error{nil, fmt.Errorf("no room: %w", gpumem.ErrOutOfMemory), errors.ErrUnsupported}[r.Rank()]
+		err := r.Agree(r.Ctx, "load weights", own)
+		wantError(t, err, gpumem.ErrOutOfMemory, "load weights: failed on rank 1: no room: out of memory; also on rank 2")
+		wantRank(t, err, 1)
+		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, group.ErrFailed) || r.Rank() == 1 && !errors.Is(err, own) {
+			t.Errorf("%v is of the wrong kind", err)
+		}
+		must(t, r.Agree(r.Ctx, "go on", nil))
+	})
+}
+
+func TestBadArgumentsReachAllRanks(t *testing.T) {
+	testranks.Run(t, testranks.Config{Size: 3}, func(t *testing.T, r *testranks.Rank) {
+		_, err := r.AllGather(r.Ctx, make([]byte, r.Rank()<<20))
+		wantError(t, err, nil, "rank 2: its value has 2097152 bytes")
+		_, err = r.Broadcast(r.Ctx, 3, nil)
+		wantError(t, err, nil, "no rank 3")
+		_, err = r.SplitRanks(r.Ctx, [][]int{{0, 1}, {1, 0}, nil}[r.Rank()])
+		wantError(t, err, group.ErrMismatch, "rank 0 lists [0 1], but rank 1 lists [1 0]")
+		_, err = r.SplitRanks(r.Ctx, [][]int{{0}, {1, 1}, {2, 7}}[r.Rank()])
+		wantError(t, err, nil, "rank 1 is listed twice")
+		_, err = r.SplitAlong(r.Ctx, group.Layout{Pipeline: 1 + r.Rank()/2*2}, group.TensorParallel)
+		wantError(t, err, group.ErrMismatch, "rank 2 has the tensor axis of tensor 1 x context 1 x pipeline 3")
+		_, err = r.SplitAlong(r.Ctx, group.Layout{Tensor: 2}, group.TensorParallel)
+		wantError(t, err, nil, "takes 2 ranks, but there are 3")
+		must(t, r.Barrier(r.Ctx))
+	})
+}
+
+func TestSplit(t *testing.T) {
+	everywhere(t, 4, func(t *testing.T, r *testranks.Rank) {
+		check := func(g *group.Group, err error, want ...int) {
+			t.Helper()
+			if must(t, err); !slices.Equal(g.JobRanks(), want) || g.Rank() != slices.Index(want, r.Rank()) {
+				t.Fatalf("got %v of %v, want %v", g, g.JobRanks(), want)
+			}
+			if g != nil {
+				exchangeValues(r.Ctx, t, g)
+			}
+		}
+		odd := r.Rank() % 2
+		half, err := r.Split(r.Ctx, odd, -r.Rank())
+		check(half, err, 2+odd, odd)
+		nested, err := half.SplitRanks(r.Ctx, []int{1, 0})
+		check(nested, err, odd, 2+odd)
+		some, err := r.SplitRanks(r.Ctx, []int{3, 1, 2})
+		check(some, err, []int{3, 1, 2}[:min(r.Rank(), 1)*3]...)
+		stage, err := r.SplitAlong(r.Ctx, group.Layout{Pipeline: 2}, group.PipelineParallel)
+		check(stage, err, odd, 2+odd)
+		must(t, half.Close())
+		wantError(t, nested.Barrier(r.Ctx), gpumem.ErrClosed, "closed")
+		must(t, r.Barrier(r.Ctx))
+	})
+}
+
+func TestDifferentCallsAreCaught(t *testing.T) {
+	everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
+		_, err := r.Broadcast(r.Ctx, r.Rank()/2, []byte("x"))
+		wantError(t, err, group.ErrMismatch, `called "Broadcast from rank 1" where rank 0 called "Broadcast from rank 0"`)
+		wantError(t, r.Barrier(r.Ctx), group.ErrFailed, "rank 2")
+	})
+}
+
+func TestLeavingIsNoFailureUntilTheRankIsNeeded(t *testing.T) {
+	for leaver := range 2 {
+		t.Run(fmt.Sprint(leaver), func(t *testing.T) {
+			everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
+				rest, err := r.SplitRanks(r.Ctx, []int{1 - leaver, 2})
+				if must(t, err); r.Rank() == leaver {
+					return
+				}
+				time.Sleep(50 * time.Millisecond)
+				must(t, rest.Barrier(r.Ctx))
+				err = r.Barrier(r.Ctx)
+				wantError(t, err, group.ErrFailed, "closed the group")
+				wantRank(t, err, leaver)
+			})
+		})
+	}
+}
+
+func TestGivingUpFailsTheOthers(t *testing.T) {
+	everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
+		if r.Rank() == 2 {
+			<-r.Failed()
+			wantError(t, r.Err(), context.DeadlineExceeded, "waiting for rank 2")
+			return
+		}
+		ctx, cancel := context.WithTimeout(r.Ctx, []time.Duration{time.Second / 2, time.Minute}[r.Rank()])
+		defer cancel()
+		wantError(t, r.Barrier(ctx), context.DeadlineExceeded, "waiting for rank 2")
+	})
+}
+
+func TestEveryFaultAtEveryStep(t *testing.T) {
+	const size, steps = 3, 3
+	for name, cfg := range map[string]testranks.Config{
+		"fail": {}, "cut off": {Fault: testranks.Fault{Kill: true}}, "kill": {Processes: true, Fault: testranks.Fault{Kill: true}},
+	} {
+		cfg.Size = size
+		t.Run(name, func(t *testing.T) {
+			faults := testranks.Sweep(t, cfg, func(t *testing.T, r *testranks.Rank) {
+				all, err := r.Split(r.Ctx, 0, 0)
+				if err == nil {
+					_, err = all.AllGather(r.Ctx, nil)
+				}
+				if err == nil {
+					err = r.Barrier(r.Ctx)
+				}
+				if r.Fault.Step > steps {
+					must(t, err)
+				} else {
+					wantRank(t, err, r.Fault.Rank)
+				}
+			})
+			if faults != size*steps {
+				t.Errorf("%d faults struck", faults)
+			}
+		})
+	}
+}
+
+func TestDeathOnAnotherNodeIsNoticedWhileIdle(t *testing.T) {
+	t.Parallel()
+	cfg := testranks.Config{Size: 3, Nodes: 3, Processes: true, Fault: testranks.Fault{Rank: 2, Step: 2, Kill: true}}
+	testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
+		must(t, r.Barrier(r.Ctx))
+		if r.Rank() == 1 {
+			return // Rank 0 must take over the watch.
+		}
+		must(t, r.Step())
+		<-r.Failed()
+		wantError(t, r.Err(), group.ErrFailed, "rank 2: it has given no sign of life")
+	})
+}
+
+func TestRunReturnsTheCause(t *testing.T) {
+	cause := errors.New("bad weights")
+	err := group.Run(t.Context(), 3, func(ctx context.Context, g *group.Group) error {
+		if g.Rank() == 1 {
+			return cause
+		}
+		return g.Barrier(ctx)
+	})
+	wantError(t, err, cause, "")
+	wantError(t, group.Run(t.Context(), 0, nil), nil, "cannot have 0 ranks")
+	wantError(t, group.Run(t.Context(), 1, nil), nil, "nil")
+}
+
+func TestNilAndZeroGroups(t *testing.T) {
+	for _, g := range []*group.Group{nil, {}} {
+		wantError(t, g.Barrier(t.Context()), nil, "the group is nil")
+		_, err := g.SplitAlong(t.Context(), group.Layout{}, group.TensorParallel)
+		wantError(t, err, nil, "the group is nil")
+		_, err = g.OpenDevice()
+		wantError(t, err, nil, "the group is nil")
+		g.Fail(nil)
+		must(t, g.Close())
+	}
+}

@@ -1,0 +1,202 @@
+package ranks
+
+import (
+	"context"
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"time"
+)
+
+// link joins this rank to another of its node. It reads from the connection that it dialled, so a peer that dies
+// before dialling back is noticed too, and always after the last thing that the peer said.
+type link struct {
+	accepted chan struct{} // closed once out is set
+	out      *net.UnixConn
+	writing  chan struct{} // a lock that waits can give up on
+
+	ended  chan struct{} // closed when no more messages will come
+	reason error         // why; set before that
+}
+
+// link connects to the ranks of this node. Whatever goes wrong fails the job.
+func (j *job) link(ctx context.Context, listener *net.UnixListener) {
+	j.links = make([]*link, j.Size)
+	for rank, m := range j.members {
+		switch {
+		case rank == j.Rank:
+		case listener != nil && m.Node == j.members[j.Rank].Node:
+			j.links[rank] = &link{accepted: make(chan struct{}), writing: make(chan struct{}, 1), ended: make(chan struct{})}
+		default:
+			j.spread = true
+		}
+	}
+	if listener != nil {
+		j.workers.Go(func() { j.accept(listener) })
+	}
+	for rank, l := range j.links {
+		if l != nil {
+			conn, err := j.dial(ctx, rank)
+			if err != nil {
+				l.end(j.fail(rank, fmt.Errorf("it was gone before the group had formed: %w", err)))
+				continue
+			}
+			j.workers.Go(func() { l.end(j.listenTo(rank, conn)) })
+		}
+	}
+}
+
+func (j *job) dial(ctx context.Context, rank int) (*net.UnixConn, error) {
+	conn, err := dial(ctx, j.members[rank])
+	if err != nil {
+		return nil, err
+	}
+	if err := writeFrame(conn, frame{kind: frameGreeting, body: []byte(j.members[j.Rank].Secret)}); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+// accept ends, and closes the listener, once every rank of the node has connected.
+func (j *job) accept(listener *net.UnixListener) {
+	var mu sync.Mutex
+	waiting := slices.Clone(j.links)
+	closeIfComplete := func() {
+		if !slices.ContainsFunc(waiting, func(l *link) bool { return l != nil }) {
+			listener.Close()
+		}
+	}
+	closeIfComplete()
+	for {
+		conn, err := listener.AcceptUnix()
+		if err != nil {
+			if !errors.Is(err, net.ErrClosed) {
+				_ = j.fail(j.Rank, fmt.Errorf("accept a rank of this node: %w", err))
+			}
+			return
+		}
+		j.workers.Go(func() {
+			rank := j.identify(conn)
+			mu.Lock()
+			defer mu.Unlock()
+			if rank < 0 || waiting[rank] == nil {
+				conn.Close()
+				return
+			}
+			waiting[rank].out = conn
+			close(waiting[rank].accepted)
+			waiting[rank] = nil
+			closeIfComplete()
+		})
+	}
+}
+
+// identify is the rank that has connected, or -1 for a stranger.
+func (j *job) identify(conn *net.UnixConn) int {
+	defer context.AfterFunc(j.running, func() { conn.Close() })()
+	if checkUser(conn) != nil {
+		return -1
+	}
+	greeting, err := readFrame(conn)
+	CloseDescriptors(greeting.fds)
+	if err != nil || greeting.kind != frameGreeting {
+		return -1
+	}
+	return slices.IndexFunc(j.members, func(m member) bool { return subtle.ConstantTimeCompare([]byte(m.Secret), greeting.body) == 1 })
+}
+
+// listenTo delivers a rank's messages, and returns why there will be no more.
+func (j *job) listenTo(rank int, conn *net.UnixConn) error {
+	defer conn.Close()
+	defer context.AfterFunc(j.running, func() { conn.Close() })()
+	for {
+		f, err := readFrame(conn)
+		switch {
+		case j.running.Err() != nil:
+			CloseDescriptors(f.fds)
+			return errClosed
+		case err != nil:
+			return j.fail(rank, errDied)
+		case f.kind == frameGoodbye:
+			return errLeft
+		case f.kind == frameFailure:
+			return j.heed(rank, f.body)
+		}
+		j.inbox.put(address{rank, f.topic}, f)
+	}
+}
+
+// heed takes another rank's word of a failure.
+func (j *job) heed(from int, notice []byte) error {
+	failure := new(report)
+	if err := decode(notice, failure); err != nil {
+		return j.fail(from, err)
+	}
+	return j.fail(failure.Rank, failure)
+}
+
+// tellNode tells whichever ranks still listen.
+func (j *job) tellNode(ctx context.Context, f frame) {
+	var all sync.WaitGroup
+	for _, l := range j.links {
+		if l != nil {
+			all.Go(func() { _ = l.send(ctx, f) })
+		}
+	}
+	all.Wait()
+}
+
+// send says nothing of a peer that has gone: reading from it tells whether it died or left.
+func (l *link) send(ctx context.Context, f frame) error {
+	select {
+	case <-l.accepted:
+	case <-l.ended:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	select {
+	case l.writing <- struct{}{}:
+		defer func() { <-l.writing }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	return l.write(ctx, f)
+}
+
+func (l *link) write(ctx context.Context, f frame) error {
+	interrupted := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		defer close(interrupted)
+		// Time enough for a frame that is not held up, so that word of the failure can follow it.
+		_ = l.out.SetWriteDeadline(time.Now().Add(100 * time.Millisecond))
+	})
+	err := writeFrame(l.out, f)
+	if !stop() {
+		<-interrupted
+		_ = l.out.SetWriteDeadline(time.Time{})
+	}
+	if err == nil || isHungUp(err) {
+		return nil
+	}
+	l.out.Close() // Half a frame may have gone.
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func (l *link) end(reason error) {
+	l.reason = reason
+	close(l.ended)
+}
+
+func (l *link) close() {
+	if l != nil && l.out != nil {
+		l.out.Close()
+	}
+}

@@ -1,0 +1,85 @@
+package ranks
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"time"
+)
+
+// lateAnswer is how long after a failure a rank still waits for a result that may be on its way. A rank that exits
+// straight after its last call must not undo that call for the others.
+const lateAnswer = 500 * time.Millisecond
+
+func (j *job) mailKey(from, to int, topic string) string {
+	return j.key("mail", fmt.Sprintf("%s.%d.%d", topic, from, to))
+}
+
+func (j *job) send(ctx context.Context, to int, topic string, body []byte) error {
+	if l := j.links[to]; l != nil {
+		return l.send(ctx, frame{kind: frameMessage, topic: topic, body: body})
+	}
+	return j.Store.Set(ctx, j.mailKey(j.Rank, to, topic), body)
+}
+
+// receive waits for a message, and for as long as grace after the job has failed.
+func (j *job) receive(ctx context.Context, from int, topic string, grace time.Duration) (f frame, err error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		select {
+		case <-ctx.Done():
+			return
+		case <-j.failed:
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(grace):
+			cancel(j.err())
+		}
+	}()
+	if l := j.links[from]; l != nil {
+		return j.receiveOver(ctx, l, address{from, topic})
+	}
+	err = poll(ctx, func() (found bool, err error) {
+		f.body, found, err = j.take(ctx, j.mailKey(from, j.Rank, topic))
+		return found, err
+	})
+	return f, err
+}
+
+func (j *job) receiveOver(ctx context.Context, l *link, a address) (f frame, err error) {
+	slot := j.inbox.slot(a)
+	select {
+	case f = <-slot:
+	case <-l.ended:
+		err = l.reason
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		select {
+		case f = <-slot:
+		default:
+			j.inbox.refuse(a)
+			return frame{}, err
+		}
+	}
+	j.inbox.taken(a)
+	return f, nil
+}
+
+// part sends a last word to a rank that sends the same when it leaves, and sees that neither is kept for ever.
+func (j *job) part(ctx context.Context, peer int, topic string, word []byte) {
+	if j.send(ctx, peer, topic, word) != nil {
+		return
+	}
+	if j.links[peer] != nil {
+		j.inbox.refuse(address{peer, topic})
+		return
+	}
+	// Each writes before it looks, so at least one finds the other's.
+	if theirs, _, _ := j.take(ctx, j.mailKey(peer, j.Rank, topic)); bytes.Equal(theirs, word) {
+		_ = j.Store.Delete(ctx, j.mailKey(j.Rank, peer, topic))
+	}
+}
