@@ -32,6 +32,8 @@ type Device interface {
 	Work
 	Kernels
 	Peers
+	Sharing
+	Signals
 
 	Info() Info
 	// Supports returns nil, or an *UnsupportedError.

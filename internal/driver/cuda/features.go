@@ -38,6 +38,14 @@ var requirements = map[driver.Feature]requirement{
 			cu.FnLaunchKernel,
 		},
 	},
+	driver.FeatureSharing: {
+		attributes: []int32{cu.DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED},
+		funcs:      []cu.Func{cu.FnMemExportToShareableHandle, cu.FnMemImportFromShareableHandle},
+		fix:        "share direct allocations by legacy IPC instead",
+	},
+	driver.FeatureLegacyIPC: {
+		funcs: []cu.Func{cu.FnIpcGetMemHandle, cu.FnIpcOpenMemHandle, cu.FnIpcCloseMemHandle, cu.FnMemGetAddressRange},
+	},
 	driver.FeatureManagedMemory: {
 		// Without concurrent access, touching managed memory while any kernel runs kills the process.
 		attributes: []int32{cu.DEVICE_ATTRIBUTE_MANAGED_MEMORY, cu.DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS},
@@ -78,6 +86,9 @@ func (g *gpu) findFeatures(c cu.Caller) (err error) {
 	}
 	if g.lacks[driver.FeatureVirtualMemory] == nil {
 		g.findPageSize(c)
+	}
+	if g.info.PageSize == 0 {
+		g.lack(driver.FeatureSharing, "it needs virtual memory", requirements[driver.FeatureVirtualMemory].fix)
 	}
 	return err
 }

@@ -53,5 +53,7 @@ func (d *Device) GrantPeer(p driver.Peer, addr uintptr, size int) error {
 
 // CopyFromPeer implements driver.Peers.
 func (d *Device) CopyFromPeer(s driver.Stream, dst uintptr, p driver.Peer, src uintptr, size int) error {
-	return d.submit(func(c cu.Caller) cu.Status { return c.MemcpyPeerAsync(dst, d.context, src, p.Context, size, uintptr(s)) })
+	return d.submit(func(c cu.Caller) cu.Status {
+		return c.MemcpyPeerAsync(dst, d.context, src, p.Context, size, uintptr(s))
+	})
 }

@@ -84,9 +84,7 @@ func (d *Device) freeHost(addr uintptr) error {
 
 // refused reports whether err rules registration out on this system, and remembers that.
 func (p *pinner) refused(err error) bool {
-	result := cu.ResultOf(err)
-	if !errors.Is(err, errAliased) && !errors.Is(err, errors.ErrUnsupported) && result != cu.ERROR_NOT_PERMITTED &&
-		result != cu.ERROR_OPERATING_SYSTEM && result != cu.ERROR_INVALID_VALUE {
+	if !errors.Is(err, errAliased) && !registrationRefused(err) {
 		return false
 	}
 	if p.refusal.CompareAndSwap(nil, noHugePinning(err)) {

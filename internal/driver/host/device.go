@@ -50,6 +50,7 @@ type Device struct {
 
 	regions      addressMap
 	reservations addressMap
+	words        addressMap
 	file         *pageFile // nil without virtual memory
 	pages        map[driver.Page]*page
 	seams        int // see countSeams
@@ -124,7 +125,7 @@ func (d *Device) Supports(f driver.Feature) error {
 	switch f {
 	case driver.FeatureDriverPool, driver.FeatureManagedMemory:
 		return nil
-	case driver.FeatureVirtualMemory:
+	case driver.FeatureVirtualMemory, driver.FeatureSharing:
 		if d.file != nil {
 			return nil
 		}
@@ -197,6 +198,7 @@ func (d *Device) leaks() error {
 	note("reservations", d.reservations.Len())
 	note("pages", len(d.pages))
 	note("mappings", mappings)
+	note("registered words", d.words.Len())
 	note("pools", len(d.pools))
 	note("streams", len(d.streams))
 	note("adopted streams", len(d.adopted))
@@ -221,6 +223,9 @@ func (d *Device) freeAll() error {
 		for segment := range p.segments {
 			errs = append(errs, d.giveBack(segment))
 		}
+	}
+	for _, p := range d.pages {
+		errs = append(errs, p.closeFile())
 	}
 	if d.file != nil {
 		errs = append(errs, d.file.close())

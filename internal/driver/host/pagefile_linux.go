@@ -51,8 +51,12 @@ func (f *pageFile) punch(offset, size int) error {
 	}
 }
 
-func (f *pageFile) mapAt(addr uintptr, size, offset int) error {
-	_, errno := mapWithoutAccess(addr, size, unix.MAP_SHARED|unix.MAP_FIXED, f.fd, offset)
+func (f *pageFile) mapAt(addr uintptr, p *page) error {
+	fd, offset := f.fd, p.offset
+	if p.file != nil {
+		fd, offset = int(p.file.Fd()), 0
+	}
+	_, errno := mapWithoutAccess(addr, p.size, unix.MAP_SHARED|unix.MAP_FIXED, fd, offset)
 	return mappingError("mmap", errno)
 }
 
@@ -86,8 +90,12 @@ func clearAddresses(addr uintptr, size int) error {
 	return mappingError("mmap", errno)
 }
 
-func allowAccess(addr uintptr, size int) error {
-	_, _, errno := unix.Syscall(unix.SYS_MPROTECT, addr, uintptr(size), unix.PROT_READ|unix.PROT_WRITE)
+func allowAccess(addr uintptr, size int, writable bool) error {
+	var protection uintptr = unix.PROT_READ
+	if writable {
+		protection |= unix.PROT_WRITE
+	}
+	_, _, errno := unix.Syscall(unix.SYS_MPROTECT, addr, uintptr(size), protection)
 	return mappingError("mprotect", errno)
 }
 

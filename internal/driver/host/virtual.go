@@ -3,16 +3,30 @@ package host
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
 var errMappings = fmt.Errorf("%w: the process is out of memory mappings; raise the vm.max_map_count sysctl", driver.ErrOutOfMemory)
 
-// page is a range of the page file.
+// notInPageFile is the offset of a shared page. No page is its neighbour.
+const notInPageFile = -maxSize
+
+// page is a range of the page file or, if it is shared, a file of its own.
 type page struct {
 	offset, size int
-	refs         int // its handle and its mappings
+	refs         int      // its handle and its mappings
+	file         *os.File // of a shared page, while it has a handle
+	imported     bool
+}
+
+func (p *page) closeFile() error {
+	if p.file == nil {
+		return nil
+	}
+	defer func() { p.file = nil }()
+	return p.file.Close()
 }
 
 // admitPages is admit for virtual memory.
@@ -91,14 +105,17 @@ func (d *Device) ReleasePage(handle driver.Page) error {
 		return err
 	}
 	delete(d.pages, handle)
-	return d.unref(p)
+	return errors.Join(p.closeFile(), d.unref(p))
 }
 
 func (d *Device) unref(p *page) error {
-	if p.refs--; p.refs > 0 {
+	if p.refs--; p.refs > 0 || p.imported {
 		return nil
 	}
 	d.held -= p.size
+	if p.offset == notInPageFile {
+		return nil // The kernel frees it once no process maps it.
+	}
 	return d.file.punch(p.offset, p.size)
 }
 
@@ -117,7 +134,7 @@ func (d *Device) Map(addr uintptr, size int, handle driver.Page) error {
 	if err := d.checkMap(m); err != nil {
 		return fmt.Errorf("map %v: %w", m.extent, err)
 	}
-	if err := d.file.mapAt(addr, size, p.offset); err != nil {
+	if err := d.file.mapAt(addr, p); err != nil {
 		return err
 	}
 	p.refs++
@@ -189,7 +206,9 @@ func (d *Device) wholeMappings(e extent) ([]*region, error) {
 }
 
 // Grant makes whole mappings readable and writable.
-func (d *Device) Grant(addr uintptr, size int) error {
+func (d *Device) Grant(addr uintptr, size int) error { return d.grant(addr, size, true) }
+
+func (d *Device) grant(addr uintptr, size int, writable bool) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err := d.admitPages(size); err != nil {
@@ -199,7 +218,7 @@ func (d *Device) Grant(addr uintptr, size int) error {
 	if err != nil {
 		return fmt.Errorf("grant: %w", err)
 	}
-	if err := allowAccess(addr, size); err != nil {
+	if err := allowAccess(addr, size, writable); err != nil {
 		return err
 	}
 	for _, m := range run {

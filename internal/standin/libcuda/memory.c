@@ -142,7 +142,7 @@ PROVIDE(cuMemHostUnregister, 4000)
 static int cuMemHostGetDevicePointer(uintptr_t *out, uintptr_t addr, unsigned flags) {
     ENTER(IN_CONTEXT);
     REQUIRE(flags == 0 && by_address(REGISTRATION, addr), INVALID_VALUE);
-    *out = alias_registered ? addr ^ (1ull << 50) : addr;
+    *out = alias_registered ? addr ^ ALIAS : addr;
     return OK;
 }
 OTHER_ABI(cuMemHostGetDevicePointer, 2020)

@@ -14,6 +14,7 @@
 #define MAX_GPUS 8
 #define GPU_MEMORY (16ull << 30)
 #define GRANULARITY (2ull << 20)
+#define ALIAS (1ull << 50) // flipped in the device address of registered memory, under alias_registered
 #define MAX_PITCH (1 << 20)
 
 enum {
@@ -34,7 +35,7 @@ typedef struct { int gpu, retained; } Context;
 
 typedef enum {
     DEAD, GPU_BLOCK, MANAGED_BLOCK, HOST_BLOCK, REGISTRATION, POOL_BLOCK, MAPPING, RESERVATION, PAGE, POOL, STREAM,
-    EVENT, GRAPH, MODULE, KIND_COUNT,
+    EVENT, GRAPH, MODULE, OPENED, KIND_COUNT,
 } Kind;
 
 typedef struct Queue Queue;
@@ -49,7 +50,7 @@ typedef struct Object {
     uintptr_t addr;
     size_t size; // of a pool: its peak
     union {
-        struct { int fd; } page;
+        struct { int fd; bool shareable; } page;
         struct { bool granted; unsigned peers; } mapping;
         struct { struct Object *pool; bool freed; Mark freed_at; } block;
         struct { Queue *queue; } stream;

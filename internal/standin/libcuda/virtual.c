@@ -1,7 +1,7 @@
 // Virtual memory. A page is a memfd.
 #include "standin.h"
 
-typedef struct { int type, handle_types; Location location; void *win32; uint64_t flags; } AllocationProp;
+typedef struct { int type; unsigned handle_types; Location location; void *win32; uint64_t flags; } AllocationProp;
 typedef struct { Location location; int flags; } AccessDesc;
 
 #define ENTER_VMM ENTER(IN_CONTEXT | UNSAFE); REQUIRE(!no_vmm, NOT_SUPPORTED)
@@ -9,7 +9,7 @@ typedef struct { Location location; int flags; } AccessDesc;
 static bool whole(size_t n) { return n && n % GRANULARITY == 0; }
 
 static bool valid(const AllocationProp *p) {
-    return p->type == 1 && !p->handle_types && p->location.type == 1 && p->location.id < gpus && !p->win32 && !p->flags;
+    return p->type == 1 && p->handle_types <= 1u && p->location.type == 1 && p->location.id < gpus && !p->win32 && !p->flags;
 }
 
 static bool has_mappings(uintptr_t addr, size_t size) {
@@ -58,6 +58,7 @@ static int cuMemCreate(Object **page, size_t size, const AllocationProp *prop, u
     if (fd < 0 || ftruncate(fd, size)) return close(fd), OUT_OF_MEMORY;
     *page = create(PAGE, current()->gpu, 0, size);
     (*page)->page.fd = fd;
+    (*page)->page.shareable = prop->handle_types;
     return OK;
 }
 PROVIDE(cuMemCreate, 10020)
@@ -85,11 +86,11 @@ PROVIDE(cuMemMap, 10020)
 
 static int cuMemSetAccess(uintptr_t addr, size_t size, const AccessDesc *access, size_t count) {
     ENTER_VMM;
-    REQUIRE(count == 1 && access->location.type == 1 && access->flags == 3, INVALID_VALUE);
+    REQUIRE(count == 1 && access->location.type == 1 && (access->flags == 1 || access->flags == 3), INVALID_VALUE);
     REQUIRE(is_run_of_mappings(addr, size), INVALID_VALUE);
     if (access->location.id != current()->gpu) return grant_to_peer(addr, size, access->location.id);
     EACH(o, MAPPING) o->mapping.granted |= overlaps(addr, size, o->addr, o->size);
-    return mprotect((void *)addr, size, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : OK;
+    return mprotect((void *)addr, size, access->flags == 3 ? PROT_READ | PROT_WRITE : PROT_READ) ? OUT_OF_MEMORY : OK;
 }
 PROVIDE(cuMemSetAccess, 10020)
 

@@ -82,6 +82,11 @@ const (
 	FnMemcpyPeerAsync
 	FnMemGetAccess
 	FnMemGetAddressRange
+	FnMemExportToShareableHandle
+	FnMemImportFromShareableHandle
+	FnIpcGetMemHandle
+	FnIpcOpenMemHandle
+	FnIpcCloseMemHandle
 	funcCount
 )
 
@@ -162,6 +167,11 @@ var symbols = [funcCount]symbol{
 	FnMemcpyPeerAsync:                 {"cuMemcpyPeerAsync", 4000, true},
 	FnMemGetAccess:                    {"cuMemGetAccess", 10020, true},
 	FnMemGetAddressRange:              {"cuMemGetAddressRange", 3020, true},
+	FnMemExportToShareableHandle:      {"cuMemExportToShareableHandle", 10020, true},
+	FnMemImportFromShareableHandle:    {"cuMemImportFromShareableHandle", 10020, true},
+	FnIpcGetMemHandle:                 {"cuIpcGetMemHandle", 4010, true},
+	FnIpcOpenMemHandle:                {"cuIpcOpenMemHandle", 11000, true},
+	FnIpcCloseMemHandle:               {"cuIpcCloseMemHandle", 4010, true},
 }
 
 // DeviceGetCount calls PFN_cuDeviceGetCount_v2000.
@@ -542,4 +552,24 @@ func (c Caller) MemGetAccess(flags *uint64, location *MemLocation, ptr uintptr) 
 // MemGetAddressRange calls PFN_cuMemGetAddressRange_v3020.
 func (c Caller) MemGetAddressRange(pbase *uintptr, psize *int, dptr uintptr) Status {
 	return c.call(FnMemGetAddressRange, ffi.Addr(c.Frame, pbase), ffi.Addr(c.Frame, psize), uintptr(dptr))
+}
+
+// MemExportToShareableHandle calls PFN_cuMemExportToShareableHandle_v10020.
+func (c Caller) MemExportToShareableHandle(shareableHandle uintptr, handle uint64, handleType int32, flags uint64) Status {
+	return c.call(FnMemExportToShareableHandle, uintptr(shareableHandle), uintptr(handle), uintptr(handleType), uintptr(flags))
+}
+
+// MemImportFromShareableHandle calls PFN_cuMemImportFromShareableHandle_v10020.
+func (c Caller) MemImportFromShareableHandle(handle *uint64, osHandle uintptr, shHandleType int32) Status {
+	return c.call(FnMemImportFromShareableHandle, ffi.Addr(c.Frame, handle), uintptr(osHandle), uintptr(shHandleType))
+}
+
+// IpcGetMemHandle calls PFN_cuIpcGetMemHandle_v4010.
+func (c Caller) IpcGetMemHandle(pHandle *IpcMemHandle, dptr uintptr) Status {
+	return c.call(FnIpcGetMemHandle, ffi.Addr(c.Frame, pHandle), uintptr(dptr))
+}
+
+// IpcCloseMemHandle calls PFN_cuIpcCloseMemHandle_v4010.
+func (c Caller) IpcCloseMemHandle(dptr uintptr) Status {
+	return c.call(FnIpcCloseMemHandle, uintptr(dptr))
 }

@@ -90,6 +90,12 @@ type StreamBatchMemOpParams struct {
 	_ [8]byte
 }
 
+// IpcMemHandle is CUipcMemHandle.
+type IpcMemHandle struct {
+	_        structs.HostLayout
+	Reserved [64]byte
+}
+
 // These compile only while each size and offset is the C compiler's.
 var (
 	_ [0]byte   = [unsafe.Offsetof(Uuid{}.Bytes)]byte{}
@@ -142,4 +148,6 @@ var (
 	_ [24]byte  = [unsafe.Offsetof(StreamBatchMemOpParams{}.WaitValue.Flags)]byte{}
 	_ [32]byte  = [unsafe.Offsetof(StreamBatchMemOpParams{}.WaitValue.Alias)]byte{}
 	_ [48]byte  = [unsafe.Sizeof(StreamBatchMemOpParams{})]byte{}
+	_ [0]byte   = [unsafe.Offsetof(IpcMemHandle{}.Reserved)]byte{}
+	_ [64]byte  = [unsafe.Sizeof(IpcMemHandle{})]byte{}
 )

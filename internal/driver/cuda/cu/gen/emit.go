@@ -1,11 +1,15 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"go/token"
 	"slices"
 	"strings"
 )
+
+// errByValue marks a function that gets a symbol but no method: each processor passes its arguments in its own way.
+var errByValue = errors.New("a struct or a float is passed by value")
 
 // generator collects the parts of the output.
 type generator struct {
@@ -164,13 +168,16 @@ func (g *generator) addFunction(name, version string, optional bool) error {
 	if !ok {
 		return fmt.Errorf("cudaTypedefs.h has no %s", typedef)
 	}
-	params, args, err := g.parameters(list)
-	if err != nil {
-		return fmt.Errorf("%s: %w", typedef, err)
-	}
 	id := "Fn" + goName(name)
 	fmt.Fprintln(&g.ids, id)
 	fmt.Fprintf(&g.symbols, "%s: {%q, %s, %t},\n", id, name, version, optional)
+	params, args, err := g.parameters(list)
+	if errors.Is(err, errByValue) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", typedef, err)
+	}
 	fmt.Fprintf(&g.methods, "// %s calls %s.\nfunc (c Caller) %[1]s(%[3]s) Status {\nreturn c.call(%s, %s)\n}\n\n",
 		goName(name), typedef, strings.Join(params, ", "), id, strings.Join(args, ", "))
 	return nil
@@ -200,7 +207,7 @@ func (g *generator) parameters(list string) (params, args []string, err error) {
 		case strings.Contains(typ, "int") && !token.IsExported(typ), typ == "byte":
 			args = append(args, "uintptr("+name+")")
 		default:
-			return nil, nil, fmt.Errorf("%s is a %s passed by value, which needs purego.RegisterFunc", d.name, typ)
+			return nil, nil, errByValue
 		}
 	}
 	return params, args, nil

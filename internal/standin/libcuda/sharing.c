@@ -1,0 +1,65 @@
+// Pages as descriptors, and legacy IPC. A handle names an allocation of this process, which the real driver refuses.
+#include "standin.h"
+#include <fcntl.h>
+#include <sys/stat.h>
+
+enum { DESCRIPTOR = 1 };
+
+static int cuMemExportToShareableHandle(int *fd, Object *page, int type, uint64_t flags) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    REQUIRE(by_handle(PAGE, page) && page->page.shareable && type == DESCRIPTOR && !flags, INVALID_VALUE);
+    return (*fd = fcntl(page->page.fd, F_DUPFD_CLOEXEC, 0)) < 0 ? OUT_OF_MEMORY : OK;
+}
+PROVIDE(cuMemExportToShareableHandle, 10020)
+
+static int cuMemImportFromShareableHandle(Object **page, intptr_t fd, int type) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    struct stat file;
+    REQUIRE(type == DESCRIPTOR && fd == (int)fd && !fstat(fd, &file) && file.st_size > 0, INVALID_VALUE);
+    int kept = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (kept < 0) return OUT_OF_MEMORY;
+    *page = create(PAGE, current()->gpu, 0, file.st_size);
+    (*page)->page.fd = kept;
+    return OK;
+}
+PROVIDE(cuMemImportFromShareableHandle, 10020)
+
+// Each word differs, so that one passed in the wrong place shows.
+typedef struct { uint64_t words[8]; } IpcHandle;
+
+static IpcHandle handle_of(uintptr_t base) {
+    IpcHandle handle;
+    for (int i = 0; i < 8; i++) handle.words[i] = base + i;
+    return handle;
+}
+
+static int cuIpcGetMemHandle(IpcHandle *handle, uintptr_t base) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    Object *o = by_address(GPU_BLOCK, base);
+    REQUIRE(OWNED(o) && o->addr == base, INVALID_VALUE);
+    *handle = handle_of(base);
+    return OK;
+}
+PROVIDE(cuIpcGetMemHandle, 4010)
+
+static int cuIpcOpenMemHandle(uintptr_t *base, IpcHandle handle, unsigned flags) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    REQUIRE(flags == 1, INVALID_VALUE);
+    Object *o = by_address(GPU_BLOCK, handle.words[0]);
+    if (!o) return INVALID_VALUE;
+    IpcHandle whole = handle_of(o->addr);
+    REQUIRE(!memcmp(&handle, &whole, sizeof handle), INVALID_VALUE);
+    *base = create(OPENED, current()->gpu, o->addr, o->size)->addr;
+    return OK;
+}
+OTHER_ABI(cuIpcOpenMemHandle, 4010)
+PROVIDE(cuIpcOpenMemHandle, 11000)
+
+static int cuIpcCloseMemHandle(uintptr_t base) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    Object *o = by_address(OPENED, base);
+    REQUIRE(OWNED(o) && o->addr == base && !in_use(base, o->size), INVALID_VALUE);
+    destroy(o);
+    return OK;
+}
+PROVIDE(cuIpcCloseMemHandle, 4010)
