@@ -1,0 +1,137 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/measure"
+)
+
+const benchRuns = 5
+
+// benchLargest is the size that is pinned and copied where there is room for it.
+var benchLargest = 256 * bytesize.MiB
+
+type benchCommand struct {
+	Device string `help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
+	JSON   bool   `help:"Print JSON."`
+}
+
+type benchReport struct {
+	Device  string        `json:"device"`
+	Model   string        `json:"model"`
+	Runs    int           `json:"runs"`
+	Results []benchResult `json:"results"`
+}
+
+type benchResult struct {
+	Name        string  `json:"name"`
+	Bytes       int     `json:"bytes"`
+	Nanos       float64 `json:"ns"`
+	DriverCall  string  `json:"driver_call,omitempty"`
+	DriverNanos float64 `json:"driver_ns,omitempty"`
+}
+
+func (c *benchCommand) Run(ctx context.Context, out io.Writer) (err error) {
+	dev, err := gpumem.Open(c.Device)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, dev.Close()) }()
+	report := benchReport{Device: dev.Info().Name, Model: dev.Info().Model, Runs: benchRuns}
+	if err := report.measure(ctx, dev); err != nil {
+		return err
+	}
+	if c.JSON {
+		return printJSON(out, report)
+	}
+	_, err = io.WriteString(out, report.String())
+	return err
+}
+
+func (r *benchReport) measure(ctx context.Context, dev *gpumem.Device) error {
+	largest, err := largestThatFits(dev)
+	if err != nil {
+		return err
+	}
+	rig, err := measure.NewRig(dev, r.Runs, true) // It closes with the device.
+	if err != nil {
+		return err
+	}
+	times, err := rig.AllocAndFree(ctx, bytesize.MiB)
+	if err != nil {
+		return fmt.Errorf("measure allocation: %w", err)
+	}
+	r.add("allocate and free", bytesize.MiB, "cuMemAlloc", times)
+	if times, err = rig.Pin(ctx, largest); err != nil {
+		return fmt.Errorf("measure pinning: %w", err)
+	}
+	r.add("pin", largest, "cuMemHostAlloc", times)
+	for _, size := range []int{64, 64 * bytesize.KiB, bytesize.MiB, largest} {
+		copies, err := rig.Copy(ctx, size, size == largest)
+		if err != nil {
+			return fmt.Errorf("measure copies of %s: %w", bytesize.Format(size), err)
+		}
+		r.add("upload", size, "cuMemcpyHtoDAsync", copies.Upload)
+		r.add("download", size, "cuMemcpyDtoHAsync", copies.Download)
+		if size == largest {
+			r.add("upload from pinned", size, "cuMemcpyHtoDAsync", copies.PinnedUpload)
+		}
+	}
+	return nil
+}
+
+// largestThatFits leaves most memory to others, since the machine may be at work.
+func largestThatFits(dev *gpumem.Device) (int, error) {
+	free, err := dev.Available()
+	size := benchLargest
+	for total := hostmem.Total(); size > 2*bytesize.MiB && (size > free/4 || total > 0 && size > total/16); {
+		size /= 2
+	}
+	return size, err
+}
+
+func (r *benchReport) add(name string, size int, driverCall string, times measure.Times) {
+	result := benchResult{Name: name, Bytes: size, Nanos: times.Ours, DriverNanos: times.Driver}
+	if times.Driver != 0 {
+		result.DriverCall = driverCall
+	}
+	r.Results = append(r.Results, result)
+}
+
+func (r *benchReport) String() string {
+	var out strings.Builder
+	fmt.Fprintf(&out, "%s: %s; medians of %d runs\n\n", r.Device, printable(r.Model), r.Runs)
+	table := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
+	fmt.Fprint(table, "operation\tsize\tgpumem")
+	if r.Results[0].DriverCall != "" {
+		fmt.Fprint(table, "\tdriver\tspeed-up\tdriver call")
+	}
+	for _, row := range r.Results {
+		fmt.Fprintf(table, "\n%s\t%s\t%s", row.Name, bytesize.Format(row.Bytes), row.spell(row.Nanos))
+		if row.DriverCall != "" {
+			fmt.Fprintf(table, "\t%s\t%.2fx\t%s", row.spell(row.DriverNanos), row.DriverNanos/row.Nanos, row.DriverCall)
+		}
+	}
+	fmt.Fprintln(table)
+	table.Flush()
+	return out.String()
+}
+
+// spell gives a rate as well where the size sets the time.
+func (r benchResult) spell(nanoseconds float64) string {
+	switch {
+	case r.Bytes > bytesize.MiB:
+		return fmt.Sprintf("%.1f ms (%.1f GB/s)", nanoseconds/1e6, float64(r.Bytes)/nanoseconds)
+	case nanoseconds >= 1e3:
+		return fmt.Sprintf("%.1f us", nanoseconds/1e3)
+	}
+	return fmt.Sprintf("%.0f ns", nanoseconds)
+}

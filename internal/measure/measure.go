@@ -1,0 +1,120 @@
+// Package measure times gpumem beside the plain driver calls, for the benchmarks and the command line.
+package measure
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/driver/cuda/plain"
+)
+
+// Times are medians in nanoseconds. Driver is 0 where there is no driver to compare with.
+type Times struct{ Ours, Driver float64 }
+
+// Rig measures on one stream of a device.
+type Rig struct {
+	dev    *gpumem.Device
+	stream *gpumem.Stream
+	plain  *plain.Driver // nil if the driver is not measured
+	runs   int
+}
+
+// NewRig takes each median over runs samples. It measures the driver too if asked to and the device is a GPU.
+func NewRig(dev *gpumem.Device, runs int, withDriver bool) (r *Rig, err error) {
+	r = &Rig{dev: dev, runs: runs}
+	if withDriver && dev.Info().Backend == "cuda" {
+		if r.plain, err = plain.Load("libcuda.so.1"); err != nil {
+			return nil, err
+		}
+	}
+	r.stream, err = dev.NewStream()
+	return r, err
+}
+
+// Close leaves the device open.
+func (r *Rig) Close() error { return r.stream.Close() }
+
+// A sampler returns the nanoseconds that one operation took.
+type sampler func() (float64, error)
+
+// meanOf times count calls together, so that the clock costs them nothing.
+func meanOf(count int, operation func() error) sampler {
+	return func() (float64, error) {
+		start := time.Now()
+		for range count {
+			if err := operation(); err != nil {
+				return 0, err
+			}
+		}
+		return float64(time.Since(start)) / float64(count), nil
+	}
+}
+
+// compare lets the two take turns, so that a change in the machine's load meets both. Their first turn is a warm-up.
+func (r *Rig) compare(ctx context.Context, ours, driver sampler) (Times, error) {
+	oursTook, driverTook := make([]float64, 1+r.runs), make([]float64, 1+r.runs)
+	for i := range oursTook {
+		err := ctx.Err()
+		if err == nil {
+			oursTook[i], err = ours()
+		}
+		if err == nil && r.plain != nil {
+			err = r.dev.Do(func() (err error) {
+				driverTook[i], err = driver()
+				return err
+			})
+		}
+		if err != nil {
+			return Times{}, err
+		}
+	}
+	return Times{Median(oursTook[1:]), Median(driverTook[1:])}, nil
+}
+
+// Median takes at least one sample.
+func Median(samples []float64) float64 {
+	sorted := slices.Sorted(slices.Values(samples))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+// AllocAndFree times a pair of calls on the warm default pool, beside cuMemAlloc and cuMemFree.
+func (r *Rig) AllocAndFree(ctx context.Context, size int) (Times, error) {
+	return r.compare(ctx, meanOf(20_000, func() error {
+		b, err := r.stream.Alloc(size)
+		if err != nil {
+			return err
+		}
+		return b.Free()
+	}), meanOf(100, func() error { return r.plain.AllocAndFree(size) }))
+}
+
+// Pin times allocating pinned memory, beside cuMemHostAlloc.
+func (r *Rig) Pin(ctx context.Context, size int) (Times, error) {
+	return r.compare(ctx, func() (float64, error) {
+		elapsed, _, err := PinOnce(r.dev, size)
+		return elapsed, err
+	}, func() (float64, error) {
+		start := time.Now()
+		addr, err := r.plain.Pin(size)
+		elapsed := time.Since(start)
+		if err != nil {
+			return 0, err
+		}
+		return float64(elapsed), r.plain.Unpin(addr)
+	})
+}
+
+// PinOnce uses a new pool, which has nothing to reuse.
+func PinOnce(dev *gpumem.Device, size int) (nanoseconds float64, stats gpumem.AllocatorStats, err error) {
+	start := time.Now()
+	pool, err := dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Kind: gpumem.Pinned})
+	if err != nil {
+		return 0, stats, err
+	}
+	block, err := pool.Alloc(nil, size)
+	nanoseconds, stats = float64(time.Since(start)), pool.Stats()
+	return nanoseconds, stats, errors.Join(err, block.Free(), pool.Close())
+}
