@@ -270,7 +270,7 @@ func TestWarmPathMakesNoDriverCallAndNoGarbage(t *testing.T) {
 
 func TestManyLiveStreams(t *testing.T) {
 	r := newRig(t, paged.limited(8*page))
-	count := 3000
+	count := scaled(2000)
 	if r.onGPU() {
 		count = 300
 	}

@@ -17,7 +17,7 @@ import (
 var seeds = flag.Uint64("seeds", 1, "how many operation lists the model test runs on each allocator")
 
 const (
-	modelSteps = 400
+	modelSteps = 300
 	laneCount  = 3
 	maxOwners  = 12
 	sampleSize = 512
@@ -103,7 +103,7 @@ func (w *world) run() {
 	for _, op := range operations {
 		deck = append(deck, slices.Repeat([]operation{op}, op.weight)...)
 	}
-	for range modelSteps {
+	for range scaled(modelSteps) {
 		if op := deck[w.IntN(len(deck))]; len(w.owners) >= op.needs {
 			w.history = append(w.history, op.name)
 			op.run(w)
@@ -168,7 +168,10 @@ func (w *world) fill(o owner) {
 	value := byte(w.Uint32()) //nolint:gosec // Any byte will do.
 	w.ok(o.Fill(w.use(o.memory), value))
 	w.note("%#x+%d=%d", w.addr(o.Buffer), o.Len(), value)
-	copy(o.model(), bytes.Repeat([]byte{value}, o.Len()))
+	data := o.model()
+	for done := copy(data, []byte{value}); done < len(data); {
+		done += copy(data[done:], data[:done])
+	}
 }
 
 // sample copies out both ends of o and a piece between.

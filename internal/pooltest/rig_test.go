@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"testing"
 	"time"
@@ -23,6 +24,14 @@ const (
 	page     = 2 * mib
 	patience = 10 * time.Second
 )
+
+// scaled is a count for a long test, cut down under the race detector.
+func scaled(count int) int {
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return count / 4
+	}
+	return count
+}
 
 type config = gpumem.AllocatorConfig
 
@@ -156,14 +165,14 @@ func (r *rig) stream() *gpumem.Stream { return testdev.NewStream(r, r.dev) }
 
 // stall ends by itself in the end, so that a call which wrongly waits for it fails the test instead of hanging it.
 func (r *rig) stall(s *gpumem.Stream) (resume func()) {
-	open := testdev.Stall(r, s)
-	timer := time.AfterFunc(patience, open)
-	r.Cleanup(func() { timer.Stop() })
-	return func() {
-		if open(); !timer.Stop() {
+	resume = testdev.Stall(r, s)
+	timer := time.AfterFunc(patience, resume)
+	r.Cleanup(func() {
+		if !timer.Stop() {
 			r.Error("something waited for a stalled stream")
 		}
-	}
+	})
+	return resume
 }
 
 func (r *rig) sync(streams ...*gpumem.Stream) {
