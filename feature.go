@@ -20,11 +20,13 @@ const (
 	// FeatureHugePagePinning makes [Pinned] memory by registering huge pages. Without it the driver's slower
 	// allocator is used.
 	FeatureHugePagePinning = Feature(driver.FeatureHugePinning)
+	// FeatureKernels is [Device.LoadModule] and [Stream.Launch].
+	FeatureKernels = Feature(driver.FeatureKernels)
 )
 
 // Features lists every feature that [Device.Require] knows.
 func Features() []Feature {
-	return []Feature{FeatureVirtualMemory, FeatureDriverPool, FeatureManagedMemory, FeatureHugePagePinning}
+	return []Feature{FeatureVirtualMemory, FeatureDriverPool, FeatureManagedMemory, FeatureHugePagePinning, FeatureKernels}
 }
 
 // Require returns nil if the device has the feature, and otherwise an [UnsupportedError] that says why not and how

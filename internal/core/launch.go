@@ -1,0 +1,160 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+var errNoKernel = errors.New("the kernel is nil; get one from Module.Kernel")
+
+// CUDA's limits on each extent, the same on every GPU that we support.
+var (
+	maxGrid  = [3]int{math.MaxInt32, math.MaxUint16, math.MaxUint16}
+	maxBlock = [3]int{1024, 1024, 64}
+)
+
+// Kernel is a function of a Module.
+type Kernel struct {
+	module *Module
+	name   string
+	info   driver.FunctionInfo
+
+	mu     sync.Mutex
+	shared int // the most dynamic shared memory that the driver has been asked to allow
+}
+
+// Name is empty for a nil kernel.
+func (k *Kernel) Name() string {
+	if k == nil {
+		return ""
+	}
+	return k.name
+}
+
+// Arguments collects the arguments of one launch.
+type Arguments struct {
+	launch driver.Launch
+	stream *Stream
+	pins   []Pin
+}
+
+var argumentLists = sync.Pool{New: func() any { return new(Arguments) }}
+
+// AddBuffer appends b's address, and keeps b pinned until the launch is queued.
+func (a *Arguments) AddBuffer(b Buffer) error {
+	// A kernel does not say which arguments it writes, so read-only buffers must be let through.
+	pin, err := b.Pin(a.stream, Read)
+	if err != nil {
+		return err
+	}
+	a.pins = append(a.pins, pin)
+	if pin.Kind == driver.Host {
+		return errors.New("a kernel cannot reach Host memory; use a GPU, Pinned or Managed buffer")
+	}
+	a.launch.Args.AddWord(uint64(pin.Addr))
+	return nil
+}
+
+// AddValue appends size zeroed bytes, for the caller to fill at once.
+func (a *Arguments) AddValue(size int) []byte { return a.launch.Args.Add(size) }
+
+func (a *Arguments) recycle() {
+	for _, pin := range a.pins {
+		pin.Done()
+	}
+	clear(a.pins)
+	a.stream, a.pins = nil, a.pins[:0]
+	a.launch.Args.Reset()
+	argumentLists.Put(a)
+}
+
+// Launch queues k with the arguments that add supplies.
+func (s *Stream) Launch(k *Kernel, shape driver.Shape, add func(*Arguments) error) error {
+	if err := k.checkLaunch(s, shape); err != nil {
+		return err
+	}
+	if err := k.module.enter(s); err != nil {
+		return err
+	}
+	defer k.module.exit()
+	a := argumentLists.Get().(*Arguments)
+	defer a.recycle()
+	a.stream, a.launch.Function, a.launch.Shape = s, k.info.Function, shape
+	if err := add(a); err != nil {
+		return err
+	}
+	if err := k.checkArgs(&a.launch.Args); err != nil {
+		return err
+	}
+	if err := k.allowShared(shape.Shared); err != nil {
+		return err
+	}
+	return s.launch(&a.launch)
+}
+
+func (k *Kernel) checkLaunch(s *Stream, shape driver.Shape) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	switch {
+	case k == nil || k.module == nil:
+		return errNoKernel
+	case k.module.dev != s.dev:
+		return errOtherDevice("kernel", k.module.dev, s.dev)
+	case shape.Shared < 0 || shape.Shared > math.MaxInt32:
+		return fmt.Errorf("SharedMemory is %d bytes, which is out of range", shape.Shared)
+	}
+	for i, axis := range "XYZ" {
+		if n := shape.Grid[i]; n < 1 || n > maxGrid[i] {
+			return fmt.Errorf("Grid.%c is %d; it must be from 1 to %d", axis, n, maxGrid[i])
+		}
+		if n := shape.Block[i]; n < 1 || n > maxBlock[i] {
+			return fmt.Errorf("Block.%c is %d; it must be from 1 to %d", axis, n, maxBlock[i])
+		}
+	}
+	if threads := shape.Block[0] * shape.Block[1] * shape.Block[2]; threads > k.info.MaxThreads {
+		return fmt.Errorf("the block has %d threads, and this kernel allows %d", threads, k.info.MaxThreads)
+	}
+	return nil
+}
+
+func (k *Kernel) checkArgs(args *driver.Args) error {
+	if args.Len() > driver.MaxArgs || args.Size() > driver.MaxArgBytes {
+		return fmt.Errorf("%s of %d bytes are over the limit of %d arguments and %d bytes; pass them in a buffer",
+			plural(int64(args.Len()), "argument"), args.Size(), driver.MaxArgs, driver.MaxArgBytes)
+	}
+	if !k.info.ParamsKnown {
+		return nil
+	}
+	if args.Len() != len(k.info.Params) {
+		return fmt.Errorf("the kernel takes %s, not %d", plural(int64(len(k.info.Params)), "argument"), args.Len())
+	}
+	for i, size := range k.info.Params {
+		if got := len(args.At(i)); got != size {
+			return fmt.Errorf("argument %d has %s, and the kernel takes %d there", i, plural(int64(got), "byte"), size)
+		}
+	}
+	return nil
+}
+
+// allowShared opts in to more shared memory than the 48 KiB that a kernel gets unasked.
+func (k *Kernel) allowShared(size int) error {
+	if size == 0 {
+		return nil
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if size <= k.shared {
+		return nil
+	}
+	if err := k.module.dev.drv.AllowShared(k.info.Function, size); err != nil {
+		return fmt.Errorf("the GPU refused %s of shared memory for each block: %w", bytesize.Format(size), err)
+	}
+	k.shared = size
+	return nil
+}

@@ -1,0 +1,177 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// relayPiece is half of the pinned memory through which a staged copy between devices goes.
+const relayPiece = 8 * bytesize.MiB
+
+// CopyFromPeer queues a copy of src, which belongs to the device of srcStream, in the order of both streams.
+func (b Buffer) CopyFromPeer(s *Stream, src Buffer, srcStream *Stream) error {
+	return withPeerCopy(b, s, src, srcStream, func(c peerCopy) error {
+		to, from := s.dev, srcStream.dev
+		switch {
+		case to.sameGPU(from), to.sharesDriver(from) && c.from.Kind != driver.GPU:
+			return c.between(func() error { return s.CopyRows(c.to.Kind, c.from.Kind, c.rows()) })
+		case to.sharesDriver(from) && c.to.Kind != driver.GPU:
+			return c.between(func() error { return srcStream.CopyRows(c.to.Kind, c.from.Kind, c.rows()) })
+		}
+		path, err := to.PeerPath(from)
+		switch {
+		case err != nil:
+			return err
+		case path.Direct:
+			return c.direct()
+		}
+		return c.staged()
+	})
+}
+
+// peerCopy is a copy whose devices have been entered and whose buffers are pinned, each on its own device's stream.
+type peerCopy struct {
+	to, from             Pin
+	dstStream, srcStream *Stream
+	paged                bool // the source is made of a pool's pages
+}
+
+func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, queue func(peerCopy) error) error {
+	to, err := enterAndPin(dst, dstStream, Write)
+	if err != nil {
+		return fmt.Errorf("destination: %w", err)
+	}
+	defer dstStream.dev.Exit()
+	defer to.Done()
+	from, err := enterAndPin(src, srcStream, Read)
+	if err != nil {
+		return fmt.Errorf("source: %w", err)
+	}
+	defer srcStream.dev.Exit()
+	defer from.Done()
+	if to.Size != from.Size {
+		return fmt.Errorf("the source has %d bytes and the destination %d", from.Size, to.Size)
+	}
+	if to.Size == 0 {
+		return nil
+	}
+	return queue(peerCopy{to, from, dstStream, srcStream, src.Allocator().cfg.PageSize > 0})
+}
+
+func enterAndPin(b Buffer, s *Stream, access Access) (Pin, error) {
+	if err := s.enter(); err != nil {
+		return Pin{}, err
+	}
+	pin, err := b.Pin(s, access)
+	if err != nil {
+		s.dev.Exit()
+	}
+	return pin, err
+}
+
+func (c peerCopy) rows() driver.Rows {
+	return oneRow(kernels.Range{Dst: c.to.Addr, Src: c.from.Addr, Size: c.to.Size})
+}
+
+// between runs queue between two meetings of the streams. A device knows only of its own stream's use of a buffer,
+// so the second meeting is what makes Free and Close on either side wait for the other's part.
+func (c peerCopy) between(queue func() error) error {
+	if err := c.meet(); err != nil {
+		return err
+	}
+	err := queue()
+	if unmet := c.meet(); unmet != nil {
+		// Only the pins protect the memory now, so they must outlast the work.
+		return errors.Join(err, unmet, settle([]timeline.Mark{c.dstStream.line.Now(), c.srcStream.line.Now()}))
+	}
+	return err
+}
+
+// meet makes later work on each stream wait for the earlier work on the other.
+func (c peerCopy) meet() error {
+	if err := c.dstStream.follow(c.srcStream); err != nil {
+		return err
+	}
+	return c.srcStream.follow(c.dstStream)
+}
+
+func (c peerCopy) direct() error {
+	to, from := c.dstStream.dev.drv, c.srcStream.dev.drv
+	if c.paged {
+		if err := from.GrantPeer(to.AsPeer(), c.from.Addr, c.from.Size); err != nil {
+			return err
+		}
+	}
+	return c.between(func() error {
+		return c.dstStream.line.Queue(func(handle driver.Stream) error {
+			return to.CopyFromPeer(handle, c.to.Addr, from.AsPeer(), c.from.Addr, c.to.Size)
+		})
+	})
+}
+
+// staged has the source fill one half of some pinned memory while the destination empties the other.
+func (c peerCopy) staged() error {
+	size := c.to.Size
+	stage, err := c.srcStream.borrowStaging(min(size, 2*relayPiece))
+	if err != nil {
+		return err
+	}
+	defer stage.Done()
+	stageKind := driver.Host // as the destination sees it
+	if c.dstStream.dev.sharesDriver(c.srcStream.dev) {
+		stageKind = driver.Pinned
+	}
+	return c.between(func() (err error) {
+		for done := 0; done < size && err == nil; done += relayPiece {
+			half, n := stage.Addr+uintptr(done%(2*relayPiece)), min(relayPiece, size-done)
+			err = c.srcStream.CopyRows(driver.Pinned, c.from.Kind, oneRow(kernels.Range{Dst: half, Src: c.from.Addr + uintptr(done), Size: n}))
+			if err == nil {
+				err = c.meet()
+			}
+			if err == nil {
+				err = c.dstStream.CopyRows(c.to.Kind, stageKind, oneRow(kernels.Range{Dst: c.to.Addr + uintptr(done), Src: half, Size: n}))
+			}
+		}
+		return err
+	})
+}
+
+// follow makes later work on s wait for the work queued so far on first, which may be any device's.
+func (s *Stream) follow(first *Stream) error {
+	if !s.dev.sharesDriver(first.dev) {
+		return s.followOnCPU(first)
+	}
+	e, err := first.dev.NewEvent(false)
+	if err != nil {
+		return err
+	}
+	defer e.Close()
+	if err := first.Record(e); err != nil {
+		return err
+	}
+	return s.Wait(e)
+}
+
+func (s *Stream) followOnCPU(first *Stream) error {
+	reached := make(chan struct{})
+	if err := first.onCPU(func() { close(reached) }); err != nil {
+		return err
+	}
+	return s.onCPU(func() {
+		// A lost device never runs the function above.
+		for first.dev.latch.Err() == nil {
+			select {
+			case <-reached:
+				return
+			case <-time.After(10 * time.Millisecond):
+			}
+		}
+		s.line.Fail(fmt.Errorf("a copy between devices failed on %s: %w", first.dev.name, first.dev.latch.Err()))
+	})
+}

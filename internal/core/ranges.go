@@ -1,0 +1,155 @@
+package core
+
+import (
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/kernels"
+)
+
+const (
+	// engineSize is where a copy takes so much longer than the call to queue it that a kernel gains nothing.
+	engineSize = 2 * bytesize.MiB
+	// fewRanges is as many copies as the driver queues in the time of a table and a launch.
+	fewRanges = 2
+	// packSize bounds the pinned memory through which a batch's Host copies go. It holds any copy below engineSize.
+	packSize = 4 * engineSize
+)
+
+// CopyRanges queues copies of GPU, Pinned or Managed memory in no particular order, and does not keep the slice.
+// The caller has pinned or held the memory, and has seen to it that no copy has two Pinned sides and that no
+// destination overlaps another range. See LoadBuiltin about the first use of kernels.CopyBatch.
+func (s *Stream) CopyRanges(ranges []kernels.Range) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	threshold := engineSize
+	if len(ranges) <= fewRanges {
+		threshold = 0
+	}
+	entries, large := 0, false
+	for i := range ranges {
+		if size := ranges[i].Size; size < threshold {
+			entries += int(uint(size+kernels.MaxRange-1) / kernels.MaxRange)
+		} else {
+			large = true
+		}
+	}
+	if entries > 0 {
+		if err := s.launchCopies(ranges, entries); err != nil || !large {
+			return err
+		}
+	}
+	for _, r := range ranges {
+		if r.Size >= threshold && r.Size > 0 {
+			if err := s.copyOnDevice(oneRow(r)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func oneRow(r kernels.Range) driver.Rows {
+	return driver.Rows{Dst: r.Dst, Src: r.Src, Width: r.Size, Count: 1}
+}
+
+// launchCopies makes the copies below engineSize, which fill a table of that many entries.
+func (s *Stream) launchCopies(ranges []kernels.Range, entries int) error {
+	// A graph would read the table after it had gone back to its pool.
+	if err := s.line.QueueLive(func(driver.Stream) error { return nil }); err != nil {
+		return err
+	}
+	pin, err := s.borrowStaging(entries * kernels.RangeSize)
+	if err != nil {
+		return err
+	}
+	defer pin.Done()
+	table, next := kernels.Table(pin.Addr, entries), 0
+	for _, r := range ranges {
+		if r.Size >= engineSize {
+			continue
+		}
+		for ; r.Size > 0; next++ {
+			n := min(r.Size, kernels.MaxRange)
+			table[next] = kernels.Range{Dst: r.Dst, Src: r.Src, Size: n}
+			r = kernels.Range{Dst: r.Dst + uintptr(n), Src: r.Src + uintptr(n), Size: r.Size - n}
+		}
+	}
+	return s.LaunchBuiltin(kernels.CopyBatch, kernels.CopyBatchShape(entries), uint64(pin.Addr), uint64(entries))
+}
+
+// borrowStaging returns pinned memory that is reused once the work queued on s before Done has finished.
+func (s *Stream) borrowStaging(size int) (Pin, error) {
+	stage, err := s.dev.staging.Alloc(s, size)
+	if err != nil {
+		return Pin{}, fmt.Errorf("pinned staging memory: %w", err)
+	}
+	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
+	return stage.Pin(s, Write)
+}
+
+// copyRangesOnCPU keeps the slice.
+func (s *Stream) copyRangesOnCPU(ranges []kernels.Range) error {
+	if len(ranges) == 0 {
+		return nil
+	}
+	return s.onCPU(func() { kernels.CopyOnCPU(ranges) })
+}
+
+// bounceRanges copies between Host and GPU memory, packing the small copies into pinned memory. It keeps the slice.
+func (s *Stream) bounceRanges(ranges []kernels.Range, toGPU bool) error {
+	small, total := ranges[:0], 0
+	for _, r := range ranges {
+		if r.Size < engineSize {
+			small, total = append(small, r), total+r.Size+vectorSize
+		} else if err := s.bounce(oneRow(r), toGPU); err != nil {
+			return err
+		}
+	}
+	if len(small) == 0 {
+		return nil
+	}
+	stage, err := s.borrowStaging(min(total, packSize))
+	if err != nil {
+		return err
+	}
+	defer stage.Done()
+	first, second := s.CopyRanges, s.copyRangesOnCPU
+	if toGPU {
+		first, second = second, first
+	}
+	for len(small) > 0 {
+		in, out := pack(small, stage, toGPU)
+		if err := first(in); err != nil {
+			return err
+		}
+		if err := second(out); err != nil {
+			return err
+		}
+		small = small[len(in):]
+	}
+	return nil
+}
+
+// vectorSize is the kernel's widest unit, which it can use when both sides are equally misaligned.
+const vectorSize = 16
+
+// pack splits as many of the ranges as fit into copies into stage and copies out of it.
+func pack(ranges []kernels.Range, stage Pin, toGPU bool) (in, out []kernels.Range) {
+	at, end := stage.Addr, stage.Addr+uintptr(stage.Size)
+	for _, r := range ranges {
+		gpuSide := r.Src
+		if toGPU {
+			gpuSide = r.Dst
+		}
+		if at += (gpuSide - at) % vectorSize; at+uintptr(r.Size) > end {
+			break
+		}
+		in = append(in, kernels.Range{Dst: at, Src: r.Src, Size: r.Size})
+		out = append(out, kernels.Range{Dst: r.Dst, Src: at, Size: r.Size})
+		at += uintptr(r.Size)
+	}
+	return in, out
+}

@@ -1,0 +1,163 @@
+// Package hazard finds copies whose result would depend on the order in which a batch runs.
+//
+// Sorting thousands of scattered ranges would take longer than copying them. So addresses are cut into cells about
+// the size of the mean range, and only ranges that share a cell's hash are compared. A batch that crowds its cells
+// is sorted after all.
+package hazard
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"math/bits"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/kernels"
+)
+
+// Conflict is a copy that touches the destination of another, or its own.
+type Conflict struct {
+	Copy, Writer int  // indexes in the batch
+	Reads        bool // it is Copy's source that overlaps
+}
+
+func (c *Conflict) Error() string {
+	switch {
+	case c.Copy == c.Writer:
+		return fmt.Sprintf("copy %d: the source and the destination overlap; copy through another buffer", c.Copy)
+	case c.Reads:
+		return fmt.Sprintf("copy %d reads bytes that copy %d writes, and a batch has no order; put them in separate batches", c.Copy, c.Writer)
+	}
+	return fmt.Sprintf("copies %d and %d write the same bytes, and a batch has no order; put them in separate batches",
+		min(c.Copy, c.Writer), max(c.Copy, c.Writer))
+}
+
+// Checker keeps its working memory between checks. The zero value is ready.
+type Checker struct {
+	ranges    []kernels.Range
+	cellShift uint
+	hashShift uint
+	heads     []int32 // by hash; an index in links, where 0 ends a chain
+	links     []link
+	budget    int // comparisons left before hashing is given up
+	order     []int
+}
+
+type link struct{ writer, next int32 }
+
+// Check returns a *Conflict if any destination overlaps another destination or a source. Empty ranges do not count.
+func (c *Checker) Check(ranges []kernels.Range) error {
+	s := survey(ranges)
+	if s.bytes == 0 || s.ascending && !s.readsNearWrites {
+		return nil
+	}
+	c.ranges = ranges
+	conflict := c.hash(s)
+	if c.budget < 0 {
+		conflict = c.sort()
+	}
+	if conflict == nil {
+		return nil
+	}
+	return conflict
+}
+
+type summary struct {
+	bytes           uint64
+	ascending       bool // each destination starts at or after the end of the one before
+	readsNearWrites bool // the span of all the sources overlaps that of all the destinations
+}
+
+func survey(ranges []kernels.Range) summary {
+	var bytes uint64
+	var dstEnd, srcEnd, disorder uintptr
+	dstStart, srcStart := ^uintptr(0), ^uintptr(0)
+	for i := range ranges {
+		r := &ranges[i]
+		if r.Size == 0 {
+			continue
+		}
+		bytes += uint64(r.Size)
+		disorder |= max(dstEnd, r.Dst) - r.Dst
+		dstStart, dstEnd = min(dstStart, r.Dst), max(dstEnd, r.Dst+uintptr(r.Size))
+		srcStart, srcEnd = min(srcStart, r.Src), max(srcEnd, r.Src+uintptr(r.Size))
+	}
+	return summary{bytes, disorder == 0, srcStart < dstEnd && dstStart < srcEnd}
+}
+
+// hash leaves c.budget negative if it gave up.
+func (c *Checker) hash(s summary) *Conflict {
+	count := len(c.ranges)
+	if c.budget = -1; count > math.MaxInt32/8 {
+		return nil
+	}
+	// A cell is no smaller than the mean range, so all the ranges together touch at most 3*count cells.
+	c.cellShift = uint(bits.Len64((s.bytes - 1) / uint64(count)))
+	hashBits := uint(bits.Len(uint(4*count - 1)))
+	c.hashShift, c.budget = 64-hashBits, 16*count
+	c.heads = slices.Grow(c.heads[:0], 1<<hashBits)[:1<<hashBits]
+	clear(c.heads)
+	c.links = append(c.links[:0], link{})
+	if conflict := c.visit(false); conflict != nil || !s.readsNearWrites {
+		return conflict
+	}
+	return c.visit(true)
+}
+
+// visit compares one side of every range with the destinations in its cells. Destinations are added as it goes.
+func (c *Checker) visit(reads bool) *Conflict {
+	const golden = 0x9e3779b97f4a7c15
+	heads, cellShift, hashShift := c.heads, c.cellShift&63, c.hashShift&63
+	for i, r := range c.ranges {
+		start := r.Dst
+		if reads {
+			start = r.Src
+		}
+		end := start + uintptr(r.Size)
+		for cell := start >> cellShift; cell <= (end-1)>>cellShift && r.Size > 0; cell++ {
+			head := &heads[uint64(cell)*golden>>hashShift]
+			for at := *head; at != 0; at = c.links[at].next {
+				writer := int(c.links[at].writer)
+				if writes(c.ranges[writer], start, end) && (reads || writer != i) {
+					return &Conflict{i, writer, reads}
+				}
+				if c.budget--; c.budget < 0 {
+					return nil
+				}
+			}
+			if !reads {
+				c.links = append(c.links, link{int32(i), *head})
+				*head = int32(len(c.links) - 1)
+			}
+		}
+	}
+	return nil
+}
+
+func writes(r kernels.Range, start, end uintptr) bool {
+	return max(r.Dst, start) < min(r.Dst+uintptr(r.Size), end)
+}
+
+func (c *Checker) sort() *Conflict {
+	ranges, order := c.ranges, c.order[:0]
+	for i, r := range ranges {
+		if r.Size > 0 {
+			order = append(order, i)
+		}
+	}
+	c.order = order
+	slices.SortFunc(order, func(a, b int) int { return cmp.Compare(ranges[a].Dst, ranges[b].Dst) })
+	for n, i := range order[1:] {
+		if writes(ranges[order[n]], ranges[i].Dst, ranges[i].Dst+uintptr(ranges[i].Size)) {
+			return &Conflict{i, order[n], false}
+		}
+	}
+	for _, i := range order {
+		end := ranges[i].Src + uintptr(ranges[i].Size)
+		after, _ := slices.BinarySearchFunc(order, end, func(j int, end uintptr) int { return cmp.Compare(ranges[j].Dst, end) })
+		if after > 0 && writes(ranges[order[after-1]], ranges[i].Src, end) {
+			return &Conflict{i, order[after-1], true}
+		}
+	}
+	return nil
+}
