@@ -1,0 +1,122 @@
+package dlpack
+
+import (
+	"context"
+	"os"
+	"strings"
+	"testing"
+	"time"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+type rig struct {
+	*testing.T
+	ctx context.Context
+	dev *gpumem.Device
+	s   *gpumem.Stream
+}
+
+func newRig(t *testing.T) rig {
+	dev := testdev.Open(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	t.Cleanup(cancel)
+	return rig{t, ctx, dev, testdev.NewStream(t, dev)}
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func (r rig) ok(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+func (r rig) refused(err error, words string) {
+	r.Helper()
+	if err == nil || !strings.Contains(err.Error(), words) {
+		r.Errorf("got %v, want an error with %q", err, words)
+	}
+}
+
+func (r rig) eventually(what string, done func() bool) {
+	r.Helper()
+	for !done() {
+		if r.ctx.Err() != nil {
+			r.Fatalf("timed out waiting until %s", what)
+		}
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// tensor is freed at the end of the test, unless it has been already.
+func (r rig) tensor(kind gpumem.Kind, values ...int32) gpumem.Tensor {
+	t := must(r.dev.Allocator(kind).NewTensor(r.s, dtype.Int32, len(values)))
+	r.Cleanup(func() { _ = t.Free() })
+	r.ok(gpumem.Upload(r.ctx, r.s, t, values))
+	r.ok(r.s.Sync(r.ctx))
+	return t
+}
+
+func (r rig) read(s *gpumem.Stream, t gpumem.Tensor) []int32 {
+	values := make([]int32, t.Len())
+	r.ok(gpumem.Download(r.ctx, s, values, t))
+	return values
+}
+
+// peer is testdata/peer, loaded afresh.
+type peer struct{ ffi.Library }
+
+func (r rig) peer() peer { return peer{must(ffi.Load(standin.Build(r, os.DirFS("testdata/peer"))))} }
+
+func (p peer) call(name string, args ...uintptr) int {
+	result, _, _ := purego.SyscallN(p.Symbol(name), args...)
+	return int(result)
+}
+
+func (p peer) deletions() int { return p.call("deletions_so_far") }
+
+// foreign is a producer's tensor: int32 (2, 3) on the CPU, at the start of data, which counts from 0.
+type foreign struct {
+	cVersioned
+	shape, strides [gpumem.MaxRank + 1]int64
+	data           [128]int32
+}
+
+func (r rig) foreign(p peer) *foreign {
+	const size = int(unsafe.Sizeof(foreign{}))
+	addr := must(hostmem.Alloc(size))
+	r.Cleanup(func() { r.ok(hostmem.Free(addr, size)) })
+	f := at[foreign](addr)
+	f.major, f.deleter = majorVersion, p.Symbol("count_deletion")
+	f.tensor = cTensor{
+		data: addressOf(&f.data), device: cDevice{kind: int32(CPU)}, dtype: cType{bits: 32, lanes: 1},
+		shape: addressOf(&f.shape), strides: addressOf(&f.strides),
+	}
+	f.arrange([]int64{2, 3}, 3, 1)
+	for i := range f.data {
+		f.data[i] = int32(i)
+	}
+	return f
+}
+
+func (f *foreign) arrange(shape []int64, strides ...int64) {
+	f.tensor.ndim = int32(copy(f.shape[:], shape))
+	copy(f.strides[:], strides)
+}
+
+func (f *foreign) handle() Versioned { return Versioned(addressOf(f)) }

@@ -1,0 +1,59 @@
+package dlpack
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Stream is a stream as Python's __dlpack__ names it: a CUstream, or one of the constants.
+type Stream int64
+
+// The streams that are not handles.
+const (
+	// NoSync leaves all ordering to the other side.
+	NoSync Stream = -1
+	// Unnamed is Python's None: the legacy default stream for GPU memory, and the CPU for the rest.
+	Unnamed Stream = 0
+	// LegacyDefault is CUDA's default stream, which PyTorch uses unless it is told otherwise.
+	LegacyDefault Stream = 1
+	// PerThreadDefault is ordered through LegacyDefault, with which CUDA synchronises it.
+	PerThreadDefault Stream = 2
+)
+
+// StreamOf names s for a producer's __dlpack__, which then makes s wait for the tensor.
+func StreamOf(s *gpumem.Stream) Stream { return max(Stream(s.Handle()), LegacyDefault) }
+
+// follow makes a foreign stream usable until done is called. done notes the point that the stream has reached.
+func follow(ours *gpumem.Stream, theirs Stream) (s *gpumem.Stream, done func(), err error) {
+	switch {
+	case theirs < 0:
+		return nil, nil, fmt.Errorf("%d is not a stream; pass a CUstream, or -1 for none", theirs)
+	case theirs <= PerThreadDefault:
+		theirs = LegacyDefault
+	case theirs == StreamOf(ours):
+		return ours, func() {}, nil
+	}
+	if s, err = ours.Device().AdoptStream(uintptr(theirs)); err != nil {
+		return nil, nil, err
+	}
+	return s, func() { closeSoon(s) }, nil
+}
+
+// closeSoon outlasts a graph capture, during which a stream cannot be closed. After any other failure the stream
+// stays open, and so safe, until its device closes.
+func closeSoon(s *gpumem.Stream) {
+	const retry = 10 * time.Millisecond
+	if errors.Is(s.Close(), timeline.ErrCapturing) {
+		time.AfterFunc(retry, func() { closeSoon(s) })
+	}
+}
+
+// order makes later work on next wait for the work queued on first so far.
+func order(first, next *gpumem.Stream) error {
+	return (*core.Stream)(first).Timeline().Now().Precede((*core.Stream)(next).Timeline())
+}
