@@ -112,7 +112,8 @@ func (p *paged) vacate(r *region, first, end int) {
 // measureBacked sets b.Backed from the page table. The caller holds the arena's lock.
 func (p *paged) measureBacked(r *region, b *tlsf.Block) {
 	i, end := p.pagesTouched(r, b.Addr, b.Size)
-	for end = min(end, len(r.slots)); i < end && r.slots[i].backs(); i++ {
+	for i < min(end, len(r.slots)) && r.slots[i].backs() {
+		i++
 	}
 	b.Backed = min(max(i*p.cfg.PageSize-int(b.Addr-r.addr), 0), b.Size)
 }

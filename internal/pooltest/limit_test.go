@@ -44,7 +44,7 @@ func TestScatteredHolesServeOneRequest(t *testing.T) {
 	if live := r.checkSegments(); live != 8 {
 		t.Errorf("live blocks touch %d pages", live)
 	}
-	r.outOfMemory(streams[1], 1)
+	_ = r.outOfMemory(streams[1], 1)
 	r.expect(streams[0], whole, 9)
 	for i := byte(1); i < 8; i += 2 {
 		r.expect(streams[i/4], blocks[i], i)
@@ -156,7 +156,7 @@ func TestFullDevice(t *testing.T) {
 		t.Run(v.name, func(t *testing.T) {
 			r := openRig(t, v, "host", core.Options{HostCapacity: capacity, Portable: v.noVirtualMemory})
 			a, b := r.stream(), r.stream()
-			r.outOfMemory(a, 2*capacity)
+			_ = r.outOfMemory(a, 2*capacity)
 			all := r.alloc(a, capacity)
 			r.ok(r.view(all, 0, kib).Fill(a, 1))
 			if oom := r.outOfMemory(b, page); oom.InUse != capacity || oom.Limit != 0 || oom.DeviceFree > 0 {
@@ -174,7 +174,7 @@ func TestFullDevice(t *testing.T) {
 func TestRequestBeyondTheDeviceTakesNothing(t *testing.T) {
 	each(t, []variant{paged, chunked, driverPool, direct}, func(r *rig) {
 		s := r.stream()
-		r.outOfMemory(s, 2*r.dev.Info().Memory)
+		_ = r.outOfMemory(s, 2*r.dev.Info().Memory)
 		if stats := r.pool.Stats(); stats.PeakReserved != 0 || stats.Failures != 1 {
 			r.Errorf("%d failures: %v", stats.Failures, stats)
 		}
@@ -311,7 +311,7 @@ func TestShortageOfAddressesIsSurvived(t *testing.T) {
 		}
 		return nil
 	})
-	r.outOfMemory(s, page)
+	_ = r.outOfMemory(s, page)
 	r.drv.FailWhen(nil)
 	r.free(r.filled(s, page, 1))
 }

@@ -177,7 +177,7 @@ func AwaitAny(ctx context.Context, marks []Mark, wake <-chan struct{}) error {
 	}
 	cancel()
 	for range running {
-		<-results
+		<-results //nolint:errcheck // They were cancelled.
 	}
 	return err
 }

@@ -71,7 +71,7 @@ func (b *bench) ok(err error) bool {
 func (b *bench) work() Mark {
 	gate := make(chan struct{})
 	err := b.Queue(func(s driver.Stream) error { return b.drv.Run(s, func() { <-gate; b.ran.Add(1) }) })
-	if !(b.sealed && errors.Is(err, ErrClosed)) && b.ok(err) {
+	if (!b.sealed || !errors.Is(err, ErrClosed)) && b.ok(err) {
 		b.gates = append(b.gates, gate)
 	}
 	b.marks = append(b.marks, takenMark{b.Now(), len(b.gates)})
