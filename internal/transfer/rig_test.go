@@ -39,7 +39,7 @@ type rig struct {
 func newRig(t *testing.T) rig { return rigOn(t, testdev.Open(t)) }
 
 func rigOn(t *testing.T, dev *gpumem.Device) rig {
-	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
 	t.Cleanup(cancel)
 	return rig{t, ctx, dev, testdev.NewStream(t, dev)}
 }

@@ -11,7 +11,14 @@ import (
 	"github.com/gpumem/gpumem/internal/testdev"
 )
 
-// warm pins staging memory now, since a GPU may not do that while a stream is stalled.
+// stall ends with the context too, in case a driver call waits for the stream.
+func (r rig) stall() (resume func()) {
+	resume = testdev.Stall(r, r.s)
+	context.AfterFunc(r.ctx, resume)
+	return resume
+}
+
+// warm pins staging memory before a stall.
 func (r rig) warm(size int) {
 	b := r.alloc(gpumem.GPU, size)
 	r.ok(r.upload(b, make([]byte, size)))
@@ -27,7 +34,7 @@ func TestASourceMayChangeWhileItsCopyIsQueued(t *testing.T) {
 			b, before, want := r.alloc(gpumem.GPU, size), r.alloc(gpumem.GPU, size), noise(size, size)
 			r.ok(r.upload(b, data))
 			old := bytes.Clone(data)
-			resume := testdev.Stall(t, r.s)
+			resume := r.stall()
 			r.ok(before.CopyFrom(r.s, b))
 			copy(data, want)
 			r.ok(r.upload(b, data))
@@ -45,7 +52,7 @@ func TestSmallUploadsOnAStalledStreamShareSlots(t *testing.T) {
 	count := 3 * defaults.StreamSlots
 	b, want := r.alloc(gpumem.GPU, count*10), noise(count*10, 1)
 	r.warm(mib)
-	resume := testdev.Stall(t, r.s)
+	resume := r.stall()
 	for i := range count {
 		r.ok(r.upload(r.slice(b, i*10, 10), want[i*10:][:10]))
 	}
@@ -66,7 +73,7 @@ func TestStalledStreamsStarveNobody(t *testing.T) {
 		other := r.onNewStream()
 		// Once the others hold every ordinary slot, this takes one of the reserve just before the stall.
 		other.ok(other.upload(r.slice(big, 0, 1), data[:1]))
-		testdev.Stall(t, other.s)
+		other.stall()
 		if i < 3 {
 			other.fails(other.briefly().upload(big, data), context.DeadlineExceeded)
 		}
@@ -84,7 +91,7 @@ func TestABlockedUploadGoesOnAfterTheStall(t *testing.T) {
 	r := newRig(t)
 	want := noise(streamShare+3*mib, 1)
 	b := r.alloc(gpumem.GPU, len(want))
-	context.AfterFunc(r.briefly().ctx, testdev.Stall(t, r.s))
+	context.AfterFunc(r.briefly().ctx, r.stall())
 	r.ok(r.upload(b, want))
 	r.holds(b, want)
 }
@@ -97,7 +104,7 @@ func TestACancelledDownloadKeepsItsSlotAndLeavesItsSlice(t *testing.T) {
 		r.ok(r.upload(src, noise(size, 1)))
 		r.ok(r.s.Sync(r.ctx))
 		r.ok(other.s.Sync(r.ctx))
-		resume, resumeOther := testdev.Stall(t, r.s), testdev.Stall(t, other.s)
+		resume, resumeOther := r.stall(), other.stall()
 		abandoned := make([]byte, size)
 		r.fails(r.briefly().download(abandoned, src), context.DeadlineExceeded)
 		// Were this staged in the download's slot, the late copy would overwrite it.
@@ -116,7 +123,7 @@ func TestTheCPUWaitsForTheStream(t *testing.T) {
 	r := newRig(t)
 	b, want := r.alloc(gpumem.Pinned, 100), noise(100, 1)
 	r.ok(r.upload(b, want))
-	resume := testdev.Stall(t, r.s)
+	resume := r.stall()
 	r.fails(r.briefly().upload(b, make([]byte, 100)), context.DeadlineExceeded)
 	r.fails(b.UploadFrom(r.briefly().ctx, r.s, bytes.NewReader(make([]byte, 100)), 0), context.DeadlineExceeded)
 	resume()
@@ -128,7 +135,7 @@ func TestAFreeDuringADownloadIsPutOff(t *testing.T) {
 	other, want := r.onNewStream(), noise(3*mib, 1)
 	b := r.alloc(gpumem.GPU, len(want))
 	r.ok(r.upload(b, want))
-	resume := testdev.Stall(t, r.s)
+	resume := r.stall()
 	got, done := make([]byte, len(want)), make(chan error, 1)
 	go func() { done <- r.download(got, b) }()
 	<-r.briefly().ctx.Done()
