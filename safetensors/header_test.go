@@ -167,6 +167,7 @@ func TestHeaderMemoryIsAFewTimesItsLength(t *testing.T) {
 	}
 	for name, header := range map[string]string{
 		"tensors":  "{" + repeated(`"%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},`) + `"__metadata__":null}`,
+		"escapes":  "{" + repeated(`"%x":{"dtype":"U8","shape":[0],"\u0064ata_offsets":[0,0]},`) + `"__metadata__":null}`,
 		"metadata": `{"__metadata__":{` + repeated(`"%x":"",`) + `"":""}}`,
 		"shape":    emptyOf("[" + strings.Repeat("0,", size/2) + "0]"),
 		"padding":  "{}" + strings.Repeat(" ", size),

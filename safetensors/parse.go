@@ -17,9 +17,7 @@ var entryFields = [...]string{"dtype", "shape", "data_offsets"}
 
 // parseHeader reads the JSON of a header, and leaves its numbers unchecked.
 func parseHeader(text []byte) (h header, err error) {
-	// Growing a list of millions would hold it twice.
-	const shortestEntry = len(`"":{"dtype":"U8","shape":[],"data_offsets":[0,1]}`)
-	h.entries = make([]entry, 0, min(bytes.Count(text, []byte(`"data_offsets"`)), len(text)/shortestEntry))
+	h.entries = make([]entry, 0, countEntries(text))
 	s, sawMetadata := newScanner(text), false
 	err = s.document(func(key []byte) (err error) {
 		if string(key) != metadataKey {
@@ -39,6 +37,18 @@ func parseHeader(text []byte) (h header, err error) {
 		h.metadata = bytes.Clone(h.metadata) // lets the rest of the text go
 	}
 	return h, err
+}
+
+// countEntries bounds the entries that parsing will give. Growing a list of millions would hold it several times over.
+func countEntries(text []byte) (count int) {
+	const shortestEntry = len(`"":["U8",[],[0,1]]`)
+	s := newScanner(text)
+	_ = s.object(func([]byte) error { // parsing reports the errors
+		count++
+		_, err := s.ReadValue()
+		return err
+	})
+	return min(count, len(text)/shortestEntry)
 }
 
 // scanMetadata checks the metadata and gives its JSON, which takes far less memory than a map of it.
