@@ -37,7 +37,7 @@ type batch struct {
 	dst, src pinSet
 	ranges   []kernels.Range // one for each copy; empty if there is nothing to do
 	routes   []route
-	counts   [routeCount]int
+	mixed    bool // some route is not onDevice
 	checker  hazard.Checker
 }
 
@@ -56,7 +56,7 @@ func (s *Stream) CopyBatch(copies []Copy) error {
 	if err := b.checker.Check(b.ranges); err != nil {
 		return err
 	}
-	if b.counts[onDevice] == len(copies) {
+	if !b.mixed {
 		return s.CopyRanges(b.ranges)
 	}
 	return b.queueMixed(s)
@@ -72,7 +72,8 @@ func (b *batch) recycle() {
 func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
 	ranges := slices.Grow(b.ranges[:0], len(copies))[:len(copies)]
 	chosen := slices.Grow(b.routes[:0], len(copies))[:len(copies)]
-	b.ranges, b.routes, b.counts = ranges, chosen, [routeCount]int{}
+	b.ranges, b.routes = ranges, chosen
+	var union route
 	to, from := &b.dst.recent[0], &b.src.recent[0]
 	for i := range copies {
 		dst, src := &copies[i].Dst.b, &copies[i].Src.b
@@ -94,17 +95,15 @@ func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
 			r.Size = 0
 		}
 		ranges[i], chosen[i] = r, routes[to.kind][from.kind]
-		b.counts[chosen[i]]++
+		union |= chosen[i]
 	}
+	b.mixed = union != onDevice
 	return nil
 }
 
 func (b *batch) queueMixed(s *Stream) error {
 	// The lists are new because queued functions keep them.
 	var lists [routeCount][]kernels.Range
-	for route, count := range b.counts {
-		lists[route] = make([]kernels.Range, 0, count)
-	}
 	for i, r := range b.ranges {
 		if r.Size > 0 {
 			lists[b.routes[i]] = append(lists[b.routes[i]], r)

@@ -28,16 +28,15 @@ func (s *Stream) CopyRanges(ranges []kernels.Range) error {
 	if len(ranges) <= fewRanges {
 		threshold = 0
 	}
-	entries, large := 0, false
+	entries, largest := 0, 0
 	for i := range ranges {
-		if size := ranges[i].Size; size < threshold {
+		size := ranges[i].Size
+		if largest = max(largest, size); size < threshold {
 			entries += int(uint(size+kernels.MaxRange-1) / kernels.MaxRange)
-		} else {
-			large = true
 		}
 	}
 	if entries > 0 {
-		if err := s.launchCopies(ranges, entries); err != nil || !large {
+		if err := s.launchCopies(ranges, entries, largest); err != nil || largest < threshold {
 			return err
 		}
 	}
@@ -56,7 +55,7 @@ func oneRow(r kernels.Range) driver.Rows {
 }
 
 // launchCopies makes the copies below engineSize, which fill a table of that many entries.
-func (s *Stream) launchCopies(ranges []kernels.Range, entries int) error {
+func (s *Stream) launchCopies(ranges []kernels.Range, entries, largest int) error {
 	// A graph would read the table after it had gone back to its pool.
 	if err := s.line.QueueLive(func(driver.Stream) error { return nil }); err != nil {
 		return err
@@ -66,7 +65,16 @@ func (s *Stream) launchCopies(ranges []kernels.Range, entries int) error {
 		return err
 	}
 	defer pin.Done()
-	table, next := kernels.Table(pin.Addr, entries), 0
+	if table := kernels.Table(pin.Addr, entries); entries == len(ranges) && largest <= kernels.MaxRange {
+		copy(table, ranges)
+	} else {
+		cutRanges(table, ranges)
+	}
+	return s.LaunchBuiltin(kernels.CopyBatch, kernels.CopyBatchShape(entries), uint64(pin.Addr), uint64(entries))
+}
+
+func cutRanges(table, ranges []kernels.Range) {
+	next := 0
 	for _, r := range ranges {
 		if r.Size >= engineSize {
 			continue
@@ -77,7 +85,6 @@ func (s *Stream) launchCopies(ranges []kernels.Range, entries int) error {
 			r = kernels.Range{Dst: r.Dst + uintptr(n), Src: r.Src + uintptr(n), Size: r.Size - n}
 		}
 	}
-	return s.LaunchBuiltin(kernels.CopyBatch, kernels.CopyBatchShape(entries), uint64(pin.Addr), uint64(entries))
 }
 
 // borrowStaging returns pinned memory that is reused once the work queued on s before Done has finished.

@@ -97,39 +97,63 @@ func (c *Checker) hash(s summary) *Conflict {
 	c.hashShift, c.budget = 64-hashBits, 16*count
 	c.heads = slices.Grow(c.heads[:0], 1<<hashBits)[:1<<hashBits]
 	clear(c.heads)
-	c.links = append(c.links[:0], link{})
-	if conflict := c.visit(false); conflict != nil || !s.readsNearWrites {
+	c.links = slices.Grow(c.links[:0], 3*count+1)[:3*count+1]
+	if conflict := c.addWrites(); conflict != nil || !s.readsNearWrites {
 		return conflict
 	}
-	return c.visit(true)
+	return c.checkReads()
 }
 
-// visit compares one side of every range with the destinations in its cells. Destinations are added as it goes.
-func (c *Checker) visit(reads bool) *Conflict {
-	const golden = 0x9e3779b97f4a7c15
-	heads, cellShift, hashShift := c.heads, c.cellShift&63, c.hashShift&63
+const golden = 0x9e3779b97f4a7c15
+
+// addWrites puts each destination in its cells, and then compares those that share one.
+func (c *Checker) addWrites() *Conflict {
+	heads, links, used := c.heads, c.links, int32(0)
+	cellShift, hashShift := c.cellShift&63, c.hashShift&63
 	for i, r := range c.ranges {
-		start := r.Dst
-		if reads {
-			start = r.Src
+		if r.Size == 0 {
+			continue
 		}
-		end := start + uintptr(r.Size)
-		for cell := start >> cellShift; cell <= (end-1)>>cellShift && r.Size > 0; cell++ {
+		for cell, last := r.Dst>>cellShift, (r.Dst+uintptr(r.Size)-1)>>cellShift; cell <= last; cell++ {
 			head := &heads[uint64(cell)*golden>>hashShift]
-			for at := *head; at != 0; at = c.links[at].next {
-				writer := int(c.links[at].writer)
-				if writes(c.ranges[writer], start, end) && (reads || writer != i) {
-					return &Conflict{i, writer, reads}
-				}
-				if c.budget--; c.budget < 0 {
-					return nil
-				}
-			}
-			if !reads {
-				c.links = append(c.links, link{int32(i), *head})
-				*head = int32(len(c.links) - 1)
+			used++
+			links[used], *head = link{int32(i), *head}, used
+		}
+	}
+	c.links = links[:used+1]
+	for _, l := range c.links {
+		if l.next != 0 {
+			if conflict := c.compare(int(l.writer), false, l.next); conflict != nil || c.budget < 0 {
+				return conflict
 			}
 		}
+	}
+	return nil
+}
+
+func (c *Checker) checkReads() *Conflict {
+	for i, r := range c.ranges {
+		for cell := r.Src >> c.cellShift; r.Size > 0 && cell <= (r.Src+uintptr(r.Size)-1)>>c.cellShift; cell++ {
+			if conflict := c.compare(i, true, c.heads[uint64(cell)*golden>>c.hashShift]); conflict != nil || c.budget < 0 {
+				return conflict
+			}
+		}
+	}
+	return nil
+}
+
+// compare checks one side of a range against a chain of destinations.
+func (c *Checker) compare(i int, reads bool, chain int32) *Conflict {
+	start := c.ranges[i].Dst
+	if reads {
+		start = c.ranges[i].Src
+	}
+	for ; chain != 0; chain = c.links[chain].next {
+		writer := int(c.links[chain].writer)
+		if writes(c.ranges[writer], start, start+uintptr(c.ranges[i].Size)) && (reads || writer != i) {
+			return &Conflict{i, writer, reads}
+		}
+		c.budget--
 	}
 	return nil
 }

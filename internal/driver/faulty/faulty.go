@@ -31,6 +31,7 @@ type Device struct {
 	mappings   map[uintptr]int
 	violations []string
 	closed     bool
+	hasPeers   bool
 }
 
 var _ driver.Device = (*Device)(nil)

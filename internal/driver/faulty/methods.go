@@ -186,7 +186,7 @@ func (d *Device) Record(e driver.Event, s driver.Stream) error {
 }
 
 func (d *Device) Wait(s driver.Stream, e driver.Event) error {
-	return d.call("Wait", func() error { return d.inner.Wait(s, e) }, stream(s), event(e))
+	return d.call("Wait", func() error { return d.inner.Wait(s, e) }, stream(s), awaited(e))
 }
 
 func (d *Device) EventDone(e driver.Event) (bool, error) {

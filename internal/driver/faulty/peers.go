@@ -2,6 +2,23 @@ package faulty
 
 import "github.com/gpumem/gpumem/internal/driver"
 
+// ExpectPeers lets streams wait for events that this wrapper has not seen, which may be another device's.
+func (d *Device) ExpectPeers() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.hasPeers = true
+}
+
+// awaited is an event that a stream is to wait for.
+type awaited driver.Event
+
+func (e awaited) problem(d *Device) string {
+	if d.hasPeers {
+		return ""
+	}
+	return event(driver.Event(e)).problem(d)
+}
+
 //revive:disable:exported driver.Device documents these methods.
 
 func (d *Device) AsPeer() driver.Peer { return d.inner.AsPeer() }

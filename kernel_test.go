@@ -1,0 +1,266 @@
+package gpumem_test
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver/drivertest"
+	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+var oneThread = gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 1}, Block: gpumem.Dim3{X: 1}}
+
+func rigOn(t *testing.T, name string, opts core.Options) rig {
+	dev := (*gpumem.Device)(need(core.Open(name, opts))(t))
+	r := rig{t, dev, testdev.NewStream(t, dev), testdev.NewStream(t, dev)}
+	t.Cleanup(func() { r.ok(dev.Close()) })
+	return r
+}
+
+func standInRig(t *testing.T, lib *standin.Driver, ordinal byte) rig {
+	return rigOn(t, "cuda:"+string('0'+ordinal), core.Options{Library: lib.Path})
+}
+
+func gpuRig(t *testing.T) rig {
+	r := newRig(t)
+	if r.dev.Info().Backend == "host" {
+		t.Skip("the host device runs no kernels")
+	}
+	return r
+}
+
+// withKernels runs a test on the stand-in driver and, if there is one, on the GPU.
+func withKernels(t *testing.T, test func(r rig)) {
+	t.Run("standin", func(t *testing.T) { test(standInRig(t, standin.New(t, standin.Config{}), 0)) })
+	t.Run("gpu", func(t *testing.T) { test(gpuRig(t)) })
+}
+
+func (r rig) kernel(name string) (*gpumem.Module, *gpumem.Kernel) {
+	r.Helper()
+	m := need(r.dev.LoadModule([]byte(drivertest.PTX)))(r)
+	return m, need(m.Kernel(name))(r)
+}
+
+// echoArgs are for the kernel echo, which then writes echoed.
+func echoArgs(out any) []any {
+	return []any{out, true, dtype.F16(0x0302), float32(2), int64(-2), struct {
+		a int8
+		b [2]int16
+		c float32
+	}{-1, [2]int16{5, -6}, 0.5}}
+}
+
+var echoed = []byte{1, 0, 2, 3, 0, 0, 0, 0x40, 0xfe, 255, 255, 255, 255, 255, 255, 255, 255, 0, 5, 0, 0xfa, 255, 0, 0, 0, 0, 0, 0x3f}
+
+func (r rig) zeroed(kind gpumem.Kind, size int) gpumem.Buffer {
+	b := r.alloc(kind, size)
+	r.write(b, make([]byte, size))
+	return b
+}
+
+func TestLaunchPassesTypedArguments(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(1))
+	withKernels(t, func(r rig) {
+		_, echo := r.kernel("echo")
+		for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Pinned, gpumem.Managed} {
+			for _, as := range []func(gpumem.Buffer) any{
+				func(b gpumem.Buffer) any { return b },
+				func(b gpumem.Buffer) any { return need(gpumem.AsTensor(b, dtype.Int32, 7))(r) },
+				func(b gpumem.Buffer) any { return r.ptr(b) },
+			} {
+				out := r.view(r.zeroed(kind, 64), 8, len(echoed))
+				r.ok(r.s.Launch(echo, oneThread, echoArgs(as(out))...))
+				r.holds(out, echoed)
+			}
+		}
+		_, nothing := r.kernel("nothing")
+		r.ok(r.s.Launch(nothing, oneThread))
+		r.sync()
+	})
+}
+
+func TestLaunchPassesItsShape(t *testing.T) {
+	r := gpuRig(t)
+	_, measure := r.kernel("measure")
+	out := r.alloc(gpumem.GPU, 28)
+	for _, shared := range []int{0, 64 << 10, 1024} {
+		cfg := gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 2, Y: 3, Z: 4}, Block: gpumem.Dim3{X: 5, Z: 7}, SharedMemory: shared}
+		r.ok(r.s.Launch(measure, cfg, out))
+		r.holds(out, need(binary.Append(nil, binary.LittleEndian, []int32{2, 3, 4, 5, 1, 7, int32(shared)}))(t))
+	}
+}
+
+func TestLaunchRefusals(t *testing.T) {
+	withKernels(t, func(r rig) {
+		_, k := r.kernel("measure")
+		out, freed := r.alloc(gpumem.GPU, 28), r.alloc(gpumem.GPU, 28)
+		r.ok(freed.Free())
+		for _, c := range []struct{ arg, cause any }{
+			{5, "int32 for int"}, {struct{ N uint }{}, "field N: uint does not say its size"}, {nil, "uintptr(0)"},
+			{[]float32{1}, "Go memory"}, {new(int32), "Go memory"}, {"text", "Go memory"}, {[1]*int32{}, "Go memory"},
+			{struct{ B gpumem.Buffer }{out}, "store its Ptr"}, {struct{}{}, "0 bytes"}, {[4097]byte{}, "4097 bytes"},
+			{freed, gpumem.ErrFreed}, {gpumem.Buffer{}, "zero value"}, {gpumem.Tensor{}, "zero value"},
+			{r.alloc(gpumem.Host, 28), "Host memory"}, {rigOn(r.T, "host", core.Options{}).alloc(gpumem.GPU, 28), "another device"},
+		} {
+			r.refused(r.s.Launch(k, oneThread, c.arg), `launch "measure": argument 0`, c.cause)
+		}
+		one := oneThread.Grid
+		for cause, cfg := range map[string]gpumem.LaunchConfig{
+			"Grid.X is 0":        {Block: one},
+			"Grid.Y is 65536":    {Grid: gpumem.Dim3{X: 1, Y: 1 << 16}, Block: one},
+			"Block.Z is -1":      {Grid: one, Block: gpumem.Dim3{X: 1, Z: -1}},
+			"2048 threads":       {Grid: one, Block: gpumem.Dim3{X: 64, Y: 32}},
+			"SharedMemory is -1": {Grid: one, Block: one, SharedMemory: -1},
+			"of shared memory":   {Grid: one, Block: one, SharedMemory: 1 << 24},
+		} {
+			r.refused(r.s.Launch(k, cfg, out), cause)
+		}
+		r.refused(r.s.Launch(k, oneThread, [4096]byte{}, true), "over the limit")
+		r.refused(r.s.Launch(nil, oneThread), "kernel is nil")
+		r.refused(r.s.Launch(new(gpumem.Kernel), oneThread), "kernel is nil")
+		r.refused(rigOn(r.T, "host", core.Options{}).s.Launch(k, oneThread, out), "kernel belongs to another device")
+		r.ok(r.s.Launch(k, gpumem.LaunchConfig{Grid: one, Block: one, SharedMemory: 64 << 10}, out))
+		r.sync()
+	})
+}
+
+func TestArgumentsAreCheckedWhereTheDriverCan(t *testing.T) {
+	withKernels(t, func(r rig) {
+		if version := r.dev.Info().DriverVersion; len(version) == 4 && version < "12.4" {
+			r.Skip("the driver does not describe parameters")
+		}
+		_, k := r.kernel("measure")
+		r.refused(r.s.Launch(k, oneThread), "takes 1 argument, not 0")
+		r.refused(r.s.Launch(k, oneThread, int32(0)), "argument 0 has 4 bytes, and the kernel takes 8")
+	})
+	r := standInRig(t, standin.New(t, standin.Config{Version: 12000}), 0)
+	_, echo := r.kernel("echo")
+	out := r.zeroed(gpumem.GPU, len(echoed))
+	r.ok(r.s.Launch(echo, oneThread, echoArgs(out)[:3]...))
+	r.holds(out, append(echoed[:4:4], make([]byte, 24)...))
+}
+
+func TestLoadErrors(t *testing.T) {
+	withKernels(t, func(r rig) {
+		load := func(image string) error { return errorOf(r.dev.LoadModule([]byte(image))) }
+		r.refused(load(strings.Replace(drivertest.PTX, "ret;", "nonsense;", 1)), "the driver's log", "nonsense")
+		r.refused(load(""), "not PTX")
+		r.refused(load("kernels.ptx"), "not PTX")
+		r.refused(load("\x7fELF"+strings.Repeat("\x01", 100)), "cut short")
+		r.refused(load("\x50\xed\x55\xba\x01"), "cut short")
+		r.ok(load("\uFEFF" + strings.ReplaceAll(drivertest.PTX, "\n", "\r\n")))
+		m, _ := r.kernel("echo")
+		r.refused(errorOf(m.Kernel("ech")), `"ech"`, `extern "C"`)
+		r.refused(errorOf(m.Kernel(strings.Repeat("long", 2000))), "no kernel of that name")
+		r.refused(errorOf(m.Kernel("echo\x00")), "NUL")
+		r.refused(errorOf((*gpumem.Module)(nil).Kernel("echo")), "module is nil")
+	})
+	r := rigOn(t, "host", core.Options{})
+	r.refused(errorOf(r.dev.LoadModule([]byte(drivertest.PTX))), errors.ErrUnsupported, "not a GPU")
+	r.refused(r.dev.Require(gpumem.FeatureKernels), errors.ErrUnsupported)
+}
+
+func TestLoadsWhatNvccMakes(t *testing.T) {
+	r := gpuRig(t)
+	nvcc, err := exec.LookPath("nvcc")
+	if err != nil {
+		t.Skip(err)
+	}
+	source, cubin := filepath.Join(t.TempDir(), "set.cu"), filepath.Join(t.TempDir(), "set.cubin")
+	r.ok(os.WriteFile(source, []byte(`extern "C" __global__ void set(char *out, char value) { out[threadIdx.x] = value; }`), 0o600))
+	if got := testdev.Run(t, nvcc, "-cubin", "-arch=native", "-o", cubin, source); got.ExitCode != 0 {
+		t.Fatalf("nvcc: %+v", got)
+	}
+	image, out := need(os.ReadFile(cubin))(t), r.alloc(gpumem.GPU, 3)
+	r.refused(errorOf(r.dev.LoadModule(image[:len(image)/2])), "cut short")
+	set := need(need(r.dev.LoadModule(image))(t).Kernel("set"))(t)
+	r.ok(r.s.Launch(set, gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 1}, Block: gpumem.Dim3{X: 3}}, out, int8(7)))
+	r.holds(out, []byte{7, 7, 7})
+}
+
+func TestCloseAndFreeWithALaunchQueued(t *testing.T) {
+	withKernels(t, func(r rig) {
+		m, echo := r.kernel("echo")
+		out, scratch := r.zeroed(gpumem.GPU, len(echoed)), r.own(r.aside.Alloc(len(echoed)))
+		freedAt := r.ptr(need(scratch.Slice(0, 1))(r))
+		r.ok(r.s.Launch(echo, oneThread, echoArgs(r.alloc(gpumem.GPU, 28))...)) // A first launch may wait.
+		r.sync()
+		resume := r.stall(r.s)
+		r.ok(r.s.Launch(echo, oneThread, echoArgs(out)...), r.s.Launch(echo, oneThread, echoArgs(scratch)...))
+		r.ok(m.Close(), m.Close(), scratch.Free())
+		if need(r.own(r.aside.Alloc(len(echoed))).Ptr(r.aside))(r) == freedAt {
+			r.Error("memory was reused under a queued launch")
+		}
+		r.refused(r.s.Launch(echo, oneThread, echoArgs(out)...), gpumem.ErrClosed)
+		r.refused(errorOf(m.Kernel("echo")), gpumem.ErrClosed)
+		r.settle()
+		resume()
+		r.holds(out, echoed)
+	})
+}
+
+func TestClosedModuleIsUnloadedBeforeItsDeviceCloses(t *testing.T) {
+	lib := standin.New(t, standin.Config{})
+	r := standInRig(t, lib, 0)
+	m, k := r.kernel("nothing")
+	r.ok(r.s.Launch(k, oneThread), r.s.Close(), m.Close())
+	r.eventually("the module is unloaded", func() bool { return !strings.Contains(lib.Live(), "module") })
+}
+
+func TestWarmLaunchMakesNoGarbage(t *testing.T) {
+	if standin.Race() {
+		t.Skip("the race detector makes sync.Pool drop items")
+	}
+	r := standInRig(t, standin.New(t, standin.Config{}), 0)
+	_, echo := r.kernel("echo")
+	out := r.tensor(gpumem.GPU, dtype.Int32, 7)
+	var err error
+	r.equal("garbage", testing.AllocsPerRun(100, func() {
+		err = cmp.Or(err, r.s.Launch(echo, oneThread, out, true, uint16(out.Len()), float32(out.Len()), uint64(1), [3]int32{}))
+	}), 0)
+	r.ok(err)
+}
+
+// A fault ends CUDA for the whole process, so it happens in a child.
+func TestFaultingKernelLosesTheDevice(t *testing.T) {
+	const inChild = "GPUMEM_TEST_FAULT"
+	r := gpuRig(t)
+	if os.Getenv(inChild) == "" {
+		t.Setenv(inChild, "1")
+		got := testdev.Run(t, need(os.Executable())(t), "-test.v", "-test.run=^"+t.Name()+"$")
+		if got.ExitCode != 0 || !strings.Contains(got.Stdout, "--- PASS: "+t.Name()) {
+			t.Errorf("the child: %+v", got)
+		}
+		return
+	}
+	m, k := r.kernel("measure")
+	b := r.alloc(gpumem.GPU, 28)
+	r.ok(r.s.Launch(k, oneThread, uintptr(8)))
+	r.refused(r.s.Sync(r.ctx()), gpumem.ErrDeviceLost)
+	r.refused(r.aside.Launch(k, oneThread, b), gpumem.ErrDeviceLost)
+	r.ok(b.Free(), m.Close(), r.dev.Close())
+}
+
+func TestFaultUnderAQueuedLaunch(t *testing.T) {
+	const illegalAddress = 700
+	lib := standin.New(t, standin.Config{})
+	r := standInRig(t, lib, 0)
+	m, k := r.kernel("measure")
+	b := r.alloc(gpumem.GPU, 28)
+	r.ok(r.s.Launch(k, oneThread, b))
+	lib.Fault(illegalAddress)
+	r.refused(r.s.Sync(r.ctx()), gpumem.ErrDeviceLost)
+	r.refused(r.aside.Launch(k, oneThread, b), gpumem.ErrDeviceLost)
+	r.ok(b.Free(), m.Close(), r.dev.Close())
+}
