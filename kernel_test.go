@@ -218,6 +218,36 @@ func TestClosedModuleIsUnloadedBeforeItsDeviceCloses(t *testing.T) {
 	r.eventually("the module is unloaded", func() bool { return !strings.Contains(lib.Live(), "module") })
 }
 
+func TestClosingRacesWithLaunchesAndBatches(t *testing.T) {
+	lib := standin.New(t, standin.Config{})
+	for round := range 20 {
+		r := standInRig(t, lib, 0)
+		m, k := r.kernel("measure")
+		dst, src := r.alloc(gpumem.GPU, 256), r.alloc(gpumem.Pinned, 256)
+		copies := blockCopies(t, dst, src, 32)
+		ended := make(chan error)
+		for _, call := range []func() error{
+			func() error { return r.s.Launch(k, oneThread, dst) },
+			func() error { return r.aside.CopyBatch(copies) },
+		} {
+			go func() {
+				err := call()
+				for err == nil {
+					err = call()
+				}
+				ended <- err
+			}()
+		}
+		r.settle()
+		if round%2 == 0 {
+			r.ok(m.Close())
+		}
+		r.refused(r.dev.Close(), gpumem.ErrLeak)
+		r.refused(<-ended, gpumem.ErrClosed)
+		r.refused(<-ended, gpumem.ErrClosed)
+	}
+}
+
 func TestWarmLaunchMakesNoGarbage(t *testing.T) {
 	if standin.Race() {
 		t.Skip("the race detector makes sync.Pool drop items")

@@ -126,7 +126,12 @@ func TestKernelsBatchesAndPeersSurviveEachFailedCall(t *testing.T) {
 			t.Run(fmt.Sprint(link, side), func(t *testing.T) {
 				lib := standin.New(t, standin.Config{GPUs: 2})
 				lib.SetLink(link)
-				for nth := 1; failOneCall(t, lib, side, nth); nth++ {
+				nth := 1
+				for failOneCall(t, lib, side, nth) {
+					nth++
+				}
+				if nth == 1 {
+					t.Error("no call was made to fail")
 				}
 			})
 		}

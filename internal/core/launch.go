@@ -107,14 +107,14 @@ func (k *Kernel) checkLaunch(s *Stream, shape driver.Shape) error {
 	case k.module.dev != s.dev:
 		return errOtherDevice("kernel", k.module.dev, s.dev)
 	case shape.Shared < 0 || shape.Shared > math.MaxInt32:
-		return fmt.Errorf("SharedMemory is %d bytes, which is out of range", shape.Shared)
+		return fmt.Errorf("the config's SharedMemory is %d bytes, which is out of range", shape.Shared)
 	}
 	for i, axis := range "XYZ" {
 		if n := shape.Grid[i]; n < 1 || n > maxGrid[i] {
-			return fmt.Errorf("Grid.%c is %d; it must be from 1 to %d", axis, n, maxGrid[i])
+			return fmt.Errorf("the config's Grid.%c is %d; it must be from 1 to %d", axis, n, maxGrid[i])
 		}
 		if n := shape.Block[i]; n < 1 || n > maxBlock[i] {
-			return fmt.Errorf("Block.%c is %d; it must be from 1 to %d", axis, n, maxBlock[i])
+			return fmt.Errorf("the config's Block.%c is %d; it must be from 1 to %d", axis, n, maxBlock[i])
 		}
 	}
 	if threads := shape.Block[0] * shape.Block[1] * shape.Block[2]; threads > k.info.MaxThreads {
