@@ -34,6 +34,7 @@ type Device interface {
 	Peers
 	Sharing
 	Signals
+	HostMapping
 
 	Info() Info
 	// Supports returns nil, or an *UnsupportedError.

@@ -55,6 +55,7 @@ typedef struct Object {
         struct { struct Object *pool; bool freed; Mark freed_at; } block;
         struct { Queue *queue; } stream;
         struct { char *text; } module;
+        struct { bool sync_memops; } direct;
         struct { bool timing; Mark mark; double ms; } event;
     };
 } Object;
@@ -100,6 +101,7 @@ size_t gpu_bytes_free(int gpu);
 int map_anonymous(uintptr_t *addr, size_t size, size_t align, int protection);
 bool reachable(uintptr_t addr, size_t size);
 int grant_to_peer(uintptr_t addr, size_t size, int gpu);
+bool numa_attribute(int attribute, int *value);
 
 typedef struct Op {
     struct Op *next;

@@ -65,6 +65,10 @@ const (
 	MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR                        = 1
 	MEM_ACCESS_FLAGS_PROT_READ                                   = 1
 	IPC_MEM_LAZY_ENABLE_PEER_ACCESS                              = 1
+	POINTER_ATTRIBUTE_SYNC_MEMOPS                                = 6
+	DEVICE_ATTRIBUTE_NUMA_CONFIG                                 = 130
+	DEVICE_ATTRIBUTE_NUMA_ID                                     = 131
+	DEVICE_NUMA_CONFIG_NUMA_NODE                                 = 1
 )
 
 const (

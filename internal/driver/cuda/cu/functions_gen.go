@@ -87,6 +87,7 @@ const (
 	FnIpcGetMemHandle
 	FnIpcOpenMemHandle
 	FnIpcCloseMemHandle
+	FnPointerSetAttribute
 	funcCount
 )
 
@@ -172,6 +173,7 @@ var symbols = [funcCount]symbol{
 	FnIpcGetMemHandle:                 {"cuIpcGetMemHandle", 4010, true},
 	FnIpcOpenMemHandle:                {"cuIpcOpenMemHandle", 11000, true},
 	FnIpcCloseMemHandle:               {"cuIpcCloseMemHandle", 4010, true},
+	FnPointerSetAttribute:             {"cuPointerSetAttribute", 6000, true},
 }
 
 // DeviceGetCount calls PFN_cuDeviceGetCount_v2000.
@@ -572,4 +574,9 @@ func (c Caller) IpcGetMemHandle(pHandle *IpcMemHandle, dptr uintptr) Status {
 // IpcCloseMemHandle calls PFN_cuIpcCloseMemHandle_v4010.
 func (c Caller) IpcCloseMemHandle(dptr uintptr) Status {
 	return c.call(FnIpcCloseMemHandle, uintptr(dptr))
+}
+
+// PointerSetAttribute calls PFN_cuPointerSetAttribute_v6000.
+func (c Caller) PointerSetAttribute(value uintptr, attribute int32, ptr uintptr) Status {
+	return c.call(FnPointerSetAttribute, uintptr(value), uintptr(attribute), uintptr(ptr))
 }

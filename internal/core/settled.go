@@ -1,0 +1,45 @@
+package core
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// AllocSettled returns memory on which no work is queued, and that is reused only once its own work has finished.
+// It is for GPU memory that the CPU writes too, where stream order is not enough.
+func (a *Allocator) AllocSettled(size int) (Buffer, error) {
+	if err := a.enter(); err != nil {
+		return Buffer{}, err
+	}
+	defer a.exit()
+	if err := errors.Join(CheckSize("the size", size), a.dev.latch.Err()); err != nil {
+		return Buffer{}, err
+	}
+	if size == 0 {
+		return a.shared.start(nil, memory{}), nil
+	}
+	m, err := a.strategy.alloc(a.shared, nil, size)
+	if errors.Is(err, driver.ErrOutOfMemory) {
+		m, err = a.retry(a.shared, nil, size)
+	}
+	if err != nil {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.failures++
+		return Buffer{}, err
+	}
+	return a.shared.start(nil, m), nil
+}
+
+// Shut is the first step of Close, and the only one that can be refused. It turns later calls away, and leaves the
+// memory in place.
+func (a *Allocator) Shut() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	err := a.errIfHeld()
+	if err == nil {
+		a.shut()
+	}
+	return err
+}
