@@ -3,6 +3,7 @@ package timeline
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/backlog"
 	"github.com/gpumem/gpumem/internal/driver"
@@ -20,7 +21,8 @@ type fence struct {
 
 // Events recycles the fences of one device's timelines.
 type Events struct {
-	dev driver.Device
+	dev      driver.Device
+	spinners atomic.Int32 // goroutines that are spinning in a Sync
 
 	mu   sync.Mutex
 	idle []*fence

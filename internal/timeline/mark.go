@@ -3,14 +3,10 @@ package timeline
 import (
 	"context"
 	"errors"
-	"runtime"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
-
-// idleSpin is how long Sync asks the stream itself before it pays for a fence.
-const idleSpin = 30 * time.Microsecond
 
 // Mark is a moment in a stream. The zero Mark is reached.
 type Mark struct {
@@ -120,42 +116,6 @@ func (m Mark) Precede(next *Timeline) error {
 		return err
 	}
 	return next.Queue(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
-}
-
-// Sync waits for the work queued so far, then reports the stream's fault.
-func (t *Timeline) Sync(ctx context.Context) error {
-	now := t.Now()
-	if err := t.spinWhileBusy(); err != nil {
-		return err
-	}
-	if err := now.Await(ctx); err != nil {
-		return err
-	}
-	return t.Fault()
-}
-
-func (t *Timeline) spinWhileBusy() error {
-	s, err := t.Enter()
-	if err != nil {
-		return err
-	}
-	defer t.Exit()
-	if err := t.refuseCapture(); err != nil {
-		return err
-	}
-	ticket := t.issued.Add(1)
-	for start, tries := time.Now(), 1; ; tries++ {
-		idle, err := t.dev.StreamIdle(s)
-		if idle {
-			t.advance(ticket)
-		}
-		if idle || err != nil || time.Since(start) > idleSpin {
-			return err
-		}
-		if tries%32 == 0 {
-			runtime.Gosched()
-		}
-	}
 }
 
 // AwaitAny blocks until one of the marks is reached or wake is closed. A mark on a capturing stream is looked at

@@ -22,21 +22,17 @@ type Config struct {
 
 	// DirectMin is the size from which it pays to ask the driver whether a slice is pinned already.
 	DirectMin int
-	// PageableMax is the size up to which an upload is staged in pageable memory, whose bytes the CUDA driver can
-	// put into the command itself. Other drivers refuse such memory.
-	PageableMax int
 }
 
 // Defaults are the settings for this machine.
 func Defaults() Config {
 	processors := runtime.GOMAXPROCS(0)
 	return Config{
-		SlotSize: bytesize.MiB, Slots: 64, StreamSlots: 32, Reserve: 12,
+		SlotSize: 2 * bytesize.MiB, Slots: 48, StreamSlots: 28, Reserve: 8,
 		FenceEvery: 4,
-		SerialMax:  bytesize.MiB, UploadStep: 256 * bytesize.KiB, DownloadStep: 256 * bytesize.KiB,
+		SerialMax:  2 * bytesize.MiB, UploadStep: 256 * bytesize.KiB, DownloadStep: 256 * bytesize.KiB,
 		Workers: min(processors-processors/8, 14), MinPiece: 256 * bytesize.KiB,
-		DirectMin:   256 * bytesize.KiB,
-		PageableMax: 0,
+		DirectMin: 256 * bytesize.KiB,
 	}
 }
 

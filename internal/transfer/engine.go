@@ -19,12 +19,11 @@ import (
 
 // Engine makes one device's transfers. Any goroutine may use it.
 type Engine struct {
-	cfg      Config
-	drv      driver.Device
-	live     liveCopier // nil if the driver is none
-	pinned   ring
-	pageable ring
-	filled   atomic.Int64 // slots that uploads have filled
+	cfg    Config
+	drv    driver.Device
+	live   liveCopier // nil if the driver is none
+	pinned ring
+	filled atomic.Int64 // slots that uploads have filled
 }
 
 // liveCopier is a driver that can check for a capture and copy in fewer calls than the two take apart.
@@ -48,11 +47,7 @@ func (t Target) plus(offset int) Target {
 func New(drv driver.Device, cfg Config) *Engine {
 	e := &Engine{cfg: cfg, drv: drv}
 	e.live, _ = drv.(liveCopier)
-	if drv.Info().Backend != "cuda" {
-		e.cfg.PageableMax = 0
-	}
-	e.pinned.init(drv, driver.Pinned, &e.cfg)
-	e.pageable.init(drv, driver.Host, &e.cfg)
+	e.pinned.init(drv, &e.cfg)
 	return e
 }
 
@@ -60,13 +55,10 @@ func New(drv driver.Device, cfg Config) *Engine {
 func (e *Engine) Pinned() int { return int(e.pinned.bytes.Load()) }
 
 // Marks lists the work that may still touch the engine's memory.
-func (e *Engine) Marks() []timeline.Mark { return append(e.pinned.marks(), e.pageable.marks()...) }
+func (e *Engine) Marks() []timeline.Mark { return e.pinned.marks() }
 
 // Close releases the memory. No transfer is running, and Marks have been reached.
-func (e *Engine) Close(releases *backlog.Backlog) {
-	e.pinned.close(releases)
-	e.pageable.close(releases)
-}
+func (e *Engine) Close(releases *backlog.Backlog) { e.pinned.close(releases) }
 
 // queueCopy refuses a capturing stream, whose graph would go on using a slot after its reuse.
 func (e *Engine) queueCopy(line *timeline.Timeline, dst, src uintptr, size int) error {

@@ -14,8 +14,8 @@ import (
 
 const (
 	alignment = 64
-	// slabSlots is how many slots are allocated together, so that they lie in huge pages.
-	slabSlots = 4
+	// slabSlots is how many slots are pinned together.
+	slabSlots = 2
 	// slotCopies bounds the queued copies that share a slot, and so those on a stalled stream: a full driver queue
 	// would block its caller beyond the reach of a context.
 	slotCopies = 16
@@ -28,7 +28,6 @@ const (
 // with its work and then takes a single slot from the reserve, which stalled streams therefore cannot use up.
 type ring struct {
 	drv     driver.Device
-	kind    driver.Kind
 	cfg     *Config
 	slabs   []slab
 	bytes   atomic.Int64
@@ -76,8 +75,8 @@ func (l lease) noteCopy() timeline.Mark {
 	return l.slot.mark()
 }
 
-func (r *ring) init(drv driver.Device, kind driver.Kind, cfg *Config) {
-	r.drv, r.kind, r.cfg = drv, kind, cfg
+func (r *ring) init(drv driver.Device, cfg *Config) {
+	r.drv, r.cfg = drv, cfg
 	r.slots, r.slabs = make([]slot, cfg.Slots), make([]slab, (cfg.Slots+slabSlots-1)/slabSlots)
 	for i := range r.slots {
 		r.slots[i] = slot{index: i, reserve: i >= cfg.Slots-cfg.Reserve}
@@ -93,7 +92,7 @@ func (r *ring) take(ctx context.Context, line *timeline.Timeline, size int) (lea
 	if s.addr == 0 {
 		if err := r.allocate(s); err != nil {
 			r.giveBack(lease{slot: s})
-			return lease{}, fmt.Errorf("%s staging memory: %w", r.kind, err)
+			return lease{}, fmt.Errorf("pinned staging memory: %w", err)
 		}
 	}
 	l := lease{s, s.addr + uintptr(s.used), size}
@@ -116,7 +115,7 @@ func (r *ring) allocate(s *slot) error {
 	slab.mu.Lock()
 	defer slab.mu.Unlock()
 	if slab.addr == 0 {
-		addr, err := r.drv.Alloc(r.kind, r.slabSize())
+		addr, err := r.drv.Alloc(driver.Pinned, r.slabSize())
 		if err != nil {
 			return err
 		}
@@ -146,7 +145,7 @@ func (r *ring) close(releases *backlog.Backlog) {
 		if addr := r.slabs[i].addr; addr != 0 {
 			r.slabs[i].addr = 0
 			r.bytes.Add(-int64(r.slabSize()))
-			releases.Do(func() error { return r.drv.Free(r.kind, addr, r.slabSize()) })
+			releases.Do(func() error { return r.drv.Free(driver.Pinned, addr, r.slabSize()) })
 		}
 	}
 }

@@ -17,8 +17,6 @@ func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
 		return refuseCapture(dst.Line)
 	case dst.Kind != driver.GPU:
 		return e.copyOnCPU(ctx, dst.Line, driver.Bytes(dst.Addr, len(src)), src)
-	case len(src) <= e.cfg.PageableMax:
-		return e.uploadPiece(ctx, &e.pageable, dst, src)
 	case e.isPinned(src) && e.isIdle(dst.Line):
 		if done, err := e.copyDirectly(dst.Line, dst.Addr, addrOf(src), len(src)); done {
 			return err
@@ -26,24 +24,24 @@ func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
 	}
 	if len(src) > e.cfg.SerialMax {
 		return e.share(ctx, len(src), func(ctx context.Context, start, end int) error {
-			return e.uploadPiece(ctx, &e.pinned, dst.plus(start), src[start:end])
+			return e.uploadPiece(ctx, dst.plus(start), src[start:end])
 		})
 	}
 	step := min(e.cfg.UploadStep, e.cfg.SlotSize)
 	for start := 0; start < len(src); start += step {
-		if err := e.uploadPiece(ctx, &e.pinned, dst.plus(start), src[start:min(start+step, len(src))]); err != nil {
+		if err := e.uploadPiece(ctx, dst.plus(start), src[start:min(start+step, len(src))]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (e *Engine) uploadPiece(ctx context.Context, r *ring, dst Target, src []byte) error {
-	l, err := r.take(ctx, dst.Line, len(src))
+func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte) error {
+	l, err := e.pinned.take(ctx, dst.Line, len(src))
 	if err != nil {
 		return err
 	}
-	defer r.giveBack(l)
+	defer e.pinned.giveBack(l)
 	copy(l.bytes(), src)
 	return e.send(dst, l)
 }

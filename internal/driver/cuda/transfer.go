@@ -16,3 +16,16 @@ func (d *Device) CopyUnlessCapturing(s driver.Stream, dst, src uintptr, size int
 	})
 	return capturing, err
 }
+
+// IdleWithinBurst is StreamIdle, tried for a burst as tightly as the driver's own wait does.
+func (d *Device) IdleWithinBurst(s driver.Stream) (idle, capturing bool, err error) {
+	err = d.manage(func(c cu.Caller) (status cu.Status) {
+		capturing, status = isCapturing(c, s)
+		for tries := burst; tries > 0 && !capturing && !idle && status.OK(); tries-- {
+			idle, status = finished(c.StreamQuery(uintptr(s)))
+		}
+		return status
+	})
+	d.runs.observe()
+	return idle, capturing, err
+}
