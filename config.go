@@ -47,6 +47,10 @@ type AllocatorConfig struct {
 	MaxWait time.Duration
 	// Resource is where the memory comes from; nil is the driver.
 	Resource Resource
+	// Shareable makes a GPU pool whose buffers package share can publish. It is made of a few large chunks, zeroed
+	// before their first use, and a process that is given one buffer can read its whole chunk. Memory is reused only
+	// once its work has finished. It needs [FeatureSharing].
+	Shareable bool
 
 	_ struct{}
 }
@@ -83,7 +87,7 @@ type Region struct {
 func (c *AllocatorConfig) core(dev *Device) core.Config {
 	cfg := core.Config{
 		Name: c.Name, Kind: driver.Kind(c.Kind), Strategy: core.Strategy(c.Strategy), Limit: c.Limit, Reserve: c.Reserve,
-		ChunkSize: c.ChunkSize, PageSize: c.PageSize, MaxWait: c.MaxWait,
+		ChunkSize: c.ChunkSize, PageSize: c.PageSize, MaxWait: c.MaxWait, Shareable: c.Shareable,
 	}
 	if resource, kind := c.Resource, c.Kind; resource != nil {
 		cfg.Resource = func(size int) (uintptr, func() error, error) {

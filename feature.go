@@ -22,11 +22,18 @@ const (
 	FeatureHugePagePinning = Feature(driver.FeatureHugePinning)
 	// FeatureKernels is [Device.LoadModule] and [Stream.Launch].
 	FeatureKernels = Feature(driver.FeatureKernels)
+	// FeatureSharing is [AllocatorConfig.Shareable], and attaching to another process's memory.
+	FeatureSharing = Feature(driver.FeatureSharing)
+	// FeatureLegacyIPC is sharing [Direct] allocations by CUDA's legacy IPC handles.
+	FeatureLegacyIPC = Feature(driver.FeatureLegacyIPC)
 )
 
 // Features lists every feature that [Device.Require] knows.
 func Features() []Feature {
-	return []Feature{FeatureVirtualMemory, FeatureDriverPool, FeatureManagedMemory, FeatureHugePagePinning, FeatureKernels}
+	return []Feature{
+		FeatureVirtualMemory, FeatureDriverPool, FeatureManagedMemory, FeatureHugePagePinning, FeatureKernels,
+		FeatureSharing, FeatureLegacyIPC,
+	}
 }
 
 // Require returns nil if the device has the feature, and otherwise an [UnsupportedError] that says why not and how

@@ -95,10 +95,12 @@ func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
 	}
 	a := d.blankAllocator(cfg, roleUser)
 	var err error
-	switch cfg.Strategy {
-	case DriverPool:
+	switch {
+	case cfg.Shareable:
+		err = a.useShareable()
+	case cfg.Strategy == DriverPool:
 		err = a.useDriverPool()
-	case Direct:
+	case cfg.Strategy == Direct:
 		a.useDirect()
 	default:
 		err = a.usePool()

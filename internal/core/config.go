@@ -47,6 +47,7 @@ type Config struct {
 	PageSize  int
 	MaxWait   time.Duration
 	Resource  Resource
+	Shareable bool
 }
 
 // CheckSize refuses a size that is negative or that no process could hold.

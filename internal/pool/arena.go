@@ -51,6 +51,8 @@ type region struct {
 
 	release func() error // chunked: gives the memory back to the Source
 	lease   Piece        // chunked: set instead for a part of the shared arena
+
+	retired map[*tlsf.Block]bool // chunked: taken for good; under Pool.mu
 }
 
 // Piece is memory that has been handed out.

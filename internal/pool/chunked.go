@@ -79,6 +79,9 @@ func (c *chunked) nextChunk(a *Arena) int {
 	for _, r := range a.regions() {
 		total += r.size
 	}
+	if c.cfg.FewChunks && total/8 > largestChunk {
+		return Round(total / 8)
+	}
 	return min(max(total, firstChunk), largestChunk)
 }
 

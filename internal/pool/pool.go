@@ -56,6 +56,8 @@ type Config struct {
 	Addresses *atomic.Int64
 
 	Source Source
+	// FewChunks lets chunks go on growing, by an eighth of the pool, where each costs a descriptor.
+	FewChunks bool
 }
 
 // Pool owns memory and lends it to arenas.
@@ -129,8 +131,8 @@ func (p *Pool) Alloc(a *Arena, size int) (Piece, error) {
 	size = Round(size)
 	a.poll()
 	piece, err := p.takeOrGrow(a, size)
-	var short *Shortage
-	if !errors.As(err, &short) {
+	short, ok := errors.AsType[*Shortage](err)
+	if !ok {
 		return piece, err
 	}
 	// What looked busy may have finished with nobody asking.
@@ -138,7 +140,8 @@ func (p *Pool) Alloc(a *Arena, size int) (Piece, error) {
 	// Another goroutine may collect a pending piece just after the next attempt has passed it by.
 	var earlier Outlook
 	p.addPending(&earlier)
-	if piece, err = p.takeOrGrow(a, size); !errors.As(err, &short) {
+	piece, err = p.takeOrGrow(a, size)
+	if short, ok = errors.AsType[*Shortage](err); !ok {
 		return piece, err
 	}
 	short.Merge(Outlook{Marks: earlier.Marks})

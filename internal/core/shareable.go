@@ -1,0 +1,131 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// shareable is the Pool strategy over chunks that can be exported. Other processes are in no stream's order, so all
+// streams use the shared arena, where memory is reused only once its work has finished. It keeps its pieces from
+// the records, which sends every free through here.
+type shareable struct {
+	pooled
+	owner  *Allocator
+	later  deferred // retires pieces when their work has finished
+	sweeps deferred // looks for spent chunks when pending frees have come back
+
+	mu     sync.Mutex
+	chunks []*Chunk
+	pieces map[uintptr]*sharedPiece
+}
+
+// sharedPiece is an allocation that has not been freed.
+type sharedPiece struct {
+	pool.Piece
+	chunk   *Chunk
+	retired bool // under shareable.mu
+}
+
+func (c *Config) checkShareable() error {
+	if c.Kind != driver.GPU || c.Strategy != Pool || c.Resource != nil || c.PageSize > 0 {
+		return errors.New("a Shareable allocator is a Pool of the driver's GPU memory, with no other Kind, Strategy, Resource or PageSize")
+	}
+	return nil
+}
+
+func (a *Allocator) useShareable() error {
+	if err := a.cfg.checkShareable(); err != nil {
+		return err
+	}
+	if err := a.dev.drv.Supports(driver.FeatureSharing); err != nil {
+		return err
+	}
+	s := &shareable{owner: a, later: deferred{owner: a}, sweeps: deferred{owner: a}, pieces: map[uintptr]*sharedPiece{}}
+	a.path = "chunks that other processes can map"
+	a.pool = pool.New(pool.Config{
+		Device: a.dev.drv, Account: a.account, Freed: &a.dev.freed, Releases: &a.releases, Source: chunkSource{s}, FewChunks: true,
+	}, &a.shared.Arena)
+	a.pool.SetChunkSize(a.cfg.ChunkSize)
+	s.pooled, a.strategy = pooled{a.pool}, s
+	return nil
+}
+
+func (s *shareable) alloc(_ *shard, _ *Stream, size int) (memory, error) {
+	outlook := s.later.outlook()
+	piece, err := s.Alloc(&s.owner.shared.Arena, size)
+	if short, ok := errors.AsType[*pool.Shortage](err); ok {
+		short.Merge(outlook)
+	}
+	if err != nil {
+		return memory{}, err
+	}
+	addr := piece.Block.Addr
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	at := slices.IndexFunc(s.chunks, func(c *Chunk) bool { return addr-c.addr < uintptr(c.Size) })
+	s.pieces[addr] = &sharedPiece{Piece: piece, chunk: s.chunks[at]}
+	return memory{addr: addr, size: size}, nil
+}
+
+func (s *shareable) free(m memory, marks []timeline.Mark) {
+	s.mu.Lock()
+	p := s.pieces[m.addr]
+	delete(s.pieces, m.addr)
+	retired := p.retired
+	s.mu.Unlock()
+	if retired {
+		s.later.after(marks, 0, func() {
+			s.Retire(p.Piece)
+			s.dropSpentChunks()
+		})
+		return
+	}
+	p.Release(marks)
+	// Read after the release, so that a retirement either shows here or finds this piece in the pool.
+	if p.chunk.spoiled.Load() {
+		s.dropSpentChunks()
+	}
+}
+
+// dropSpentChunks acts now, and again when the frees that are pending now have come back.
+func (s *shareable) dropSpentChunks() {
+	pending := s.Marks()
+	s.DropRetired()
+	if len(pending) > 0 {
+		s.sweeps.after(pending, 0, s.DropRetired)
+	}
+}
+
+func (s *shareable) trim(size int) (pool.Outlook, error) {
+	outlook := s.later.outlook()
+	s.DropRetired()
+	trimmed, err := s.Trim(size)
+	outlook.Merge(trimmed)
+	return outlook, err
+}
+
+func (s *shareable) marks() []timeline.Mark { return append(s.Marks(), s.later.marks()...) }
+
+func (s *shareable) close() {
+	s.later.close()
+	s.sweeps.close()
+	s.Close()
+}
+
+func (a *Allocator) asShareable() (*shareable, error) {
+	if s, ok := a.strategy.(*shareable); ok {
+		return s, nil
+	}
+	source := a.String()
+	if a.role == roleInternal {
+		source = "Wrap or another process"
+	}
+	return nil, fmt.Errorf("its memory is from %s and cannot be shared; allocate it from, or Clone it to, an allocator made with "+
+		"AllocatorConfig{Shareable: true}", source)
+}

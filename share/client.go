@@ -1,0 +1,252 @@
+package share
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+// Client is a connection to an owner.
+type Client struct {
+	dev      *core.Device
+	metadata map[string]string
+	ledger   *ledger
+	channels switchboard
+	life     context.Context
+	close    func() error
+
+	turn   chan struct{} // full while a request is under way
+	broken error         // under turn
+}
+
+// Attach connects to the owner at path, whose memory must be on the same physical device as dev. The client closes
+// with its device.
+func Attach(ctx context.Context, dev *gpumem.Device, path string) (*Client, error) {
+	c, err := attach(ctx, dev, path)
+	return c, fail(err, "attach to %q", path)
+}
+
+func attach(ctx context.Context, dev *gpumem.Device, path string) (*Client, error) {
+	if err := dev.Require(gpumem.FeatureSharing); err != nil {
+		return nil, err
+	}
+	l, greeting, err := connect(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	d := (*core.Device)(dev)
+	if ours, theirs := d.Info(), greeting.Device; theirs != (deviceID{ours.Backend, ours.UUID}) {
+		l.Close()
+		return nil, fmt.Errorf("its memory is on the device %.80q, and %s is %q; open the one that FindDevice names", theirs.UUID, ours.Name(), ours.UUID)
+	}
+	life, end := context.WithCancel(context.Background())
+	c := &Client{dev: d, metadata: greeting.Metadata, ledger: newLedger(d, l), life: life, turn: make(chan struct{}, 1)}
+	c.channels.dev = d
+	c.close = closeWithDevice(d, func() error {
+		end()
+		_ = l.SetReadDeadline(time.Now()) // It ends the request under way, unless the connection is closed already.
+		c.turn <- struct{}{}
+		c.channels.close()
+		c.ledger.close()
+		return nil
+	})
+	return c, nil
+}
+
+// FindDevice asks the owner at path which device it uses, and returns the name by which this process opens that.
+func FindDevice(ctx context.Context, path string) (string, error) {
+	name, err := findDevice(ctx, path)
+	return name, fail(err, "attach to %q", path)
+}
+
+func findDevice(ctx context.Context, path string) (string, error) {
+	l, greeting, err := connect(ctx, path)
+	if err != nil {
+		return "", err
+	}
+	l.Close()
+	if greeting.Device.Backend == "host" {
+		return "host", nil
+	}
+	devices, err := gpumem.Devices()
+	for _, info := range devices {
+		if info.UUID == greeting.Device.UUID {
+			return info.Name, nil
+		}
+	}
+	return "", errors.Join(fmt.Errorf("its memory is on the device %.80q, which this process does not see; check "+
+		"CUDA_VISIBLE_DEVICES and which GPUs the container has", greeting.Device.UUID), err)
+}
+
+func connect(ctx context.Context, path string) (link, reply, error) {
+	l, err := dial(ctx, path)
+	if err != nil {
+		return link{}, reply{}, err
+	}
+	stop := context.AfterFunc(ctx, func() { l.Close() })
+	greeting, err := sayHello(l)
+	if !stop() {
+		err = fmt.Errorf("the owner has not answered: %w", ctx.Err())
+	}
+	if err != nil {
+		l.Close()
+	}
+	return l, greeting, err
+}
+
+func sayHello(l link) (reply, error) {
+	if err := l.send(request{Op: opHello, Version: version}); err != nil {
+		return reply{}, fmt.Errorf("%w: %w", ErrPeerGone, err)
+	}
+	f, err := l.receiveReply()
+	if err != nil {
+		return reply{}, fmt.Errorf("%w, or is not a gpumem server: %w", ErrPeerGone, err)
+	}
+	closeAll(f.files)
+	switch {
+	case f.Error != nil:
+		return reply{}, f.Error
+	case f.Version != version:
+		return reply{}, fmt.Errorf("%w: the owner speaks protocol version %d, and this release %d", errors.ErrUnsupported, f.Version, version)
+	}
+	return f.reply, nil
+}
+
+// call runs do when it is this request's turn. If ctx ends first, do still finishes, which keeps the connection in
+// step, and its result goes to discard.
+func call[T any](ctx context.Context, c *Client, do func() (T, error), discard func(T)) (none T, _ error) {
+	if c == nil || c.dev == nil {
+		return none, errNoClient
+	}
+	if err := ctx.Err(); err != nil {
+		return none, err
+	}
+	select {
+	case c.turn <- struct{}{}:
+	case <-c.life.Done():
+		return none, errClientClosed
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+	var result T
+	outcome := make(chan error)
+	go func() {
+		defer func() { <-c.turn }()
+		var err error
+		result, err = do()
+		select {
+		case outcome <- err:
+		case <-ctx.Done():
+			if err == nil {
+				discard(result)
+			}
+		}
+	}()
+	select {
+	case err := <-outcome:
+		return result, err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
+}
+
+// exchange shows handle every frame of the reply, and returns the first error. The caller has the turn.
+func (c *Client) exchange(r request, handle func(*frame) error) (first error) {
+	if c.broken != nil {
+		return c.broken
+	}
+	if err := c.ledger.send(r); err != nil {
+		return c.lose(err)
+	}
+	for more := true; more; {
+		f, err := c.ledger.link.receiveReply()
+		if err != nil {
+			return c.lose(err)
+		}
+		if more = f.More; f.Error != nil {
+			err = f.Error
+		} else {
+			err = handle(f)
+		}
+		closeAll(f.files)
+		first = cmp.Or(first, err)
+	}
+	return first
+}
+
+func (c *Client) lose(cause error) error {
+	if c.broken = fmt.Errorf("%w (%w); what was taken stays valid", ErrPeerGone, cause); c.life.Err() != nil {
+		c.broken = errClientClosed
+	}
+	return c.broken
+}
+
+// Metadata is what the owner gave to [WithMetadata].
+func (c *Client) Metadata() map[string]string {
+	if c == nil {
+		return nil
+	}
+	return maps.Clone(c.metadata)
+}
+
+// List describes what is published now, in the order of publishing.
+func (c *Client) List(ctx context.Context) ([]Entry, error) {
+	entries, err := call(ctx, c, c.list, func([]Entry) {})
+	return entries, fail(err, "list")
+}
+
+func (c *Client) list() (entries []Entry, _ error) {
+	err := c.exchange(request{Op: opList}, func(f *frame) error {
+		for _, t := range f.Tensors {
+			elem, _ := dtype.Parse(t.DType)
+			entries = append(entries, Entry{Name: t.Name, DType: elem, Shape: t.Shape, Size: t.Size, Writable: t.Writable})
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return entries, nil
+}
+
+// OpenChannel makes a channel, whose other side the owner gets from [Server.Accept]. The name is only a label.
+func (c *Client) OpenChannel(ctx context.Context, name string) (*Channel, error) {
+	channel, err := call(ctx, c, func() (*Channel, error) { return c.openChannel(name) }, func(late *Channel) { late.Close() })
+	return channel, fail(err, "open the channel %.200q", name)
+}
+
+func (c *Client) openChannel(name string) (channel *Channel, err error) {
+	if err := checkName(name); err != nil {
+		return nil, err
+	}
+	err = c.exchange(request{Op: opChannel, Name: name}, func(f *frame) (err error) {
+		if channel != nil {
+			return nil
+		}
+		if err = cmp.Or(f.expectFiles(2), f.Channel.check()); err == nil {
+			channel, err = c.channels.open(name, f.Channel, f.files[0], f.files[1])
+		}
+		return err
+	})
+	if err != nil {
+		channel.Close()
+		return nil, err
+	}
+	return channel, nil
+}
+
+// Close ends the client's channels and frees the tensors that it has taken. Memory that queued work, a Retain or a
+// Hold still keeps is released when they end, and the connection stays open until then.
+func (c *Client) Close() error {
+	if c == nil || c.dev == nil {
+		return nil
+	}
+	return c.close()
+}

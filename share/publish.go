@@ -1,0 +1,164 @@
+package share
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"unicode/utf8"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+// publication is one tensor under one name. It holds the memory while it is published or leased.
+type publication struct {
+	info   tensorInfo
+	export *core.Export
+	serial uint64
+	refs   atomic.Int64
+}
+
+func (p *publication) unref() {
+	if p.refs.Add(-1) == 0 {
+		p.export.Release()
+	}
+}
+
+// PublishOption is a setting of [Server.Publish].
+type PublishOption func(*publishSettings)
+
+type publishSettings struct{ writable bool }
+
+// WithWrite lets clients write. What they map for writing is the whole chunk that the tensor lies in, so keep
+// read-only tensors in another allocator if that matters.
+func WithWrite() PublishOption { return func(s *publishSettings) { s.writable = true } }
+
+// Publish offers a tensor or a view, read-only by default, under a name that is not in use. Its memory must come from
+// a [gpumem.AllocatorConfig.Shareable] allocator.
+//
+// Publish waits for the work queued on that memory so far, so clients see those writes; later ones need a [Channel].
+// It holds the memory until the name is withdrawn and every client has released it, so the caller may Free it at once.
+func (s *Server) Publish(ctx context.Context, name string, t gpumem.Tensor, opts ...PublishOption) error {
+	info := tensorInfo{Name: name, DType: t.DType().String(), Shape: t.Shape()}
+	return fail(s.publish(ctx, info, t.Buffer(), opts), "publish %.200q", name)
+}
+
+// PublishBuffer is Publish for bytes, which clients see as a tensor of rank 1.
+func (s *Server) PublishBuffer(ctx context.Context, name string, b gpumem.Buffer, opts ...PublishOption) error {
+	info := tensorInfo{Name: name, DType: dtype.Uint8.String(), Shape: []int{b.Len()}}
+	return fail(s.publish(ctx, info, b, opts), "publish %.200q", name)
+}
+
+func (s *Server) publish(ctx context.Context, info tensorInfo, b gpumem.Buffer, opts []PublishOption) error {
+	var settings publishSettings
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&settings)
+		}
+	}
+	info.Size, info.Writable = b.Len(), settings.writable
+	if err := s.checkOffer(info, b); err != nil {
+		return err
+	}
+	export, err := core.Handle(b).Buffer().Export(ctx)
+	if err != nil {
+		return err
+	}
+	p := &publication{info: info, export: export}
+	p.refs.Store(1)
+	if err = s.add(p); err != nil {
+		p.unref()
+	}
+	return err
+}
+
+func (s *Server) checkOffer(info tensorInfo, b gpumem.Buffer) error {
+	switch owner := (*core.Device)(b.Device()); {
+	case s == nil || s.dev == nil:
+		return errNoServer
+	case owner != nil && owner != s.dev:
+		return fmt.Errorf("it belongs to another device than the server's, %s", s.dev.Info().Name())
+	case info.Writable && b.ReadOnly():
+		return gpumem.ErrReadOnly
+	}
+	return checkName(info.Name)
+}
+
+func checkName(name string) error {
+	if len(name) > maxName || !utf8.ValidString(name) {
+		return fmt.Errorf("a name must be UTF-8 of at most %d bytes", maxName)
+	}
+	return nil
+}
+
+func (s *Server) add(p *publication) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.published == nil:
+		return errServerClosed
+	case s.published[p.info.Name] != nil:
+		return errors.New("the name is in use; Withdraw it first")
+	}
+	s.serial++
+	p.serial, s.published[p.info.Name] = s.serial, p
+	return nil
+}
+
+// Withdraw ends the offer and frees the name. Clients that have taken the tensor keep it until they release it.
+func (s *Server) Withdraw(name string) error {
+	p, err := s.remove(name)
+	if err == nil {
+		p.unref()
+	}
+	return fail(err, "withdraw %.200q", name)
+}
+
+func (s *Server) remove(name string) (*publication, error) {
+	if s == nil || s.dev == nil {
+		return nil, errNoServer
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch p := s.published[name]; {
+	case s.published == nil:
+		return nil, errServerClosed
+	case p == nil:
+		return nil, ErrNotFound
+	default:
+		delete(s.published, name)
+		return p, nil
+	}
+}
+
+// borrow finds the named publications, or all, as they are at one moment. The caller unrefs each.
+func (s *Server) borrow(names []string, all bool) (found []*publication, refused *refusal) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if all {
+		names = nil
+		found = slices.SortedFunc(maps.Values(s.published), func(a, b *publication) int { return cmp.Compare(a.serial, b.serial) })
+	}
+	for _, name := range names {
+		p := s.published[name]
+		if p == nil {
+			return nil, &refusal{codeNotFound, fmt.Sprintf("%.200q is not published", name)}
+		}
+		found = append(found, p)
+	}
+	for _, p := range found {
+		p.refs.Add(1)
+	}
+	return found, nil
+}
+
+func unrefAll(list []*publication) {
+	for _, p := range list {
+		p.unref()
+	}
+}

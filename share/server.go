@@ -1,0 +1,204 @@
+package share
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+// Server offers one device's tensors on a Unix socket.
+type Server struct {
+	dev      *core.Device
+	settings listenSettings
+	socket   *socketFile
+	channels switchboard
+	offers   chan *Channel
+	life     context.Context
+	workers  sync.WaitGroup
+	close    func() error
+
+	mu        sync.Mutex
+	published map[string]*publication // nil once closed
+	serial    uint64
+	stats     Stats
+}
+
+// ListenOption is a setting of [Listen].
+type ListenOption func(*listenSettings)
+
+type listenSettings struct {
+	users    []int
+	metadata map[string]string
+	ready    <-chan struct{}
+	patience time.Duration
+}
+
+// WithUsers lets other users attach too, by their numeric IDs as this process sees them.
+func WithUsers(uids ...int) ListenOption {
+	return func(s *listenSettings) { s.users = append(s.users, uids...) }
+}
+
+// WithMetadata gives every client these strings, such as a model's name.
+func WithMetadata(metadata map[string]string) ListenOption {
+	return func(s *listenSettings) { s.metadata = maps.Clone(metadata) }
+}
+
+// WithReady keeps clients waiting until ready is closed, so that none sees half of what is being published.
+func WithReady(ready <-chan struct{}) ListenOption {
+	return func(s *listenSettings) { s.ready = ready }
+}
+
+// Stats counts what a server has at one moment.
+type Stats struct {
+	Published int
+	Clients   int
+	Leases    int // tensors that clients have taken and not released
+	Channels  int
+
+	_ struct{}
+}
+
+// Listen makes a socket at path, to which only this user may attach. It replaces a socket that nobody listens on,
+// and never a live one or any other file. The server closes with its device.
+func Listen(dev *gpumem.Device, path string, opts ...ListenOption) (*Server, error) {
+	settings := listenSettings{patience: patience}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&settings)
+		}
+	}
+	srv, err := listen(dev, path, settings)
+	return srv, fail(err, "listen on %q", path)
+}
+
+func listen(dev *gpumem.Device, path string, settings listenSettings) (*Server, error) {
+	if err := dev.Require(gpumem.FeatureSharing); err != nil {
+		return nil, err
+	}
+	d := (*core.Device)(dev)
+	s := &Server{dev: d, settings: settings, offers: make(chan *Channel), published: map[string]*publication{}}
+	if _, err := encodeFrame(s.greeting()); err != nil {
+		return nil, fmt.Errorf("the metadata is too large: %w", err)
+	}
+	var mode os.FileMode = 0o600
+	if len(settings.users) > 0 {
+		mode = 0o666 // A mode cannot name users, so their credentials decide.
+	}
+	var err error
+	if s.socket, err = claimSocket(path, mode); err != nil {
+		return nil, err
+	}
+	s.channels.dev = d
+	life, end := context.WithCancel(context.Background())
+	s.life = life
+	s.workers.Go(s.acceptClients)
+	s.close = closeWithDevice(d, func() error {
+		end()
+		return s.shutDown()
+	})
+	return s, nil
+}
+
+// closeWithDevice returns a function that runs shutDown once, unless the device's Close has.
+func closeWithDevice(dev *core.Device, shutDown func() error) func() error {
+	var once sync.Once
+	closeOnce := func() (err error) {
+		once.Do(func() { err = shutDown() })
+		return err
+	}
+	forget := dev.OnClose(closeOnce)
+	return func() error {
+		defer forget()
+		return closeOnce()
+	}
+}
+
+func (s *Server) greeting() reply {
+	info := s.dev.Info()
+	return reply{Version: version, Device: deviceID{info.Backend, info.UUID}, Metadata: s.settings.metadata}
+}
+
+func (s *Server) acceptClients() {
+	if s.settings.ready != nil {
+		select {
+		case <-s.settings.ready:
+		case <-s.life.Done():
+		}
+	}
+	for s.life.Err() == nil {
+		conn, err := s.socket.Accept()
+		if unix, ok := conn.(*net.UnixConn); ok {
+			s.workers.Go(func() { s.serve(link{unix, s.settings.patience}) })
+		} else if !errors.Is(err, net.ErrClosed) {
+			// Most likely out of descriptors, which passes as clients leave.
+			s.dev.Logger().Warn("could not accept a client", "socket", s.socket.path, "error", err)
+			time.Sleep(50 * time.Millisecond)
+		}
+	}
+}
+
+// Accept waits for a client to open a channel. One that has ended by then is skipped.
+func (s *Server) Accept(ctx context.Context) (*Channel, error) {
+	const op = "accept a channel"
+	if s == nil || s.dev == nil {
+		return nil, fail(errNoServer, op)
+	}
+	select {
+	case c := <-s.offers:
+		return c, nil
+	case <-s.life.Done():
+		return nil, fail(errServerClosed, op)
+	case <-ctx.Done():
+		return nil, fail(ctx.Err(), op)
+	}
+}
+
+// Stats is the zero value for a server that has closed.
+func (s *Server) Stats() Stats {
+	if s == nil {
+		return Stats{}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats := s.stats
+	stats.Published, stats.Channels = len(s.published), s.channels.count()
+	return stats
+}
+
+func (s *Server) count(counter *int, change int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	*counter += change
+}
+
+// Close removes the socket, ends every channel and withdraws every name. Clients keep what they have taken, so that
+// memory is never reused.
+func (s *Server) Close() error {
+	if s == nil || s.dev == nil {
+		return nil
+	}
+	return s.close()
+}
+
+func (s *Server) shutDown() error {
+	err := s.socket.Close()
+	s.workers.Wait()
+	s.channels.close()
+	s.mu.Lock()
+	published := slices.Collect(maps.Values(s.published))
+	s.published = nil
+	s.mu.Unlock()
+	for _, p := range published {
+		p.unref()
+	}
+	return fail(err, "close the server")
+}

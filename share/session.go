@@ -1,0 +1,226 @@
+package share
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/shm"
+)
+
+// session is the owner's side of one connection. One goroutine runs it.
+type session struct {
+	server    *Server
+	link      link
+	leases    map[uint64]*publication
+	lastLease uint64
+	channels  []*Channel
+}
+
+func (s *Server) serve(l link) {
+	s.count(&s.stats.Clients, 1)
+	defer s.count(&s.stats.Clients, -1)
+	defer context.AfterFunc(s.life, func() { l.Close() })()
+	c := &session{server: s, link: l, leases: map[uint64]*publication{}}
+	err := c.greet()
+	for err == nil {
+		err = c.answer()
+	}
+	l.Close()
+	if s.life.Err() == nil && (!errors.Is(err, io.EOF) || len(c.leases) > 0) {
+		s.dev.Logger().Warn("lost a client", "socket", s.socket.path, "unreleased", len(c.leases), "error", err)
+	}
+	c.abandon()
+}
+
+// abandon deals with what a client has left behind. It may be alive and still using it.
+func (c *session) abandon() {
+	cause := ErrPeerGone
+	if c.server.life.Err() != nil {
+		cause = errServerClosed
+	}
+	for _, channel := range c.channels {
+		channel.end(cause)
+	}
+	for _, p := range c.leases {
+		p.export.Retire()
+		p.unref()
+	}
+	c.server.count(&c.server.stats.Leases, -len(c.leases))
+}
+
+func (c *session) greet() error {
+	uid, err := peerUser(c.link.UnixConn)
+	if err != nil {
+		return err
+	}
+	hello, err := c.link.receiveSoon(c.link, maxHello)
+	var refused *refusal
+	switch {
+	case err != nil:
+		return err
+	case uid != os.Geteuid() && !slices.Contains(c.server.settings.users, uid):
+		refused = &refusal{codeDenied, fmt.Sprintf("the owner does not let user %d attach", uid)}
+	case hello.Op != opHello || hello.Version < version:
+		refused = &refusal{codeVersion, fmt.Sprintf("the owner expects a hello of protocol version %d or later", version)}
+	default:
+		return c.link.send(c.server.greeting())
+	}
+	return errors.Join(refused, c.link.send(reply{Error: refused}))
+}
+
+// answer deals with one request. An error ends the connection.
+func (c *session) answer() error {
+	r, err := c.link.receiveRequest()
+	if err != nil {
+		return err
+	}
+	switch r.Op {
+	case opList:
+		return c.list()
+	case opTake:
+		return c.take(r)
+	case opRelease:
+		return c.release(r.Leases)
+	case opChannel:
+		return c.openChannel(r.Name)
+	}
+	return c.refuse(codeUnknownOp, fmt.Errorf("the owner does not know the request %.64q; it may be an older release", r.Op))
+}
+
+func (c *session) refuse(code string, cause error) error {
+	return c.link.send(reply{Error: &refusal{code, cause.Error()}})
+}
+
+func (c *session) list() error {
+	found, _ := c.server.borrow(nil, true)
+	infos := make([]tensorInfo, len(found))
+	for i, p := range found {
+		infos[i] = p.info
+	}
+	unrefAll(found)
+	for ; len(infos) > tensorsPerFrame; infos = infos[tensorsPerFrame:] {
+		if err := c.link.send(reply{Tensors: infos[:tensorsPerFrame], More: true}); err != nil {
+			return err
+		}
+	}
+	return c.link.send(reply{Tensors: infos})
+}
+
+func (c *session) take(r request) error {
+	rest, refused := c.server.borrow(r.Names, r.All)
+	if refused != nil {
+		return c.link.send(reply{Error: refused})
+	}
+	defer func() { unrefAll(rest) }()
+	if len(c.leases)+len(rest) > maxLeases {
+		return c.refuse(codeFailed, fmt.Errorf("a client may have %d tensors at once; release some", maxLeases))
+	}
+	for listed, more := map[uint64]bool{}, true; more; {
+		f, err := pack(rest, listed)
+		if err != nil {
+			return c.refuse(codeFailed, fmt.Errorf("the owner could not export its memory: %w", err))
+		}
+		for i := range f.Tensors {
+			c.lastLease++
+			f.Tensors[i].Lease, c.leases[c.lastLease] = c.lastLease, rest[i]
+		}
+		c.server.count(&c.server.stats.Leases, len(f.Tensors))
+		rest, more = rest[len(f.Tensors):], f.More
+		err = c.link.send(f.reply, f.files...)
+		closeAll(f.files)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// pack fills one frame from the start of the list, with the chunks that are not listed yet.
+func pack(list []*publication, listed map[uint64]bool) (f frame, err error) {
+	for _, p := range list {
+		if f.More = len(f.Tensors) == tensorsPerFrame || len(f.files) == filesPerFrame; f.More {
+			break
+		}
+		info := p.info
+		if chunk := p.export.Chunk; chunk != nil {
+			info.Chunk, info.Offset = 2*chunk.ID, p.export.Offset
+			if info.Writable {
+				info.Chunk++
+			}
+			if !listed[info.Chunk] {
+				file, err := chunk.File(info.Writable)
+				if err != nil {
+					closeAll(f.files)
+					return frame{}, err
+				}
+				listed[info.Chunk] = true
+				f.Chunks, f.files = append(f.Chunks, chunkInfo{info.Chunk, chunk.Size, info.Writable}), append(f.files, file)
+			}
+		}
+		f.Tensors = append(f.Tensors, info)
+	}
+	return f, nil
+}
+
+func (c *session) release(leases []uint64) error {
+	for _, lease := range leases {
+		p := c.leases[lease]
+		if p == nil {
+			return fmt.Errorf("it released the lease %d, which it does not have", lease)
+		}
+		delete(c.leases, lease)
+		p.unref()
+		c.server.count(&c.server.stats.Leases, -1)
+	}
+	return nil
+}
+
+func (c *session) openChannel(name string) error {
+	c.channels = slices.DeleteFunc(c.channels, func(channel *Channel) bool { return channel.Err() != nil })
+	if len(c.channels) >= maxChannels {
+		return c.refuse(codeFailed, fmt.Errorf("a client may have %d channels at once; close some", maxChannels))
+	}
+	if err := checkName(name); err != nil {
+		return c.refuse(codeFailed, err)
+	}
+	const apart = 128 // so that the counters share no cache line
+	size := os.Getpagesize()
+	channel, files, err := c.server.newChannel(name, pageLayout{Size: size, Signal: 0, Wait: apart})
+	if err != nil {
+		return c.refuse(codeFailed, fmt.Errorf("the owner could not make a channel: %w", err))
+	}
+	defer closeAll(files)
+	c.channels = append(c.channels, channel)
+	c.server.workers.Go(func() {
+		select {
+		case c.server.offers <- channel:
+		case <-channel.Done():
+		}
+	})
+	return c.link.send(reply{Channel: pageLayout{Size: size, Signal: apart, Wait: 0}}, files...)
+}
+
+// newChannel returns the owner's side, and the client's page and lifeline.
+func (s *Server) newChannel(name string, layout pageLayout) (*Channel, []*os.File, error) {
+	page, err := shm.Create("gpumem-channel", layout.Size)
+	if err != nil {
+		return nil, nil, err
+	}
+	ends, err := socketPair()
+	if err != nil {
+		page.Close()
+		return nil, nil, err
+	}
+	defer ends[0].Close()
+	theirs := []*os.File{page, ends[1]}
+	channel, err := s.channels.open(name, layout, page, ends[0])
+	if err != nil {
+		closeAll(theirs)
+		return nil, nil, err
+	}
+	return channel, theirs, nil
+}

@@ -1,0 +1,114 @@
+package share
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func writeWithFiles(conn *net.UnixConn, data []byte, files []*os.File) (int, error) {
+	defer runtime.KeepAlive(files)
+	fds := make([]int, len(files))
+	for i, f := range files {
+		fds[i] = int(f.Fd())
+	}
+	for start := time.Now(); ; time.Sleep(time.Millisecond) {
+		// The kernel counts what a user has sent and nobody has received yet against the descriptor limit.
+		n, _, err := conn.WriteMsgUnix(data, unix.UnixRights(fds...), nil)
+		if !errors.Is(err, unix.ETOOMANYREFS) || time.Since(start) > patience {
+			return n, err
+		}
+	}
+}
+
+// readWithFiles receives descriptors close-on-exec.
+func readWithFiles(conn *net.UnixConn, p []byte) (n int, files []*os.File, lost bool, err error) {
+	control := make([]byte, unix.CmsgSpace(4*filesPerFrame))
+	n, used, flags, _, err := conn.ReadMsgUnix(p, control)
+	if err != nil {
+		return 0, nil, false, err
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:used])
+	for i := range messages {
+		fds, _ := unix.ParseUnixRights(&messages[i]) // Other kinds carry none.
+		for _, fd := range fds {
+			files = append(files, os.NewFile(uintptr(fd), "shared"))
+		}
+	}
+	if n == 0 && err == nil {
+		err = io.EOF
+	}
+	return n, files, flags&unix.MSG_CTRUNC != 0, err
+}
+
+func socketPair() (ends []*os.File, err error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socketpair", err)
+	}
+	return []*os.File{os.NewFile(uintptr(fds[0]), "lifeline"), os.NewFile(uintptr(fds[1]), "lifeline")}, nil
+}
+
+// peerUser is the effective user of the other process when it connected.
+func peerUser(conn *net.UnixConn) (uid int, err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var peer *unix.Ucred
+	closed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err = errors.Join(closed, err); err != nil {
+		return 0, err
+	}
+	return int(peer.Uid), nil
+}
+
+// listenWithMode sets the mode before anybody can connect. Closing the listener leaves the file.
+func listenWithMode(path string, mode os.FileMode) (net.Listener, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	socket := os.NewFile(uintptr(fd), path)
+	defer socket.Close()
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: path}); err != nil {
+		return nil, os.NewSyscallError("bind", err)
+	}
+	var listener net.Listener
+	if err = os.Chmod(path, mode); err == nil {
+		err = os.NewSyscallError("listen", unix.Listen(fd, unix.SOMAXCONN))
+	}
+	if err == nil {
+		listener, err = net.FileListener(socket)
+	}
+	if err != nil {
+		os.Remove(path)
+	}
+	return listener, err
+}
+
+// lockFolder keeps other servers from looking at a socket there while this one replaces it.
+func lockFolder(path string) (unlock func(), err error) {
+	folder, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	for start := time.Now(); ; time.Sleep(time.Millisecond) {
+		err := unix.Flock(int(folder.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		if err == nil {
+			return func() {
+				_ = unix.Flock(int(folder.Fd()), unix.LOCK_UN) // A child that is being started shares the descriptor.
+				folder.Close()
+			}, nil
+		}
+		if !errors.Is(err, unix.EWOULDBLOCK) || time.Since(start) > patience {
+			folder.Close()
+			return nil, &os.PathError{Op: "lock", Path: path, Err: err}
+		}
+	}
+}

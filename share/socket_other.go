@@ -1,0 +1,22 @@
+//go:build !linux
+
+package share
+
+import (
+	"errors"
+	"net"
+	"os"
+)
+
+// No device has FeatureSharing here, so Listen and Attach fail before they reach these.
+
+func writeWithFiles(*net.UnixConn, []byte, []*os.File) (int, error) { return 0, errors.ErrUnsupported }
+
+func readWithFiles(*net.UnixConn, []byte) (int, []*os.File, bool, error) {
+	return 0, nil, false, errors.ErrUnsupported
+}
+
+func socketPair() ([]*os.File, error)                          { return nil, errors.ErrUnsupported }
+func peerUser(*net.UnixConn) (int, error)                      { return 0, errors.ErrUnsupported }
+func listenWithMode(string, os.FileMode) (net.Listener, error) { return nil, errors.ErrUnsupported }
+func lockFolder(string) (func(), error)                        { return nil, errors.ErrUnsupported }

@@ -1,0 +1,112 @@
+package share
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/gpumem/gpumem"
+)
+
+// maxPath is what a sockaddr_un holds on Linux.
+const maxPath = 107
+
+// socketAddress spells a path so that it names a file, whose mode guards it, and never an abstract socket.
+func socketAddress(path string) (string, error) {
+	if strings.HasPrefix(path, "@") {
+		path = "./" + path
+	}
+	switch {
+	case path == "" || strings.ContainsRune(path, 0):
+		return "", errors.New("the socket's path is empty or has a NUL in it")
+	case len(path) > maxPath:
+		return "", fmt.Errorf("the path has %d bytes, and a Unix socket's may have %d; use a shorter folder, a relative path "+
+			"or a symbolic link to the folder", len(path), maxPath)
+	}
+	return path, nil
+}
+
+// socketFile is a listener that removes its file when it closes, unless that has become another's.
+type socketFile struct {
+	net.Listener
+	path string // absolute, in case the process changes folder
+	file fs.FileInfo
+}
+
+func claimSocket(path string, mode os.FileMode) (*socketFile, error) {
+	path, err := socketAddress(path)
+	if err != nil {
+		return nil, err
+	}
+	s := new(socketFile)
+	if s.path, err = filepath.Abs(path); err != nil {
+		return nil, err
+	}
+	unlock, err := lockFolder(filepath.Dir(path))
+	if err != nil {
+		return nil, fmt.Errorf("%w; the socket needs a local folder that exists and that this user can read and write", err)
+	}
+	defer unlock()
+	if err := removeIfStale(path); err != nil {
+		return nil, err
+	}
+	if s.Listener, err = listenWithMode(path, mode); err != nil {
+		return nil, err
+	}
+	if s.file, err = os.Lstat(path); err != nil {
+		return nil, errors.Join(err, s.Listener.Close())
+	}
+	return s, nil
+}
+
+func removeIfStale(path string) error {
+	file, err := os.Lstat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	case file.Mode().Type() != fs.ModeSocket:
+		return fmt.Errorf("%w and is not a socket; move it, or choose another path", fs.ErrExist)
+	}
+	conn, err := net.Dial("unix", path)
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return os.Remove(path)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil // Its server has just closed.
+	case err == nil:
+		conn.Close()
+		return fmt.Errorf("%w: another process is listening there; stop it, or choose another path", gpumem.ErrBusy)
+	}
+	return fmt.Errorf("%w: another process may be listening there (%w); choose another path", gpumem.ErrBusy, err)
+}
+
+// Close removes the file first: while the socket is live, no other server replaces it.
+func (s *socketFile) Close() (err error) {
+	if file, missing := os.Lstat(s.path); missing == nil && os.SameFile(file, s.file) {
+		err = os.Remove(s.path)
+	}
+	return errors.Join(err, s.Listener.Close())
+}
+
+func dial(ctx context.Context, path string) (link, error) {
+	path, err := socketAddress(path)
+	if err != nil {
+		return link{}, err
+	}
+	conn, err := new(net.Dialer).DialUnix(ctx, "unix", nil, &net.UnixAddr{Net: "unix", Name: path})
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
+		err = fmt.Errorf("nothing is listening there (%w); check the path, and that the owner is running", err)
+	case errors.Is(err, fs.ErrPermission):
+		err = fmt.Errorf("%w; run as the owner's user, or have the owner allow user %d", err, os.Geteuid())
+	}
+	return link{conn, patience}, err
+}
