@@ -1,0 +1,150 @@
+package share
+
+import (
+	"bufio"
+	"context"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+)
+
+const (
+	roleVariable = "SHARE_TEST_ROLE"
+	nobody       = 65534
+	manyTensors  = 10_000
+)
+
+// roles are what the test binary does as another process. Each prints lines for the test to read.
+var roles = map[string]func(ctx context.Context, arg string){
+	"worker": work, "owner": own, "reader": readAll, "hoarder": hoard, "knocker": knock, "opener": openHandle,
+}
+
+func TestMain(m *testing.M) {
+	role := roles[os.Getenv(roleVariable)]
+	if role == nil {
+		os.Exit(m.Run())
+	}
+	// As in an ordinary container: few descriptors, and no reaching into another process for its own.
+	check(syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1024, Max: 1024}))
+	if os.Geteuid() == nobody {
+		check(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	role(ctx, os.Args[1])
+}
+
+func awaitDeath() { _, _ = io.Copy(io.Discard, os.Stdin) }
+
+func join(ctx context.Context, path string) (*Client, *gpumem.Stream) {
+	dev := must(gpumem.Open(must(FindDevice(ctx, path))))
+	return must(Attach(ctx, dev, path)), must(dev.NewStream())
+}
+
+// work copies "in" to "out" three times, each at the owner's signal.
+func work(ctx context.Context, path string) {
+	client, s := join(ctx, path)
+	tensors, channel := must(client.TakeAll(ctx)), must(client.OpenChannel(ctx, "batches"))
+	for range 3 {
+		check(channel.Wait(s))
+		check(tensors["out"].CopyFrom(s, tensors["in"]))
+		check(channel.Signal(s))
+	}
+	awaitDeath()
+}
+
+// own publishes many numbered elements.
+func own(ctx context.Context, path string) {
+	dev := must(gpumem.Open(""))
+	s, pool := must(dev.NewStream()), must(dev.NewAllocator(gpumem.AllocatorConfig{Shareable: true}))
+	server := must(Listen(dev, path))
+	for i := range manyTensors {
+		t := must(pool.NewTensor(s, dtype.Uint32, 1024))
+		check(gpumem.Fill(s, t, uint32(i)))
+		check(server.Publish(ctx, fmt.Sprint(i), t))
+	}
+	fmt.Println("ready")
+	awaitDeath()
+}
+
+func readAll(ctx context.Context, path string) {
+	client, s := join(ctx, path)
+	tensors, values := must(client.TakeAll(ctx)), make([]uint32, 1024)
+	check(gpumem.Download(ctx, s, values, tensors["9999"]))
+	check(s.Device().Close())
+	fmt.Println(len(tensors), values[1023])
+}
+
+// hoard needs no device, so it starts quickly on a GPU too.
+func hoard(ctx context.Context, path string) {
+	l, _, err := connect(ctx, path)
+	check(err)
+	ask(l, request{Op: opTake, All: true})
+	check(l.send(request{Op: opChannel}))
+	f := must(l.receiveReply())
+	defer closeAll(f.files)
+	defer l.Close()
+	fmt.Println("ready")
+	awaitDeath()
+}
+
+func knock(ctx context.Context, path string) {
+	_, _, err := connect(ctx, path)
+	fmt.Println(err)
+}
+
+func openHandle(ctx context.Context, arg string) {
+	var h IPCHandle
+	var handle string
+	must(fmt.Sscan(arg, &handle, &h.Offset, &h.Size))
+	must(hex.Decode(h.Handle[:], []byte(handle)))
+	dev := must(gpumem.Open(""))
+	b := must(OpenIPC(dev, h))
+	data := must(read(ctx, must(dev.NewStream()), b))
+	check(b.Free())
+	check(dev.Close())
+	fmt.Println(data)
+}
+
+type child struct {
+	r      *rig
+	cmd    *exec.Cmd
+	output *bufio.Reader
+}
+
+func (r *rig) start(role, arg string) *child { return r.startAs(nil, role, arg) }
+
+func (r *rig) startAs(user *syscall.Credential, role, arg string) *child {
+	r.Helper()
+	cmd := exec.CommandContext(r.ctx, "/proc/self/exe", arg)
+	cmd.Env, cmd.Stderr, cmd.Dir = append(os.Environ(), roleVariable+"="+role), os.Stderr, "/"
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: user}
+	must(cmd.StdinPipe())
+	c := &child{r, cmd, bufio.NewReader(must(cmd.StdoutPipe()))}
+	r.ok(cmd.Start())
+	r.Cleanup(c.kill)
+	return c
+}
+
+func (c *child) expect(text string) *child {
+	c.r.Helper()
+	if line, err := c.output.ReadString('\n'); !strings.Contains(line, text) {
+		c.r.Fatalf("the child printed %q (%v), want %q", line, err, text)
+	}
+	return c
+}
+
+func (c *child) kill() {
+	_ = c.cmd.Process.Kill()
+	_ = c.cmd.Wait()
+}

@@ -1,0 +1,128 @@
+package share
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver/faulty"
+	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+// roundTrip is an owner and its client on one device. The client reads, between two signals, what the owner writes.
+func roundTrip(dev *gpumem.Device, path string) (channelPath string, err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = cause.(error)
+		}
+		// An error of the owner's reaches the client as text.
+		if refused, ok := errors.AsType[*refusal](err); ok && strings.Contains(refused.Message, faulty.ErrInjected.Error()) {
+			err = faulty.ErrInjected
+		}
+	}()
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	ours, theirs := must(dev.NewStream()), must(dev.NewStream())
+	b := must(must(dev.NewAllocator(gpumem.AllocatorConfig{Shareable: true})).Alloc(ours, 64))
+	defer b.Free()
+	check(b.Fill(ours, 1))
+	server := must(Listen(dev, path))
+	check(server.PublishBuffer(ctx, "x", b))
+	check(server.PublishBuffer(ctx, "y", b, WithWrite()))
+	client := must(Attach(ctx, dev, path))
+	taken, opened := must(client.TakeAll(ctx)), must(client.OpenChannel(ctx, ""))
+	accepted := must(server.Accept(ctx))
+	check(b.Fill(ours, 2))
+	check(accepted.Signal(ours))
+	check(opened.Wait(theirs))
+	if data := must(read(ctx, theirs, taken["x"].Buffer())); !bytes.Equal(data, bytes.Repeat([]byte{2}, 64)) {
+		return "", fmt.Errorf("the client read %v", data)
+	}
+	check(accepted.Wait(ours))
+	check(server.Close())
+	if err := ours.Sync(ctx); !errors.Is(err, gpumem.ErrClosed) {
+		return "", fmt.Errorf("the released stream reports %w", err)
+	}
+	return opened.Path(), nil
+}
+
+func TestEachDriverCallFails(t *testing.T) {
+	path := socketPath(t)
+	scenario := func(dev *gpumem.Device) error {
+		_, err := roundTrip(dev, path)
+		return err
+	}
+	t.Run("device", func(t *testing.T) { testdev.Sweep(t, scenario) })
+	t.Run("standin", func(t *testing.T) {
+		testdev.SweepWith(t, "cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path}, nil, scenario)
+	})
+}
+
+func openStandIn(t *testing.T, cfg standin.Config) (*rig, *standin.Driver) {
+	lib := standin.New(t, cfg)
+	dev := (*gpumem.Device)(must(core.Open("cuda:0", core.Options{Library: lib.Path})))
+	r := &rig{T: t, ctx: t.Context(), dev: dev, path: socketPath(t)}
+	t.Cleanup(func() { r.ok(dev.Close()) })
+	return r, lib
+}
+
+func TestChannelsOnOtherDrivers(t *testing.T) {
+	const notSupported = 801
+	for _, c := range []struct {
+		cfg  standin.Config
+		path string
+	}{
+		{standin.Config{Version: 12000}, "stream memory operations"},
+		{standin.Config{AliasRegistered: true}, "stream memory operations"},
+		{standin.Config{RegisterResult: notSupported}, "the CPU"},
+	} {
+		r, lib := openStandIn(t, c.cfg)
+		path, err := roundTrip(r.dev, r.path)
+		if r.ok(err); !strings.HasPrefix(path, c.path) {
+			t.Errorf("with %+v the path is %q", c.cfg, path)
+		}
+		if lib.Calls("cuMemsetD32Async") == 0 {
+			t.Error("the chunk was not zeroed")
+		}
+	}
+}
+
+func TestSharingNeedsVirtualMemory(t *testing.T) {
+	r, _ := openStandIn(t, standin.Config{NoVirtualMemory: true})
+	_, err := r.dev.NewAllocator(gpumem.AllocatorConfig{Shareable: true})
+	r.fails(err, errors.ErrUnsupported, "virtual memory")
+	_, err = Listen(r.dev, r.path)
+	r.fails(err, errors.ErrUnsupported)
+}
+
+func TestLegacyIPCOnStandIn(t *testing.T) {
+	r, _ := openStandIn(t, standin.Config{})
+	s, direct := must(r.dev.NewStream()), must(r.dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
+	b, pooled := must(direct.Alloc(s, 512)), must(s.Alloc(512))
+	defer b.Free()
+	defer pooled.Free()
+	_, _, err := ExportIPC(r.ctx, pooled)
+	r.fails(err, nil, "Strategy: Direct")
+
+	view := must(b.Slice(100, 3))
+	r.ok(view.Fill(s, 8))
+	h, release, err := ExportIPC(r.ctx, view)
+	r.ok(err)
+	defer release()
+	r.fails(direct.Close(), gpumem.ErrBusy)
+	opened := must(OpenIPC(r.dev, h))
+	r.wantFilled(s, opened, 8)
+	r.ok(opened.Free())
+
+	h.Size = 413
+	_, err = OpenIPC(r.dev, h)
+	r.fails(err, nil, "outside its allocation")
+	_, err = OpenIPC(r.dev, IPCHandle{})
+	r.fails(err, nil, "another process")
+}

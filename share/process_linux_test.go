@@ -1,0 +1,193 @@
+package share
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+func TestWorkerIsKilledAndComesBack(t *testing.T) {
+	r := newRig(t)
+	in, out := must(r.pool.Alloc(r.s, mib)), must(r.pool.Alloc(r.s, mib))
+	defer in.Free()
+	defer out.Free()
+	r.ok(r.server.PublishBuffer(r.ctx, "in", in))
+	r.ok(r.server.PublishBuffer(r.ctx, "out", out, WithWrite()))
+	for life := range 2 {
+		worker := r.start("worker", r.path)
+		channel, s := must(r.server.Accept(r.ctx)), testdev.NewStream(t, r.dev)
+		for batch := range 4 {
+			value := byte(10*life + batch + 1)
+			r.ok(in.Fill(s, value))
+			r.ok(channel.Signal(s))
+			r.ok(channel.Wait(s))
+			if batch < 3 {
+				r.wantFilled(s, out, value)
+			}
+		}
+		r.wantWaiting(s)
+		worker.kill()
+		_, err := read(r.ctx, s, out)
+		r.fails(err, ErrPeerGone)
+		r.awaitStats(Stats{Published: 2})
+	}
+}
+
+// unprivileged is a user without root's rights, where there is one to be had, with a folder for the socket.
+func (r *rig) unprivileged() *syscall.Credential {
+	if os.Geteuid() != 0 || os.Chown(filepath.Dir(r.path), nobody, nobody) != nil {
+		return nil
+	}
+	return &syscall.Credential{Uid: nobody, Gid: nobody}
+}
+
+func TestManyTensorsBetweenUnprivilegedSiblings(t *testing.T) {
+	r := newIdleRig(t)
+	var user *syscall.Credential
+	if r.onHost() { // Another user may have no right to the GPU.
+		user = r.unprivileged()
+	}
+	r.startAs(user, "owner", r.path).expect("ready")
+	r.startAs(user, "reader", r.path).expect("10000 9999")
+}
+
+func TestClientOutlivesOwner(t *testing.T) {
+	r := newIdleRig(t)
+	owner := r.start("owner", r.path).expect("ready")
+	client, s := r.attach()
+	x := must(client.Take(r.ctx, "77"))
+	if got := len(must(client.List(r.ctx))); got != manyTensors {
+		t.Errorf("listed %d tensors", got)
+	}
+	waiting := testdev.NewStream(t, s.Device())
+	r.ok(must(client.OpenChannel(r.ctx, "")).Wait(waiting))
+	owner.kill()
+	r.fails(waiting.Sync(r.ctx), ErrPeerGone)
+	_, err := client.Take(r.ctx, "78")
+	r.fails(err, ErrPeerGone)
+	values := make([]uint32, 1024)
+	if r.ok(gpumem.Download(r.ctx, s, values, x)); x.DType() != dtype.Uint32 || values[1023] != 77 {
+		t.Errorf("read %d after the owner's death", values[1023])
+	}
+
+	_, err = Attach(r.ctx, r.dev, r.path)
+	r.fails(err, nil, "nothing is listening")
+	must(Listen(r.dev, r.path))
+	r.attach()
+}
+
+func TestOnlyNamedUsersAttach(t *testing.T) {
+	r := newIdleRig(t)
+	user := r.unprivileged()
+	for _, c := range []struct {
+		users []int
+		mode  os.FileMode
+		want  string
+	}{
+		{nil, 0o600, "have the owner allow user 65534"},
+		{[]int{nobody - 1}, 0o666, "does not let user 65534 attach"},
+		{[]int{nobody}, 0o666, "<nil>"},
+	} {
+		server := must(Listen(r.dev, r.path, WithUsers(c.users...)))
+		if mode := must(os.Stat(r.path)).Mode().Perm(); mode != c.mode {
+			t.Errorf("with the users %v the mode is %v", c.users, mode)
+		}
+		if user != nil {
+			r.startAs(user, "knocker", r.path).expect(c.want)
+		}
+		r.ok(server.Close())
+	}
+}
+
+// holdings is what a leak would raise.
+type holdings struct{ descriptors, mappings, goroutines, reserved int }
+
+func (r *rig) holdings() holdings {
+	maps := string(must(os.ReadFile("/proc/self/maps")))
+	return holdings{
+		len(must(os.ReadDir("/proc/self/fd"))), strings.Count(maps, "gpumem-"), runtime.NumGoroutine(), r.pool.Stats().Reserved,
+	}
+}
+
+func (h holdings) within(limit holdings) bool {
+	return h.descriptors <= limit.descriptors && h.mappings <= limit.mappings && h.goroutines <= limit.goroutines && h.reserved <= limit.reserved
+}
+
+func TestThousandAttachesLeaveNothing(t *testing.T) {
+	r := newRig(t)
+	dev := testdev.Open(t)
+	round := func(i int) {
+		r.offer("x", mib, byte(i))
+		client := must(Attach(r.ctx, dev, r.path))
+		must(client.Take(r.ctx, "x"))
+		if i%10 == 0 {
+			must(client.OpenChannel(r.ctx, ""))
+		}
+		switch {
+		case i%100 == 0:
+			r.start("hoarder", r.path).expect("ready").kill()
+		case i%100 == 50:
+			r.ok(client.ledger.link.Close())
+		}
+		r.ok(r.server.Withdraw("x"))
+		r.ok(client.Close())
+	}
+	settle := func() {
+		r.awaitStats(Stats{})
+		must(r.pool.Trim(r.ctx, 0))
+	}
+	round(0)
+	settle()
+	before := r.holdings()
+	for i := range 1000 {
+		round(i)
+	}
+	settle()
+	defer func() { t.Logf("from %+v to %+v", before, r.holdings()) }()
+	r.eventually("everything is back", func() bool { return r.holdings().within(before) && before.reserved == 0 })
+}
+
+func TestChildrenInheritNoDescriptor(t *testing.T) {
+	r := newRig(t)
+	inherited := func() int { return strings.Count(string(must(exec.Command("ls", "/proc/self/fd").Output())), "\n") }
+	before := inherited()
+	r.offer("x", 1, 1)
+	r.pair()
+	export := r.server.published["x"].export
+	defer must(export.Chunk.File(false)).Close()
+	defer must(export.Chunk.File(true)).Close()
+	l := r.raw()
+	r.ok(l.send(request{Op: opTake, All: true}))
+	defer closeAll(must(l.receiveReply()).files)
+	if after := inherited(); after != before {
+		t.Errorf("a child has %d descriptors, and had %d before anything was shared", after, before)
+	}
+}
+
+func TestLegacyIPCBetweenProcesses(t *testing.T) {
+	r := newIdleRig(t)
+	direct := must(r.dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
+	first, b := must(direct.Alloc(r.s, 512)), must(direct.Alloc(r.s, 512))
+	defer first.Free()
+	defer b.Free()
+	view := must(b.Slice(100, 3))
+	r.ok(b.Fill(r.s, 1))
+	r.ok(view.Fill(r.s, 8))
+	h, release, err := ExportIPC(r.ctx, view)
+	if r.onHost() {
+		r.fails(err, nil, "not a GPU")
+		return
+	}
+	r.ok(err)
+	defer release()
+	r.start("opener", fmt.Sprintf("%x %d %d", h.Handle, h.Offset, h.Size)).expect("[8 8 8]")
+}
