@@ -30,6 +30,7 @@ type deviceReport struct {
 	MemoryBytes    int             `json:"memory_bytes"`
 	AvailableBytes int             `json:"available_bytes"`
 	Features       []featureReport `json:"features,omitempty"`
+	Hostmap        *hostmapReport  `json:"hostmap,omitempty"`
 	Error          string          `json:"error,omitempty"`
 }
 
@@ -84,7 +85,9 @@ func (d *deviceReport) probe() error {
 	for _, feature := range gpumem.Features() {
 		d.Features = append(d.Features, describeFeature(feature, dev.Require(feature)))
 	}
-	d.AvailableBytes, err = dev.Available()
+	if d.AvailableBytes, err = dev.Available(); err == nil {
+		d.Hostmap = describeHostmap(dev)
+	}
 	return errors.Join(err, dev.Close())
 }
 
@@ -112,6 +115,9 @@ func (r infoReport) String() string {
 func (d *deviceReport) String() string {
 	var out strings.Builder
 	width := len("memory")
+	if d.Hostmap != nil {
+		width = len("hostmap")
+	}
 	for _, feature := range d.Features {
 		width = max(width, len(feature.Name))
 	}
@@ -137,5 +143,6 @@ func (d *deviceReport) String() string {
 			row("", "fix: "+feature.Fix)
 		}
 	}
+	d.Hostmap.print(row)
 	return out.String()
 }

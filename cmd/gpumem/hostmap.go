@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/hostmap"
+)
+
+type hostmapReport struct {
+	Strategy string            `json:"strategy,omitempty"`
+	Skipped  []skippedStrategy `json:"skipped,omitempty"`
+	NUMANode int               `json:"numa_node"`
+	CPUs     []int             `json:"cpus,omitempty"`
+	Error    string            `json:"error,omitempty"`
+}
+
+type skippedStrategy struct {
+	Strategy string `json:"strategy"`
+	Reason   string `json:"reason"`
+}
+
+func describeHostmap(dev *gpumem.Device) *hostmapReport {
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	near, nearErr := hostmap.Nearest(dev)
+	report := &hostmapReport{NUMANode: near.Node, CPUs: near.CPUs}
+	a, err := hostmap.New(ctx, dev, hostmap.Config{})
+	if err == nil {
+		report.Strategy = a.Strategy().String()
+		for _, s := range a.Skipped() {
+			report.Skipped = append(report.Skipped, skippedStrategy{s.Strategy.String(), s.Reason.Error()})
+		}
+		err = a.Close()
+	}
+	if err = errors.Join(err, nearErr); err != nil {
+		report.Error = err.Error()
+	}
+	return report
+}
+
+// print leaves it to row to drop empty text.
+func (r *hostmapReport) print(row func(label, text string)) {
+	if r == nil {
+		return
+	}
+	row("hostmap", r.Strategy)
+	for _, s := range r.Skipped {
+		row("", "not "+s.Strategy+": "+s.Reason)
+	}
+	if r.Error != "" {
+		row("hostmap", "failed: "+strings.TrimPrefix(r.Error, "gpumem: hostmap: "))
+	}
+	if len(r.CPUs) > 0 {
+		row("nearest", fmt.Sprintf("NUMA node %d, CPUs %s", r.NUMANode, cpuList(r.CPUs)))
+	}
+}
+
+// cpuList writes rising numbers as taskset reads them: "0-3,8".
+func cpuList(cpus []int) string {
+	var runs []string
+	for first, next := 0, 1; next <= len(cpus); next++ {
+		if next < len(cpus) && cpus[next] == cpus[next-1]+1 {
+			continue
+		}
+		run := fmt.Sprint(cpus[first])
+		if next-first > 1 {
+			run += fmt.Sprint("-", cpus[next-1])
+		}
+		runs, first = append(runs, run), next
+	}
+	return strings.Join(runs, ",")
+}

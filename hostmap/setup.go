@@ -1,0 +1,159 @@
+package hostmap
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/hostmap/internal/gdr"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/kernels"
+)
+
+// Config describes an allocator. The zero value chooses a strategy and has no limit.
+type Config struct {
+	// Name appears in errors and statistics. The default is "hostmap".
+	Name string
+	// Strategy forces one, which never falls back.
+	Strategy Strategy
+	// Limit is the most bytes of the device's memory to reserve; 0 is no limit. A [Mirror] pins as much again.
+	Limit int
+	// GDRCopyLibrary is the path of libgdrapi. By default the system's loader finds it.
+	GDRCopyLibrary string
+
+	_ struct{}
+}
+
+// New makes an allocator, which closes with its device at the latest. A strategy is accepted only once a kernel has
+// read bytes that the CPU wrote, and the CPU bytes that the kernel wrote. If a forced strategy needs something that
+// the machine lacks, the error wraps [errors.ErrUnsupported].
+//
+// CUDA may wait for all the work on the device meanwhile, so call New before queueing work that waits for the caller.
+func New(ctx context.Context, dev *gpumem.Device, cfg Config) (*Allocator, error) {
+	cfg.Name = cmp.Or(cfg.Name, "hostmap")
+	a, err := choose(ctx, (*core.Device)(dev), cfg)
+	return a, fail(fmt.Sprintf("new allocator %q", cfg.Name), err)
+}
+
+func choose(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, error) {
+	if err := checkContext(ctx); err != nil {
+		return nil, err
+	}
+	if int(cfg.Strategy) >= len(strategies) {
+		return nil, fmt.Errorf("%v is not a strategy", cfg.Strategy)
+	}
+	if cfg.Limit < 0 {
+		return nil, fmt.Errorf("the Limit %d is negative", cfg.Limit)
+	}
+	if err := dev.Enter(); err != nil {
+		return nil, err
+	}
+	defer dev.Exit()
+	// Now, so that no Flush has to.
+	if err := dev.LoadBuiltin(kernels.CopyBatch); err != nil {
+		return nil, err
+	}
+	candidates := []Strategy{cfg.Strategy}
+	if cfg.Strategy == Auto {
+		candidates = []Strategy{NUMA, GDRCopy, Mirror}
+	}
+	var skipped []Skipped
+	for i := 0; ; i++ {
+		cfg.Strategy = candidates[i]
+		a, err := openProved(ctx, dev, cfg)
+		if err == nil {
+			a.skipped = skipped
+			a.closeWithDevice()
+			return a, nil
+		}
+		if i == len(candidates)-1 || ctx.Err() != nil || errors.Is(err, gpumem.ErrDeviceLost) {
+			return nil, fmt.Errorf("strategy %v on %s: %w", cfg.Strategy, dev.Info().Name(), err)
+		}
+		dev.Logger().Info("hostmap strategy passed over", "strategy", cfg.Strategy.String(), "reason", err)
+		skipped = append(skipped, Skipped{Strategy: cfg.Strategy, Reason: err})
+	}
+}
+
+// openProved tries the strategy in an allocator of its own, which leaves the user's limit and statistics untouched.
+func openProved(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, error) {
+	trial, err := open(dev, cfg, core.Config{ChunkSize: gdr.PageSize})
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(trial.prove(ctx), trial.close()); err != nil {
+		return nil, err
+	}
+	return open(dev, cfg, core.Config{Limit: cfg.Limit})
+}
+
+func open(dev *core.Device, cfg Config, pool core.Config) (a *Allocator, err error) {
+	a = &Allocator{dev: dev, strategy: cfg.Strategy}
+	if a.source, err = strategies[cfg.Strategy].open(dev, cfg); err != nil {
+		return nil, err
+	}
+	// The highest priority, since the caller waits for these copies while kernels fill the GPU.
+	if a.stream, err = dev.NewStream(math.MinInt16); err != nil {
+		return nil, errors.Join(err, a.source.close())
+	}
+	pool.Name, pool.Kind, pool.Resource = cfg.Name, a.source.kind(), a.newChunk
+	if a.pool, err = dev.NewAllocator(pool); err != nil {
+		return nil, errors.Join(err, a.stream.Close(), a.source.close())
+	}
+	return a, nil
+}
+
+// The proof has enough pieces to be copied by a kernel rather than by the driver.
+const (
+	proofPieces = 8
+	proofPiece  = 256
+	proofSize   = proofPieces * proofPiece
+)
+
+// prove has a kernel copy the first half of a block to the second. The bytes are random, so that none left by an
+// earlier proof can pass.
+func (a *Allocator) prove(ctx context.Context) error {
+	b, err := a.alloc(2 * proofSize)
+	if err != nil {
+		return err
+	}
+	defer b.Free()
+	sent, received := make([]byte, 2*proofSize), make([]byte, proofSize)
+	rand.Read(sent)
+	if err := b.chunk.write(b.host, sent); err != nil {
+		return err
+	}
+	if err := a.flush(ctx, []Range{b.All()}); err != nil {
+		return err
+	}
+	if err := a.copyHalf(b); err != nil {
+		return err
+	}
+	if err := a.fetch(ctx, a.stream, []Range{b.Range(proofSize, proofSize)}); err != nil {
+		return err
+	}
+	if err := b.chunk.read(received, b.host+proofSize); err != nil {
+		return err
+	}
+	if !bytes.Equal(received, sent[:proofSize]) {
+		return errors.New("the mapping was made, but bytes sent through a kernel came back changed; check the driver and the IOMMU")
+	}
+	return nil
+}
+
+func (a *Allocator) copyHalf(b *Block) error {
+	pin, err := b.owner.Pin(a.stream, core.Write)
+	if err != nil {
+		return err
+	}
+	defer pin.Done()
+	var pieces []kernels.Range
+	for at := pin.Addr; at < pin.Addr+proofSize; at += proofPiece {
+		pieces = append(pieces, kernels.Range{Dst: at + proofSize, Src: at, Size: proofPiece})
+	}
+	return a.stream.CopyRanges(pieces)
+}

@@ -1,0 +1,238 @@
+package hostmap_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/hostmap"
+	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+// reflect replaces each of 256 words w with 256 - w: in a kernel on a GPU, and in a function on the host device.
+func (r *rig) reflect(b gpumem.Buffer) {
+	if r.dev.Info().Backend == "host" {
+		ok(r, r.s.Run(func(data [][]byte) error {
+			for word := range slices.Chunk(data[0], 4) {
+				binary.LittleEndian.PutUint32(word, 256-binary.LittleEndian.Uint32(word))
+			}
+			return nil
+		}, b))
+		return
+	}
+	image, err := os.ReadFile("testdata/reflect.ptx")
+	ok(r, err)
+	module, err := r.dev.LoadModule(image)
+	ok(r, err)
+	kernel, err := module.Kernel("reflect")
+	ok(r, err)
+	ok(r, r.s.Launch(kernel, gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 1}, Block: gpumem.Dim3{X: 256}}, b))
+}
+
+func TestKernelReadsAndWrites(t *testing.T) {
+	everyStrategy(t, func(r *rig) {
+		if strings.Contains(r.Name(), "stand-in") {
+			r.Skip("the stand-in runs no PTX")
+		}
+		b := r.alloc(1024)
+		words, err := b.Bytes()
+		ok(r, err)
+		var want []byte
+		for i := range uint32(256) {
+			binary.LittleEndian.PutUint32(words[4*i:], i)
+			want = binary.LittleEndian.AppendUint32(want, 256-i)
+		}
+		ok(r, r.a.Flush(r.ctx, b.All()))
+		r.reflect(b.Buffer())
+		ok(r, r.a.Fetch(r.ctx, r.s, b.All()))
+		r.hostHas(b, want)
+	})
+}
+
+func TestScatteredRangesBothWays(t *testing.T) {
+	everyStrategy(t, func(r *rig) {
+		var blocks []*hostmap.Block
+		var model [][]byte
+		for _, size := range []int{1, 40, 5000, 60000, 65537, 3 << 20} {
+			blocks, model = append(blocks, r.alloc(size)), append(model, noise(size))
+			r.put(blocks[len(blocks)-1], 0, model[len(model)-1])
+		}
+		// The ranges overlap, touch, repeat and are sometimes empty.
+		change := func(write func(b *hostmap.Block, data []byte, offset int64) (int, error)) (ranges []hostmap.Range) {
+			for range 100 {
+				i := rand.N(len(blocks))
+				b, offset := blocks[i], rand.N(blocks[i].Len())
+				data := noise(rand.N(min(b.Len()-offset, 700) + 1))
+				ok(r, second(write(b, data, int64(offset))))
+				copy(model[i][offset:], data)
+				half := len(data) / 2
+				ranges = append(ranges, b.Range(offset, half), b.Range(offset+half, len(data)-half), b.Range(offset, half))
+			}
+			return ranges
+		}
+		ok(r, r.a.Flush(r.ctx, change((*hostmap.Block).WriteAt)...))
+		for i, b := range blocks {
+			r.deviceHas(b, model[i])
+		}
+		ok(r, r.a.Fetch(r.ctx, r.s, change(func(b *hostmap.Block, data []byte, offset int64) (int, error) {
+			return b.Buffer().WriterAt(r.ctx, r.s).WriteAt(data, offset)
+		})...))
+		for i, b := range blocks {
+			r.hostHas(b, model[i])
+		}
+	})
+}
+
+func TestOnlyTheRangesNamedMove(t *testing.T) {
+	everyStrategy(t, func(r *rig) {
+		// Odd bytes are the CPU's, and even ones the device's. Each hands its own over while the other's are changed.
+		const size = 64
+		b := r.alloc(size)
+		for _, flushFirst := range []bool{true, false} {
+			want := noise(size)
+			var odd, even []hostmap.Range
+			for i := 0; i < size; i += 2 {
+				ok(r, second(b.Buffer().WriterAt(r.ctx, r.s).WriteAt(want[i:i+1], int64(i))))
+				ok(r, second(b.WriteAt(want[i+1:i+2], int64(i+1))))
+				even, odd = append(even, b.Range(i, 1)), append(odd, b.Range(i+1, 1))
+			}
+			ok(r, r.s.Sync(r.ctx))
+			if flushFirst {
+				ok(r, r.a.Flush(r.ctx, odd...))
+			}
+			ok(r, r.a.Fetch(r.ctx, r.s, even...))
+			r.hostHas(b, want)
+			ok(r, r.a.Flush(r.ctx, odd...))
+			r.deviceHas(b, want)
+		}
+	})
+}
+
+// The first half is flushed for work on a stalled stream. The second is flushed with it, changed and flushed again.
+func TestFlushIsOverWhenItReturns(t *testing.T) {
+	everyStrategy(t, func(r *rig) {
+		const half = 512
+		b, want := r.alloc(2*half), noise(2*half)
+		seen, err := r.s.Alloc(half)
+		ok(r, err)
+		defer seen.Free()
+		first, err := b.Buffer().Slice(0, half)
+		ok(r, err)
+		r.put(b, 0, noise(2*half))
+		ok(r, seen.CopyFrom(r.s, first))
+		r.deviceHas(b, must(b.Bytes())) // A GPU loads what copies need now, and not during the stall.
+		stalled := testdev.NewStream(r, r.dev)
+		resume := testdev.Stall(r, stalled)
+
+		r.put(b, 0, want)
+		ok(r, seen.CopyFrom(stalled, first))
+		copy(want[half:], noise(half))
+		r.put(b, half, want[half:])
+		r.deviceHas(b, want)
+
+		resume()
+		got := make([]byte, half)
+		ok(r, second(seen.ReaderAt(r.ctx, stalled).ReadAt(got, 0)))
+		if !bytes.Equal(got, want[:half]) {
+			r.Error("the stalled work missed the flush before it")
+		}
+		r.deviceHas(b, want)
+	})
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func TestFetchWaitsAndCanBeCancelled(t *testing.T) {
+	everyStrategy(t, func(r *rig) {
+		b, source := r.alloc(256), r.alloc(256)
+		before, after := noise(256), noise(256)
+		r.put(b, 0, before)
+		r.put(source, 0, after)
+		ok(r, r.alloc(256).Buffer().CopyFrom(r.s, source.Buffer())) // A GPU loads what copies need before the stall.
+		ok(r, r.s.Sync(r.ctx))
+		resume := testdev.Stall(r, r.s)
+		ok(r, b.Buffer().CopyFrom(r.s, source.Buffer()))
+		brief, cancel := context.WithTimeout(r.ctx, 10*time.Millisecond)
+		defer cancel()
+		is(r, r.a.Fetch(brief, r.s, b.All()), context.DeadlineExceeded)
+		r.hostHas(b, before)
+		resume()
+		ok(r, r.a.Fetch(r.ctx, r.s, b.All()))
+		r.hostHas(b, after)
+	})
+}
+
+func TestManyGoroutines(t *testing.T) {
+	everyStrategy(t, func(r *rig) {
+		var group sync.WaitGroup
+		for range 6 {
+			s := testdev.NewStream(r, r.dev)
+			group.Go(func() {
+				for range 20 {
+					if err := roundTrip(r.ctx, r.a, s, 1+rand.N(20000)); err != nil {
+						r.Error(err)
+						return
+					}
+				}
+			})
+		}
+		group.Wait()
+	})
+}
+
+func TestMirrorFlushIsOneLaunch(t *testing.T) {
+	lib := standin.New(t, standin.Config{})
+	r := newRig(t, openOn(t, lib, nil), hostmap.Config{Strategy: hostmap.Mirror})
+	blocks := []*hostmap.Block{r.alloc(1 << 20), r.alloc(1 << 20)}
+	var ranges []hostmap.Range
+	for i := range 1000 {
+		ranges = append(ranges, blocks[i%2].Range(1000*i, 256))
+	}
+	launches, copies := lib.Calls("cuLaunchKernel"), lib.Calls("cuMemcpyAsync")
+	ok(t, r.a.Flush(r.ctx, ranges...))
+	if launches, copies = lib.Calls("cuLaunchKernel")-launches, lib.Calls("cuMemcpyAsync")-copies; launches != 1 || copies != 0 {
+		t.Errorf("%d launches and %d copies", launches, copies)
+	}
+	if standin.Race() {
+		return
+	}
+	data := noise(256)
+	garbage := testing.AllocsPerRun(300, func() {
+		ok(t, second(blocks[0].WriteAt(data, 0)))
+		ok(t, r.a.Flush(r.ctx, ranges...))
+		ok(t, r.a.Flush(r.ctx, blocks[0].Range(0, 64)))
+	})
+	if garbage > 1 { // Borrowing pinned memory for the batch's table may make one.
+		t.Errorf("a write and two flushes made %v allocations", garbage)
+	}
+}
+
+func TestMappedFlushCallsNoDriver(t *testing.T) {
+	lib := standin.New(t, standin.Config{})
+	gdr := lib.NewGDRCopy(standin.GDRConfig{})
+	r := newRig(t, openOn(t, lib, nil), forceGDR(gdr))
+	b, data := r.alloc(4096), noise(4096)
+	calls, copies := lib.Calls(""), gdr.Copies()
+	r.put(b, 0, data)
+	r.hostHas(b, data)
+	if calls, copies = lib.Calls("")-calls, gdr.Copies()-copies; calls != 0 || copies != 2 {
+		t.Errorf("%d driver calls and %d of GDRCopy's copies", calls, copies)
+	}
+	copy(must(b.Bytes()), noise(4096))
+	ok(t, r.a.Flush(r.ctx, b.All()))
+	r.deviceHas(b, must(b.Bytes()))
+}
