@@ -6,7 +6,8 @@ usage: run test [PKG-REGEXP] [-p JOBS] [flags of go test, such as -run X -v -tim
        run gpumem ARGS       the command line; an example runs by its name too
        run record FOLDER     record traces of further PyTorch workloads
 
-$GPUMEM_DEVICE defaults to cuda:0. Tests find the programs on $PATH and in $GPUMEM_BIN.
+$GPUMEM_DEVICE defaults to cuda:0. Tests find the programs on $PATH and in $GPUMEM_BIN, and the Python package
+on $PYTHONPATH. They fail where Python lacks what they need, unless $GPUMEM_REQUIRE_PYTHON is set to nothing.
 """
 
 import contextlib
@@ -159,6 +160,8 @@ def main() -> int:
     os.environ["GPUMEM_DEVICE"] = os.environ.get("GPUMEM_DEVICE") or "cuda:0"
     os.environ["GPUMEM_BIN"] = str(programs)
     os.environ["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root / "src/python/src"), os.getenv("PYTHONPATH")]))
+    os.environ.setdefault("GPUMEM_REQUIRE_PYTHON", "1")
     if command == "test":
         return test(root, args)
     if command == "record":

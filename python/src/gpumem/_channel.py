@@ -1,0 +1,199 @@
+"""Waiting for the owner and signalling it, on a stream or from the CPU."""
+
+import atexit
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ._counters import Page, reached
+from ._cuda import GPU, LEGACY_STREAM
+from ._errors import Error, PeerGoneError
+from ._memory import Session
+from ._reaper import Chore
+from ._wire import Frame, close_on_fork
+
+_GOODBYE_SECONDS = 2.0
+_SPIN_SECONDS, _LONGEST_NAP = 50e-6, 1e-3
+
+_open_channels: "set[Channel]" = set()
+
+
+class Channel:
+    """Our nth wait passes at the owner's nth signal, and the other way round. Get one from Attachment.channel.
+
+    A stream is a torch.cuda.Stream, a cupy.cuda.Stream, anything with __cuda_stream__, or a handle. None is the CPU.
+    """
+
+    def __init__(self, session: Session, name: str) -> None:
+        self.name = name
+        self._device, self._process = session.device, os.getpid()
+        self._lock = threading.Lock()
+        self._waits = self._signals = 0
+        self._last_good: int | None = None  # the owner's count when the channel ended
+        self._answered = threading.Event()
+        session.connection.ask({"op": "channel", "name": name}, self._accept)
+        _open_channels.add(self)
+        threading.Thread(target=self._watch, args=[session], name="gpumem channel", daemon=True).start()
+
+    def _accept(self, frame: Frame, fds: list[int]) -> None:
+        self._lifeline = close_on_fork(socket.socket(fileno=fds.pop(1)))
+        self._lifeline.setblocking(True)
+        try:
+            self._page = Page(self._device, fds[0], frame["channel"])
+        except BaseException:
+            self._lifeline.close()
+            raise
+
+    def wait(self, stream: object = None, *, timeout: float | None = None) -> None:
+        """Wait for the owner's next signal.
+
+        A stream waits without holding up the caller. If the channel ends first the stream is let go, so call check
+        before you trust its results. The CPU raises PeerGoneError then, or TimeoutError, which uses up no signal.
+        """
+        self._check_process()
+        if stream is None:
+            _poll(self._take_signal, timeout, "the owner's signal")
+            return
+        if timeout is not None:
+            raise ValueError("a stream waits without a timeout; close the channel to let it go")
+        gpu, handle = self._resolve(stream)
+        with self._lock:
+            if not self._has_signal():
+                gpu.queue_wait(handle, self._page.theirs.stream_address, (self._waits + 1) % 2**32)
+            self._waits += 1
+
+    def signal(self, stream: object = None) -> None:
+        """Signal the owner once the work queued on the stream has finished, or given None, now.
+
+        Signals land in order, so one from the CPU first waits for those that streams have yet to give.
+        """
+        self._check_process()
+        if stream is None:
+            _poll(self._give_signal, None, "earlier signals")
+            return
+        gpu, handle = self._resolve(stream)
+        with self._lock:
+            if not self._signals_landed():
+                gpu.queue_wait(handle, self._page.ours.stream_address, self._signals % 2**32)
+            gpu.queue_store(handle, self._page.ours.stream_address, (self._signals + 1) % 2**32)
+            self._signals += 1
+
+    def check(self) -> None:
+        """Raise PeerGoneError if a stream was let go without its signal. Synchronise the stream first."""
+        if self._last_good is not None and not reached(self._last_good, self._waits):
+            raise self._gone()
+
+    def close(self) -> None:
+        """End the channel and let the waiting streams of both sides go. Signals that are still queued are lost."""
+        if os.getpid() != self._process:
+            return
+        self._end()
+        if not self._answered.wait(_GOODBYE_SECONDS):
+            self._shut(socket.SHUT_RD)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _take_signal(self) -> bool:
+        with self._lock:
+            there = self._has_signal()
+            self._waits += there
+            return there
+
+    def _give_signal(self) -> bool:
+        with self._lock:
+            landed = self._signals_landed()
+            if landed:
+                self._signals += 1
+                self._page.ours.store(self._signals % 2**32)
+            return landed
+
+    def _has_signal(self) -> bool:
+        if self._last_good is None:
+            return reached(self._page.theirs.load(), self._waits + 1)
+        if not reached(self._last_good, self._waits + 1):
+            raise self._gone()
+        return True
+
+    def _signals_landed(self) -> bool:
+        if self._last_good is not None:
+            raise self._gone()
+        return reached(self._page.ours.load(), self._signals)
+
+    def _gone(self) -> PeerGoneError:
+        return PeerGoneError(f"channel {self.name!r} has ended: the owner has died, or one side has closed it")
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise Error("this channel belongs to the process that forked this one; attach again")
+
+    def _resolve(self, stream: object) -> tuple[GPU, int]:
+        if not isinstance(self._device, GPU):
+            raise ValueError(f"the stream is {stream!r}, but the host device has no streams; pass None")
+        return self._device, _stream_handle(stream)
+
+    def _end(self) -> None:
+        with self._lock:
+            if self._last_good is None:
+                self._last_good = self._page.theirs.load()
+        self._shut(socket.SHUT_WR)
+
+    def _shut(self, how: int) -> None:
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(how)
+
+    def _watch(self, session: Session) -> None:
+        """Runs for the channel's life, and keeps the session open."""
+        with contextlib.suppress(OSError):
+            while self._lifeline.recv(64):
+                pass
+        self._end()
+        # The owner has now read its last good count too, so neither side takes these stores for signals.
+        self._let_streams_go()
+        passed = threading.Event()
+        session.reaper.add(Chore(passed.set, after=self._device))
+        self._lifeline.close()
+        self._answered.set()
+        _open_channels.discard(self)
+        nap = _LONGEST_NAP
+        while not passed.wait(nap):  # a late store from either side can lower a counter
+            self._let_streams_go()
+            nap = min(2 * nap, 0.1)
+        session.reaper.add(Chore(self._page.close))
+
+    def _let_streams_go(self) -> None:
+        for counter, count in (self._page.theirs, self._waits), (self._page.ours, self._signals - 1):
+            if not reached(counter.load(), count):
+                counter.store(count % 2**32)
+
+
+def _stream_handle(stream: object) -> int:
+    if protocol := getattr(stream, "__cuda_stream__", None):
+        stream = (protocol() if callable(protocol) else protocol)[1]
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) or isinstance(handle, bool) or not 0 <= handle < 2**64:
+        raise TypeError(f"{stream!r} is not a CUDA stream; pass PyTorch's or CuPy's, a handle, or None for the CPU")
+    return handle or LEGACY_STREAM
+
+
+def _poll(done: Callable[[], bool], timeout: float | None, what: str) -> None:
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if timeout is not None and waited >= timeout:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        if waited > _SPIN_SECONDS:
+            time.sleep(min(waited / 8, _LONGEST_NAP))
+
+
+@atexit.register
+def _close_all() -> None:
+    """A stream that still waited could hold up the exit."""
+    for channel in list(_open_channels):
+        channel.close()
