@@ -29,6 +29,6 @@ func Example() {
 	if err := tables.Fetch(ctx, s, routes.Range(4, 4)); err != nil {
 		panic(err)
 	}
-	fmt.Println(must(routes.Bytes()))
+	fmt.Printf("%d\n", must(routes.Bytes()))
 	// Output: [3 1 4 1 3 1 4 1]
 }
