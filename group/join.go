@@ -1,6 +1,7 @@
 package group
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -76,7 +77,7 @@ func Join(ctx context.Context, opts ...Option) (*Group, error) {
 // fails the group and ends the others' contexts. Run returns the first such error.
 func Run(ctx context.Context, size int, fn func(ctx context.Context, g *Group) error, opts ...Option) error {
 	s := apply(opts)
-	switch err := ranks.CheckSize(size); {
+	switch err := cmp.Or(ranks.CheckSize(size), ranks.CheckContext(ctx)); {
 	case err != nil:
 		return wrap("run ranks", err)
 	case fn == nil:

@@ -21,7 +21,10 @@ type commands struct {
 	Info    infoCommand      `cmd:"" help:"List the devices, their memory and their features."`
 	Bench   benchCommand     `cmd:"" help:"Time allocation, pinning and copies beside the plain driver calls."`
 	Load    loadCommand      `cmd:"" help:"Load a safetensors model onto a device, and list its tensors."`
+	Serve   serveCommand     `cmd:"" help:"Keep a safetensors model on a device for other processes, until interrupted."`
+	Attach  attachCommand    `cmd:"" help:"List the tensors that another process offers on a socket."`
 	Replay  replayCommand    `cmd:"" help:"Run an allocation log through an allocator, and report memory and speed."`
+	Launch  runCommand       `cmd:"" name:"run" help:"Run a program as the ranks of a job on this machine."`
 	Version kong.VersionFlag `help:"Print the version."`
 }
 
@@ -51,7 +54,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	if err := command.Run(); err != nil {
 		printError(stderr, err)
-		return exitFailure
+		return exitStatus(err)
 	}
 	return 0
 }

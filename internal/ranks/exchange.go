@@ -2,6 +2,7 @@ package ranks
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,7 +35,7 @@ func (g *Group) Exchange(ctx context.Context, call string, value []byte, stepErr
 
 // inTurn runs the rounds of one collective call, with no other goroutine's in between.
 func (g *Group) inTurn(ctx context.Context, rounds func(context.Context) error) error {
-	if err := g.Err(); err != nil {
+	if err := cmp.Or(g.Err(), CheckContext(ctx)); err != nil {
 		return err
 	}
 	ctx, cancel := g.job.bound(ctx)

@@ -145,6 +145,19 @@ func (g *Group) OnFailure(call func(error)) (forget func(), err error) {
 	}, nil
 }
 
+// LetWordSpread waits until the other ranks should have heard of the job's failure, if there is one. Call it before
+// releasing work that would then hand them wrong data.
+func (g *Group) LetWordSpread() {
+	if g.job.err() == nil || g.Size() == 1 {
+		return
+	}
+	delay := 100 * time.Millisecond
+	if g.job.spread {
+		delay += 2 * g.job.pulse()
+	}
+	time.Sleep(time.Until(g.job.failedAt.Add(delay)))
+}
+
 // Crash is for tests: to the others, this rank's process has died. Its own job fails with cause.
 func (g *Group) Crash(cause error) {
 	g.job.hangUp()

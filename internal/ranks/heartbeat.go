@@ -20,8 +20,10 @@ type lookout struct {
 	since time.Time
 }
 
+func (j *job) pulse() time.Duration { return min(max(j.Silence/10, time.Millisecond), time.Second) }
+
 func (j *job) beat() {
-	ticker := time.NewTicker(min(max(j.Silence/10, time.Millisecond), time.Second))
+	ticker := time.NewTicker(j.pulse())
 	defer ticker.Stop()
 	next := lookout{rank: (j.Rank + 1) % j.Size, since: time.Now()}
 	reached := time.Now()

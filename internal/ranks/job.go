@@ -70,6 +70,7 @@ type job struct {
 
 	mu       sync.Mutex
 	failure  *FailureError
+	failedAt time.Time
 	watchers []*watcher
 	left     bool
 }
@@ -86,7 +87,7 @@ func Join(ctx context.Context, cfg Config) (*Group, error) {
 	cfg.Timeout, cfg.Silence = cmp.Or(cfg.Timeout, defaultTimeout), cmp.Or(cfg.Silence, defaultSilence)
 	j := &job{Config: cfg, failed: make(chan struct{}), settled: make(chan struct{})}
 	j.running, j.stop = context.WithCancel(context.Background())
-	if err := cfg.check(); err != nil {
+	if err := cmp.Or(cfg.check(), CheckContext(ctx)); err != nil {
 		j.disconnect()
 		return nil, err
 	}
@@ -171,7 +172,7 @@ func (j *job) fail(rank int, cause error) error {
 	if j.left {
 		return failure
 	}
-	j.failure = failure
+	j.failure, j.failedAt = failure, time.Now()
 	close(j.failed)
 	go func() {
 		defer close(j.settled)

@@ -47,6 +47,11 @@ func (j *job) link(ctx context.Context, listener *net.UnixListener) {
 			j.workers.Go(func() { l.end(j.listenTo(rank, conn)) })
 		}
 	}
+	for _, l := range j.links {
+		if l != nil {
+			_, _ = l.awaitPeer(ctx) // The barrier that follows reports what went wrong.
+		}
+	}
 }
 
 func (j *job) dial(ctx context.Context, rank int) (*net.UnixConn, error) {
@@ -152,12 +157,8 @@ func (j *job) tellNode(ctx context.Context, f frame) {
 
 // send says nothing of a peer that has gone: reading from it tells whether it died or left.
 func (l *link) send(ctx context.Context, f frame) error {
-	select {
-	case <-l.accepted:
-	case <-l.ended:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	if connected, err := l.awaitPeer(ctx); !connected {
+		return err
 	}
 	select {
 	case l.writing <- struct{}{}:
@@ -166,6 +167,21 @@ func (l *link) send(ctx context.Context, f frame) error {
 		return context.Cause(ctx)
 	}
 	return l.write(ctx, f)
+}
+
+// awaitPeer waits until the peer has dialled back, or never will.
+func (l *link) awaitPeer(ctx context.Context) (connected bool, err error) {
+	select {
+	case <-l.accepted:
+	case <-l.ended:
+	case <-ctx.Done():
+	}
+	select {
+	case <-l.accepted:
+		return true, nil
+	default:
+		return false, context.Cause(ctx)
+	}
 }
 
 func (l *link) write(ctx context.Context, f frame) error {

@@ -1,0 +1,108 @@
+package launch
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// longestLine is where a line is broken rather than held.
+	longestLine = 1 << 20
+	// lastWords is how long a pipe may stay open after its rank has been killed, held by a process that left the
+	// rank's process group.
+	lastWords = time.Second
+)
+
+// output relays a rank's standard output and error.
+type output struct {
+	readers, writers []*os.File
+	drained          chan struct{}
+	finishing        atomic.Bool
+}
+
+func (s *supervisor) capture(cmd *exec.Cmd, label string) (*output, error) {
+	outRead, outWrite, outErr := os.Pipe()
+	errRead, errWrite, errErr := os.Pipe()
+	o := &output{readers: []*os.File{outRead, errRead}, writers: []*os.File{outWrite, errWrite}, drained: make(chan struct{})}
+	if err := errors.Join(outErr, errErr); err != nil {
+		closeAll(append(o.readers, o.writers...))
+		return nil, err
+	}
+	cmd.Stdout, cmd.Stderr = outWrite, errWrite
+	go func() {
+		var both sync.WaitGroup
+		both.Go(func() { s.relay(s.Stdout, &patient{outRead, o, lastWords}, label) })
+		both.Go(func() { s.relay(s.Stderr, &patient{errRead, o, lastWords}, label) })
+		both.Wait()
+		closeAll(o.readers)
+		close(o.drained)
+	}()
+	return o, nil
+}
+
+func closeAll(files []*os.File) {
+	for _, f := range files {
+		f.Close()
+	}
+}
+
+func (o *output) started() { closeAll(o.writers) }
+
+func (o *output) finish() {
+	o.finishing.Store(true)
+	for _, r := range o.readers {
+		_ = r.SetReadDeadline(time.Now().Add(lastWords))
+	}
+	<-o.drained
+}
+
+// patient counts only time spent reading against lastWords, so that a slow terminal loses nothing.
+type patient struct {
+	file *os.File
+	out  *output
+	left time.Duration
+}
+
+func (p *patient) Read(data []byte) (int, error) {
+	if p.out.finishing.Load() {
+		start := time.Now()
+		_ = p.file.SetReadDeadline(start.Add(p.left))
+		defer func() { p.left -= max(time.Since(start), time.Millisecond) }()
+	}
+	return p.file.Read(data)
+}
+
+func (s *supervisor) relay(to io.Writer, from io.Reader, label string) {
+	lines := bufio.NewScanner(from)
+	lines.Buffer(make([]byte, 64<<10), 2*longestLine)
+	lines.Split(splitLines)
+	for lines.Scan() {
+		line := append(append([]byte(label), lines.Bytes()...), '\n')
+		s.printing.Lock()
+		_, _ = to.Write(line) // The rank must not block, whatever becomes of its output.
+		s.printing.Unlock()
+	}
+}
+
+// splitLines also ends a line at a lone carriage return, so that progress bars show and cannot erase the label.
+func splitLines(data []byte, atEOF bool) (advance int, line []byte, err error) {
+	end := bytes.IndexAny(data, "\r\n")
+	switch {
+	case end >= 0 && data[end] == '\n':
+		return end + 1, data[:end], nil
+	case end >= 0 && bytes.HasPrefix(data[end:], []byte("\r\n")):
+		return end + 2, data[:end], nil
+	case end >= 0 && (end+1 < len(data) || atEOF):
+		return end + 1, data[:end], nil
+	case len(data) >= longestLine || atEOF && len(data) > 0:
+		return len(data), data, nil
+	}
+	return 0, nil, nil
+}

@@ -1,0 +1,17 @@
+//go:build unix
+
+package launch
+
+import (
+	"os"
+	"os/exec"
+	"syscall"
+)
+
+// isolate gives a rank a process group, so that its children are stopped with it.
+func isolate(cmd *exec.Cmd) {
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	dieWithParent(cmd.SysProcAttr)
+}
+
+func signalAll(leader *os.Process, signal syscall.Signal) { _ = syscall.Kill(-leader.Pid, signal) }
