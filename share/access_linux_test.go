@@ -78,9 +78,10 @@ func TestNewerClientsAreUnderstood(t *testing.T) {
 }
 
 // pose answers each request of one client with the next frame.
-func (r *rig) pose(frames ...frame) {
+func (r *rig) pose(frames ...frame) (wait func()) {
+	var owner sync.WaitGroup
 	listener := must(net.ListenUnix("unix", &net.UnixAddr{Name: r.path}))
-	go func() {
+	owner.Go(func() {
 		conn := must(listener.AcceptUnix())
 		listener.Close()
 		defer conn.Close()
@@ -90,7 +91,8 @@ func (r *rig) pose(frames ...frame) {
 			check(l.send(f.reply, f.files...))
 		}
 		_, _ = io.Copy(io.Discard, conn)
-	}()
+	})
+	return owner.Wait
 }
 
 func TestBadOwnersAreRefused(t *testing.T) {
@@ -122,11 +124,12 @@ func TestBadOwnersAreRefused(t *testing.T) {
 		"float3":        take(2*mib, tensorInfo{DType: "float3", Shape: []int{4}, Size: 4}, sealed),
 		"lacks it":      {},
 	} {
-		r.pose(frame{reply: reply{Version: version, Device: deviceID{"host", "host"}}}, f)
+		wait := r.pose(frame{reply: reply{Version: version, Device: deviceID{"host", "host"}}}, f)
 		client := must(Attach(r.ctx, r.dev, r.path))
 		_, err := client.Take(r.ctx, "x")
 		r.fails(err, nil, want)
 		r.ok(client.Close())
+		wait()
 	}
 }
 

@@ -113,7 +113,7 @@ func openHandle(ctx context.Context, arg string) {
 	data := must(read(ctx, must(dev.NewStream()), b))
 	check(b.Free())
 	check(dev.Close())
-	fmt.Println(data)
+	fmt.Printf("%d\n", data)
 }
 
 type child struct {

@@ -132,10 +132,10 @@ func TestThousandAttachesLeaveNothing(t *testing.T) {
 		if i%10 == 0 {
 			must(client.OpenChannel(r.ctx, ""))
 		}
-		switch {
-		case i%100 == 0:
+		switch i % 100 {
+		case 0:
 			r.start("hoarder", r.path).expect("ready").kill()
-		case i%100 == 50:
+		case 50:
 			r.ok(client.ledger.link.Close())
 		}
 		r.ok(r.server.Withdraw("x"))
