@@ -26,13 +26,17 @@ const (
 	FeatureSharing = Feature(driver.FeatureSharing)
 	// FeatureLegacyIPC is sharing [Direct] allocations by CUDA's legacy IPC handles.
 	FeatureLegacyIPC = Feature(driver.FeatureLegacyIPC)
+	// FeatureMulticast is the switch path of package multicast.
+	FeatureMulticast = Feature(driver.FeatureMulticast)
+	// FeatureFabric is fabric handles, by which package multicast spans nodes.
+	FeatureFabric = Feature(driver.FeatureFabric)
 )
 
 // Features lists every feature that [Device.Require] knows.
 func Features() []Feature {
 	return []Feature{
 		FeatureVirtualMemory, FeatureDriverPool, FeatureManagedMemory, FeatureHugePagePinning, FeatureKernels,
-		FeatureSharing, FeatureLegacyIPC,
+		FeatureSharing, FeatureLegacyIPC, FeatureMulticast, FeatureFabric,
 	}
 }
 

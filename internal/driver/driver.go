@@ -34,6 +34,7 @@ type Device interface {
 	Peers
 	Sharing
 	Signals
+	Multicast
 	HostMapping
 
 	Info() Info

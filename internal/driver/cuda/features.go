@@ -56,8 +56,13 @@ var requirements = map[driver.Feature]requirement{
 
 // Supports implements driver.Device.
 func (d *Device) Supports(feature driver.Feature) error {
-	if feature == driver.FeatureHugePinning {
+	switch feature {
+	case driver.FeatureHugePinning:
 		return d.pinned.supportsRegistration()
+	case driver.FeatureMulticast:
+		return d.supportsMulticast()
+	case driver.FeatureFabric:
+		return d.supportsFabric()
 	}
 	if _, known := requirements[feature]; !known {
 		return &driver.UnsupportedError{Feature: feature, Reason: "the cuda device has no such feature", Fix: "check its name"}

@@ -1,5 +1,6 @@
 // Gen compiles each .cu file of the current folder whose .ptx file is missing or out of date. $NVCC names the
-// compiler, and $NVCC_PREPEND_FLAGS can give it a C++ compiler with -ccbin.
+// compiler of CUDA 12.0, and $NVCC_PREPEND_FLAGS can give it a C++ compiler with -ccbin. A source with a line such as
+// "// compiler: $NVCC_12_2" takes its compiler from that variable instead.
 package main
 
 import (
@@ -16,7 +17,10 @@ import (
 	"strings"
 )
 
-var ownFlags = regexp.MustCompile(`(?m)^// nvcc: (.+)$`)
+var (
+	ownFlags    = regexp.MustCompile(`(?m)^// nvcc: (.+)$`)
+	ownCompiler = regexp.MustCompile(`(?m)^// compiler: \$(\w+)$`)
+)
 
 func main() {
 	sources, _ := filepath.Glob("*.cu") // The pattern is valid.
@@ -73,11 +77,15 @@ func compile(source string) ([]byte, error) {
 		flags = strings.Fields(string(own[1]))
 	}
 	flags = append(flags, "-ptx", "-std=c++17", "-Werror=all-warnings", "-o", "-", source)
-	cmd := exec.CommandContext(context.Background(), cmp.Or(os.Getenv("NVCC"), "nvcc"), flags...)
+	variable := "NVCC"
+	if own := ownCompiler.FindSubmatch(text); own != nil {
+		variable = string(own[1])
+	}
+	cmd := exec.CommandContext(context.Background(), cmp.Or(os.Getenv(variable), "nvcc"), flags...)
 	cmd.Stderr = os.Stderr
 	ptx, err := cmd.Output()
 	if err != nil {
-		return nil, fmt.Errorf("%w; $NVCC should name the nvcc of CUDA 12.0", err)
+		return nil, fmt.Errorf("%w; $%s should name the nvcc that docs/kernels.md asks for", err, variable)
 	}
 	return ptx, nil
 }

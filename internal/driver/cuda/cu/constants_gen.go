@@ -69,6 +69,10 @@ const (
 	DEVICE_ATTRIBUTE_NUMA_CONFIG                                 = 130
 	DEVICE_ATTRIBUTE_NUMA_ID                                     = 131
 	DEVICE_NUMA_CONFIG_NUMA_NODE                                 = 1
+	MULTICAST_GRANULARITY_MINIMUM                                = 0
+	DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED                         = 132
+	DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED                = 128
+	MEM_HANDLE_TYPE_FABRIC                                       = 8
 )
 
 const (

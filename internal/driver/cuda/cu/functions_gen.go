@@ -88,6 +88,11 @@ const (
 	FnIpcOpenMemHandle
 	FnIpcCloseMemHandle
 	FnPointerSetAttribute
+	FnMulticastGetGranularity
+	FnMulticastCreate
+	FnMulticastAddDevice
+	FnMulticastBindMem
+	FnMulticastUnbind
 	funcCount
 )
 
@@ -174,6 +179,11 @@ var symbols = [funcCount]symbol{
 	FnIpcOpenMemHandle:                {"cuIpcOpenMemHandle", 11000, true},
 	FnIpcCloseMemHandle:               {"cuIpcCloseMemHandle", 4010, true},
 	FnPointerSetAttribute:             {"cuPointerSetAttribute", 6000, true},
+	FnMulticastGetGranularity:         {"cuMulticastGetGranularity", 12010, true},
+	FnMulticastCreate:                 {"cuMulticastCreate", 12010, true},
+	FnMulticastAddDevice:              {"cuMulticastAddDevice", 12010, true},
+	FnMulticastBindMem:                {"cuMulticastBindMem", 12010, true},
+	FnMulticastUnbind:                 {"cuMulticastUnbind", 12010, true},
 }
 
 // DeviceGetCount calls PFN_cuDeviceGetCount_v2000.
@@ -579,4 +589,29 @@ func (c Caller) IpcCloseMemHandle(dptr uintptr) Status {
 // PointerSetAttribute calls PFN_cuPointerSetAttribute_v6000.
 func (c Caller) PointerSetAttribute(value uintptr, attribute int32, ptr uintptr) Status {
 	return c.call(FnPointerSetAttribute, uintptr(value), uintptr(attribute), uintptr(ptr))
+}
+
+// MulticastGetGranularity calls PFN_cuMulticastGetGranularity_v12010.
+func (c Caller) MulticastGetGranularity(granularity *int, prop *MulticastObjectProp, option int32) Status {
+	return c.call(FnMulticastGetGranularity, ffi.Addr(c.Frame, granularity), ffi.Addr(c.Frame, prop), uintptr(option))
+}
+
+// MulticastCreate calls PFN_cuMulticastCreate_v12010.
+func (c Caller) MulticastCreate(mcHandle *uint64, prop *MulticastObjectProp) Status {
+	return c.call(FnMulticastCreate, ffi.Addr(c.Frame, mcHandle), ffi.Addr(c.Frame, prop))
+}
+
+// MulticastAddDevice calls PFN_cuMulticastAddDevice_v12010.
+func (c Caller) MulticastAddDevice(mcHandle uint64, dev int32) Status {
+	return c.call(FnMulticastAddDevice, uintptr(mcHandle), uintptr(dev))
+}
+
+// MulticastBindMem calls PFN_cuMulticastBindMem_v12010.
+func (c Caller) MulticastBindMem(mcHandle uint64, mcOffset int, memHandle uint64, memOffset int, size int, flags uint64) Status {
+	return c.call(FnMulticastBindMem, uintptr(mcHandle), uintptr(mcOffset), uintptr(memHandle), uintptr(memOffset), uintptr(size), uintptr(flags))
+}
+
+// MulticastUnbind calls PFN_cuMulticastUnbind_v12010.
+func (c Caller) MulticastUnbind(mcHandle uint64, dev int32, mcOffset int, size int) Status {
+	return c.call(FnMulticastUnbind, uintptr(mcHandle), uintptr(dev), uintptr(mcOffset), uintptr(size))
 }

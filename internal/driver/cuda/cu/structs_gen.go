@@ -96,6 +96,15 @@ type IpcMemHandle struct {
 	Reserved [64]byte
 }
 
+// MulticastObjectProp is CUmulticastObjectProp.
+type MulticastObjectProp struct {
+	_           structs.HostLayout
+	NumDevices  uint32
+	Size        int
+	HandleTypes uint64
+	Flags       uint64
+}
+
 // These compile only while each size and offset is the C compiler's.
 var (
 	_ [0]byte   = [unsafe.Offsetof(Uuid{}.Bytes)]byte{}
@@ -150,4 +159,9 @@ var (
 	_ [48]byte  = [unsafe.Sizeof(StreamBatchMemOpParams{})]byte{}
 	_ [0]byte   = [unsafe.Offsetof(IpcMemHandle{}.Reserved)]byte{}
 	_ [64]byte  = [unsafe.Sizeof(IpcMemHandle{})]byte{}
+	_ [0]byte   = [unsafe.Offsetof(MulticastObjectProp{}.NumDevices)]byte{}
+	_ [8]byte   = [unsafe.Offsetof(MulticastObjectProp{}.Size)]byte{}
+	_ [16]byte  = [unsafe.Offsetof(MulticastObjectProp{}.HandleTypes)]byte{}
+	_ [24]byte  = [unsafe.Offsetof(MulticastObjectProp{}.Flags)]byte{}
+	_ [32]byte  = [unsafe.Sizeof(MulticastObjectProp{})]byte{}
 )

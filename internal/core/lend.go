@@ -1,0 +1,29 @@
+package core
+
+import "github.com/gpumem/gpumem/internal/timeline"
+
+// Kept reports whether a Hold or a retained owner would keep b's memory alive past b's Free.
+func (b Buffer) Kept() bool {
+	base, err := b.lockOwner()
+	if err != nil {
+		return false
+	}
+	defer b.unlock()
+	return !base.plain && base.detail.keepers > 0
+}
+
+// Marks is the present moment of every stream that has used b's memory. It makes no driver call.
+func (b Buffer) Marks() []timeline.Mark {
+	base, err := b.lockOwner()
+	if err != nil {
+		return nil
+	}
+	defer b.unlock()
+	return base.appendMarks(nil)
+}
+
+// Release runs steps from the last to the first. It stops at one that fails, and Close goes on from there.
+func (d *Device) Release(steps []func() error) {
+	undo := undoList(steps)
+	d.releases.Do(undo.run)
+}

@@ -1,0 +1,99 @@
+package kernels
+
+import (
+	"math"
+	"unsafe"
+
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Collectives are kernels over one block for each rank. The blocks lie a stride apart, which is a multiple of 16.
+// Each kernel first takes the address of a range in rank 0's block, its bytes, the stride and the number of ranks.
+type Collectives struct {
+	// Sum replaces the range in every block with the sum over the blocks.
+	Sum map[dtype.Type]*Kernel
+	// Spread also takes a first rank and a count of adjacent ranges. The nth goes from the nth of those ranks to all.
+	Spread *Kernel
+}
+
+// The two families. Switch needs a multicast mapping after the last block, and adds in an order of the hardware's.
+var (
+	Peer   = defineCollectives("peer")
+	Switch = defineCollectives("switch")
+)
+
+func defineCollectives(source string) Collectives {
+	return Collectives{
+		Sum: map[dtype.Type]*Kernel{
+			dtype.Float32:  define(source, source+"_sum_f32", 4, sumTwin(math.Float32frombits, math.Float32bits)),
+			dtype.Float16:  define(source, source+"_sum_f16", 4, sumTwin(dtype.F16.Float32, dtype.ToF16)),
+			dtype.BFloat16: define(source, source+"_sum_bf16", 4, sumTwin(dtype.BF16.Float32, dtype.ToBF16)),
+		},
+		Spread: define(source, source+"_spread", 6, spreadTwin),
+	}
+}
+
+// All lists the family's kernels.
+func (c Collectives) All() []*Kernel {
+	return []*Kernel{c.Sum[dtype.Float32], c.Sum[dtype.Float16], c.Sum[dtype.BFloat16], c.Spread}
+}
+
+// CollectiveShape suits a range of size bytes. Beyond enough blocks to fill a large GPU, threads loop.
+func CollectiveShape(size int) driver.Shape {
+	const threads, vector, mostBlocks = 256, 16, 2048
+	return driver.Line(min(size/(threads*vector)+1, mostBlocks), threads)
+}
+
+// blocks is the arguments that all the collectives take.
+type blocks struct{ start, size, stride, ranks int }
+
+func blocksOf(args *driver.Args) blocks {
+	return blocks{int(args.Word(0)), int(args.Word(1)), int(args.Word(2)), int(args.Word(3))}
+}
+
+func (b blocks) bytes(rank, offset, size int) []byte {
+	return driver.Bytes(uintptr(b.start+rank*b.stride+offset), size)
+}
+
+func sumTwin[T ~uint16 | ~uint32](widen func(T) float32, narrow func(float32) T) func(*driver.Args) {
+	width, nan := int(unsafe.Sizeof(T(0))), ^T(0)>>1
+	return func(args *driver.Args) {
+		var room [1024]float32
+		b := blocksOf(args)
+		for offset := 0; offset < b.size; offset += len(room) * width {
+			sums := room[:min(len(room), (b.size-offset)/width)]
+			elements := func(rank int) []T {
+				return unsafe.Slice((*T)(unsafe.Pointer(&b.bytes(rank, offset, width)[0])), len(sums))
+			}
+			result := elements(0)
+			for i, x := range result {
+				sums[i] = widen(x)
+			}
+			for rank := 1; rank < b.ranks; rank++ {
+				for i, x := range elements(rank) {
+					sums[i] += widen(x)
+				}
+			}
+			for i, sum := range sums {
+				if result[i] = narrow(sum); math.IsNaN(float64(sum)) {
+					result[i] = nan
+				}
+			}
+			for rank := 1; rank < b.ranks; rank++ {
+				copy(elements(rank), result)
+			}
+		}
+	}
+}
+
+func spreadTwin(args *driver.Args) {
+	b, first := blocksOf(args), int(args.Word(4))
+	for part := range int(args.Word(5)) {
+		for rank := range b.ranks {
+			if root := first + part; rank != root {
+				copy(b.bytes(rank, part*b.size, b.size), b.bytes(root, part*b.size, b.size))
+			}
+		}
+	}
+}
