@@ -38,7 +38,14 @@ func (a *Allocator) String() string { return a.core().String() }
 // AllocOption is a setting of [Allocator.Alloc].
 type AllocOption func(*allocSettings)
 
-type allocSettings struct{ zeroed bool }
+type allocSettings struct {
+	zeroed  bool
+	maxSize int
+}
+
+// WithMaxSize makes a buffer that keeps its address while [Buffer.Resize] takes it anywhere from 0 to size bytes,
+// mapping and unmapping pages with no copy. The maximum costs only addresses. It needs a [GPU] pool made of pages.
+func WithMaxSize(size int) AllocOption { return func(s *allocSettings) { s.maxSize = size } }
 
 // WithZeros clears the new buffer: [GPU] memory in stream order, and the other kinds at once. Otherwise it holds
 // whatever its memory last held.
@@ -59,16 +66,21 @@ func (a *Allocator) Alloc(s *Stream, size int, opts ...AllocOption) (Buffer, err
 }
 
 func (a *Allocator) allocCold(s *Stream, size int, opts []AllocOption) (Buffer, error) {
-	b, err := a.core().Alloc(s.core(), size)
-	if err == nil && applyAll(opts).zeroed {
+	settings := applyAll(opts)
+	b, err := core.Alloc(s.core(), core.Need{From: a.core(), Size: size, MaxSize: settings.maxSize})
+	if err == nil && settings.zeroed {
 		if err = b.Clear(s.core()); err != nil {
 			_ = b.Free() // It was live a moment ago, and the first error says more.
 		}
 	}
 	if err != nil {
-		return Buffer{}, fail(fmt.Sprintf("alloc %s from %v", bytesize.Format(size), a.core()), err)
+		return Buffer{}, a.failAlloc(size, err)
 	}
 	return bufferOf(b), nil
+}
+
+func (a *Allocator) failAlloc(size int, cause error) error {
+	return a.fail("alloc "+bytesize.Format(size)+" from", cause)
 }
 
 // NewTensor takes a tensor whose elements are not cleared. For options, use Alloc and [AsTensor].

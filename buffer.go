@@ -56,6 +56,9 @@ func (b Buffer) Slice(offset, size int) (Buffer, error) {
 // Beyond Cap, the contents move to new memory in the order of s, after the work of every stream that has used them.
 // Views and other owners follow the move, and a view past the new end fails. A failed Resize changes nothing and
 // returns b.
+//
+// A buffer made [WithMaxSize] never moves. Shrinking it returns pages to its pool once their work has finished, unless
+// another owner, a hold or a graph may still reach them.
 func (b Buffer) Resize(s *Stream, size int) (Buffer, error) {
 	resized, err := b.core().Resize(s.core(), size)
 	if err != nil {

@@ -33,6 +33,8 @@ type AllocatorConfig struct {
 	Strategy Strategy
 	// Limit is the most bytes to reserve; 0 is no limit. A GPU pool reserves whole pages.
 	Limit int
+	// Budget is a further limit that several allocators share.
+	Budget *Budget
 	// Reserve is the bytes to reserve at once, for any stream to use. Trim can give them back.
 	Reserve int
 	// PageSize is the unit in which a GPU pool reserves and moves memory: a multiple of the default, which is 2 MiB on
@@ -87,6 +89,7 @@ type Region struct {
 func (c *AllocatorConfig) core(dev *Device) core.Config {
 	cfg := core.Config{
 		Name: c.Name, Kind: driver.Kind(c.Kind), Strategy: core.Strategy(c.Strategy), Limit: c.Limit, Reserve: c.Reserve,
+		Budget:    c.Budget.core(),
 		ChunkSize: c.ChunkSize, PageSize: c.PageSize, MaxWait: c.MaxWait, Shareable: c.Shareable,
 	}
 	if resource, kind := c.Resource, c.Kind; resource != nil {

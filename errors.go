@@ -25,6 +25,8 @@ var (
 	ErrReadOnly = core.ErrReadOnly
 	// ErrBusy means that something, such as a [Buffer.Hold], is in the way for now.
 	ErrBusy = core.ErrBusy
+	// ErrAsleep means that an allocator or its buffer was used between [Allocator.Sleep] and [Allocator.Wake].
+	ErrAsleep = core.ErrAsleep
 	// ErrDeviceLost means that a fatal error, such as a kernel's illegal address, has ended all work on the device.
 	// Free and Close still work; CUDA needs a new process for anything else.
 	ErrDeviceLost = driver.ErrDeviceLost
@@ -91,20 +93,24 @@ func (e *opError) Error() string { return "gpumem: " + e.op + ": " + e.cause.Err
 
 func (e *opError) Unwrap() error { return e.cause }
 
-// As presents internal errors as their public types.
-func (e *opError) As(target any) bool {
+// As keeps the operation in the message of the error that it finds.
+func (e *opError) As(target any) bool { return asPublic(e, target) }
+
+func init() { driver.AsPublic = asPublic }
+
+func asPublic(err error, target any) bool {
 	switch target := target.(type) {
 	case **OutOfMemoryError:
-		oom, ok := errors.AsType[*core.OutOfMemory](e.cause)
+		oom, ok := errors.AsType[*core.OutOfMemory](err)
 		if ok {
 			*target = &OutOfMemoryError{
 				Requested: oom.Requested, InUse: oom.InUse, Reserved: oom.Reserved, Limit: oom.Limit,
-				Pending: oom.Pending, DeviceFree: oom.DeviceFree, text: e.Error(),
+				Pending: oom.Pending, DeviceFree: oom.DeviceFree, text: err.Error(),
 			}
 		}
 		return ok
 	case **UnsupportedError:
-		lack, ok := errors.AsType[*driver.UnsupportedError](e.cause)
+		lack, ok := errors.AsType[*driver.UnsupportedError](err)
 		if ok {
 			*target = &UnsupportedError{Feature: Feature(lack.Feature), Reason: lack.Reason, Fix: lack.Fix}
 		}

@@ -20,6 +20,8 @@ type Usage struct {
 	Frees        int64
 	// Failures counts the allocations that the limit, the device or the resource refused.
 	Failures int64
+	// Waits counts the requests that had to wait for memory, or for their turn.
+	Waits int64
 	// PageMoves counts the idle pages that were unmapped in one place to be used in another.
 	PageMoves int64
 
@@ -29,7 +31,7 @@ type Usage struct {
 func usageOf(u core.Usage) Usage {
 	return Usage{
 		InUse: u.InUse, Reserved: u.Reserved, PeakReserved: u.PeakReserved,
-		Allocs: u.Allocs, Frees: u.Frees, Failures: u.Failures, PageMoves: u.PageMoves,
+		Allocs: u.Allocs, Frees: u.Frees, Failures: u.Failures, Waits: u.Waits, PageMoves: u.PageMoves,
 	}
 }
 
@@ -47,12 +49,17 @@ type AllocatorStats struct {
 	// Path says in words how the allocator gets its memory, and why not in a better way.
 	Path  string
 	Limit int
+	// Asleep is set between Sleep and Wake.
+	Asleep bool
+	// SleepCopy is the pinned bytes that hold, or are kept to hold, the contents during a sleep.
+	SleepCopy int
 	Usage
 }
 
 func allocatorStatsOf(s core.AllocatorStats) AllocatorStats {
 	return AllocatorStats{
 		Name: s.Name, Kind: Kind(s.Kind), Strategy: Strategy(s.Strategy), Path: s.Path, Limit: s.Limit, Usage: usageOf(s.Usage),
+		Asleep: s.Asleep, SleepCopy: s.SleepCopy,
 	}
 }
 

@@ -169,11 +169,5 @@ func (a *Allocator) close() error {
 func (a *Allocator) closeWithDevice() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.forget = a.dev.OnClose(func() error {
-		err := a.Close()
-		if !a.closed.Load() { // A hold keeps the device open too, and its next Close must come here again.
-			a.closeWithDevice()
-		}
-		return err
-	})
+	a.forget = a.dev.OnClose(a.Close)
 }

@@ -1,12 +1,9 @@
 package core
 
 import (
-	"context"
 	"errors"
 	"sync"
-	"time"
 
-	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/pool"
 	"github.com/gpumem/gpumem/internal/timeline"
 )
@@ -39,11 +36,17 @@ func (a *Allocator) Alloc(s *Stream, size int) (Buffer, error) {
 	if b := a.AllocWarm(s, size); !b.IsZero() {
 		return b, nil
 	}
+	return Alloc(s, Need{From: a, Size: size})
+}
+
+// Alloc is Allocator.Alloc for any need.
+func Alloc(s *Stream, need Need) (Buffer, error) {
+	a := need.From
 	if err := a.enter(); err != nil {
 		return Buffer{}, err
 	}
 	defer a.exit()
-	sh, m, err := a.obtain(s, size)
+	sh, m, err := a.obtain(s, need)
 	if err != nil {
 		return Buffer{}, err
 	}
@@ -51,115 +54,63 @@ func (a *Allocator) Alloc(s *Stream, size int) (Buffer, error) {
 }
 
 // obtain gets memory that no record owns yet. The caller has entered a.
-func (a *Allocator) obtain(s *Stream, size int) (*shard, memory, error) {
-	if err := CheckSize("the size", size); err != nil {
+func (a *Allocator) obtain(s *Stream, need Need) (*shard, memory, error) {
+	sh, err := a.admit(s, need)
+	if err != nil {
 		return nil, memory{}, err
 	}
-	sh, err := a.shardFor(s)
-	if err != nil || size == 0 {
-		return sh, memory{}, err
-	}
-	m, err := a.strategy.alloc(sh, s, size)
-	if err != nil && errors.Is(err, driver.ErrOutOfMemory) {
-		m, err = a.retry(sh, s, size)
-	}
-	if err != nil {
-		a.mu.Lock()
-		a.failures++
-		a.mu.Unlock()
-	}
+	m, err := a.takeOrPersist(sh, s, need)
 	return sh, m, err
 }
 
-// retry waits for pending memory while that may help. The wait is bounded because the work in the way may itself be
-// waiting for the caller.
-func (a *Allocator) retry(sh *shard, s *Stream, size int) (memory, error) {
-	ctx, cancel := context.WithTimeout(a.life, a.cfg.MaxWait)
-	defer cancel()
-	wake := make(chan struct{}, 1)
-	defer a.dev.freed.Watch(wake)()
-	for round, refusals := 0, 0; ; round++ {
-		m, err := a.strategy.alloc(sh, s, size)
-		var short *pool.Shortage
-		if !errors.As(err, &short) {
-			return m, err
-		}
-		if ctx.Err() != nil {
-			return memory{}, a.outOfMemory(size, short)
-		}
-		if !short.Hopeful() || !a.couldFit(size, short) {
-			if refusals++; isFinal(refusals, wake) {
-				return memory{}, a.outOfMemory(size, short)
-			}
-			continue
-		}
-		refusals = 0
-		pace(round)
-		err = timeline.AwaitAny(ctx, short.Marks, wake)
-		if a.life.Err() != nil {
-			return memory{}, a.errClosed()
-		}
-		if err != nil && ctx.Err() == nil {
-			return memory{}, err
-		}
+func (a *Allocator) takeOrPersist(sh *shard, s *Stream, need Need) (memory, error) {
+	m, err := a.take(sh, s, need)
+	if _, short := errors.AsType[*pool.Shortage](err); short {
+		return a.takePersistently(sh, s, need)
 	}
+	return m, err
 }
 
-// isFinal reports whether to believe the last of several refusals in a row. An attempt does not see all of an
-// allocator at one moment, so it can miss memory that changes hands meanwhile.
-func isFinal(refusals int, wake <-chan struct{}) bool {
-	select {
-	case <-wake:
-		return refusals >= 16 // On a busy device something is always being freed.
-	default:
-		return refusals >= 2
-	}
-}
-
-// pace keeps a waiter that every free on the device wakes from taking a whole processor.
-func pace(round int) {
-	if round > 64 {
-		time.Sleep(200 * time.Microsecond)
-	}
-}
-
-// couldFit reports whether size bytes would fit if all that is freed were usable.
-func (a *Allocator) couldFit(size int, short *pool.Shortage) bool {
-	most := a.account.Limit()
-	if short.Refusal != nil {
-		reserved := a.meter.Used() // first, so that a release in between counts twice rather than not at all
-		if free := a.deviceFree(); free >= 0 {
-			most = min(most, reserved+free)
-		}
-	}
-	return a.usage().InUse+size <= most
-}
-
-// deviceFree is -1 where the device's free memory is unknown or beside the point.
-func (a *Allocator) deviceFree() int {
-	if a.cfg.Kind != driver.GPU || a.cfg.Resource != nil {
-		return -1
-	}
-	free, err := a.dev.drv.Available()
-	if err != nil {
-		return -1
-	}
-	return free
-}
-
-func (a *Allocator) outOfMemory(size int, short *pool.Shortage) error {
-	if err := a.dev.latch.Err(); err != nil {
+// takePersistently is apart because its closure would make every slow allocation allocate.
+func (a *Allocator) takePersistently(sh *shard, s *Stream, need Need) (m memory, err error) {
+	err = a.persist(need.Size, func() (err error) {
+		m, err = a.take(sh, s, need)
 		return err
+	})
+	return m, err
+}
+
+// admit checks a need, and finds the shard that its record will live in.
+func (a *Allocator) admit(s *Stream, need Need) (*shard, error) {
+	err := CheckSize("the size", need.Size)
+	if err == nil && need.MaxSize != 0 {
+		err = a.checkGrowable(need)
 	}
-	usage := a.usage()
-	return &OutOfMemory{
-		Requested: size, InUse: usage.InUse, Reserved: usage.Reserved, Limit: a.meter.Limit(), Pending: short.Pending,
-		DeviceFree: a.deviceFree(), Buffers: usage.Allocs - usage.Frees, Refusal: short.Refusal, PageSize: a.cfg.PageSize,
+	if err == nil && a.asleep.Load() {
+		err = ErrAsleep
 	}
+	if err != nil {
+		return nil, err
+	}
+	return a.shardFor(s)
+}
+
+// take is one try, which never waits for a stream.
+func (a *Allocator) take(sh *shard, s *Stream, need Need) (memory, error) {
+	switch {
+	case need.MaxSize > 0:
+		return a.takeSpan(need)
+	case need.Size == 0:
+		return memory{}, nil
+	}
+	return a.strategy.alloc(sh, s, need.Size)
 }
 
 func (a *Allocator) free(m memory, marks []timeline.Mark) {
-	if m.size > 0 || m.release != nil {
+	switch {
+	case m.span != nil:
+		m.span.Release(marks)
+	case m.size > 0 || m.release != nil:
 		a.strategy.free(m, marks)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/backlog"
 	"github.com/gpumem/gpumem/internal/bytesize"
@@ -26,7 +27,9 @@ type Allocator struct {
 	strategy strategy
 	pool     *pool.Pool // nil unless the strategy is Pool
 	path     string
-	shared   *shard // for every buffer that is not reused in stream order
+	shared   *shard      // for every buffer that is not reused in stream order
+	asleep   atomic.Bool // set under mu
+	evict    atomic.Pointer[func(requested, lack int) bool]
 
 	_        [cacheLine]byte // the fields above are read on the fast path; those below are written
 	gate     gate
@@ -35,6 +38,9 @@ type Allocator struct {
 	meter    quota.Meter
 	account  quota.Account
 	releases backlog.Backlog
+	queue    turnstile
+	sleep    sleeper
+	shedding sync.Mutex // held by the goroutine that trims down to a lowered limit
 
 	closing  sync.Mutex // held through close
 	finished bool       // under closing
@@ -44,6 +50,7 @@ type Allocator struct {
 	orphans  []orphan
 	holds    int
 	failures int64
+	waits    int64
 }
 
 type role uint8
@@ -75,6 +82,8 @@ type memory struct {
 	ready uint64 // the ticket of the allocating stream from which others may use it
 
 	piece   pool.Piece   // Pool
+	span    *pool.Span   // Pool, for a buffer that grows in place
+	most    int          // and how far
 	home    *Stream      // DriverPool
 	release func() error // Direct, and wrapped memory
 }
@@ -110,6 +119,9 @@ func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
 		return nil, err
 	}
 	d.register(a)
+	if cfg.Budget != nil {
+		cfg.Budget.join(a)
+	}
 	if err := a.reserve(); err != nil {
 		return nil, errors.Join(err, a.close())
 	}
@@ -135,6 +147,9 @@ func (d *Device) blankAllocator(cfg Config, r role) *Allocator {
 	a.life, a.end = context.WithCancel(context.Background())
 	a.meter.SetLimit(cfg.Limit)
 	a.account = quota.Account{&a.meter}
+	if cfg.Budget != nil {
+		a.account = append(a.account, &cfg.Budget.meter)
+	}
 	if r != roleInternal {
 		a.account = append(a.account, &d.reserved[cfg.Kind])
 	}
@@ -171,11 +186,7 @@ func (a *Allocator) reserve() error {
 	if !ok {
 		return nil
 	}
-	err := reserver.reserve(a.cfg.Reserve)
-	if short := (*pool.Shortage)(nil); errors.As(err, &short) {
-		err = a.outOfMemory(a.cfg.Reserve, short)
-	}
-	if err != nil {
+	if err := a.persist(a.cfg.Reserve, func() error { return reserver.reserve(a.cfg.Reserve) }); err != nil {
 		return fmt.Errorf("reserve %s: %w", bytesize.Format(a.cfg.Reserve), err)
 	}
 	return nil
@@ -239,7 +250,7 @@ func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error
 func (a *Allocator) trim(ctx context.Context, keep int) error {
 	wake := make(chan struct{}, 1)
 	defer a.dev.freed.Watch(wake)()
-	defer a.dev.freed.Notify()
+	defer a.notifyRivals()
 	// Later frees are not waited for, or a busy allocator would keep Trim going for ever.
 	earlier := a.strategy.marks()
 	for {

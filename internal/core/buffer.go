@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/spin"
 )
 
 // Buffer is a checked handle to bytes. It is four words, so that it travels in registers.
@@ -87,7 +88,7 @@ func (b Buffer) lockOwner() (base *record, err error) {
 			return base, nil
 		}
 		r.shard.Mu.Unlock()
-		backOff(waits)
+		spin.BackOff(waits)
 	}
 }
 
@@ -101,6 +102,15 @@ func (b Buffer) lock() (base *record, err error) {
 		return nil, fmt.Errorf("the handle reaches byte %d of a buffer that has been resized to %d; use the result of Resize", end, limit)
 	}
 	return base, nil
+}
+
+// lockAwake is lock, for a caller that is going to touch the memory.
+func (b Buffer) lockAwake() (base *record, err error) {
+	if base, err = b.lock(); err == nil && base.shard.alloc.asleep.Load() {
+		b.unlock()
+		return nil, ErrAsleep
+	}
+	return base, err
 }
 
 func (b Buffer) unlock() { b.rec.shard.Mu.Unlock() }
@@ -139,7 +149,8 @@ func (b Buffer) capIn(base *record) int {
 	case b.partial():
 		return b.rec.detail.window - b.Offset()
 	}
-	return base.memory().size
+	m := base.memory()
+	return max(m.size, m.most)
 }
 
 // partial reports whether b's owner came from retaining a view. The caller holds the lock.
@@ -208,7 +219,7 @@ func (b Buffer) Hold() (release func(), err error) {
 	}
 	a := b.rec.shard.alloc
 	a.addHolds(1) // before the check, so that a Close either sees the hold or fails the check
-	base, err := b.lock()
+	base, err := b.lockAwake()
 	if err != nil {
 		a.addHolds(-1)
 		return nil, err

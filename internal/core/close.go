@@ -64,6 +64,9 @@ func (a *Allocator) close() error {
 		a.dev.logger.Warn("release put off until the device closes", "allocator", a.cfg.Name, "error", err)
 	}
 	a.dev.unregister(a)
+	if a.cfg.Budget != nil {
+		a.cfg.Budget.leave(a)
+	}
 	a.dev.freed.Notify()
 	return leak
 }
@@ -73,6 +76,8 @@ func (a *Allocator) release() error {
 		return err
 	}
 	a.strategy.close()
+	a.dropCopy()
+	a.sleep.freeing.Wait()
 	return a.releases.Retry()
 }
 

@@ -42,6 +42,7 @@ type Config struct {
 	Kind      driver.Kind
 	Strategy  Strategy
 	Limit     int
+	Budget    *Budget
 	Reserve   int
 	ChunkSize int
 	PageSize  int

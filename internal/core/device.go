@@ -129,11 +129,7 @@ func (d *Device) OnClose(closeChild func() error) (forget func()) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.children = append(d.children, c)
-	return func() {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		d.children = slices.DeleteFunc(d.children, func(other *child) bool { return other == c })
-	}
+	return func() { d.forgetChild(c) }
 }
 
 // Close waits for queued work and releases everything.
@@ -146,7 +142,10 @@ func (d *Device) Close() error {
 	if d.gate.isShut() {
 		return nil
 	}
-	errs := d.closeChildren()
+	errs, refused := d.closeChildren()
+	if refused {
+		return errors.Join(errs...)
+	}
 	for _, a := range d.liveAllocators() {
 		if err := a.refuseIfHeld(); err != nil {
 			return errors.Join(append(errs, err)...)
@@ -174,15 +173,25 @@ func (d *Device) Close() error {
 	return errors.Join(append(errs, d.drv.Close())...)
 }
 
-func (d *Device) closeChildren() (errs []error) {
+// closeChildren stops at one that refuses with ErrBusy, and keeps it and the older ones for the next Close.
+func (d *Device) closeChildren() (errs []error, refused bool) {
 	d.mu.Lock()
-	children := d.children
-	d.children = nil
+	children := slices.Clone(d.children)
 	d.mu.Unlock()
 	for _, c := range slices.Backward(children) {
-		errs = append(errs, c.close())
+		err := c.close()
+		if errs = append(errs, err); errors.Is(err, ErrBusy) {
+			return errs, true
+		}
+		d.forgetChild(c)
 	}
-	return errs
+	return errs, false
+}
+
+func (d *Device) forgetChild(c *child) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.children = slices.DeleteFunc(d.children, func(other *child) bool { return other == c })
 }
 
 func (d *Device) closeStreams() error {

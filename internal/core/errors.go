@@ -47,6 +47,7 @@ func errOtherDevice(what string, its, ours *Device) error {
 // OutOfMemory is the state of an allocator when a request failed. The root package documents the fields.
 type OutOfMemory struct {
 	Requested, InUse, Reserved, Limit, Pending, DeviceFree int
+	BudgetLimit, BudgetReserved                            int
 	Buffers                                                int64
 
 	// Refusal is the device's or the resource's own error, or nil when the limit was in the way.
@@ -63,6 +64,9 @@ func (e *OutOfMemory) Unwrap() error {
 	return driver.ErrOutOfMemory
 }
 
+// As serves errors.As.
+func (e *OutOfMemory) As(target any) bool { return driver.AsPublic(e, target) }
+
 func (e *OutOfMemory) Error() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "out of memory: %s is in use by %s", bytesize.Format(e.InUse), plural(e.Buffers, "buffer"))
@@ -75,6 +79,9 @@ func (e *OutOfMemory) Error() string {
 		fmt.Fprintf(&text, " (%s of it is pending, until queued work has finished)", bytesize.Format(e.Pending))
 	} else if e.Refusal == nil && e.PageSize > 0 && e.Limit-e.InUse >= e.Requested {
 		fmt.Fprintf(&text, " (but not in enough whole pages of %s)", bytesize.Format(e.PageSize))
+	}
+	if e.BudgetLimit > 0 {
+		fmt.Fprintf(&text, "; %s of its %s budget is reserved", bytesize.Format(e.BudgetReserved), bytesize.Format(e.BudgetLimit))
 	}
 	if e.DeviceFree >= 0 {
 		fmt.Fprintf(&text, "; the device has %s free", bytesize.Format(e.DeviceFree))

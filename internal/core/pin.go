@@ -28,7 +28,7 @@ func (b Buffer) Pin(s *Stream, access Access) (Pin, error) {
 	if err := b.checkStream(s); err != nil {
 		return Pin{}, err
 	}
-	base, err := b.lock()
+	base, err := b.lockAwake()
 	if err != nil {
 		return Pin{}, err
 	}

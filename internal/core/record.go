@@ -166,10 +166,13 @@ func (r *record) appendMarks(marks []timeline.Mark) []timeline.Mark {
 	return marks
 }
 
+// kept reports whether an owner, a hold or a graph keeps the memory.
+func (r *record) kept() bool { return r.live || !r.plain && r.detail.keepers > 0 }
+
 // unlockAndReap unlocks the shard, and releases the memory if nothing keeps it any more.
 func (r *record) unlockAndReap() {
 	sh := r.shard
-	if r.live || r.pins > 0 || !r.plain && r.detail.keepers > 0 {
+	if r.pins > 0 || r.kept() {
 		sh.Mu.Unlock()
 		return
 	}
@@ -177,6 +180,7 @@ func (r *record) unlockAndReap() {
 	*scratch = r.appendMarks((*scratch)[:0])
 	sh.inUse -= m.size
 	sh.frees++
+	r.pins = 1 // until the marks are with the strategy, where Sleep can see them
 	sh.Mu.Unlock()
 
 	sh.alloc.free(m, *scratch)
@@ -184,7 +188,7 @@ func (r *record) unlockAndReap() {
 
 	// Only now is the record unused, which is what Close waits for.
 	sh.Mu.Lock()
-	r.expand().memory = memory{}
+	r.expand().memory, r.pins = memory{}, 0
 	sh.unused = append(sh.unused, r)
 	sh.Mu.Unlock()
 	sh.alloc.dev.freed.Notify()

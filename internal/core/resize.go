@@ -2,11 +2,11 @@ package core
 
 import (
 	"fmt"
-	"runtime"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/spin"
 	"github.com/gpumem/gpumem/internal/timeline"
 )
 
@@ -28,17 +28,34 @@ func (b Buffer) Resize(s *Stream, size int) (Buffer, error) {
 	return b.Prefix(size), nil
 }
 
+// lockToResize is lockOwner for an owner whose memory is there.
+func (b Buffer) lockToResize() (base *record, err error) {
+	if base, err = b.lockOwner(); err != nil {
+		return nil, err
+	}
+	switch {
+	case !b.IsOwner():
+		err = ErrNotOwner
+	case base.shard.alloc.asleep.Load():
+		err = ErrAsleep
+	default:
+		base.expand() // a plain record has one number for both length and capacity
+		return base, nil
+	}
+	b.unlock()
+	return nil, err
+}
+
 // resizeInPlace reports false with no error when a move would be allowed.
 func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
-	base, err := b.lockOwner()
+	base, err := b.lockToResize()
 	if err != nil {
 		return false, err
 	}
-	defer b.unlock()
-	if !b.IsOwner() {
-		return false, ErrNotOwner
+	if base.detail.memory.span != nil && !b.partial() {
+		return true, b.resizeSpanAndUnlock(base, size)
 	}
-	base.expand() // a plain record has one number for both length and capacity
+	defer b.unlock()
 	capacity := b.capIn(base)
 	switch {
 	case size <= capacity:
@@ -67,7 +84,7 @@ func (b Buffer) move(s *Stream, size int) error {
 		return err
 	}
 	defer a.exit()
-	_, fresh, err := a.obtain(s, size)
+	_, fresh, err := a.obtain(s, Need{Size: size})
 	if err != nil {
 		return err
 	}
@@ -97,10 +114,10 @@ func (b Buffer) move(s *Stream, size int) error {
 		b.rec.end = size
 	}
 	base.detail.moving = false
-	base.pins--
-	base.unlockAndReap()
+	b.unlock()
 
 	a.free(old, append(users, copied))
+	Pin{base: base}.Done()
 	a.dev.freed.Notify()
 	return err
 }
@@ -110,7 +127,7 @@ func (b Buffer) move(s *Stream, size int) error {
 func (b Buffer) beginMove() (*record, error) {
 	deadline := time.Now().Add(max(b.rec.shard.alloc.cfg.MaxWait, 100*time.Millisecond))
 	for waits := 0; ; waits++ {
-		base, err := b.lockOwner()
+		base, err := b.lockToResize()
 		if err != nil {
 			return nil, err
 		}
@@ -127,7 +144,7 @@ func (b Buffer) beginMove() (*record, error) {
 		if time.Now().After(deadline) {
 			return nil, fmt.Errorf("%w: another call, such as an Upload or a Download, is still using the memory", ErrBusy)
 		}
-		backOff(waits)
+		spin.BackOff(waits)
 	}
 }
 
@@ -138,13 +155,4 @@ func (s *Stream) copyAfter(marks []timeline.Mark, kind driver.Kind, dst, src mem
 		}
 	}
 	return s.CopyRows(kind, kind, driver.Rows{Dst: dst.addr, Src: src.addr, Width: src.size, Count: 1})
-}
-
-// backOff is for waits that are nearly always over in microseconds.
-func backOff(waits int) {
-	if waits < 100 {
-		runtime.Gosched()
-	} else {
-		time.Sleep(100 * time.Microsecond)
-	}
 }

@@ -1,10 +1,6 @@
 package core
 
-import (
-	"errors"
-
-	"github.com/gpumem/gpumem/internal/driver"
-)
+import "errors"
 
 // AllocSettled returns memory on which no work is queued, and that is reused only once its own work has finished.
 // It is for GPU memory that the CPU writes too, where stream order is not enough.
@@ -16,17 +12,8 @@ func (a *Allocator) AllocSettled(size int) (Buffer, error) {
 	if err := errors.Join(CheckSize("the size", size), a.dev.latch.Err()); err != nil {
 		return Buffer{}, err
 	}
-	if size == 0 {
-		return a.shared.start(nil, memory{}), nil
-	}
-	m, err := a.strategy.alloc(a.shared, nil, size)
-	if errors.Is(err, driver.ErrOutOfMemory) {
-		m, err = a.retry(a.shared, nil, size)
-	}
+	m, err := a.takeOrPersist(a.shared, nil, Need{Size: size})
 	if err != nil {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.failures++
 		return Buffer{}, err
 	}
 	return a.shared.start(nil, m), nil

@@ -4,8 +4,8 @@ import "github.com/gpumem/gpumem/internal/driver"
 
 // Usage is an account of memory. The root package documents the fields.
 type Usage struct {
-	InUse, Reserved, PeakReserved      int
-	Allocs, Frees, Failures, PageMoves int64
+	InUse, Reserved, PeakReserved             int
+	Allocs, Frees, Failures, Waits, PageMoves int64
 }
 
 func (u *Usage) addCounts(other Usage) {
@@ -13,17 +13,20 @@ func (u *Usage) addCounts(other Usage) {
 	u.Allocs += other.Allocs
 	u.Frees += other.Frees
 	u.Failures += other.Failures
+	u.Waits += other.Waits
 	u.PageMoves += other.PageMoves
 }
 
 // AllocatorStats describes one allocator.
 type AllocatorStats struct {
 	Usage
-	Name     string
-	Kind     driver.Kind
-	Strategy Strategy
-	Path     string
-	Limit    int
+	Name      string
+	Kind      driver.Kind
+	Strategy  Strategy
+	Path      string
+	Limit     int
+	Asleep    bool
+	SleepCopy int
 }
 
 // Stats describes a device.
@@ -47,7 +50,7 @@ func (a *Allocator) usage() Usage {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	u.Failures = a.failures
+	u.Failures, u.Waits = a.failures, a.waits
 	return u
 }
 
@@ -58,6 +61,7 @@ func (a *Allocator) Stats() AllocatorStats {
 	}
 	return AllocatorStats{
 		Usage: a.usage(), Name: a.cfg.Name, Kind: a.cfg.Kind, Strategy: a.cfg.Strategy, Path: a.path, Limit: a.meter.Limit(),
+		Asleep: a.asleep.Load(), SleepCopy: int(a.sleep.copySize.Load()),
 	}
 }
 

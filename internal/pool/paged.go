@@ -2,6 +2,7 @@ package pool
 
 import (
 	"errors"
+	"sync"
 
 	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
@@ -17,15 +18,29 @@ const (
 	modestRange = 256 * bytesize.MiB
 )
 
-// paged backs addresses with pages that can move. All its state is under Pool.mu.
+// paged backs addresses with pages that can move. Its pages are under Pool.mu.
 type paged struct {
 	*Pool
-	spare []driver.Page // reserved, and mapped nowhere
+	spare  []driver.Page // reserved, and mapped nowhere
+	frozen bool
+
+	spansMu sync.Mutex // taken last of all, so that a free need not wait for a mapping
+	spans   []*Span
+}
+
+// pages is nil for a chunked pool.
+func (p *Pool) pages() *paged {
+	pages, _ := p.backing.(*paged)
+	return pages
 }
 
 func (p *paged) grow(a *Arena, size int) (Piece, error) {
+	p.pollSpans()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.frozen {
+		return Piece{}, ErrAsleep
+	}
 	piece, err := p.carve(a, size)
 	if err != nil {
 		return Piece{}, err
@@ -125,6 +140,11 @@ func (p *paged) unreserveRange(r *region) {
 
 // gather brings the spare pages up to count: new ones where there is room, else idle ones, home's last.
 func (p *paged) gather(count int, home *Arena) error {
+	if count > len(p.spare) {
+		if err := p.reapSpans(); err != nil {
+			return err
+		}
+	}
 	need := count - len(p.spare)
 	if need <= 0 {
 		return nil
@@ -195,13 +215,19 @@ func (p *paged) releaseSpare(count int) {
 func (p *paged) reserve(size int) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.gather(bytesize.RoundUp(size, p.cfg.PageSize)/p.cfg.PageSize, nil)
+	return p.gather(p.pagesFor(size), nil)
 }
 
 func (p *paged) trim(size int) (Outlook, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	count := bytesize.RoundUp(max(size, 0), p.cfg.PageSize) / p.cfg.PageSize
+	if p.frozen {
+		return Outlook{}, nil
+	}
+	if err := p.reapSpans(); err != nil {
+		return Outlook{}, err
+	}
+	count := p.pagesFor(max(size, 0))
 	victims, outlook := p.findIdle(count-len(p.spare), nil)
 	err := p.unmap(victims)
 	p.releaseSpare(min(count, len(p.spare)))
@@ -231,10 +257,13 @@ func (p *paged) dropEmptyRanges() {
 func (p *paged) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	for r := range p.allRegions() {
+		p.demolish(r)
+	}
+	p.spansMu.Lock()
+	p.spans = nil
+	p.spansMu.Unlock()
 	for _, a := range *p.arenas.Load() {
-		for _, r := range a.regions() {
-			p.demolish(r)
-		}
 		a.Mu.Lock()
 		a.heaps, a.pending, a.pendingBytes = [2]*heap{}, nil, 0
 		a.Mu.Unlock()

@@ -101,6 +101,17 @@ func (p *paged) populate(r *region, first, end int) error {
 	return nil
 }
 
+// clear unmaps whatever is in the slots, and makes its pages spare.
+func (p *paged) clear(r *region, first, end int) error {
+	for start, stop := range r.runs(first, min(end, len(r.slots)), (*slot).mapped) {
+		if err := p.cfg.Device.Unmap(p.span(r, start, stop)); err != nil {
+			return err
+		}
+		p.vacate(r, start, stop)
+	}
+	return nil
+}
+
 // vacate makes the pages of slots that have just been unmapped spare.
 func (p *paged) vacate(r *region, first, end int) {
 	for i := first; i < end; i++ {

@@ -8,6 +8,7 @@
 //     that lives long does not split the space of large ones.
 //   - A region is a run of addresses in a heap. In a paged pool it is a reservation into which pages are mapped on
 //     demand. In a chunked pool it is one piece of memory from a Source.
+//   - A span is a region of one buffer, in no heap, that is mapped as far as the buffer has grown.
 //   - A piece is a block that has been handed out.
 //   - A block's stamp is the ticket of its arena's stream at which its last user was done with it.
 //
@@ -170,6 +171,9 @@ func (p *Pool) poll(marks []timeline.Mark) (progress bool) {
 	for _, a := range *p.arenas.Load() {
 		progress = a.poll() || progress
 	}
+	if pages := p.pages(); pages != nil {
+		progress = pages.pollSpans() || progress
+	}
 	return progress
 }
 
@@ -196,6 +200,9 @@ func (p *Pool) borrow(home *Arena, size int, outlook *Outlook) (Piece, bool) {
 }
 
 func (p *Pool) addPending(outlook *Outlook) {
+	if pages := p.pages(); pages != nil && !pages.isFrozen() {
+		outlook.Merge(pages.spanOutlook())
+	}
 	for _, a := range *p.arenas.Load() {
 		a.Mu.Lock()
 		outlook.Pending += a.pendingBytes
@@ -226,6 +233,9 @@ func (p *Pool) Trim(size int) (Outlook, error) {
 // Marks covers all the work that may still touch freed memory.
 func (p *Pool) Marks() []timeline.Mark {
 	var marks []timeline.Mark
+	if pages := p.pages(); pages != nil {
+		marks = pages.spanOutlook().Marks
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, a := range *p.arenas.Load() {

@@ -39,6 +39,9 @@ func (p *Pool) Segments() []Segment {
 	for _, a := range arenas {
 		segments = p.appendSegments(segments, a, leased)
 	}
+	if pages := p.pages(); pages != nil {
+		segments = pages.appendSpanSegments(segments)
+	}
 	return segments
 }
 
@@ -71,8 +74,8 @@ func (p *Pool) appendSegments(segments []Segment, a *Arena, leased map[*tlsf.Blo
 
 // appendMapped adds the parts of s that have pages.
 func (p *Pool) appendMapped(segments []Segment, r *region, s Segment) []Segment {
-	pages, ok := p.backing.(*paged)
-	if !ok {
+	pages := p.pages()
+	if pages == nil {
 		return append(segments, s)
 	}
 	first, end := pages.pagesTouched(r, s.Addr, s.Size)

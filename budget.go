@@ -1,0 +1,60 @@
+package gpumem
+
+import "github.com/gpumem/gpumem/internal/core"
+
+// Budget is a limit on the bytes that several allocators reserve between them, on one device or more. One that runs
+// short takes back the others' idle memory. See [AllocatorConfig.Budget].
+type Budget core.Budget
+
+func (b *Budget) core() *core.Budget { return (*core.Budget)(b) }
+
+// NewBudget makes a budget of limit bytes; 0 is no limit.
+func NewBudget(limit int) (*Budget, error) {
+	b := new(Budget)
+	if err := b.core().SetLimit(limit); err != nil {
+		return nil, fail("new budget", err)
+	}
+	return b, nil
+}
+
+// Limit is 0 if there is none.
+func (b *Budget) Limit() int { return b.core().Meter().Limit() }
+
+// Reserved is the bytes that the budget's allocators have reserved.
+func (b *Budget) Reserved() int { return b.core().Meter().Used() }
+
+// PeakReserved is the most that Reserved has been.
+func (b *Budget) PeakReserved() int { return b.core().Meter().Peak() }
+
+// SetLimit changes the limit. See [Allocator.SetLimit].
+func (b *Budget) SetLimit(limit int) error {
+	return fail("set a budget's limit", b.core().SetLimit(limit))
+}
+
+// SetLimit changes [AllocatorConfig.Limit]. Raising it lets waiters through. Lowering it takes nothing from live
+// buffers: the allocator stops growing, and gives back the excess as it falls idle.
+func (a *Allocator) SetLimit(limit int) error {
+	return a.fail("set the limit of", a.core().SetLimit(limit))
+}
+
+// Shortfall is a request that does not fit.
+type Shortfall struct {
+	Requested int
+	// Lack is about how many bytes must be freed for it.
+	Lack int
+
+	_ struct{}
+}
+
+// SetEvictor has evict called when a request fits neither in the allocator's idle memory nor in that of the others
+// that share its device or budget. It may free buffers or put allocators to sleep, and returns whether to try again;
+// it is then called again if need be. Otherwise Alloc fails, and AllocWait waits.
+//
+// evict runs on the requesting goroutine, and on several at once. It must not wait for memory itself. Nil removes it.
+func (a *Allocator) SetEvictor(evict func(Shortfall) (retry bool)) error {
+	var adapted func(requested, lack int) bool
+	if evict != nil {
+		adapted = func(requested, lack int) bool { return evict(Shortfall{Requested: requested, Lack: lack}) }
+	}
+	return a.fail("set the evictor of", a.core().SetEvictor(adapted))
+}

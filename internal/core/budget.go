@@ -1,0 +1,114 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/quota"
+)
+
+// Budget is a limit that allocators share, on one device or several. The zero value has no limit.
+type Budget struct {
+	meter quota.Meter
+	queue turnstile
+
+	mu      sync.Mutex
+	members []*Allocator
+}
+
+// Meter counts the members' reserved bytes. It is never nil.
+func (b *Budget) Meter() *quota.Meter {
+	if b == nil {
+		return new(quota.Meter)
+	}
+	return &b.meter
+}
+
+// SetLimit takes effect at once for new memory; the members give back any excess as it falls idle.
+func (b *Budget) SetLimit(limit int) error {
+	if b == nil {
+		return errors.New("the budget is nil; get one from NewBudget")
+	}
+	return setLimit(&b.meter, limit, b.allocators)
+}
+
+// SetLimit is Budget.SetLimit for the allocator's own.
+func (a *Allocator) SetLimit(limit int) error {
+	if err := a.enter(); err != nil {
+		return err
+	}
+	defer a.exit()
+	return setLimit(&a.meter, limit, func() []*Allocator { return []*Allocator{a} })
+}
+
+func setLimit(meter *quota.Meter, limit int, members func() []*Allocator) error {
+	if limit < 0 {
+		return fmt.Errorf("the limit %d is negative", limit)
+	}
+	meter.SetLimit(limit)
+	for _, a := range members() {
+		a.dev.freed.Notify()
+		a.shed()
+	}
+	return nil
+}
+
+// shed trims until the limits hold again: now as far as it can, and then in the background as buffers are freed.
+func (a *Allocator) shed() {
+	if a.account.Room() >= 0 || !a.gate.enter() {
+		return
+	}
+	_, _ = a.strategy.trim(-a.account.Room()) // The loop tries again.
+	if !a.shedding.TryLock() {
+		a.exit()
+		return
+	}
+	go func() {
+		defer a.exit()
+		wake := make(chan struct{}, 1)
+		defer a.dev.freed.Watch(wake)()
+		for round := 0; a.account.Room() < 0 && a.life.Err() == nil && a.dev.latch.Err() == nil; round++ {
+			outlook, _ := a.strategy.trim(-a.account.Room()) // Likewise.
+			if a.account.Room() < 0 {
+				_ = awaitChange(a.life, round, outlook.Marks, wake) // The loop's condition covers its errors.
+			}
+		}
+		a.shedding.Unlock()
+		a.dev.freed.Notify()
+		if a.dev.latch.Err() == nil {
+			a.shed() // The limit may have been lowered again just now.
+		}
+	}()
+}
+
+func (b *Budget) join(a *Allocator) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.members = append(b.members, a)
+}
+
+func (b *Budget) leave(a *Allocator) {
+	b.mu.Lock()
+	b.members = slices.DeleteFunc(slices.Clone(b.members), func(member *Allocator) bool { return member == a })
+	b.mu.Unlock()
+	b.notify()
+}
+
+// notify wakes the members' waiters after memory has gone back other than through a free.
+func (b *Budget) notify() {
+	for _, a := range b.allocators() {
+		a.dev.freed.Notify()
+	}
+}
+
+func (b *Budget) allocators() []*Allocator {
+	if b == nil {
+		return nil
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clip(b.members)
+}
+

@@ -1,0 +1,108 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+)
+
+// requirePages refuses an allocator that cannot map and unmap its memory.
+func (a *Allocator) requirePages(purpose string) error {
+	if a.cfg.PageSize > 0 {
+		return nil
+	}
+	return fmt.Errorf("%w: only a GPU pool made of pages can %s, and this one has %v memory in %s", errors.ErrUnsupported, purpose, a.cfg.Kind, a.path)
+}
+
+func (a *Allocator) checkGrowable(need Need) error {
+	if err := CheckSize("the maximum size", need.MaxSize); err != nil {
+		return err
+	}
+	if need.Size > need.MaxSize {
+		return fmt.Errorf("the size %d is above the maximum size %d", need.Size, need.MaxSize)
+	}
+	return a.requirePages("grow a buffer in place")
+}
+
+func (a *Allocator) takeSpan(need Need) (memory, error) {
+	span, err := a.pool.NewSpan(need.MaxSize)
+	if short, ok := errors.AsType[*pool.Shortage](err); ok {
+		// No free makes more addresses.
+		return memory{}, fmt.Errorf("reserve addresses for the maximum size of %s: %w", bytesize.Format(need.MaxSize), short.Refusal)
+	}
+	if err != nil {
+		return memory{}, err
+	}
+	if err := span.Grow(need.Size); err != nil {
+		span.Release(nil)
+		_ = span.Tidy() // A later call takes back what this one cannot.
+		return memory{}, err
+	}
+	return memory{addr: span.Addr(), size: need.Size, span: span, most: need.MaxSize}, nil
+}
+
+// resizeSpanAndUnlock is Resize for a whole owner of memory that stays where it is.
+func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
+	m, a := &base.detail.memory, base.shard.alloc
+	switch {
+	case size > m.most:
+		b.unlock()
+		return fmt.Errorf("that is above the buffer's maximum size of %s", bytesize.Format(m.most))
+	case size > m.size && b.ReadOnly():
+		b.unlock()
+		return ErrReadOnly
+	case size > m.size:
+		return b.growAndUnlock(base, size)
+	}
+	b.rec.end = size
+	// Other owners, holds, graphs and calls under way may reach beyond the new end.
+	owners := base.detail.keepers
+	if base.live {
+		owners++
+	}
+	if owners > 1 || base.pins > 0 || size == m.size {
+		b.unlock()
+		return nil
+	}
+	span := m.span
+	span.Shrink(size, base.appendMarks(nil))
+	base.shard.inUse -= m.size - size
+	m.size = size
+	base.pins++
+	b.unlock()
+
+	_ = span.Tidy() // A later call takes back what this one cannot.
+	Pin{base: base}.Done()
+	a.dev.freed.Notify()
+	return nil
+}
+
+func (b Buffer) growAndUnlock(base *record, size int) error {
+	a, m := base.shard.alloc, &base.detail.memory
+	span, more := m.span, size-m.size
+	base.pins++ // which also keeps the span from shrinking
+	b.unlock()
+
+	err := a.enter()
+	if err == nil {
+		if err = span.Grow(size); errors.Is(err, driver.ErrOutOfMemory) {
+			err = a.persist(more, func() error { return span.Grow(size) })
+		}
+		a.exit()
+	}
+
+	base.shard.Mu.Lock()
+	if err == nil {
+		base.shard.inUse += max(size-m.size, 0)
+		m.size = max(m.size, size)
+		if b.rec.gen == b.gen {
+			b.rec.end = size
+		}
+	}
+	base.pins--
+	base.unlockAndReap()
+	return err
+}

@@ -1,0 +1,169 @@
+package core
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+)
+
+// SetEvictor has evict called when nothing else makes room for a request. It returns whether to try again.
+func (a *Allocator) SetEvictor(evict func(requested, lack int) bool) error {
+	if err := a.enter(); err != nil {
+		return err
+	}
+	defer a.exit()
+	if evict == nil {
+		a.evict.Store(nil)
+	} else {
+		a.evict.Store(&evict)
+	}
+	return nil
+}
+
+// awakeInUse is the bytes in use that have memory behind them.
+func (a *Allocator) awakeInUse() int {
+	if a.asleep.Load() {
+		return 0
+	}
+	return a.usage().InUse
+}
+
+// footprint is the least that size bytes reserve in an empty allocator.
+func (a *Allocator) footprint(size int) int { return bytesize.RoundUp(size, max(a.cfg.PageSize, 1)) }
+
+func (a *Allocator) drawsOnDevice() bool { return a.cfg.Kind == driver.GPU && a.cfg.Resource == nil }
+
+// neverFits reports whether size bytes, with the rest of their request, would not fit even if all else were freed.
+// The refusal is set if the device is too small.
+func (a *Allocator) neverFits(size int, request []claim) (refusal error, never bool) {
+	var onBudget, onDevice int
+	for _, c := range request {
+		if c.from.cfg.Budget == a.cfg.Budget {
+			onBudget += c.from.footprint(c.size)
+		}
+		if c.from.dev == a.dev && c.from.drawsOnDevice() {
+			onDevice += c.from.footprint(c.size)
+		}
+	}
+	over := func(size, limit int) bool { return limit > 0 && size > limit }
+	if over(a.footprint(size), a.meter.Limit()) || over(onBudget, a.cfg.Budget.Meter().Limit()) {
+		return nil, true
+	}
+	return driver.ErrOutOfMemory, a.drawsOnDevice() && onDevice > a.dev.info.Memory
+}
+
+// couldFit reports whether size bytes would fit if all that has been freed, here and in other allocators, were usable.
+func (a *Allocator) couldFit(size int, short *pool.Shortage) bool {
+	if limit := a.meter.Limit(); limit > 0 && a.awakeInUse()+size > limit {
+		return false
+	}
+	if limit := a.cfg.Budget.Meter().Limit(); limit > 0 {
+		total := size
+		for _, member := range a.cfg.Budget.allocators() {
+			total += member.awakeInUse()
+		}
+		if total > limit {
+			return false
+		}
+	}
+	if short.Refusal == nil || !a.drawsOnDevice() {
+		return true
+	}
+	// The idle bytes are read first, so that a release in between counts twice rather than not at all.
+	idle := a.dev.idleBytes()
+	free := a.deviceFree()
+	return free < 0 || size <= idle+free
+}
+
+// idleBytes is the device memory that allocators have reserved and that no buffer uses.
+func (d *Device) idleBytes() (idle int) {
+	for _, a := range d.liveAllocators() {
+		if a.drawsOnDevice() {
+			idle += max(a.meter.Used()-a.awakeInUse(), 0)
+		}
+	}
+	return idle
+}
+
+// progress changes when a buffer is freed or an allocator gives memory back.
+func (d *Device) progress() (sum int64) {
+	for _, a := range d.liveAllocators() {
+		usage := a.usage()
+		sum += usage.Frees - int64(usage.Reserved) - int64(usage.InUse)
+	}
+	return sum
+}
+
+// deviceFree is -1 where the device's free memory is unknown or beside the point.
+func (a *Allocator) deviceFree() int {
+	if !a.drawsOnDevice() {
+		return -1
+	}
+	free, err := a.dev.drv.Available()
+	if err != nil {
+		return -1
+	}
+	return free
+}
+
+// reclaim trims the allocators that a competes with, and reports whether any gave memory back. What they will give
+// later goes into the shortage's outlook.
+func (a *Allocator) reclaim(short *pool.Shortage) (progress bool) {
+	lack := short.Lack
+	for _, rival := range a.rivals(short) {
+		if lack <= 0 {
+			break
+		}
+		if rival == a || !rival.gate.enter() {
+			continue
+		}
+		before := rival.meter.Used()
+		outlook, _ := rival.strategy.trim(lack) // Its failure is not this request's.
+		short.Merge(outlook)
+		lack -= max(before-rival.meter.Used(), 0)
+		rival.exit()
+	}
+	return lack < short.Lack
+}
+
+func (a *Allocator) rivals(short *pool.Shortage) []*Allocator {
+	if short.Refusal != nil {
+		return slices.DeleteFunc(a.dev.liveAllocators(), func(other *Allocator) bool { return other.cfg.Kind != a.cfg.Kind })
+	}
+	if budget := a.cfg.Budget; budget != nil && budget.meter.Room() < a.meter.Room() {
+		return budget.allocators()
+	}
+	return nil
+}
+
+func (a *Allocator) outOfMemory(size int, short *pool.Shortage) error {
+	if err := a.dev.latch.Err(); err != nil {
+		return err
+	}
+	usage, budget := a.usage(), a.cfg.Budget.Meter()
+	return &OutOfMemory{
+		Requested: size, InUse: usage.InUse, Reserved: usage.Reserved, Limit: a.meter.Limit(), Pending: short.Pending,
+		DeviceFree: a.deviceFree(), Buffers: usage.Allocs - usage.Frees, Refusal: short.Refusal, PageSize: a.cfg.PageSize,
+		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(),
+	}
+}
+
+// CheckFit gives the out-of-memory error at once if buffers of size bytes in all cannot fit beside those in use. It
+// takes nothing, so passing is no promise.
+func (a *Allocator) CheckFit(size int) error {
+	if err := a.enter(); err != nil {
+		return err
+	}
+	defer a.exit()
+	if a.evict.Load() != nil {
+		return nil // It may make room.
+	}
+	for _, short := range []*pool.Shortage{{}, {Refusal: driver.ErrOutOfMemory}} {
+		if !a.couldFit(size, short) {
+			return a.outOfMemory(size, short)
+		}
+	}
+	return nil
+}

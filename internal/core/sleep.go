@@ -1,0 +1,260 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/spin"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// ErrAsleep is documented in the root package.
+var ErrAsleep = pool.ErrAsleep
+
+// SleepOptions says what becomes of the contents.
+type SleepOptions struct {
+	Discard  bool
+	KeepCopy bool
+}
+
+// sleeper is an allocator's state between Sleep and Wake.
+type sleeper struct {
+	turn turnstile // one Sleep or Wake at a time; it guards the rest
+
+	copy     uintptr // pinned memory, or 0
+	copySize atomic.Int64
+	keepCopy bool
+	saved    []savedExtent // by address; empty if the contents were discarded
+	freeing  sync.WaitGroup
+}
+
+// savedExtent says where in the copy the pages from addr on are.
+type savedExtent struct {
+	addr   uintptr
+	offset int
+}
+
+// inSleepTurn runs change with the device and the allocator open, and no other Sleep or Wake under way.
+func (a *Allocator) inSleepTurn(ctx context.Context, change func(context.Context) error) error {
+	if err := a.enter(); err != nil {
+		return err
+	}
+	defer a.exit()
+	if err := a.dev.Enter(); err != nil {
+		return err
+	}
+	defer a.dev.Exit()
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(a.life, cancel)()
+	var turn turnstiles
+	turn.add(&a.sleep.turn)
+	defer turn.leave()
+	_, err := turn.enter(ctx)
+	if err == nil {
+		err = change(ctx)
+	}
+	if errors.Is(err, context.Canceled) && a.life.Err() != nil {
+		return a.errClosed()
+	}
+	return err
+}
+
+// Sleep waits for the work on the allocator's buffers, and gives all its pages back. If it fails before the first
+// page has gone, the allocator stays awake.
+func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
+	return a.inSleepTurn(ctx, func(ctx context.Context) error {
+		defer a.notifyRivals()
+		if a.asleep.Load() {
+			return a.pool.DropAll()
+		}
+		if err := a.refuseNewUses(); err != nil {
+			return err
+		}
+		err := a.drain(ctx)
+		if err == nil {
+			if err = a.evacuate(a.pool.Freeze(), opts); err != nil {
+				a.pool.Thaw()
+			}
+		}
+		if err != nil {
+			a.asleep.Store(false)
+			return err
+		}
+		if err := insist(a.pool.DropAll); err != nil {
+			return fmt.Errorf("it is asleep, but some pages could not be given back: %w", err)
+		}
+		return nil
+	})
+}
+
+func (a *Allocator) notifyRivals() {
+	a.dev.freed.Notify()
+	a.cfg.Budget.notify()
+}
+
+func (a *Allocator) refuseNewUses() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.cfg.Shareable && a.holds > 0 {
+		return fmt.Errorf("%w: it has buffers that are published, held or mapped by another process", ErrBusy)
+	}
+	if err := errors.Join(a.errIfHeld(), a.requirePages("sleep")); err != nil {
+		return err
+	}
+	a.asleep.Store(true)
+	return nil
+}
+
+// drain waits for the calls that are still queueing work on the allocator's memory, and then for that work.
+func (a *Allocator) drain(ctx context.Context) error {
+	var outlook []timeline.Mark
+	for _, sh := range a.allShards() {
+		for waits := 0; ; waits++ {
+			marks, quiet := sh.marksIfQuiet()
+			if quiet {
+				outlook = append(outlook, marks...)
+				break
+			}
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			spin.BackOff(waits)
+		}
+	}
+	// The pool's come last: a buffer that was freed after its shard was looked at shows there.
+	for _, m := range append(outlook, a.pool.Marks()...) {
+		if err := m.AwaitPastCapture(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// marksIfQuiet covers all the work on the shard's buffers, unless a call has one pinned.
+func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
+	sh.Mu.Lock()
+	defer sh.Mu.Unlock()
+	for _, r := range sh.records {
+		if r.pins > 0 {
+			return nil, false
+		}
+		if r.base() == r && r.kept() {
+			marks = slices.Compact(r.appendMarks(marks))
+		}
+	}
+	return marks, true
+}
+
+// evacuate copies the live pages out, and drops each extent while the later ones are still being copied. It fails
+// only while every page is still there.
+func (a *Allocator) evacuate(live []pool.Extent, opts SleepOptions) error {
+	z := &a.sleep
+	z.saved, z.keepCopy = nil, opts.KeepCopy
+	if opts.Discard || len(live) == 0 {
+		a.dropCopyUnlessKept()
+		return nil
+	}
+	copied, done, err := a.save(live)
+	if err != nil {
+		z.saved = nil
+		a.dropCopyUnlessKept()
+		return err
+	}
+	defer done()
+	for i, extent := range live {
+		// With the copies queued, only the loss of the device can keep them from landing.
+		if settle(copied[i:i+1]) == nil {
+			_ = a.pool.Drop(extent) // DropAll tries again.
+		}
+	}
+	return nil
+}
+
+// save queues the copies, and returns a mark after each.
+func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(), err error) {
+	z, size := &a.sleep, 0
+	byAddress := slices.SortedFunc(slices.Values(live), func(x, y pool.Extent) int { return int(x.Addr - y.Addr) }) //nolint:gosec // The difference is signed.
+	for _, extent := range byAddress {
+		z.saved = append(z.saved, savedExtent{extent.Addr, size})
+		size += extent.Size
+	}
+	if err := a.fitCopy(size); err != nil {
+		return nil, nil, fmt.Errorf("pinned memory for the contents: %w", err)
+	}
+	s, done, err := a.dev.errand()
+	if err != nil {
+		return nil, nil, err
+	}
+	// A stream takes only so many fences at once.
+	fenceEvery := len(live)/48 + 1
+	for i, extent := range live {
+		if err := s.copyOnDevice(driver.Rows{Dst: z.copyOf(extent.Addr), Src: extent.Addr, Width: extent.Size, Count: 1}); err != nil {
+			done()
+			return nil, nil, err
+		}
+		if copied = append(copied, s.line.Now()); i%fenceEvery == 0 {
+			copied[i].Fence()
+		}
+	}
+	return copied, done, nil
+}
+
+// copyOf is where the copy has a saved address. Neighbouring pages are neighbours there too.
+func (z *sleeper) copyOf(addr uintptr) uintptr {
+	at, exact := slices.BinarySearchFunc(z.saved, addr, func(e savedExtent, addr uintptr) int { return int(e.addr - addr) }) //nolint:gosec // The difference is signed.
+	if !exact {
+		at--
+	}
+	return z.copy + uintptr(z.saved[at].offset) + addr - z.saved[at].addr
+}
+
+// errand makes a stream for the device's own use. done waits for its work and closes it.
+func (d *Device) errand() (s *Stream, done func(), err error) {
+	if s, err = d.NewStream(0); err != nil {
+		return nil, nil, err
+	}
+	return s, func() {
+		if err := errors.Join(settle([]timeline.Mark{s.line.Now()}), insist(s.Close)); err != nil {
+			d.logger.Warn("could not finish with a stream", "error", err)
+		}
+	}, nil
+}
+
+func (a *Allocator) fitCopy(size int) error {
+	z := &a.sleep
+	if int(z.copySize.Load()) >= size {
+		return nil
+	}
+	a.dropCopy()
+	addr, err := a.dev.drv.Alloc(driver.Pinned, size)
+	if err == nil {
+		z.copy = addr
+		z.copySize.Store(int64(size))
+	}
+	return err
+}
+
+func (a *Allocator) dropCopyUnlessKept() {
+	if !a.sleep.keepCopy {
+		a.dropCopy()
+	}
+}
+
+// dropCopy unpins in the background, since that is slow and can wait for every running kernel.
+func (a *Allocator) dropCopy() {
+	z := &a.sleep
+	addr, size := z.copy, int(z.copySize.Swap(0))
+	if z.copy = 0; addr != 0 {
+		z.freeing.Go(func() { a.releases.Do(func() error { return a.dev.drv.Free(driver.Pinned, addr, size) }) })
+	}
+}
