@@ -118,5 +118,5 @@ func TestUnderMpirun(t *testing.T) {
 	if left, _ := os.ReadDir(folder); len(left) > 0 {
 		t.Errorf("the job left %v", left)
 	}
-	launch(t, 3, "rankstore.Folder", env, mpirun)
+	launch(t, 3, "rankstore.Folder", append(env, "TMPDIR="+folder), mpirun)
 }

@@ -1,0 +1,111 @@
+// The life of a communicator.
+#include "standin.h"
+#include <limits.h>
+
+Comm *comms;
+
+typedef struct { World *world; unsigned char pattern[120]; } UniqueId;
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int blocking, cluster_size, min_ctas, max_ctas;
+    const char *net_name;
+    int split_share;
+} Config;
+
+EXPORT int ncclGetUniqueId(UniqueId *id) {
+    LOCKED;
+    MAY_FAIL;
+    id->world = calloc(1, sizeof(World));
+    for (size_t i = 0; i < sizeof id->pattern; i++) id->pattern[i] = 255 - i;
+    return OK;
+}
+
+int start_job(Comm *c, bool (*job)(Comm *)) {
+    c->job = job;
+    c->polls = 2;
+    return IN_PROGRESS;
+}
+
+static bool all_joined(Comm *c) {
+    for (int rank = 0; rank < c->world->size; rank++)
+        if (!c->world->ranks[rank]) return false;
+    return true;
+}
+
+static int init(Comm **out, int size, const UniqueId *id, int rank, const Config *config) {
+    enum { PORTABLE_AND_MAPPED = 3 };
+    LOCKED;
+    REQUIRE(current_context() && !group_depth && size <= MAX_RANKS && rank >= 0 && rank < size);
+    for (size_t i = 0; i < sizeof id->pattern; i++) REQUIRE(id->pattern[i] == 255 - i);
+    REQUIRE(config->size == sizeof *config && config->magic == 0xcafebeef && config->version >= 21700 && config->version <= VERSION);
+    REQUIRE(config->blocking == 0 && !config->net_name && config->split_share == INT_MIN);
+    REQUIRE(config->cluster_size == INT_MIN && config->min_ctas == INT_MIN && config->max_ctas == INT_MIN);
+    World *w = id->world;
+    REQUIRE((!w->size || w->size == size) && !w->ranks[rank]);
+    for (int other = 0; other < size; other++) REQUIRE(!w->ranks[other] || w->ranks[other]->context != current_context());
+    MAY_FAIL;
+    Comm *c = calloc(1, sizeof *c);
+    *c = (Comm){.next = comms, .world = w, .rank = rank, .context = current_context()};
+    if (cuda.host_alloc(&c->flags, 4096, PORTABLE_AND_MAPPED)) return CUDA_ERROR;
+    *c->flags = (Flags){0};
+    w->size = size;
+    *out = comms = w->ranks[rank] = c;
+    start_engine();
+    return start_job(c, all_joined);
+}
+
+EXPORT int ncclCommInitRankConfig(Comm **out, int size, UniqueId id, int rank, const Config *config) {
+    return init(out, size, &id, rank, config);
+}
+
+#if VERSION >= 22300
+EXPORT int ncclCommInitRankScalable(Comm **out, int size, int rank, int id_count, const UniqueId *ids, const Config *config) {
+    REQUIRE(id_count == 1);
+    return init(out, size, ids, rank, config);
+}
+#endif
+
+EXPORT int ncclCommGetAsyncError(Comm *c, int *out) {
+    ENTER_COMM(c);
+    if (c->job && !c->state && c->polls-- <= 0 && c->job(c)) {
+        c->job = NULL;
+        if (fails_now()) c->state = SYSTEM_ERROR;
+    }
+    *out = c->state ?: c->job ? IN_PROGRESS : OK;
+    return OK;
+}
+
+static bool flush(Comm *c) { return c->finalized = true; }
+
+EXPORT int ncclCommFinalize(Comm *c) {
+    ENTER_IDLE(c);
+    REQUIRE(!c->ops && !c->registered);
+    MAY_FAIL;
+    return start_job(c, flush);
+}
+
+// Like NCCL's, this waits for the streams.
+static int release(Comm *c) {
+    c->dead = true;
+    c->ops = NULL;
+    __atomic_store_n(&c->flags->done, c->launches, __ATOMIC_SEQ_CST);
+    while (__atomic_load_n(&c->flags->retired, __ATOMIC_SEQ_CST) != c->launches) {
+        unlock(NULL);
+        usleep(100);
+        lock();
+    }
+    return cuda.host_free(c->flags) ? CUDA_ERROR : OK;
+}
+
+EXPORT int ncclCommDestroy(Comm *c) {
+    ENTER_COMM(c);
+    REQUIRE(c->finalized && !group_depth);
+    return release(c);
+}
+
+EXPORT int ncclCommAbort(Comm *c) {
+    ENTER_COMM(c);
+    REQUIRE(!group_depth);
+    return release(c);
+}

@@ -1,0 +1,230 @@
+package nccl
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/libnccl"
+	"github.com/gpumem/gpumem/internal/ranks"
+)
+
+var (
+	errNoComm = errors.New("the communicator is nil; get one from New")
+	errClosed = fmt.Errorf("the communicator is %w", gpumem.ErrClosed)
+)
+
+// Comm is one rank's communicator. Any goroutine may use it, but all ranks must start collectives in the same order.
+type Comm struct {
+	lib     *libnccl.Library
+	dev     *core.Device
+	group   *ranks.Group // its own, so that its calls never mix with the user's
+	info    Info
+	checked bool
+	// published is the handle, for those who do not take the turn.
+	published uintptr
+
+	turn          chan struct{} // held by whoever is inside NCCL
+	handle        libnccl.Comm  // under turn; 0 once destroyed or aborted
+	registrations []*Registration
+
+	mu        sync.Mutex
+	err       error         // why it takes no more work
+	ended     chan struct{} // closed when err is set
+	freed     chan struct{} // closed after that, once NCCL has let go of everything
+	pending   []*work
+	wake      chan struct{}
+	workers   sync.WaitGroup
+	closing   sync.Once
+	unhookDev func()
+	unhookJob func()
+}
+
+// Info describes a communicator.
+type Info struct {
+	Rank, Size int
+	// Library is what was loaded, and Version its release, such as "2.28.9".
+	Library, Version string
+	// SharedGPU means that some ranks share a GPU, so NCCL takes them for separate machines and uses sockets.
+	SharedGPU bool
+
+	_ struct{}
+}
+
+// New makes a communicator of g's ranks, each on its own dev. It is collective: if it fails on one rank it fails on
+// all. ctx bounds only this call. Close the communicator before g.
+//
+// If ranks are processes that share a GPU, New sets NCCL_HOSTID in their environment, and on one machine also
+// NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE. That works only before the process's first communicator.
+func New(ctx context.Context, g *group.Group, dev *gpumem.Device, opts ...Option) (*Comm, error) {
+	const operation = "communicator"
+	s := apply(opts)
+	lib, err := s.load(dev)
+	own, err := (*ranks.Group)(g).Split(ctx, ranks.Choice{}, err)
+	if err != nil {
+		return nil, wrap(operation, err)
+	}
+	c := &Comm{
+		lib: lib, dev: (*core.Device)(dev), group: own, checked: s.checked,
+		info: Info{Rank: own.Rank(), Size: own.Size(), Library: lib.Path, Version: lib.Version.String()},
+		turn: make(chan struct{}, 1), ended: make(chan struct{}), freed: make(chan struct{}),
+		wake: make(chan struct{}, 1),
+	}
+	if err := c.open(ctx); err != nil {
+		_ = c.close(ctx) // The first error is the cause.
+		return nil, wrap(operation, err)
+	}
+	return c, nil
+}
+
+func (c *Comm) open(ctx context.Context) error {
+	entered := c.dev.Enter()
+	if entered == nil {
+		defer c.dev.Exit()
+	}
+	id, err := c.agreeOnID(ctx, entered)
+	if err != nil {
+		return err
+	}
+	if c.unhookJob, err = c.group.OnFailure(c.end); err != nil {
+		return err
+	}
+	err = c.inTurn(ctx, func() (err error) {
+		c.handle, err = c.lib.Init(id, c.info.Rank, c.info.Size)
+		c.published = uintptr(c.handle)
+		return c.settle(ctx, err)
+	})
+	if err != nil {
+		return c.group.Fail(err) // The others are waiting inside NCCL.
+	}
+	if err := c.group.Barrier(ctx, "NCCL started"); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.workers.Go(c.watch)
+	c.unhookDev = c.dev.OnClose(func() error { return c.Close(context.Background()) })
+	return nil
+}
+
+// agreeOnID does all that can fail before ranks depend on each other inside NCCL.
+func (c *Comm) agreeOnID(ctx context.Context, err error) (id libnccl.UniqueID, _ error) {
+	cards, err := ranks.Gather(ctx, c.group, "NCCL devices", card{
+		GPU: c.dev.Info().UUID, Process: c.group.Process(c.info.Rank), HostID: os.Getenv(hostVariable),
+		Started: c.lib.Started(), Version: c.info.Version, Checked: c.checked,
+	}, err)
+	if err != nil {
+		return id, err
+	}
+	need, shared, err := posers(cards)
+	if err := cmp.Or(compareCards(cards), err); err != nil {
+		return id, err
+	}
+	if c.info.SharedGPU = shared; len(need) > 0 {
+		c.dev.Logger().Info("ranks share a GPU, so NCCL will use sockets between them")
+		err = pose(need[c.info.Rank], c.group.OneNode())
+	}
+	if err == nil && c.info.Rank == 0 {
+		err = c.dev.Driver().Do(func() (err error) {
+			id, err = c.lib.NewUniqueID()
+			return err
+		})
+	}
+	text, err := c.group.Broadcast(ctx, "NCCL ID", 0, id.Bytes[:], err)
+	copy(id.Bytes[:], text)
+	return id, err
+}
+
+func compareCards(cards []card) error {
+	for rank, c := range cards {
+		switch first := cards[0]; {
+		case c.Version != first.Version:
+			return fmt.Errorf("%w: rank 0 has NCCL %s, but rank %d has %s", group.ErrMismatch, first.Version, rank, c.Version)
+		case c.Checked != first.Checked:
+			return fmt.Errorf("%w: only one of ranks 0 and %d gave WithChecks", group.ErrMismatch, rank)
+		}
+	}
+	return nil
+}
+
+// Info is the zero value for a nil communicator.
+func (c *Comm) Info() Info {
+	if c == nil {
+		return Info{}
+	}
+	return c.info
+}
+
+// Err is nil until the communicator is closed or aborted.
+func (c *Comm) Err() error { return wrap("communicator", c.check()) }
+
+func (c *Comm) check() error {
+	if c == nil || c.lib == nil {
+		return errNoComm
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return cmp.Or(c.err, c.group.Err())
+}
+
+// Close waits for the communicator's work, ends its registrations and frees it. If ctx ends first, it aborts. It
+// reports no failure from before the call, and closing again does nothing. Closing the device closes it too.
+func (c *Comm) Close(ctx context.Context) error {
+	if c == nil || c.lib == nil {
+		return nil
+	}
+	if err := ranks.CheckContext(ctx); err != nil {
+		return wrap("close", err)
+	}
+	return wrap("close", c.close(ctx))
+}
+
+func (c *Comm) close(ctx context.Context) (err error) {
+	c.closing.Do(func() {
+		if c.check() == nil {
+			if err = c.inTurn(ctx, func() error { return c.destroy(ctx) }); err != nil {
+				err = c.group.Fail(err)
+			}
+		}
+		c.end(cmp.Or(c.group.Err(), errClosed))
+		c.workers.Wait()
+		c.mu.Lock()
+		unhooks := []func(){c.unhookJob, c.unhookDev}
+		c.mu.Unlock()
+		for _, unhook := range unhooks {
+			if unhook != nil {
+				unhook()
+			}
+		}
+		err = cmp.Or(err, c.group.Close())
+	})
+	return err
+}
+
+// destroy needs the turn.
+func (c *Comm) destroy(ctx context.Context) error {
+	if c.handle == 0 {
+		return nil
+	}
+	if err := c.drain(ctx); err != nil {
+		return err
+	}
+	for len(c.registrations) > 0 {
+		if err := c.deregister(c.registrations[0]); err != nil {
+			return err
+		}
+	}
+	if err := c.settle(ctx, c.lib.Finalize(c.handle)); err != nil {
+		return err
+	}
+	handle := c.handle
+	c.handle = 0
+	c.end(errClosed)
+	return c.lib.Destroy(handle)
+}

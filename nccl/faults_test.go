@@ -1,0 +1,159 @@
+package nccl_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/ncclstandin"
+	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/nccl"
+)
+
+func TestWorkThatCannotFinishIsAborted(t *testing.T) {
+	m := newMachine(t, ncclstandin.Config{})
+	t.Run("context", func(t *testing.T) { m.run(t, 2, (*rig).checkContextAborts) })
+	t.Run("death", func(t *testing.T) {
+		struck := testranks.Run(t, deathAfterStrand, func(t *testing.T, r *testranks.Rank) {
+			g := newRig(t, r, m.open(t, r.Rank()), m.Path)
+			must(t, g.connect())
+			g.checkDeathAborts()
+		})
+		if !struck {
+			t.Error("no rank died")
+		}
+	})
+	t.Run("connection", func(t *testing.T) {
+		m.run(t, 2, func(g *rig) {
+			if g.strand(g.Ctx); g.me == 0 {
+				m.Disconnect(0)
+				wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "remote process exited")
+			}
+			<-g.Failed()
+		})
+	})
+	t.Run("close", func(t *testing.T) {
+		m.run(t, 2, func(g *rig) {
+			if g.strand(g.Ctx); g.me == 0 {
+				ctx, cancel := context.WithTimeout(g.Ctx, 20*time.Millisecond)
+				defer cancel()
+				wantError(g.t, g.comm.Close(ctx), context.DeadlineExceeded, "close")
+				wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "aborted")
+			}
+			<-g.Failed()
+		})
+	})
+	t.Run("timeout", func(t *testing.T) {
+		err := group.Run(t.Context(), 2, func(ctx context.Context, ranks *group.Group) error {
+			g := newRig(t, &testranks.Rank{Group: ranks, Ctx: ctx}, m.open(t, ranks.Rank()), m.Path)
+			must(t, g.connect())
+			g.strand(ctx)
+			<-g.Failed()
+			return g.s.Sync(ctx)
+		}, group.WithTimeout(time.Second))
+		wantError(t, err, context.DeadlineExceeded, "timeout of 1s")
+	})
+}
+
+func TestFinishedWorkOutlivesItsContextAndKeepsItsMemory(t *testing.T) {
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
+		src, dst := g.tensor(dtype.Float32, 64, input(g.me)), g.tensor(dtype.Float32, 64, zero)
+		must(g.t, g.s.Sync(g.Ctx))
+		other := testdev.NewStream(g.t, g.dev)
+		resume := testdev.Stall(g.t, other)
+		ctx, cancel := context.WithCancel(g.Ctx)
+		defer cancel()
+		must(g.t, g.comm.Queue(ctx, other, nccl.AllReduce(dst, src, nccl.Sum)))
+		must(g.t, src.Free())
+		g.expect("the next buffer", g.tensor(dtype.Float32, 64, zero), zero)
+		resume()
+		must(g.t, other.Sync(ctx))
+		cancel()
+		g.expect("sum", dst, g.reduced(nccl.Sum, input))
+		time.Sleep(30 * time.Millisecond)
+		must(g.t, g.comm.Err())
+	})
+}
+
+// wholeLife stops at the first error. If there is none, the sum must be right.
+func (m machine) wholeLife(t *testing.T, r *testranks.Rank) error {
+	g := newRig(t, r, m.open(t, r.Rank()), m.Path)
+	if err := g.connect(); err != nil {
+		return err
+	}
+	x, err := g.windows().NewTensor(g.s, dtype.Float32, 100)
+	defer x.Free()
+	if err := g.Agree(g.Ctx, "allocate", err); err != nil {
+		return err
+	}
+	g.set(x, input(g.me))
+	if _, err := g.comm.RegisterWindow(g.Ctx, x.Buffer()); err != nil {
+		return err
+	}
+	if _, err := g.comm.Register(g.Ctx, g.tensor(dtype.Uint8, 1, zero).Buffer()); err != nil {
+		return err
+	}
+	if err := g.queue(nccl.AllReduce(x, x, nccl.Sum)); err != nil {
+		return err
+	}
+	if err := g.s.Sync(g.Ctx); err != nil {
+		return err
+	}
+	g.expect("sum", x, g.reduced(nccl.Sum, input))
+	return g.comm.Close(g.Ctx)
+}
+
+func TestEveryStepFailsOrKillsEveryRank(t *testing.T) {
+	t.Parallel()
+	m := newMachine(t, ncclstandin.Config{})
+	for _, kill := range []bool{false, true} {
+		const size, steps = 2, 9
+		faults := testranks.Sweep(t, testranks.Config{Size: size, Fault: testranks.Fault{Kill: kill}}, func(t *testing.T, r *testranks.Rank) {
+			err := m.wholeLife(t, r)
+			if rank, named := group.FailedRank(err); r.Fault.Step > steps {
+				must(t, err)
+			} else if !named || rank != r.Fault.Rank {
+				t.Errorf("got %v", err)
+			}
+		})
+		if faults != size*steps {
+			t.Errorf("%d faults struck", faults)
+		}
+	}
+}
+
+func TestEveryCallOfNCCLFails(t *testing.T) {
+	t.Parallel()
+	m := newMachine(t, ncclstandin.Config{})
+	for nth := 1; !m.FailurePending() && !t.Failed(); nth++ {
+		m.Fail(nth)
+		errs := make([]error, 2)
+		testranks.Run(t, testranks.Config{Size: 2}, func(t *testing.T, r *testranks.Rank) { errs[r.Rank()] = m.wholeLife(t, r) })
+		if err := errors.Join(errs...); m.FailurePending() {
+			must(t, err)
+		} else if wantError(t, err, nil, "stand-in error"); errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("call %d: a rank was left waiting: %v", nth, err)
+		}
+	}
+}
+
+func TestClosingInAnyOrder(t *testing.T) {
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
+		x := g.windowTensor(1)
+		r, err := g.comm.RegisterWindow(g.Ctx, x.Buffer())
+		if must(g.t, err); r.Window() == 0 || g.comm.Handle() == 0 {
+			g.t.Error("a handle is missing")
+		}
+		must(g.t, x.Free())
+		must(g.t, g.dev.Close())
+		must(g.t, errors.Join(r.Close(g.Ctx), g.comm.Close(g.Ctx), g.Barrier(g.Ctx)))
+		if wantError(g.t, g.queue(), gpumem.ErrClosed, "communicator"); g.comm.Handle() != 0 {
+			g.t.Error("a freed handle is given out")
+		}
+	})
+}

@@ -1,0 +1,112 @@
+package nccl_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/nccl"
+)
+
+// findLibrary also looks where PyTorch's wheels put NCCL.
+var findLibrary = sync.OnceValue(func() string {
+	const name = "libnccl.so.2"
+	if path := os.Getenv("GPUMEM_NCCL"); path != "" {
+		return path
+	}
+	if _, err := ffi.Load(name); err == nil {
+		return name
+	}
+	folders, _ := exec.CommandContext(context.Background(), "python3", "-c", "import sys; print(*sys.path, sep='\\n')").Output()
+	for folder := range strings.Lines(string(folders)) {
+		path := filepath.Join(strings.TrimSpace(folder), "nvidia", "nccl", "lib", name)
+		if _, err := os.Stat(path); err == nil {
+			return path
+		}
+	}
+	return name
+})
+
+// onGPU runs ranks as processes that share the GPU which $GPUMEM_DEVICE names.
+func onGPU(t *testing.T, cfg testranks.Config, fn func(*rig)) {
+	if !strings.HasPrefix(os.Getenv("GPUMEM_DEVICE"), "cuda") {
+		t.Skip("$GPUMEM_DEVICE names no GPU")
+	}
+	t.Parallel()
+	cfg.Processes, cfg.Timeout = true, time.Minute
+	cfg.Env = []string{"GPUMEM_NCCL=" + findLibrary(), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0", "NCCL_DEBUG=WARN"}
+	testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
+		g, start := newRig(t, r, testdev.Open(t), findLibrary()), time.Now()
+		must(t, g.connect())
+		t.Logf("%+v after %v", g.comm.Info(), time.Since(start))
+		if g.comm.Info().SharedGPU != (g.n > 1) {
+			t.Error("SharedGPU is wrong")
+		}
+		fn(g)
+		must(t, g.comm.Close(g.Ctx))
+	})
+}
+
+func TestValuesOnAGPU(t *testing.T) {
+	t.Parallel()
+	for size := 1; size <= 4; size++ {
+		t.Run(fmt.Sprint(size), func(t *testing.T) { onGPU(t, testranks.Config{Size: size}, (*rig).checkValues) })
+	}
+}
+
+// strand has rank 0 queue, on connections that exist, a sum that rank 1 never joins.
+func (g *rig) strand(ctx context.Context) {
+	x := g.tensor(dtype.Float32, 1000, input(g.me))
+	must(g.t, g.queue(nccl.AllReduce(x, x, nccl.Sum)))
+	g.expect("sum", x, g.reduced(nccl.Sum, input))
+	if g.me == 0 {
+		must(g.t, g.comm.Queue(ctx, g.s, nccl.AllReduce(x, x, nccl.Sum)))
+	}
+	// A rank that has passed this may be gone before the other has.
+	if err := g.Barrier(g.Ctx); !errors.Is(err, group.ErrFailed) {
+		must(g.t, err)
+	}
+}
+
+func (g *rig) checkContextAborts() {
+	ctx, cancel := context.WithCancel(g.Ctx)
+	g.strand(ctx)
+	if cancel(); g.me == 0 {
+		wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "a context ended before its work had finished")
+	} else {
+		<-g.Failed()
+		must(g.t, g.s.Sync(g.Ctx)) // Its own work was complete.
+	}
+	wantError(g.t, g.queue(), context.Canceled, "rank 0")
+}
+
+// The rank that dies has made four calls in New, and one in strand.
+var deathAfterStrand = testranks.Config{Size: 2, Fault: testranks.Fault{Rank: 1, Step: 6, Kill: true}}
+
+func (g *rig) checkDeathAborts() {
+	g.strand(g.Ctx)
+	if g.Step() != nil {
+		return
+	}
+	for range 2 {
+		wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "work was aborted")
+	}
+}
+
+func TestAContextAbortsOnAGPU(t *testing.T) {
+	onGPU(t, testranks.Config{Size: 2}, (*rig).checkContextAborts)
+}
+
+func TestADeathAbortsOnAGPU(t *testing.T) { onGPU(t, deathAfterStrand, (*rig).checkDeathAborts) }

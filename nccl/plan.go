@@ -1,0 +1,143 @@
+package nccl
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/libnccl"
+)
+
+var reducible = map[dtype.Type]libnccl.DataType{
+	dtype.Int8: libnccl.Int8, dtype.Uint8: libnccl.Uint8, dtype.Int32: libnccl.Int32, dtype.Uint32: libnccl.Uint32,
+	dtype.Int64: libnccl.Int64, dtype.Uint64: libnccl.Uint64, dtype.Float16: libnccl.Float16, dtype.BFloat16: libnccl.Bfloat16,
+	dtype.Float32: libnccl.Float32, dtype.Float64: libnccl.Float64,
+	dtype.Float8E4M3: libnccl.Float8e4m3, dtype.Float8E5M2: libnccl.Float8e5m2,
+}
+
+// plan is ops that have been checked, with their memory pinned.
+type plan struct {
+	comm      *Comm
+	stream    *core.Stream
+	pins      []core.Pin
+	transfers []libnccl.Transfer
+}
+
+func (p *plan) unpin() {
+	for _, pin := range p.pins {
+		pin.Done()
+	}
+}
+
+func (p *plan) addAll(ops []Op) error {
+	if err := p.comm.checkStream(p.stream); err != nil {
+		return err
+	}
+	for i, op := range ops {
+		if err := p.add(op); err != nil {
+			if len(ops) > 1 {
+				err = fmt.Errorf("op %d, a %s: %w", i, op.name(), err)
+			}
+			return err
+		}
+	}
+	if !slices.Equal(p.ownSizes(libnccl.Send), p.ownSizes(libnccl.Recv)) {
+		return errors.New("a rank's sends to itself need receives of the same sizes, in the same call")
+	}
+	return nil
+}
+
+func (p *plan) ownSizes(kind libnccl.Kind) (sizes []int) {
+	for _, t := range p.transfers {
+		if t.Kind == kind && t.Peer == p.comm.info.Rank {
+			sizes = append(sizes, t.Count)
+		}
+	}
+	return sizes
+}
+
+func (p *plan) add(op Op) (err error) {
+	info := p.comm.info
+	if op.peer < 0 || op.peer >= info.Size {
+		return fmt.Errorf("there is no rank %d among %d", op.peer, info.Size)
+	}
+	var dst, src core.Pin
+	if op.kind != libnccl.Recv {
+		if src, err = p.pin(op.src, core.Read); err != nil {
+			return fmt.Errorf("the source: %w", err)
+		}
+	}
+	if op.kind == libnccl.Broadcast && op.peer == info.Rank {
+		dst = src // NCCL writes nothing there.
+	} else if op.kind != libnccl.Send {
+		if dst, err = p.pin(op.dst, core.Write); err != nil {
+			return fmt.Errorf("the destination: %w", err)
+		}
+	}
+	// What is only moved goes as bytes, so that every type can.
+	t := libnccl.Transfer{Kind: op.kind, Dst: dst.Addr, Src: src.Addr, Count: max(dst.Size, src.Size), Type: libnccl.Uint8, Peer: op.peer}
+	if op.collective() {
+		t.Count, err = min(dst.Size, src.Size), p.checkPair(op, dst, src)
+	}
+	if err == nil && op.reduces() {
+		t.Count, t.Op = op.dst.Len(), libnccl.RedOp(op.reduction)
+		t.Type, err = p.reductionType(op)
+	}
+	if err == nil && t.Count > 0 {
+		p.transfers = append(p.transfers, t)
+	}
+	return err
+}
+
+func (p *plan) pin(t gpumem.Tensor, access core.Access) (core.Pin, error) {
+	pin, err := core.Handle(t.Buffer()).Buffer().Pin(p.stream, access)
+	if err != nil {
+		return pin, err
+	}
+	if p.pins = append(p.pins, pin); pin.Kind == driver.Host {
+		return pin, errors.New("it is host memory, which kernels cannot touch; use GPU or pinned memory")
+	}
+	return pin, nil
+}
+
+// checkPair checks that one side of a collective is a rank's part of the other, or apart from it.
+func (p *plan) checkPair(op Op, dst, src core.Pin) error {
+	if op.dst.DType() != op.src.DType() {
+		return fmt.Errorf("the destination is %v, but the source is %v", op.dst.DType(), op.src.DType())
+	}
+	parts, index := p.comm.info.Size, p.comm.info.Rank
+	whole, part, wholeLen, partLen := dst, src, op.dst.Len(), op.src.Len()
+	switch op.kind {
+	case libnccl.AllGather:
+	case libnccl.ReduceScatter:
+		whole, part, wholeLen, partLen = part, whole, partLen, wholeLen
+	default:
+		parts, index = 1, 0
+	}
+	overlap := part.Addr < whole.Addr+uintptr(whole.Size) && whole.Addr < part.Addr+uintptr(part.Size)
+	switch {
+	case wholeLen != parts*partLen:
+		return fmt.Errorf("the destination has %d elements and the source %d, but with %d ranks %d go with %d",
+			op.dst.Len(), op.src.Len(), p.comm.info.Size, parts*partLen, partLen)
+	case whole.Size != parts*part.Size:
+		return fmt.Errorf("each rank's %d %v do not fill whole bytes", partLen, op.src.DType())
+	case overlap && part.Addr != whole.Addr+uintptr(index*part.Size):
+		return errors.New("the source and the destination overlap, but not exactly in this rank's place")
+	}
+	return nil
+}
+
+func (p *plan) reductionType(op Op) (libnccl.DataType, error) {
+	elem, known := reducible[op.src.DType()]
+	switch version := p.comm.lib.Version; {
+	case op.reduction > Average:
+		return 0, fmt.Errorf("%v is not a reduction", op.reduction)
+	case !known || elem >= libnccl.Float8e4m3 && version < libnccl.SinceFloat8:
+		return 0, fmt.Errorf("%w: NCCL %v cannot reduce %v", errors.ErrUnsupported, version, op.src.DType())
+	}
+	return elem, nil
+}

@@ -1,0 +1,124 @@
+package nccl
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/ranks"
+)
+
+// Queue queues ops on s. Several are one NCCL group: they make progress together and in no set order, so none may
+// use what another writes. The tensors may be freed as soon as it returns. ctx covers the work until it has
+// finished. A stream that is capturing a graph is refused.
+func (c *Comm) Queue(ctx context.Context, s *gpumem.Stream, ops ...Op) error {
+	operation := "group"
+	if len(ops) == 1 {
+		operation = ops[0].name()
+	}
+	return wrap(operation, c.queue(ctx, (*core.Stream)(s), ops))
+}
+
+func (c *Comm) queue(ctx context.Context, s *core.Stream, ops []Op) error {
+	if err := cmp.Or(c.check(), ranks.CheckContext(ctx)); err != nil {
+		return err
+	}
+	p := plan{comm: c, stream: s}
+	defer p.unpin()
+	if err := c.compare(ctx, ops, p.addAll(ops)); err != nil || len(p.transfers) == 0 {
+		return err
+	}
+	return c.launch(ctx, s, func(stream uintptr) error {
+		for _, t := range p.transfers {
+			if err := c.lib.Queue(c.handle, stream, t); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// compare is the check of WithChecks.
+func (c *Comm) compare(ctx context.Context, ops []Op, invalid error) error {
+	if !c.checked {
+		return invalid
+	}
+	var signatures []string
+	for _, op := range ops {
+		if op.collective() {
+			signatures = append(signatures, op.signature())
+		}
+	}
+	if len(signatures) == 0 {
+		return invalid
+	}
+	return c.group.Same(ctx, "NCCL collective", strings.Join(signatures, " and "), invalid)
+}
+
+// Do calls fn with the ncclComm_t, for NCCL calls of the caller's own that queue work on s. It runs inside an NCCL
+// group, on one thread with the device current, and the work is then watched like that of [Comm.Queue]. fn takes
+// addresses with Ptr before the call, must not keep the handle or use c, and aborts the communicator if it fails.
+// The communicator is non-blocking, so ncclInProgress is no failure.
+func (c *Comm) Do(ctx context.Context, s *gpumem.Stream, fn func(comm uintptr) error) error {
+	err := cmp.Or(c.check(), ranks.CheckContext(ctx))
+	switch {
+	case err != nil:
+	case fn == nil:
+		err = errors.New("the function is nil")
+	default:
+		if err = c.checkStream((*core.Stream)(s)); err == nil {
+			err = c.launch(ctx, (*core.Stream)(s), func(uintptr) error { return fn(uintptr(c.handle)) })
+		}
+	}
+	return wrap("call", err)
+}
+
+// Handle is the ncclComm_t, or 0 after Close or an abort. An abort frees it at any moment, so prefer [Comm.Do].
+func (c *Comm) Handle() uintptr {
+	if c.check() != nil {
+		return 0
+	}
+	return c.published
+}
+
+func (c *Comm) checkStream(s *core.Stream) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	if s.Device() != c.dev {
+		return fmt.Errorf("the stream belongs to another device than the communicator's %s", c.dev.Info().Name())
+	}
+	return nil
+}
+
+// launch returns once NCCL's thread has put the work on the stream, so that whatever is queued next comes after it.
+func (c *Comm) launch(ctx context.Context, s *core.Stream, queue func(stream uintptr) error) error {
+	var w *work
+	err := c.inTurn(ctx, func() error {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		return s.Timeline().QueueLive(func(stream driver.Stream) (err error) {
+			if w, err = c.begin(ctx, s.Timeline()); err != nil {
+				return err
+			}
+			if err := c.settle(ctx, c.lib.Group(func() error { return queue(uintptr(stream)) })); err != nil {
+				return err
+			}
+			c.queued(w)
+			return nil
+		})
+	})
+	switch {
+	case err == nil:
+		w.end.Fence() // Now, so that later work on the stream is not taken for this.
+	case ctx.Err() != nil:
+		err = c.fail(err) // The peers may have queued theirs.
+	}
+	return err
+}

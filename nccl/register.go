@@ -1,0 +1,217 @@
+package nccl
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/libnccl"
+	"github.com/gpumem/gpumem/internal/ranks"
+)
+
+// Registration is a buffer that NCCL may use in place, without its staging copies. It holds the buffer, as
+// Buffer.Hold does, until it or its communicator is closed, or the communicator is aborted.
+//
+// In any one collective, all ranks pass registered memory or none does.
+type Registration struct {
+	comm    *Comm
+	addr    uintptr
+	size    int
+	release func()
+
+	handle, window uintptr
+	path           string
+}
+
+// Register registers a GPU buffer with ncclCommRegister. It is collective: if it fails on one rank it fails on all.
+// NCCL gains most from memory of [NewResource].
+func (c *Comm) Register(ctx context.Context, b gpumem.Buffer) (*Registration, error) {
+	r, err := c.register(ctx, core.Handle(b).Buffer(), false)
+	return r, wrap("register", err)
+}
+
+// RegisterWindow makes a symmetric window of each rank's buffer, and is collective. The buffers have one length,
+// come from [NewResource], and start a multiple of 4,096 bytes into their regions, as those of a Direct allocator do.
+// In a collective, all ranks must use the same offsets in the window.
+//
+// Where NCCL gives any rank no window, all register as [Comm.Register] does, and [Registration.Path] says why.
+func (c *Comm) RegisterWindow(ctx context.Context, b gpumem.Buffer) (*Registration, error) {
+	r, err := c.register(ctx, core.Handle(b).Buffer(), true)
+	return r, wrap("register a window", err)
+}
+
+func (c *Comm) register(ctx context.Context, b core.Buffer, window bool) (*Registration, error) {
+	if err := cmp.Or(c.check(), ranks.CheckContext(ctx)); err != nil {
+		return nil, err
+	}
+	r := &Registration{comm: c, size: b.Len(), release: func() {}, path: "registered buffer"}
+	request := "a buffer"
+	if window {
+		request = fmt.Sprintf("a window of %d bytes", r.size)
+	}
+	claimed := c.inTurn(ctx, func() error { return r.claim(b, window) })
+	err := c.group.Same(ctx, "NCCL registration", request, claimed)
+	if err == nil && window {
+		err = r.makeWindow(ctx)
+	}
+	if err == nil && r.window == 0 {
+		err = c.group.Agree(ctx, "NCCL buffer registered", c.inTurn(ctx, r.registerPlainly))
+	}
+	if err != nil {
+		// Nothing has used it. If this fails, the communicator has ended and released it.
+		_ = c.inTurn(context.WithoutCancel(ctx), func() error { return c.deregister(r) })
+		return nil, err
+	}
+	return r, nil
+}
+
+// claim holds the buffer and lists the registration. It needs the turn.
+func (r *Registration) claim(b core.Buffer, window bool) error {
+	release, err := b.Hold()
+	if err != nil {
+		return err
+	}
+	if r.addr, err = b.Addr(); err == nil {
+		err = r.checkBuffer(b, window)
+	}
+	if err != nil {
+		release()
+		return err
+	}
+	r.release, r.comm.registrations = release, append(r.comm.registrations, r)
+	return nil
+}
+
+func (r *Registration) checkBuffer(b core.Buffer, window bool) error {
+	c, public := r.comm, gpumem.Buffer(b.Handle())
+	overlaps := func(other *Registration) bool {
+		return r.addr < other.addr+uintptr(other.size) && other.addr < r.addr+uintptr(r.size)
+	}
+	switch offset, ours := c.lib.OffsetOf(r.addr, r.size); {
+	case (*core.Device)(public.Device()) != c.dev:
+		return fmt.Errorf("the buffer belongs to another device than the communicator's %s", c.dev.Info().Name())
+	case public.Kind() != gpumem.GPU || r.size == 0:
+		return fmt.Errorf("the buffer is %d bytes of %v memory; it must be GPU memory, and not empty", r.size, public.Kind())
+	case slices.ContainsFunc(c.registrations, overlaps):
+		return errors.New("some of the buffer is registered already")
+	case window && !ours:
+		return errors.New("a window needs a buffer from an allocator whose Resource is nccl.NewResource")
+	case window && offset%libnccl.WindowAlignment != 0:
+		return fmt.Errorf("the buffer starts %d bytes into its region, which is no multiple of %d; use the Direct strategy", offset, libnccl.WindowAlignment)
+	}
+	return nil
+}
+
+// makeWindow leaves every rank with a window, or every rank without.
+func (r *Registration) makeWindow(ctx context.Context) error {
+	c := r.comm
+	if !c.lib.HasWindows() {
+		r.path += fmt.Sprintf(" (windows need NCCL %v, and this is %v)", libnccl.SinceWindows, c.lib.Version)
+		return nil
+	}
+	err := c.inTurn(ctx, func() (err error) {
+		r.window, err = c.lib.RegisterWindow(c.handle, r.addr, r.size, func(started error) error { return c.settle(ctx, started) })
+		return err
+	})
+	if err != nil {
+		return c.fail(err) // The others are waiting inside NCCL.
+	}
+	made, err := ranks.Gather(ctx, c.group, "NCCL window registered", r.window != 0, nil)
+	if err != nil {
+		return err
+	}
+	without := slices.Index(made, false)
+	if without < 0 {
+		r.path = "window"
+		return nil
+	}
+	r.path += fmt.Sprintf(" (NCCL gave rank %d no window: it has no symmetric memory for these ranks)", without)
+	return c.inTurn(ctx, func() error {
+		err := r.undo()
+		r.window = 0
+		return err
+	})
+}
+
+func (r *Registration) registerPlainly() (err error) {
+	if r.handle, err = r.comm.lib.Register(r.comm.handle, r.addr, r.size); err == nil && r.handle == 0 {
+		r.path += ", which NCCL ignores"
+	}
+	return err
+}
+
+// undo needs the turn. If NCCL will not let go of the memory, only an abort makes it safe to reuse.
+func (r *Registration) undo() (err error) {
+	switch c := r.comm; {
+	case r.window != 0:
+		err = c.lib.DeregisterWindow(c.handle, r.window)
+	case r.handle != 0:
+		err = c.lib.Deregister(c.handle, r.handle)
+	}
+	if err != nil {
+		err = r.comm.fail(err)
+		r.comm.abort()
+	}
+	return err
+}
+
+// deregister needs the turn, and the buffer idle.
+func (c *Comm) deregister(r *Registration) error {
+	at := slices.Index(c.registrations, r)
+	if at < 0 {
+		return nil
+	}
+	if err := r.undo(); err != nil {
+		return err
+	}
+	c.registrations = slices.Delete(c.registrations, at, at+1)
+	r.release()
+	return nil
+}
+
+// Window is the ncclWindow_t, or 0 if the buffer is not a window. It is valid while the registration holds the buffer.
+func (r *Registration) Window() uintptr {
+	if r == nil {
+		return 0
+	}
+	return r.window
+}
+
+// Path says in words how the buffer is registered, and why not as a window if one was asked for. Whether a window
+// gets symmetric kernels is NCCL's choice, which it does not report.
+func (r *Registration) Path() string {
+	if r == nil {
+		return ""
+	}
+	return r.path
+}
+
+// Close waits for the communicator's queued work, then ends the registration on this rank. If ctx ends first,
+// nothing changes. Closing again does nothing.
+func (r *Registration) Close(ctx context.Context) error {
+	if r == nil || r.comm == nil {
+		return nil
+	}
+	c := r.comm
+	err := c.inTurn(ctx, func() error {
+		if !slices.Contains(c.registrations, r) {
+			return nil
+		}
+		if err := c.drain(ctx); err != nil {
+			return err
+		}
+		return c.deregister(r)
+	})
+	if err != nil && ctx != nil && c.check() != nil {
+		select {
+		case <-c.freed:
+			return nil // The abort has done it.
+		case <-ctx.Done():
+		}
+	}
+	return wrap("deregister", err)
+}
