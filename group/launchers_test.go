@@ -30,7 +30,7 @@ func TestLaunched(t *testing.T) {
 	must(t, err)
 	exchangeValues(ctx, t, g)
 	if mode == "restart" && os.Getenv("TORCHELASTIC_RESTART_COUNT") == "0" {
-		os.Exit(3)
+		os.Exit(3) //nolint:gocritic // The point is to leave without tidying.
 	}
 	must(t, g.Close())
 
