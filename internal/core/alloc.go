@@ -22,10 +22,11 @@ func (a *Allocator) AllocWarm(s *Stream, size int) Buffer {
 	}
 	var b Buffer
 	sh.Mu.Lock()
-	if sh.stream == s {
-		if piece := sh.Take(pool.Round(size)); piece.Block != nil {
-			b = sh.startPlain(s, piece, size, piece.Block.Stamp)
-		}
+	if sh.warm != s {
+		return sh.allocWatchedAndUnlock(s, size)
+	}
+	if piece := sh.Take(pool.Round(size)); piece.Block != nil {
+		b = sh.startPlain(s, piece, size, piece.Block.Stamp)
 	}
 	sh.Mu.Unlock()
 	return b
@@ -56,6 +57,9 @@ func Alloc(s *Stream, need Need) (Buffer, error) {
 // obtain gets memory that no record owns yet. The caller has entered a.
 func (a *Allocator) obtain(s *Stream, need Need) (*shard, memory, error) {
 	sh, err := a.admit(s, need)
+	if err == nil {
+		err = a.askObservers(need.Size)
+	}
 	if err != nil {
 		return nil, memory{}, err
 	}

@@ -119,6 +119,7 @@ func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
 		return nil, err
 	}
 	d.register(a)
+	a.shared.updateWatch()
 	if cfg.Budget != nil {
 		cfg.Budget.join(a)
 	}

@@ -86,6 +86,7 @@ func (a *Allocator) revokeAll() (leak error) {
 	wake := make(chan struct{}, 1)
 	defer a.dev.freed.Watch(wake)()
 	var owners, bytes int
+	holders := a.holders(nil)
 	for _, sh := range a.allShards() {
 		live, size := sh.detach()
 		for _, b := range live {
@@ -103,7 +104,7 @@ func (a *Allocator) revokeAll() (leak error) {
 	if a.role == roleInternal {
 		what = "wrapped memory on " + a.dev.name
 	}
-	return fmt.Errorf("%w: %s of %s in %s", ErrLeak, plural(int64(owners), "buffer"), bytesize.Format(bytes), what)
+	return fmt.Errorf("%w: %s of %s in %s%s", ErrLeak, plural(int64(owners), "buffer"), bytesize.Format(bytes), what, holders)
 }
 
 func (d *Device) unregister(a *Allocator) {

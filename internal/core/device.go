@@ -37,6 +37,8 @@ type Device struct {
 	code  loadedCode
 	peers peerPaths
 
+	observers observers
+
 	gate      gate
 	releases  backlog.Backlog
 	addresses atomic.Int64

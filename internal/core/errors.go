@@ -54,6 +54,8 @@ type OutOfMemory struct {
 	Refusal error
 	// PageSize is set for a paged pool.
 	PageSize int
+
+	holders string
 }
 
 // Unwrap lets a Resource's author find their own error, which wraps ErrOutOfMemory too.
@@ -97,7 +99,7 @@ func (e *OutOfMemory) Error() string {
 	default:
 		text.WriteString("; free some or ask for less")
 	}
-	return text.String()
+	return text.String() + e.holders
 }
 
 func plural(count int64, noun string) string {

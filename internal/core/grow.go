@@ -71,6 +71,7 @@ func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
 	span.Shrink(size, base.appendMarks(nil))
 	base.shard.inUse -= m.size - size
 	m.size = size
+	base.showResized()
 	base.pins++
 	b.unlock()
 
@@ -88,8 +89,10 @@ func (b Buffer) growAndUnlock(base *record, size int) error {
 
 	err := a.enter()
 	if err == nil {
-		if err = span.Grow(size); errors.Is(err, driver.ErrOutOfMemory) {
-			err = a.persist(more, func() error { return span.Grow(size) })
+		if err = a.askObservers(more); err == nil {
+			if err = span.Grow(size); errors.Is(err, driver.ErrOutOfMemory) {
+				err = a.persist(more, func() error { return span.Grow(size) })
+			}
 		}
 		a.exit()
 	}
@@ -98,6 +101,7 @@ func (b Buffer) growAndUnlock(base *record, size int) error {
 	if err == nil {
 		base.shard.inUse += max(size-m.size, 0)
 		m.size = max(m.size, size)
+		base.showResized()
 		if b.rec.gen == b.gen {
 			b.rec.end = size
 		}

@@ -249,10 +249,8 @@ func (p *pursuit) finish(err error) error {
 		if p.waited {
 			a.waits++
 		}
-		if _, refused := errors.AsType[*OutOfMemory](err); refused {
-			a.failures++
-		}
 		a.mu.Unlock()
+		a.noteOutcome(c.size, err)
 	}
 	return err
 }

@@ -36,6 +36,7 @@ type detail struct {
 	keepers int                  // retained owners and holds
 	holds   int
 	moving  bool
+	seen    []*Block // one for each observer that has seen the memory
 
 	// Of a retained owner.
 	base   *record
@@ -75,6 +76,12 @@ func (sh *shard) startPlain(s *Stream, piece pool.Piece, size int, ready uint64)
 func (sh *shard) start(s *Stream, m memory) Buffer {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
+	b := sh.startLocked(s, m)
+	b.rec.showAllocated(m.size, false)
+	return b
+}
+
+func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	if m.piece.Arena == &sh.Arena {
 		return sh.startPlain(s, m.piece, m.size, m.ready)
 	}
@@ -180,10 +187,11 @@ func (r *record) unlockAndReap() {
 	*scratch = r.appendMarks((*scratch)[:0])
 	sh.inUse -= m.size
 	sh.frees++
+	seen := sh.showFreed(r.takeSeen(), false)
 	r.pins = 1 // until the marks are with the strategy, where Sleep can see them
 	sh.Mu.Unlock()
 
-	sh.alloc.free(m, *scratch)
+	sh.alloc.releaseSeen(seen, m, *scratch)
 	markLists.Put(scratch)
 
 	// Only now is the record unused, which is what Close waits for.

@@ -101,11 +101,13 @@ func (b Buffer) move(s *Stream, size int) error {
 	}
 	copied := s.line.Now()
 
+	var seen []*Block
 	base.shard.Mu.Lock()
 	if err == nil && grows {
 		base.shard.inUse += size - old.size
 		base.detail.memory, base.detail.uses = fresh, base.detail.uses[:0]
 		base.stream, base.ready, base.used = s, copied.Ticket, true
+		seen = base.showMoved()
 	} else {
 		old, users = fresh, nil
 		base.noteUse(s)
@@ -116,7 +118,7 @@ func (b Buffer) move(s *Stream, size int) error {
 	base.detail.moving = false
 	b.unlock()
 
-	a.free(old, append(users, copied))
+	a.releaseSeen(seen, old, append(users, copied))
 	Pin{base: base}.Done()
 	a.dev.freed.Notify()
 	return err

@@ -146,7 +146,7 @@ func (a *Allocator) outOfMemory(size int, short *pool.Shortage) error {
 	return &OutOfMemory{
 		Requested: size, InUse: usage.InUse, Reserved: usage.Reserved, Limit: a.meter.Limit(), Pending: short.Pending,
 		DeviceFree: a.deviceFree(), Buffers: usage.Allocs - usage.Frees, Refusal: short.Refusal, PageSize: a.cfg.PageSize,
-		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(),
+		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(), holders: a.holders(a.rivals(short)),
 	}
 }
 

@@ -12,6 +12,9 @@ func (a *Allocator) AllocSettled(size int) (Buffer, error) {
 	if err := errors.Join(CheckSize("the size", size), a.dev.latch.Err()); err != nil {
 		return Buffer{}, err
 	}
+	if err := a.askObservers(size); err != nil {
+		return Buffer{}, err
+	}
 	m, err := a.takeOrPersist(a.shared, nil, Need{Size: size})
 	if err != nil {
 		return Buffer{}, err

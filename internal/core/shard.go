@@ -18,11 +18,13 @@ type shard struct {
 	pool.Arena
 	alloc  *Allocator
 	stream *Stream // nil in the shared shard, and once the stream or the allocator has closed
+	warm   *Stream // stream, unless there is a watch
 	unused []*record
 	inUse  int
 	allocs int64
 	frees  int64
 
+	watch   *watch // nil without observers
 	records []*record
 	_       [cacheLine]byte
 }
@@ -80,14 +82,15 @@ func (a *Allocator) newShard(s *Stream) *shard {
 		a.pool.Rebind(&sh.Arena, s.line)
 		sh.Mu.Lock()
 		defer sh.Mu.Unlock()
-		sh.stream = s
+		sh.setStream(s)
 		return sh
 	}
 	sh := &shard{alloc: a, stream: s}
 	a.pool.Attach(&sh.Arena, s.line)
 	a.mu.Lock()
-	defer a.mu.Unlock()
 	a.shards = append(a.shards, sh)
+	a.mu.Unlock()
+	sh.updateWatch()
 	return sh
 }
 
@@ -108,7 +111,7 @@ func (a *Allocator) adoptOrphan() *shard {
 
 func (a *Allocator) orphan(sh *shard, closed *Stream) {
 	sh.Mu.Lock()
-	sh.stream = nil
+	sh.setStream(nil)
 	sh.Mu.Unlock()
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -125,7 +128,7 @@ func (a *Allocator) allShards() []*shard {
 func (sh *shard) detach() (owners []Buffer, size int) {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
-	sh.stream = nil
+	sh.setStream(nil)
 	for _, r := range sh.records {
 		if r.live {
 			owners = append(owners, r.handle())

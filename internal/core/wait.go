@@ -36,6 +36,9 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 			defer a.exit() //nolint:gocritic // Each stays open for the whole call.
 			shards[i], err = a.admit(s, need)
 		}
+		if err == nil {
+			err = a.askObservers(need.Size)
+		}
 		if err != nil && len(needs) > 1 {
 			err = fmt.Errorf("buffer %d: %w", i, err)
 		}
