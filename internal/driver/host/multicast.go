@@ -3,7 +3,9 @@ package host
 import "github.com/gpumem/gpumem/internal/driver"
 
 // CreateFabricPage is unsupported.
-func (d *Device) CreateFabricPage(int) (driver.Page, error) { return 0, d.Supports(driver.FeatureFabric) }
+func (d *Device) CreateFabricPage(int) (driver.Page, error) {
+	return 0, d.Supports(driver.FeatureFabric)
+}
 
 // ExportFabric is unsupported.
 func (d *Device) ExportFabric(driver.Page) (driver.FabricHandle, error) {

@@ -82,7 +82,7 @@ EXPORT void standin_live(char *out, long size) {
         [GPU_BLOCK] = "gpu", [MANAGED_BLOCK] = "managed", [HOST_BLOCK] = "host", [REGISTRATION] = "registration",
         [POOL_BLOCK] = "pool-block", [MAPPING] = "mapping", [RESERVATION] = "reservation", [PAGE] = "page",
         [POOL] = "pool", [STREAM] = "stream", [EVENT] = "event", [GRAPH] = "graph", [MODULE] = "module",
-        [OPENED] = "opened-ipc",
+        [OPENED] = "opened-ipc", [BINDING] = "multicast-binding",
     };
     LOCKED;
     FILE *text = fmemopen(out, size, "w");

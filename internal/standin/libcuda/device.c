@@ -1,5 +1,5 @@
 // Devices, and each thread's stack of contexts.
-#include "standin.h"
+#include "multicast.h"
 #include <stdio.h>
 
 Context contexts[MAX_GPUS];
@@ -64,7 +64,7 @@ static int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     case VMM: case DESCRIPTORS: *value = !no_vmm; return OK;
     case POOLS: *value = !no_pools; return OK;
     }
-    if (numa_attribute(attribute, value)) return OK;
+    if (numa_attribute(attribute, value) || fabric_attribute(attribute, value)) return OK;
     return violation(__func__, "a known attribute", INVALID_VALUE);
 }
 PROVIDE(cuDeviceGetAttribute, 2000)

@@ -1,13 +1,12 @@
 // Pages as descriptors, and legacy IPC. A handle names an allocation of this process, which the real driver refuses.
-#include "standin.h"
+#include "multicast.h"
 #include <fcntl.h>
 #include <sys/stat.h>
 
-enum { DESCRIPTOR = 1 };
-
 static int cuMemExportToShareableHandle(int *fd, Object *page, int type, uint64_t flags) {
     ENTER(IN_CONTEXT | UNSAFE);
-    REQUIRE(by_handle(PAGE, page) && page->page.shareable && type == DESCRIPTOR && !flags, INVALID_VALUE);
+    REQUIRE(by_handle(PAGE, page) && type && page->page.handle_types == (unsigned)type && !flags, INVALID_VALUE);
+    if (type == FABRIC) return name_on_fabric((uint64_t *)fd, page->page.fd), OK;
     return (*fd = fcntl(page->page.fd, F_DUPFD_CLOEXEC, 0)) < 0 ? OUT_OF_MEMORY : OK;
 }
 PROVIDE(cuMemExportToShareableHandle, 10020)
@@ -15,7 +14,8 @@ PROVIDE(cuMemExportToShareableHandle, 10020)
 static int cuMemImportFromShareableHandle(Object **page, intptr_t fd, int type) {
     ENTER(IN_CONTEXT | UNSAFE);
     struct stat file;
-    REQUIRE(type == DESCRIPTOR && fd == (int)fd && !fstat(fd, &file) && file.st_size > 0, INVALID_VALUE);
+    if (type == FABRIC && (fd = find_on_fabric((const uint64_t *)fd)) < 0) return INVALID_HANDLE;
+    REQUIRE((type == DESCRIPTOR || type == FABRIC) && fd == (int)fd && !fstat(fd, &file) && file.st_size > 0, INVALID_VALUE);
     int kept = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (kept < 0) return OUT_OF_MEMORY;
     *page = create(PAGE, current()->gpu, 0, file.st_size);

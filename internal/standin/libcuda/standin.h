@@ -26,7 +26,7 @@ enum {
 // Settings, which the Go side reads and writes by name.
 #define SETTINGS(X) \
     X(version) X(gpus) X(init_result) X(no_vmm) X(no_pools) X(no_managed) X(register_result) X(alias_registered) \
-    X(fault) X(largest_registration)
+    X(fault) X(largest_registration) X(switch_state) X(fabric_state)
 #define DECLARE(name) extern long name;
 SETTINGS(DECLARE)
 
@@ -35,7 +35,7 @@ typedef struct { int gpu, retained; } Context;
 
 typedef enum {
     DEAD, GPU_BLOCK, MANAGED_BLOCK, HOST_BLOCK, REGISTRATION, POOL_BLOCK, MAPPING, RESERVATION, PAGE, POOL, STREAM,
-    EVENT, GRAPH, MODULE, OPENED, KIND_COUNT,
+    EVENT, GRAPH, MODULE, OPENED, BINDING, KIND_COUNT,
 } Kind;
 
 typedef struct Queue Queue;
@@ -50,8 +50,8 @@ typedef struct Object {
     uintptr_t addr;
     size_t size; // of a pool: its peak
     union {
-        struct { int fd; bool shareable; } page;
-        struct { bool granted; unsigned peers; } mapping;
+        struct { int fd; unsigned handle_types; } page;
+        struct { bool granted; unsigned peers; struct Team *team; } mapping;
         struct { struct Object *pool; bool freed; Mark freed_at; } block;
         struct { Queue *queue; } stream;
         struct { char *text; } module;

@@ -1,5 +1,5 @@
 // Virtual memory. A page is a memfd.
-#include "standin.h"
+#include "multicast.h"
 
 typedef struct { int type; unsigned handle_types; Location location; void *win32; uint64_t flags; } AllocationProp;
 typedef struct { Location location; int flags; } AccessDesc;
@@ -9,7 +9,7 @@ typedef struct { Location location; int flags; } AccessDesc;
 static bool whole(size_t n) { return n && n % GRANULARITY == 0; }
 
 static bool valid(const AllocationProp *p) {
-    return p->type == 1 && p->handle_types <= 1u && p->location.type == 1 && p->location.id < gpus && !p->win32 && !p->flags;
+    return p->type == 1 && p->location.type == 1 && p->location.id < gpus && !p->win32 && !p->flags;
 }
 
 static bool has_mappings(uintptr_t addr, size_t size) {
@@ -53,12 +53,13 @@ PROVIDE(cuMemAddressFree, 10020)
 static int cuMemCreate(Object **page, size_t size, const AllocationProp *prop, uint64_t flags) {
     ENTER_VMM;
     REQUIRE(whole(size) && valid(prop) && prop->location.id == current()->gpu && !flags, INVALID_VALUE);
+    TRY(admit_handle_types(prop->handle_types));
     if (size > gpu_bytes_free(current()->gpu)) return OUT_OF_MEMORY;
     int fd = memfd_create("standin-page", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, size)) return close(fd), OUT_OF_MEMORY;
     *page = create(PAGE, current()->gpu, 0, size);
     (*page)->page.fd = fd;
-    (*page)->page.shareable = prop->handle_types;
+    (*page)->page.handle_types = prop->handle_types;
     return OK;
 }
 PROVIDE(cuMemCreate, 10020)
@@ -78,8 +79,9 @@ static int cuMemMap(uintptr_t addr, size_t size, size_t offset, Object *page, ui
     REQUIRE(by_handle(PAGE, page) && size == page->size && !offset && !flags, INVALID_VALUE);
     REQUIRE(whole(addr) && range && addr + size <= range->addr + range->size, INVALID_VALUE);
     REQUIRE(!has_mappings(addr, size), INVALID_VALUE);
+    TRY(admit_mapping(team_of(page->page.fd), addr));
     if (mmap((void *)addr, size, PROT_NONE, MAP_SHARED | MAP_FIXED, page->page.fd, 0) == MAP_FAILED) return OUT_OF_MEMORY;
-    create(MAPPING, page->gpu, addr, size);
+    create(MAPPING, page->gpu, addr, size)->mapping.team = team_of(page->page.fd);
     return OK;
 }
 PROVIDE(cuMemMap, 10020)

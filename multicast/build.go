@@ -1,0 +1,212 @@
+package multicast
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/internal/shm"
+)
+
+// builder makes a region. Each of its steps ends in an agreement, so all ranks go on or stop together.
+type builder struct {
+	*region
+	ctx    context.Context
+	old    *region // whose contents to keep, if any
+	stream *core.Stream
+	unit   int         // of the stride and the base
+	page   driver.Page // of this rank's block
+}
+
+// build takes part in the first agreement even if this rank's arguments are invalid, so that the others hear why.
+func build(ctx context.Context, g *ranks.Group, dev *core.Device, req request, invalid error, old *region) (*region, error) {
+	if invalid == nil {
+		if invalid = dev.Enter(); invalid == nil {
+			defer dev.Exit()
+		}
+	}
+	if err := g.Same(ctx, "multicast alloc", fmt.Sprintf("%v on %s", req, dev.Info().Backend), invalid); err != nil {
+		return nil, err
+	}
+	b := &builder{ctx: ctx, old: old, region: &region{request: req, g: g, dev: dev, rank: g.Rank(), ranks: g.Size()}}
+	defer b.finish()
+	for _, step := range []func() error{
+		b.survey, b.chooseHandles, b.choosePath, b.mapBlocks, b.setUpSignals, b.fill, b.provePeers, b.setUpSwitch, b.watch,
+	} {
+		if err := step(); err != nil {
+			b.free()
+			return nil, err
+		}
+	}
+	return b.region, nil
+}
+
+func (b *builder) finish() {
+	_ = b.stream.Close() // If that fails, the device closes it.
+	if b.page != 0 {
+		b.releasePage(b.page)
+	}
+}
+
+func (b *builder) releasePage(page driver.Page) {
+	b.dev.Release([]func() error{func() error { return b.driver().ReleasePage(page) }})
+}
+
+func (b *builder) agree(step string, outcome error) error {
+	return during(step, b.g.Agree(b.ctx, "multicast: "+step, outcome))
+}
+
+func during(step string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", step, err)
+}
+
+// settle waits for the builder's stream, even if queueing failed part of the way.
+func (b *builder) settle(queueing error) error { return errors.Join(queueing, b.stream.Sync(b.ctx)) }
+
+func (b *builder) mapBlocks() error {
+	b.layout = newLayout(b.size, b.ranks, b.unit)
+	step := fmt.Sprintf("allocate and map %s for each rank", bytesize.Format(b.stride))
+	made := b.createBlock()
+	return b.passPage(step, b.page, made, func(rank int, page driver.Page) error {
+		defer b.releasePage(page)
+		return b.mapAt(rank, page)
+	})
+}
+
+func (b *builder) createBlock() (err error) {
+	if b.stride > core.MaxSize/(b.ranks+2) {
+		return fmt.Errorf("%w: a process has too few addresses for %d such blocks", driver.ErrOutOfMemory, b.ranks)
+	}
+	create := b.driver().CreateSharedPage
+	if b.info.Handles == Fabric {
+		create = b.driver().CreateFabricPage
+	}
+	if b.page, err = create(b.stride); err != nil {
+		return err
+	}
+	r, span := b.region, b.ranks*b.stride
+	if b.info.Path == Switch {
+		span += b.stride
+	}
+	reserved := span + b.unit - b.dev.Info().PageSize
+	start, err := b.driver().Reserve(reserved)
+	if err != nil {
+		return err
+	}
+	r.onRelease(func() error { return r.driver().Unreserve(start, reserved) })
+	r.base = uintptr(roundUp(int(start), b.unit))
+	if r.owner, err = r.dev.Wrap(r.base, span, core.Wrapping{Kind: driver.GPU, KindKnown: true, Release: r.release}); err != nil {
+		return err
+	}
+	return b.mapAt(b.rank, b.page)
+}
+
+// mapAt places a page in a rank's slot, or in the one after the last.
+func (r *region) mapAt(slot int, page driver.Page) error {
+	addr := r.block(slot)
+	if err := r.driver().Map(addr, r.stride, page); err != nil {
+		return err
+	}
+	r.onRelease(func() error { return r.driver().Unmap(addr, r.stride) })
+	return r.driver().Grant(addr, r.stride)
+}
+
+func (b *builder) setUpSignals() error {
+	const step = "set up signals"
+	b.initCounts(b.rank, b.ranks, b.firstCount)
+	if !b.g.OneNode() {
+		b.words = driver.Words{Device: b.base, Size: b.ranks * b.stride}
+		b.firstInbox, b.inboxPitch = b.inbox, b.stride
+		b.info.Signals = "stream memory operations on device memory"
+		return b.agree(step, b.addRescueStreams())
+	}
+	var f *os.File
+	var err error
+	if b.rank == 0 {
+		f, err = shm.Create("gpumem-signals", boardSize(b.ranks))
+	}
+	return b.passFile(step, f, err, func(_ int, f *os.File) error { return b.mapBoard(f) })
+}
+
+func (r *region) mapBoard(f *os.File) error {
+	words, unmap, err := r.dev.MapWords(f, boardSize(r.ranks))
+	if err != nil {
+		return err
+	}
+	r.onRelease(func() error { unmap(); return nil })
+	r.words, r.inboxPitch, r.board = words, inboxSize(r.ranks), &board{words.Host, r.ranks}
+	r.board.reset(r.rank, r.firstCount)
+	switch {
+	case words.Refusal != nil:
+		r.info.Signals = fmt.Sprintf("the CPU, in stream order (the GPU cannot reach shared host memory: %v)", words.Refusal)
+	case r.dev.Info().Backend == "host":
+		r.info.Signals = "shared host memory"
+	default:
+		r.info.Signals = "stream memory operations on shared host memory"
+	}
+	return nil
+}
+
+// fill ends before any rank goes on, so nothing that a peer writes can be erased.
+func (b *builder) fill() error { return b.agree("clear the memory", b.settle(b.queueFill())) }
+
+func (b *builder) queueFill() error {
+	block, err := b.partOf(b.rank, 0, b.end)
+	if err == nil && b.dev.Info().Backend != "host" { // The host's pages are zero, and cost nothing until touched.
+		err = block.Fill(b.stream, 0, 1)
+	}
+	if err != nil {
+		return err
+	}
+	tail, err := b.partOf(b.rank, b.table, b.end-b.table)
+	if err == nil {
+		err = tail.Upload(b.ctx, b.stream, b.firstTail())
+	}
+	if err != nil || b.old == nil {
+		return err
+	}
+	return errors.Join(b.keep(0, 0, min(b.size, b.old.size)), b.keep(b.pad, b.old.pad, PadSize))
+}
+
+// firstTail is the block from the table on.
+func (b *builder) firstTail() []byte {
+	tail := make([]byte, b.end-b.table)
+	at := func(offset int) []byte { return tail[offset-b.table:] }
+	for rank := range b.ranks {
+		binary.LittleEndian.PutUint64(at(b.table+rank*addressSize), uint64(b.block(rank)))
+		binary.LittleEndian.PutUint64(at(b.padTable+rank*addressSize), uint64(b.block(rank))+uint64(b.pad))
+	}
+	copy(at(b.proof+b.rank*proofSize), token(b.rank+1))
+	for offset := b.inbox; offset < b.end; offset += wordSize {
+		binary.LittleEndian.PutUint32(at(offset), b.firstCount)
+	}
+	return tail
+}
+
+func (b *builder) keep(to, from, size int) error {
+	dst, dstErr := b.partOf(b.rank, to, size)
+	src, srcErr := b.old.partOf(b.rank, from, size)
+	if err := errors.Join(dstErr, srcErr); err != nil {
+		return err
+	}
+	return dst.CopyFrom(b.stream, src)
+}
+
+// prepare loads the kernels now, because loading may wait for a stream that waits for another rank.
+func (b *builder) prepare() (err error) {
+	b.kernels = kernels.Peer
+	if b.stream, err = b.dev.NewStream(0); err != nil {
+		return err
+	}
+	return b.dev.LoadBuiltin(b.kernels.All()...)
+}

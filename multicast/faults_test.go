@@ -1,0 +1,230 @@
+package multicast
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/faulty"
+	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testranks"
+)
+
+// audited is a player whose test fails if its device has not given everything back by the end.
+func audited(t *testing.T, r *testranks.Rank, name string, opts core.Options) (*player, *faulty.Device) {
+	dev, drv, err := testdev.OpenWith(name, opts, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		drv.FailNth(0)
+		if err, left := dev.Close(), drv.Outstanding(); err != nil || len(left) > 0 {
+			t.Errorf("closing the device gave %v, and left %q", err, left)
+		}
+	})
+	return newPlayer(t, r, dev), drv
+}
+
+// life takes a Memory from Alloc to Close. It must end by itself, whatever fails.
+func (p *player) life(resize bool, opts ...Option) error {
+	m, err := Alloc(p.Ctx, p.Group, p.dev, 1000, opts...)
+	if err == nil {
+		if err = p.sumOnce(m); err != nil {
+			p.Fail(err) // An upload that fails is this rank's own news.
+		} else if resize {
+			err = m.Resize(p.Ctx, 2000)
+		}
+		err = errors.Join(err, m.Close(p.Ctx))
+	}
+	if p.Ctx.Err() != nil {
+		p.t.Errorf("it ended only at the deadline, with %v", err)
+	}
+	return err
+}
+
+// Asking for the peer path leaves no step whose failure the ranks can work round.
+func TestFaultAtEachStep(t *testing.T) {
+	needLinux(t)
+	for _, kill := range []bool{false, true} {
+		t.Run(fmt.Sprint("kill=", kill), func(t *testing.T) {
+			var failures atomic.Int64
+			cfg := testranks.Config{Size: 3, Timeout: 10 * time.Second}
+			run := func(rank, step int) (struck bool) {
+				failures.Store(0)
+				cfg.Fault = testranks.Fault{Rank: rank, Step: step, Kill: kill}
+				struck = testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
+					if p, _ := audited(t, r, "", core.Options{}); p.life(!onGPU, WithPath(Peer)) != nil {
+						failures.Add(1)
+					}
+				})
+				if got := failures.Load(); struck && got != int64(cfg.Size) || !struck && got != 0 || t.Failed() {
+					t.Fatalf("%d ranks failed with %+v", got, cfg.Fault)
+				}
+				return struck
+			}
+			run(0, 0)
+			defer leakCheck(t)()
+			if onGPU {
+				for step := 2; run(step%cfg.Size, step); step += 4 {
+				}
+				return
+			}
+			for rank := range cfg.Size {
+				step := 1
+				for ; run(rank, step); step++ {
+				}
+				if step < 20 {
+					t.Errorf("rank %d had only %d steps", rank, step)
+				}
+			}
+		})
+	}
+}
+
+func TestProcessKilledAtEachStep(t *testing.T) {
+	needLinux(t)
+	cfg := testranks.Config{Size: 2, Processes: true, Timeout: 15 * time.Second, Fault: testranks.Fault{Rank: 1, Step: 6, Kill: true}}
+	fn := func(t *testing.T, r *testranks.Rank) {
+		p, _ := audited(t, r, "", core.Options{})
+		if err := p.life(false); err != nil || onGPU {
+			p.fails(err, group.ErrFailed, fmt.Sprint("rank ", r.Fault.Rank))
+		} else if r.Rank() == r.Fault.Rank && r.Fault.Step < 10 {
+			t.Error("the fault never struck")
+		}
+	}
+	if onGPU {
+		testranks.Run(t, cfg, fn)
+	} else if faults := testranks.Sweep(t, cfg, fn); faults < 20 {
+		t.Errorf("only %d faults struck", faults)
+	}
+}
+
+// sweepDriver fails each driver call of each rank in turn, or every stride-th.
+func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*testing.T, *testranks.Rank) (*player, *faulty.Device)) {
+	cfg.Timeout = 10 * time.Second
+	for rank := range cfg.Size {
+		for nth, fired := 1+rank%stride, true; fired; nth += stride {
+			testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
+				p, drv := open(t, r)
+				if p.me == rank {
+					drv.FailNth(nth)
+					defer func() { fired = drv.Fired() }()
+				}
+				if err := p.life(false); err != nil {
+					p.fails(err, nil, faulty.ErrInjected.Error())
+				}
+			})
+			if t.Failed() || nth < 3 && !fired {
+				t.Fatalf("with call %d of rank %d failing (reached: %t)", nth, rank, fired)
+			}
+		}
+	}
+}
+
+func TestEachDriverCallFails(t *testing.T) {
+	needLinux(t)
+	stride := 1
+	if onGPU {
+		stride = 17
+	}
+	sweepDriver(t, testranks.Config{Size: 2}, stride, func(t *testing.T, r *testranks.Rank) (*player, *faulty.Device) {
+		return audited(t, r, "", core.Options{})
+	})
+}
+
+// outliveRank queues sums that the last rank never joins, because it calls die.
+func (p *player) outliveRank(die func()) {
+	m := p.alloc(1000)
+	p.ok(p.sumOnce(m))
+	x, bystander := must(TensorAt(must(m.Local()), dtype.Float32, 0, 8)), testdev.NewStream(p.t, p.dev)
+	must(x.Ptr(bystander))
+	p.ok(p.Barrier(p.Ctx))
+	last := p.Size() - 1
+	if p.me == last {
+		time.Sleep(50 * time.Millisecond)
+		die()
+		_ = m.Close(p.Ctx)
+		return
+	}
+	// The survivors queue different amounts, so that one's late signals lower the words of the other.
+	for range 1 + 5*p.me {
+		if err := errors.Join(m.AllReduce(p.s, x), m.Wait(p.s, last)); err != nil {
+			p.fails(err, group.ErrFailed)
+		}
+	}
+	culprit := fmt.Sprint("rank ", last)
+	p.fails(gpumem.Download(p.Ctx, p.s, make([]float32, 8), x), group.ErrFailed, culprit)
+	p.fails(p.s.Sync(p.Ctx), group.ErrFailed, culprit)
+	late := testdev.NewStream(p.t, p.dev)
+	p.fails(m.Wait(late, last), group.ErrFailed)
+	p.fails(late.Sync(p.Ctx), group.ErrFailed)
+	p.fails(m.Close(p.Ctx), group.ErrFailed)
+	p.fails(bystander.Sync(p.Ctx), group.ErrFailed)
+	p.ok(p.Ctx.Err())
+}
+
+func (p *player) crash() { (*ranks.Group)(p.Group).Crash(testranks.ErrInjected) }
+
+func TestRankDiesLater(t *testing.T) {
+	t.Run("process", func(t *testing.T) {
+		const step = 1000
+		play(t, testranks.Config{Size: 3, Processes: true, Fault: testranks.Fault{Rank: 2, Step: step, Kill: true}}, func(p *player) {
+			p.outliveRank(func() {
+				for range step {
+					_ = p.Step()
+				}
+			})
+		})
+	})
+	for name, die := range map[string]func(*player){
+		"goroutine":       (*player).crash,
+		"closes device":   func(p *player) { p.ok(p.dev.Close()) },
+		"closes group":    func(p *player) { p.fails(p.Close(), group.ErrFailed) },
+		"fails by choice": func(p *player) { p.Fail(nil) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			play(t, testranks.Config{Size: 3}, func(p *player) { p.outliveRank(func() { die(p) }) })
+		})
+	}
+}
+
+// A rank that is released first signals the other, which must not take that for a finished sum.
+func TestSlowRankHearsBeforeOthersRelease(t *testing.T) {
+	if onGPU {
+		t.Skip("goroutine ranks on a GPU queue no wait whose signal is missing")
+	}
+	play(t, testranks.Config{Size: 2}, func(p *player) {
+		if p.me == 1 { // This runs before the memory's own callback.
+			defer must((*ranks.Group)(p.Group).OnFailure(func(error) { time.Sleep(400 * time.Millisecond) }))()
+		}
+		m := p.alloc(1)
+		p.ok(m.Wait(p.s, 1-p.me))
+		p.ok(m.Signal(p.s, 1-p.me))
+		if err := p.Barrier(p.Ctx); err == nil && p.me == 0 {
+			time.Sleep(20 * time.Millisecond)
+			p.Fail(nil)
+		}
+		p.fails(p.s.Sync(p.Ctx), group.ErrFailed)
+		p.fails(m.Close(p.Ctx), group.ErrFailed)
+	})
+}
+
+func TestCapturingStreamIsRefused(t *testing.T) {
+	needLinux(t)
+	testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
+		p, drv := audited(t, r, "", core.Options{})
+		m := p.alloc(1000)
+		drv.SetCapturing(driver.Stream(p.s.Handle()), true)
+		p.fails(m.Signal(p.s, 0), nil, "capturing")
+		drv.SetCapturing(driver.Stream(p.s.Handle()), false)
+		p.ok(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
+	})
+}

@@ -1,0 +1,274 @@
+package multicast
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testranks"
+)
+
+const blockSize = 80_004
+
+var summable = []dtype.Type{dtype.Float32, dtype.Float16, dtype.BFloat16}
+
+func TestRanks(t *testing.T) {
+	for size := 1; size <= 4; size++ {
+		for kind, processes := range map[string]bool{"goroutines": false, "processes": true} {
+			if size == 1 && processes {
+				continue
+			}
+			t.Run(fmt.Sprint(size, kind), func(t *testing.T) {
+				play(t, testranks.Config{Size: size, Processes: processes}, func(p *player) {
+					m := p.alloc(blockSize, nearWrap(uint32(size%2)<<31))
+					if p.me == 0 {
+						p.t.Log(m.Info())
+					}
+					p.checkEverything(m, summable)
+				})
+			})
+		}
+	}
+}
+
+// checkEverything closes m.
+func (p *player) checkEverything(m *Memory, types []dtype.Type) {
+	p.checkViews(m)
+	p.checkSums(m, types)
+	p.checkCopies(m)
+	p.checkRing(m)
+	p.checkStreamsKeepOrder(m)
+	p.checkResize(m)
+	local := must(m.Local())
+	p.ok(m.Close(p.Ctx))
+	p.fails(local.Fill(p.s, 0), gpumem.ErrFreed)
+	p.fails(m.Barrier(p.s), gpumem.ErrClosed)
+	p.fails(m.Resize(p.Ctx, 1), gpumem.ErrClosed)
+	p.ok(m.Close(p.Ctx))
+}
+
+func (p *player) checkViews(m *Memory) {
+	var table, padTable []byte
+	for rank, addr := range must(m.Addresses()) {
+		block, pad := must(m.Peer(rank)), must(m.Pad(rank))
+		p.holds("a new block", block, make([]byte, blockSize))
+		p.holds("a new pad", pad, make([]byte, PadSize))
+		if must(block.Ptr(p.s)) != addr {
+			p.t.Errorf("the view of rank %d is not at its address", rank)
+		}
+		table = binary.LittleEndian.AppendUint64(table, uint64(addr))
+		padTable = binary.LittleEndian.AppendUint64(padTable, uint64(must(pad.Ptr(p.s))))
+	}
+	p.holds("the table", must(m.Table()), table)
+	p.holds("the pads' table", must(m.PadTable()), padTable)
+	if _, err := m.Multicast(); m.Info().Path == Peer {
+		p.fails(err, errors.ErrUnsupported, m.Info().Reason)
+	}
+
+	p.ok(m.Barrier(p.s))
+	p.write(must(m.Peer((p.me+1)%p.Size())), noise(p.me, blockSize))
+	p.ok(m.Barrier(p.s))
+	p.holds("what a peer wrote", must(m.Local()), noise((p.me+p.Size()-1)%p.Size(), blockSize))
+}
+
+// addends are of such different sizes that another order or a narrower sum gives other bits.
+func addends(rank int, t dtype.Type, count int) (data []byte, values []float32) {
+	random := rand.New(rand.NewPCG(uint64(rank), uint64(count)))
+	for range count {
+		values = append(values, float32(math.Ldexp(random.NormFloat64(), random.IntN(20)-10)))
+	}
+	data = make([]byte, must(t.Size(count)))
+	must(0, dtype.Encode(data, t, values))
+	must(0, dtype.Decode(values, t, data))
+	return data, values
+}
+
+func (p *player) checkSums(m *Memory, types []dtype.Type) {
+	local := must(m.Local())
+	for _, t := range types {
+		for _, c := range [][2]int{{0, 0}, {0, 1}, {3, 2}, {1, 7}, {8, 64}, {5, 1027}, {0, 4096}, {7, 19_994}} {
+			offset, count := c[0], c[1]
+			block, sums := noise(p.me, blockSize), make([]float32, count)
+			part := block[offset*t.Bits()/8:][:count*t.Bits()/8]
+			for rank := range p.Size() {
+				data, values := addends(rank, t, count)
+				for i, value := range values {
+					if rank == 0 {
+						sums[i] = value
+					} else {
+						sums[i] += value
+					}
+				}
+				if rank == p.me {
+					copy(part, data)
+				}
+			}
+			p.write(local, block)
+			p.ok(m.AllReduce(p.s, must(TensorAt(local, t, offset, count))))
+			p.ok(dtype.Encode(part, t, sums))
+			p.holds(fmt.Sprintf("the sum of %d %v at %d", count, t, offset), local, block)
+		}
+	}
+}
+
+func (p *player) checkCopies(m *Memory) {
+	local := must(m.Local())
+	for i, c := range [][2]int{{0, 1}, {3, 13}, {16, 4096}, {9, 19_001}} {
+		offset, size, root := c[0], c[1], i%p.Size()
+		block := noise(p.me, blockSize)
+		p.write(local, block)
+		p.ok(m.Broadcast(p.s, must(TensorAt(local, dtype.Uint8, offset, size)), root))
+		copy(block[offset:][:size], noise(root, blockSize)[offset:])
+		p.holds(fmt.Sprintf("a broadcast of %d bytes", size), local, block)
+
+		block = noise(p.me, blockSize)
+		p.write(local, block)
+		p.ok(m.AllGather(p.s, must(TensorAt(local, dtype.Uint8, offset, p.Size(), size))))
+		for rank := range p.Size() {
+			copy(block[offset+rank*size:][:size], noise(rank, blockSize)[offset+rank*size:])
+		}
+		p.holds(fmt.Sprintf("a gather of %d bytes each", size), local, block)
+	}
+}
+
+func (p *player) neighbours() (next, previous int) {
+	return (p.me + 1) % p.Size(), (p.me + p.Size() - 1) % p.Size()
+}
+
+// checkRing passes a value round several times without waiting on the CPU.
+func (p *player) checkRing(m *Memory) {
+	const rounds = 6
+	next, previous := p.neighbours()
+	local, theirs := must(m.Local()), must(m.Peer(next))
+	p.ok(m.Barrier(p.s))
+	var want []byte
+	for round := range rounds {
+		p.ok(must(theirs.Slice(round, 1)).Fill(p.s, byte(10*round+p.me)))
+		p.ok(m.Signal(p.s, next))
+		p.ok(m.Wait(p.s, previous))
+		p.ok(must(local.Slice(rounds+round, 1)).CopyFrom(p.s, must(local.Slice(round, 1))))
+		want = append(want, byte(10*round+previous))
+	}
+	p.holds("the ring", must(local.Slice(rounds, rounds)), want)
+}
+
+// checkStreamsKeepOrder stalls rank 0's first signal and barrier, and queues its next ones on a stream that is free.
+func (p *player) checkStreamsKeepOrder(m *Memory) {
+	other, resume := testdev.NewStream(p.t, p.dev), func() {}
+	p.ok(p.Barrier(p.Ctx))
+	if p.me == 0 {
+		resume = testdev.Stall(p.t, p.s)
+		for _, s := range []*gpumem.Stream{p.s, other} {
+			for rank := range p.Size() {
+				p.ok(m.Signal(s, rank))
+			}
+		}
+	}
+	p.ok(m.Wait(p.s, 0))
+	p.isHeldBack(p.s, resume)
+	p.ok(m.Wait(p.s, 0))
+
+	p.ok(errors.Join(other.Sync(p.Ctx), p.s.Sync(p.Ctx), p.Barrier(p.Ctx)))
+	if p.me == 0 {
+		resume = testdev.Stall(p.t, p.s)
+	}
+	p.ok(errors.Join(m.Barrier(p.s), m.Barrier(other)))
+	p.isHeldBack(p.s, resume)
+	p.ok(other.Sync(p.Ctx))
+}
+
+// isHeldBack wants s to finish after resume, and not before.
+func (p *player) isHeldBack(s *gpumem.Stream, resume func()) {
+	p.t.Helper()
+	e := must(p.dev.NewEvent())
+	p.ok(s.Record(e))
+	p.ok(p.Barrier(p.Ctx))
+	time.Sleep(10 * time.Millisecond)
+	if must(e.Done()) {
+		p.t.Error("a stream passed a wait too soon")
+	}
+	p.ok(p.Barrier(p.Ctx))
+	resume()
+	p.ok(e.Sync(p.Ctx))
+}
+
+func (p *player) checkResize(m *Memory) {
+	const grown = 3<<20 + 1
+	next, previous := p.neighbours()
+	old, last := must(m.Local()), p.Size()-1
+	p.write(must(m.Pad(p.me)), noise(p.me, PadSize))
+	p.write(must(m.Peer(next)), noise(next, blockSize)) // Only Resize orders this with the peer.
+	p.ok(m.Signal(p.s, next))
+
+	release := func() {}
+	if p.me == last {
+		release = must(must(m.Peer(0)).Hold())
+	}
+	p.fails(m.Resize(p.Ctx, grown), gpumem.ErrBusy, fmt.Sprint("rank ", last))
+	p.fails(m.Close(p.Ctx), gpumem.ErrBusy)
+	release()
+	p.fails(m.Resize(p.Ctx, 1<<45), gpumem.ErrOutOfMemory)
+	p.holds("after a failed resize", old, noise(p.me, blockSize))
+
+	p.ok(m.Resize(p.Ctx, grown))
+	p.fails(old.Fill(p.s, 0), gpumem.ErrFreed)
+	p.ok(m.Wait(p.s, previous))
+	p.holds("a grown block", must(m.Peer(next)), append(noise(next, blockSize), make([]byte, grown-blockSize)...))
+	p.holds("a kept pad", must(m.Pad(next)), noise(next, PadSize))
+	p.ok(m.Resize(p.Ctx, 1000))
+	p.holds("a shrunken block", must(m.Local()), noise(p.me, blockSize)[:1000])
+	p.ok(p.sumOnce(m))
+}
+
+func TestCloseWaitsForEveryRank(t *testing.T) {
+	play(t, testranks.Config{Size: 2}, func(p *player) {
+		m := p.alloc(1000)
+		kept := must(p.s.Alloc(1000))
+		defer kept.Free()
+		p.write(must(m.Local()), noise(p.me, 1000))
+		p.ok(errors.Join(m.Barrier(p.s), p.s.Sync(p.Ctx), p.Barrier(p.Ctx)))
+		start := time.Now()
+		const delay = 100 * time.Millisecond
+		if p.me == 1 {
+			p.ok(p.s.Run(func([][]byte) error { time.Sleep(2 * delay); return nil }))
+		}
+		p.ok(kept.CopyFrom(p.s, must(m.Peer(1-p.me))))
+		p.ok(m.Close(p.Ctx))
+		if time.Since(start) < delay {
+			p.t.Error("Close returned while a rank still had work")
+		}
+		p.holds("the last copy", kept, noise(1-p.me, 1000))
+	})
+}
+
+func TestManyAllocationsAndForeignViews(t *testing.T) {
+	play(t, testranks.Config{Size: 2}, func(p *player) {
+		var all []*Memory
+		for range 5 {
+			m, x, err := AllocTensor(p.Ctx, p.Group, p.dev, dtype.Float32, []int{2, 3})
+			p.ok(err)
+			wrapped := must(p.dev.Wrap(must(x.Ptr(p.s)), m.Len()))
+			p.ok(gpumem.Fill(p.s, x, float32(len(all)+p.me)))
+			p.ok(m.AllReduce(p.s, must(gpumem.AsTensor(wrapped, dtype.Float32, 6))))
+			p.ok(wrapped.Free())
+			all = append(all, m)
+		}
+		for i, m := range all {
+			got := make([]float32, 1)
+			p.ok(gpumem.Download(p.Ctx, p.s, got, must(TensorAt(must(m.Local()), dtype.Float32, 5))))
+			if got[0] != float32(2*i+1) {
+				p.t.Errorf("allocation %d summed to %v", i, got[0])
+			}
+			retained := must(must(m.Local()).Retain())
+			p.fails(m.Close(p.Ctx), gpumem.ErrBusy)
+			p.ok(errors.Join(retained.Free(), m.Close(p.Ctx)))
+		}
+	})
+}

@@ -1,0 +1,123 @@
+package multicast
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/core"
+)
+
+// Path is how collectives move data. The zero value lets the ranks choose. More may be added.
+type Path uint8
+
+// The paths.
+const (
+	// Peer is kernels over the peers' addresses.
+	Peer Path = iota + 1
+	// Switch is the driver's multicast object. It needs gpumem.FeatureMulticast and two or more ranks, with a GPU each.
+	Switch
+)
+
+// String is "peer", "switch" or "any".
+func (p Path) String() string { return nameOf("Path", uint8(p), "any", "peer", "switch") }
+
+// Handles is how blocks reach the other ranks. The zero value lets the ranks choose. More may be added.
+type Handles uint8
+
+// The kinds of handle.
+const (
+	// Descriptors are file descriptors, which pass within one node.
+	Descriptors Handles = iota + 1
+	// Fabric handles cross nodes. They need gpumem.FeatureFabric.
+	Fabric
+)
+
+// String is "descriptors", "fabric" or "any".
+func (h Handles) String() string { return nameOf("Handles", uint8(h), "any", "descriptors", "fabric") }
+
+func nameOf(enum string, value uint8, names ...string) string {
+	if int(value) >= len(names) {
+		return fmt.Sprintf("%s(%d)", enum, value)
+	}
+	return names[value]
+}
+
+// Info is what the ranks chose.
+type Info struct {
+	Path    Path
+	Handles Handles
+	// Reason says why the path is not Switch.
+	Reason string
+	// Signals says in words how streams wait for each other.
+	Signals string
+
+	_ struct{}
+}
+
+// String is one line.
+func (i Info) String() string {
+	text := fmt.Sprintf("path %v, handles %v, signals by %s", i.Path, i.Handles, i.Signals)
+	if i.Reason != "" {
+		text += "; no switch: " + i.Reason
+	}
+	return text
+}
+
+// Option is a setting of [Alloc]. All ranks must give the same.
+type Option func(*request)
+
+// WithPath forces a path. If it cannot work on some rank, all get an error.
+func WithPath(path Path) Option { return func(r *request) { r.path = path } }
+
+// WithHandles forces a kind of handle. If it cannot work on some rank, all get an error.
+func WithHandles(handles Handles) Option { return func(r *request) { r.handles = handles } }
+
+// WithLabel says what the memory is for, such as a name or a layout, so that ranks which differ get group.ErrMismatch.
+func WithLabel(label string) Option { return func(r *request) { r.label = label } }
+
+// request is what the ranks must agree on.
+type request struct {
+	size    int
+	path    Path
+	handles Handles
+	label   string
+	tensor  string // the type and shape, if any
+	// firstCount is where counters start. Tests move it to where they wrap.
+	firstCount uint32
+}
+
+func newRequest(size int, opts []Option) request {
+	r := request{size: size}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&r)
+		}
+	}
+	return r
+}
+
+func (r request) check() error {
+	switch {
+	case r.size == 0:
+		return errors.New("the size is 0; each rank's block needs at least one byte")
+	case r.path > Switch:
+		return fmt.Errorf("%v is not a path; use Peer or Switch", r.path)
+	case r.handles > Fabric:
+		return fmt.Errorf("%v is not a kind of handle; use Descriptors or Fabric", r.handles)
+	}
+	return core.CheckSize("the size", r.size)
+}
+
+func (r request) String() string {
+	text := fmt.Sprintf("%d bytes", r.size)
+	if r.tensor != "" {
+		text += " of " + r.tensor
+	}
+	if r.label != "" {
+		text += fmt.Sprintf(" labelled %q", r.label)
+	}
+	if r.path != 0 || r.handles != 0 {
+		text += fmt.Sprintf(" (path %v, handles %v)", r.path, r.handles)
+	}
+	return text
+}

@@ -1,0 +1,167 @@
+package multicast
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver/faulty"
+	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testranks"
+)
+
+// These tests use the stand-in driver, which is no GPU: they check the calls and their order, not the hardware.
+
+// The results of the driver's that the tests use.
+const illegalState, notPermitted = 401, 800
+
+// machine is what the stand-in poses as.
+type machine struct {
+	standin.Config
+	nvswitch, fabric standin.State
+	ranks, nodes     int
+}
+
+func (c machine) build(t *testing.T) *standin.Driver {
+	if onGPU {
+		t.Skip("the stand-in needs no GPU")
+	}
+	lib := standin.New(t, c.Config)
+	lib.SetSwitch(c.nvswitch)
+	lib.SetFabric(c.fabric)
+	return lib
+}
+
+func (c machine) open(t *testing.T, r *testranks.Rank, lib *standin.Driver) (*player, *faulty.Device) {
+	return audited(t, r, fmt.Sprint("cuda:", r.Rank()%c.GPUs), core.Options{Library: lib.Path})
+}
+
+func (c machine) play(t *testing.T, lib *standin.Driver, fn func(*player)) {
+	testranks.Run(t, testranks.Config{Size: c.ranks, Nodes: c.nodes, Timeout: 20 * time.Second}, func(t *testing.T, r *testranks.Rank) {
+		p, _ := c.open(t, r, lib)
+		fn(p)
+	})
+}
+
+var (
+	threeGPUs = standin.Config{GPUs: 3}
+	switched  = machine{threeGPUs, standin.Working, standin.Working, 3, 1}
+	twoNodes  = machine{standin.Config{GPUs: 2}, standin.Working, standin.Working, 2, 2}
+)
+
+func TestPathsOnTheStandIn(t *testing.T) {
+	for name, c := range map[string]struct {
+		machine
+		force   Option
+		path    Path
+		handles Handles
+		reason  string
+	}{
+		"switch":        {switched, nil, Switch, Descriptors, ""},
+		"forced fabric": {switched, WithHandles(Fabric), Switch, Fabric, ""},
+		"forced peer":   {switched, WithPath(Peer), Peer, Descriptors, "asked for"},
+		"two nodes":     {twoNodes, nil, Switch, Fabric, ""},
+		"no switch":     {machine{threeGPUs, standin.Absent, standin.Working, 3, 2}, nil, Peer, Fabric, "NVSwitch"},
+		"lossy switch":  {machine{threeGPUs, standin.Faulty, standin.Absent, 3, 1}, nil, Peer, Descriptors, "read back wrong"},
+		"shared GPUs":   {machine{standin.Config{GPUs: 2}, standin.Working, standin.Faulty, 3, 1}, nil, Peer, Descriptors, "share one"},
+		"one rank":      {machine{threeGPUs, standin.Working, standin.Absent, 1, 1}, nil, Peer, Descriptors, "two or more"},
+		"old driver": {
+			machine{standin.Config{GPUs: 2, Version: 12000}, standin.Working, standin.Absent, 2, 1}, nil, Peer, Descriptors, "cuMulticast",
+		},
+		"no registration": {
+			machine{standin.Config{GPUs: 1, RegisterResult: notPermitted}, standin.Absent, standin.Absent, 2, 1}, nil, Peer, Descriptors, "NVSwitch",
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c.play(t, c.build(t), func(p *player) {
+				m := p.alloc(blockSize, c.force, nearWrap(0))
+				if info := m.Info(); info.Path != c.path || info.Handles != c.handles {
+					p.t.Fatalf("the ranks chose %v", info)
+				}
+				if _, err := m.Multicast(); c.path == Switch {
+					p.ok(err)
+				} else {
+					p.fails(err, errors.ErrUnsupported, c.reason)
+				}
+				p.checkEverything(m, []dtype.Type{dtype.Float32})
+			})
+		})
+	}
+}
+
+func TestSwitchFailsOnOneRank(t *testing.T) {
+	lib := switched.build(t)
+	for _, c := range []struct {
+		function string
+		nth      int
+	}{
+		{"cuMulticastGetGranularity", 2}, {"cuMulticastCreate", 1}, {"cuMulticastAddDevice", 1}, {"cuMulticastAddDevice", 3},
+		{"cuMemImportFromShareableHandle", 3*2 + 1}, {"cuMulticastBindMem", 2}, {"cuMemMap", 3*3 + 2},
+	} {
+		lib.Fail(c.function, c.nth, illegalState)
+		switched.play(t, lib, func(p *player) {
+			m := p.alloc(1000)
+			_, err := m.Multicast()
+			p.fails(err, errors.ErrUnsupported, c.function, "401")
+			p.ok(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
+		})
+		lib.Fail(c.function, c.nth, illegalState)
+		switched.play(t, lib, func(p *player) { p.fails(p.life(false, WithPath(Switch)), nil, c.function) })
+	}
+}
+
+func TestFabricThatIsOnlyOffered(t *testing.T) {
+	c := twoNodes
+	c.fabric = standin.Faulty
+	lib := c.build(t)
+	c.play(t, lib, func(p *player) {
+		p.fails(p.dev.Require(gpumem.FeatureFabric), errors.ErrUnsupported, "NOT_PERMITTED")
+		p.fails(p.life(false), errors.ErrUnsupported, "several nodes", "NOT_PERMITTED", "IMEX")
+	})
+	lib.SetFabric(standin.Working)
+	c.play(t, lib, func(p *player) {
+		p.fails(p.life(false, WithHandles(Descriptors)), errors.ErrUnsupported, "several nodes")
+	})
+	lib.Fail("cuMemImportFromShareableHandle", 2, notPermitted)
+	c.play(t, lib, func(p *player) { p.fails(p.life(false), nil, "NOT_PERMITTED") })
+	c.GPUs = 1
+	c.play(t, lib, func(p *player) { p.fails(p.life(false), errors.ErrUnsupported, "share a process and a GPU") })
+}
+
+func TestEachSwitchCallFails(t *testing.T) {
+	c := twoNodes
+	c.nodes = 1
+	lib := c.build(t)
+	sweepDriver(t, testranks.Config{Size: c.ranks}, 1, func(t *testing.T, r *testranks.Rank) (*player, *faulty.Device) {
+		return c.open(t, r, lib)
+	})
+}
+
+func TestWaitsOnDeviceMemoryAreReleased(t *testing.T) {
+	c := machine{threeGPUs, standin.Absent, standin.Working, 3, 3}
+	c.play(t, c.build(t), func(p *player) { p.outliveRank(func() { p.Fail(nil) }) })
+}
+
+func TestSiblingsQueueNoWaitBeforeItsStore(t *testing.T) {
+	c := machine{Config: standin.Config{GPUs: 1}, ranks: 2}
+	lib := c.build(t)
+	c.play(t, lib, func(p *player) {
+		m := p.alloc(1)
+		before := lib.Calls("cuStreamBatchMemOp")
+		p.ok(p.Barrier(p.Ctx))
+		if p.me == 1 {
+			time.Sleep(50 * time.Millisecond)
+			if lib.Calls("cuStreamBatchMemOp") != before {
+				p.t.Error("rank 0 queued its wait first")
+			}
+			p.ok(m.Signal(p.s, 0))
+		} else {
+			p.ok(m.Wait(p.s, 1))
+		}
+		p.ok(m.Close(p.Ctx))
+	})
+}

@@ -1,0 +1,63 @@
+package multicast
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/kernels"
+)
+
+func (r *region) team(size int) driver.Team {
+	return driver.Team{Devices: r.ranks, Size: size, Fabric: r.info.Handles == Fabric}
+}
+
+func (b *builder) setUpSwitch() error {
+	if b.info.Path != Switch {
+		return nil
+	}
+	before := len(b.undo)
+	err := b.bindSwitch()
+	if err == nil {
+		err = b.proveSwitch()
+	}
+	if err == nil {
+		b.kernels = kernels.Switch
+		return nil
+	}
+	// While the proof may still be running, the object has to stay until the region goes.
+	if b.stream.Sync(b.ctx) == nil {
+		b.dev.Release(slices.Clone(b.undo[before:]))
+		b.undo = b.undo[:before]
+	}
+	if err := b.fallBack(err); err != nil {
+		return err
+	}
+	// A failed bind can take the context with it.
+	return b.agree("go on without the switch", b.stream.Sync(b.ctx))
+}
+
+// bindSwitch binds and maps only once every rank has joined, because until then those calls block, beyond the reach
+// of any deadline.
+func (b *builder) bindSwitch() error {
+	r := b.region
+	var object driver.Page
+	join := func(_ int, page driver.Page) error {
+		object = page
+		r.onRelease(func() error { return r.driver().ReleasePage(page) })
+		return r.driver().JoinMulticast(page)
+	}
+	var err error
+	if b.rank == 0 {
+		if object, err = b.driver().CreateMulticast(b.team(b.stride)); err == nil {
+			err = join(0, object)
+		}
+	}
+	if err := b.passPage("join the multicast object", object, err, join); err != nil {
+		return err
+	}
+	if err = b.driver().BindMulticast(object, b.page, b.stride); err == nil {
+		r.onRelease(func() error { return r.driver().UnbindMulticast(object, r.stride) })
+		err = b.mapAt(b.ranks, object)
+	}
+	return b.agree("bind the multicast object", err)
+}
