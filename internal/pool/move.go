@@ -7,10 +7,16 @@ import (
 	"github.com/gpumem/gpumem/internal/tlsf"
 )
 
-// place is one slot of a region.
+// place is the slots of one page.
 type place struct {
-	region *region
-	index  int
+	region     *region
+	first, end int
+}
+
+// haul is pages that have been picked to be unmapped.
+type haul struct {
+	places []place
+	slots  int
 }
 
 // idlePage is a mapped page that lies wholly in a free block.
@@ -20,31 +26,30 @@ type idlePage struct {
 	lastUse timeline.Mark
 }
 
-// move makes count idle pages spare, or none.
+// move vacates at least count idle slots, or none.
 func (p *paged) move(count int, home *Arena, refusal error) error {
 	victims, outlook := p.findIdle(count, home)
-	if len(victims) < count {
-		return &Shortage{Outlook: outlook, Lack: (count - len(victims)) * p.cfg.PageSize, Refusal: refusal}
+	if victims.slots < count {
+		return &Shortage{Outlook: outlook, Lack: (count - victims.slots) * p.cfg.PageSize, Refusal: refusal}
 	}
-	had := len(p.spare)
-	err := p.unmap(victims)
-	p.pageMoves.Add(int64(len(p.spare) - had))
+	unmapped, err := p.unmap(victims)
+	p.pageMoves.Add(int64(unmapped))
 	return err
 }
 
-// findIdle picks up to count pages whose work has finished, from home last. If those are too few, it also sets
-// aside pages whose work has not, and the outlook says when it will have.
-func (p *paged) findIdle(count int, home *Arena) (victims []place, outlook Outlook) {
+// findIdle picks count slots' worth of pages whose work has finished, from home last. If those are too few, it also
+// sets aside pages whose work has not, and the outlook says when it will have.
+func (p *paged) findIdle(count int, home *Arena) (victims haul, outlook Outlook) {
 	arenas := *p.arenas.Load()
 	for _, a := range arenas {
 		if a != home {
-			victims = p.pickFinished(a, victims, count)
+			p.pickFinished(a, &victims, count)
 		}
 	}
 	if home != nil {
-		victims = p.pickFinished(home, victims, count)
+		p.pickFinished(home, &victims, count)
 	}
-	if lack := count - len(victims); lack > 0 {
+	if lack := count - victims.slots; lack > 0 {
 		for _, a := range arenas {
 			p.setAside(a, lack, &outlook)
 		}
@@ -52,9 +57,9 @@ func (p *paged) findIdle(count int, home *Arena) (victims []place, outlook Outlo
 	return victims, outlook
 }
 
-func (p *paged) pickFinished(a *Arena, victims []place, count int) []place {
-	if len(victims) >= count {
-		return victims
+func (p *paged) pickFinished(a *Arena, victims *haul, count int) {
+	if victims.slots >= count {
+		return
 	}
 	a.Mu.Lock()
 	defer a.Mu.Unlock()
@@ -64,15 +69,15 @@ func (p *paged) pickFinished(a *Arena, victims []place, count int) []place {
 		}
 		page.lastUse.Ticket = 0
 		p.leave(page)
-		if victims = append(victims, page.place); len(victims) == count {
-			break
+		victims.places = append(victims.places, page.place)
+		if victims.slots += page.end - page.first; victims.slots >= count {
+			return
 		}
 	}
-	return victims
 }
 
-// setAside marks up to count unfinished pages as leaving, so that a stream which keeps reusing its free blocks
-// cannot keep them busy for ever.
+// setAside marks count slots' worth of unfinished pages as leaving, so that a stream which keeps reusing its free
+// blocks cannot keep them busy for ever.
 func (p *paged) setAside(a *Arena, count int, outlook *Outlook) {
 	a.Mu.Lock()
 	defer a.Mu.Unlock()
@@ -83,17 +88,19 @@ func (p *paged) setAside(a *Arena, count int, outlook *Outlook) {
 		}
 		p.leave(page)
 		outlook.await(page.lastUse)
-		outlook.Pending += p.cfg.PageSize
-		if count--; count == 0 {
+		outlook.Pending += (page.end - page.first) * p.cfg.PageSize
+		if count -= page.end - page.first; count <= 0 {
 			return
 		}
 	}
 }
 
 func (p *paged) leave(page idlePage) {
-	s := &page.region.slots[page.index]
-	s.leaving, s.ticket = true, page.lastUse.Ticket
-	addr, _ := p.span(page.region, page.index, page.index)
+	for i := page.first; i < page.end; i++ {
+		s := &page.region.slots[i]
+		s.leaving, s.ticket = true, page.lastUse.Ticket
+	}
+	addr, _ := p.span(page.region, page.first, page.end)
 	page.block.Backed = min(page.block.Backed, int(addr-page.block.Addr))
 }
 
@@ -106,35 +113,43 @@ func (p *paged) idlePages(a *Arena) iter.Seq[idlePage] {
 				continue
 			}
 			for b := range h.FreeBlocks(p.cfg.PageSize) {
-				r := h.regionOf(b)
-				first, end := p.pagesInside(r, b)
-				for i := end - 1; i >= first; i-- {
-					s, lastUse := &r.slots[i], a.stampOf(b)
-					if s.leaving {
-						lastUse.Ticket = s.ticket
-					}
-					if s.mapped() && !yield(idlePage{place{r, i}, b, lastUse}) {
-						return
-					}
+				if !p.yieldIdle(h.regionOf(b), b, a.stampOf(b), yield) {
+					return
 				}
 			}
 		}
 	}
 }
 
-// unmap makes the victims spare, with one call for each run of neighbours.
-func (p *paged) unmap(victims []place) error {
-	for len(victims) > 0 {
-		top, length := victims[0], 1
-		for length < len(victims) && victims[length] == (place{top.region, top.index - length}) {
-			length++
+func (p *paged) yieldIdle(r *region, b *tlsf.Block, stamp timeline.Mark, yield func(idlePage) bool) bool {
+	low, high := p.pagesInside(r, b)
+	for next := high; next > low; {
+		first, end := r.pageAt(next - 1)
+		s, lastUse := &r.slots[first], stamp
+		if next = first; !s.mapped() || first < low || end > high {
+			continue
 		}
-		first, end := top.index-length+1, top.index+1
-		if err := p.cfg.Device.Unmap(p.span(top.region, first, end)); err != nil {
-			return err
+		if s.leaving {
+			lastUse.Ticket = s.ticket
 		}
-		p.vacate(top.region, first, end)
-		victims = victims[length:]
+		if !yield(idlePage{place{r, first, end}, b, lastUse}) {
+			return false
+		}
 	}
-	return nil
+	return true
+}
+
+// unmap vacates the victims, with one call for each run of neighbours, and counts the slots.
+func (p *paged) unmap(victims haul) (slots int, err error) {
+	for rest := victims.places; len(rest) > 0; {
+		run := rest[0]
+		for rest = rest[1:]; len(rest) > 0 && rest[0].region == run.region && rest[0].end == run.first; rest = rest[1:] {
+			run.first = rest[0].first
+		}
+		if err := p.clear(run.region, run.first, run.end); err != nil {
+			return slots, err
+		}
+		slots += run.end - run.first
+	}
+	return slots, nil
 }

@@ -23,6 +23,8 @@ type paged struct {
 	*Pool
 	spare  []driver.Page // reserved, and mapped nowhere
 	frozen bool
+	// copying is the end of the last copies that a sleep or a wake queued.
+	copying timeline.Mark
 
 	spansMu sync.Mutex // taken last of all, so that a free need not wait for a mapping
 	spans   []*Span
@@ -61,9 +63,7 @@ func (p *paged) grow(a *Arena, size int) (Piece, error) {
 			return other, nil
 		}
 	}
-	if err = p.gather(missing, a); err == nil {
-		err = p.populate(r, first, end)
-	}
+	err = p.back(r, first, end, a)
 
 	a.Mu.Lock()
 	defer a.Mu.Unlock()
@@ -76,6 +76,20 @@ func (p *paged) grow(a *Arena, size int) (Piece, error) {
 		return Piece{}, err
 	}
 	return piece, nil
+}
+
+// back puts usable pages behind the slots.
+func (p *paged) back(r *region, first, end int, home *Arena) error {
+	if err := p.reapSpans(); err != nil {
+		return err
+	}
+	if err := p.growWide(r, first, end); err != nil {
+		return err
+	}
+	if err := p.gather(r.countAbsent(first, end), home); err != nil {
+		return err
+	}
+	return p.populate(r, first, end)
 }
 
 // carve takes the best fit, backed or not. No page under a taken block is moved.
@@ -155,11 +169,16 @@ func (p *paged) gather(count int, home *Arena) error {
 			return err
 		}
 	}
-	had := len(p.spare)
-	err := p.create(count - had)
-	created := len(p.spare) - had
-	if short := (*Shortage)(nil); errors.As(err, &short) {
-		err = p.move(count-len(p.spare), home, short.Refusal)
+	created := 0
+	var err error
+	// A wide page that moves is not spare but room, in which the next round makes ordinary ones.
+	for err == nil && len(p.spare) < count {
+		had := len(p.spare)
+		err = p.create(count - had)
+		created += len(p.spare) - had
+		if short, ok := errors.AsType[*Shortage](err); ok {
+			err = p.move(count-len(p.spare), home, short.Refusal)
+		}
 	}
 	if err != nil {
 		p.releaseSpare(created)
@@ -203,10 +222,14 @@ func (p *paged) create(count int) error {
 	return nil
 }
 
+func (p *paged) releasePage(page driver.Page) {
+	p.cfg.Releases.Do(func() error { return p.cfg.Device.ReleasePage(page) })
+}
+
 func (p *paged) releaseSpare(count int) {
 	kept := len(p.spare) - count
 	for _, page := range p.spare[kept:] {
-		p.cfg.Releases.Do(func() error { return p.cfg.Device.ReleasePage(page) })
+		p.releasePage(page)
 	}
 	p.spare = p.spare[:kept]
 	p.cfg.Account.Refund(count * p.cfg.PageSize)
@@ -229,8 +252,10 @@ func (p *paged) trim(size int) (Outlook, error) {
 	}
 	count := p.pagesFor(max(size, 0))
 	victims, outlook := p.findIdle(count-len(p.spare), nil)
-	err := p.unmap(victims)
-	p.releaseSpare(min(count, len(p.spare)))
+	had := len(p.spare)
+	unmapped, err := p.unmap(victims)
+	releasedWide := unmapped - (len(p.spare) - had)
+	p.releaseSpare(min(max(count-releasedWide, 0), len(p.spare)))
 	p.dropEmptyRanges()
 	return outlook, err
 }

@@ -11,6 +11,8 @@ import (
 type slot struct {
 	page  driver.Page
 	state slotState
+	wide  bool
+	part  uint8 // of a wide page
 	// leaving is set on a page inside a free block that is wanted elsewhere. It counts as not backed, so only the
 	// slow path can hand it out again, and until then ticket stays the last use of it however the block's stamp moves.
 	leaving bool
@@ -55,6 +57,12 @@ func (r *region) countAbsent(first, end int) int {
 	return count
 }
 
+func (r *region) extend(end int) {
+	if more := end - len(r.slots); more > 0 {
+		r.slots = append(r.slots, make([]slot, more)...)
+	}
+}
+
 // runs visits the longest runs of slots that match, as first and end.
 func (r *region) runs(first, end int, match func(*slot) bool) iter.Seq2[int, int] {
 	return func(yield func(int, int) bool) {
@@ -74,9 +82,10 @@ func (r *region) runs(first, end int, match func(*slot) bool) iter.Seq2[int, int
 // populate makes slots usable, filling the absent ones from the spare pages. What a failure leaves mapped is
 // ordinary idle pages.
 func (p *paged) populate(r *region, first, end int) error {
-	if more := end - len(r.slots); more > 0 {
-		r.slots = append(r.slots, make([]slot, more)...)
-	}
+	r.extend(end)
+	// Access is granted to whole pages.
+	first, _ = r.pageAt(first)
+	_, end = r.pageAt(end - 1)
 	for i := first; i < end; i++ {
 		s := &r.slots[i]
 		s.leaving = false
@@ -101,7 +110,7 @@ func (p *paged) populate(r *region, first, end int) error {
 	return nil
 }
 
-// clear unmaps whatever is in the slots, and makes its pages spare.
+// clear unmaps and vacates whatever is in the slots, which cut no wide page.
 func (p *paged) clear(r *region, first, end int) error {
 	for start, stop := range r.runs(first, min(end, len(r.slots)), (*slot).mapped) {
 		if err := p.cfg.Device.Unmap(p.span(r, start, stop)); err != nil {
@@ -112,10 +121,17 @@ func (p *paged) clear(r *region, first, end int) error {
 	return nil
 }
 
-// vacate makes the pages of slots that have just been unmapped spare.
+// vacate empties slots that have just been unmapped. Their pages become spare, or go back to the device if they are
+// wide.
 func (p *paged) vacate(r *region, first, end int) {
 	for i := first; i < end; i++ {
-		p.spare = append(p.spare, r.slots[i].page)
+		switch s := r.slots[i]; {
+		case !s.wide:
+			p.spare = append(p.spare, s.page)
+		case s.part == 0:
+			p.releasePage(s.page)
+			p.cfg.Account.Refund(wideSlots * p.cfg.PageSize)
+		}
 		r.slots[i] = slot{}
 	}
 }

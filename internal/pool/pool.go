@@ -8,6 +8,7 @@
 //     that lives long does not split the space of large ones.
 //   - A region is a run of addresses in a heap. In a paged pool it is a reservation into which pages are mapped on
 //     demand. In a chunked pool it is one piece of memory from a Source.
+//   - A slot is the place for one page in a region. A wide page fills several.
 //   - A span is a region of one buffer, in no heap, that is mapped as far as the buffer has grown.
 //   - A piece is a block that has been handed out.
 //   - A block's stamp is the ticket of its arena's stream at which its last user was done with it.
@@ -234,7 +235,7 @@ func (p *Pool) Trim(size int) (Outlook, error) {
 func (p *Pool) Marks() []timeline.Mark {
 	var marks []timeline.Mark
 	if pages := p.pages(); pages != nil {
-		marks = pages.spanOutlook().Marks
+		marks = append(pages.spanOutlook().Marks, p.Copying())
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

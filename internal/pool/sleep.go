@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
 )
 
 // A paged pool goes to sleep by Freeze, Drop and DropAll, and wakes by Refill and Thaw. While it is frozen it hands
@@ -27,9 +28,8 @@ type Extent struct {
 	first, end int
 }
 
-// Freeze returns the live pages. The work on the pool's freed memory has finished.
-func (p *Pool) Freeze() []Extent {
-	p.poll(nil)
+// Freeze stops the pool handing out memory.
+func (p *Pool) Freeze() {
 	pages := p.pages()
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -43,7 +43,20 @@ func (p *Pool) Freeze() []Extent {
 		}
 		a.Mu.Unlock()
 	}
-	return pages.liveExtents()
+}
+
+// SetCopying notes the end of the owner's copies to or from the pages, which Marks covers from then on.
+func (p *Pool) SetCopying(end timeline.Mark) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pages().copying = end
+}
+
+// Copying is what SetCopying last noted.
+func (p *Pool) Copying() timeline.Mark {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.pages().copying
 }
 
 func (p *paged) isFrozen() bool {
@@ -52,7 +65,8 @@ func (p *paged) isFrozen() bool {
 	return p.frozen
 }
 
-// Live is the pages that Refill would map now.
+// Live is the pages that Refill would map now. It leaves out pending blocks: once the work from before the Freeze has
+// finished, whatever they wait for does not touch them.
 func (p *Pool) Live() []Extent {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -80,10 +94,10 @@ func (p *paged) liveExtents() (extents []Extent) {
 	}
 	for _, a := range *p.arenas.Load() {
 		a.Mu.Lock()
-		a.collect()
+		pending := a.pendingBlocks()
 		for _, r := range a.regions() {
 			for b := range r.first.Onward() {
-				if first, end := p.pagesTouched(r, b.Addr, b.Size); !b.IsFree() {
+				if first, end := p.pagesTouched(r, b.Addr, b.Size); !b.IsFree() && !pending[b] {
 					add(r, first, end)
 				}
 			}
@@ -96,12 +110,15 @@ func (p *paged) liveExtents() (extents []Extent) {
 	return extents
 }
 
-// Drop gives the pages of an extent back to the device.
+// Drop gives the pages of an extent back to the device, once those of the earlier extents may go too. A wide page
+// goes with the extent that it ends in.
 func (p *Pool) Drop(e Extent) error {
 	pages := p.pages()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	err := pages.clear(e.region, e.first, e.end)
+	first, _ := e.region.pageAt(e.first)
+	end, _ := e.region.pageAt(e.end)
+	err := pages.clear(e.region, first, end)
 	pages.releaseSpare(len(pages.spare))
 	return err
 }
@@ -153,6 +170,13 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 	}
 	defer func() { p.cfg.Account.Refund(unmade * p.cfg.PageSize) }()
 	for _, e := range extents {
+		// A span's pages must be able to go one by one.
+		if e.region.first != nil && !p.cfg.Account.Limited() {
+			filled, err := pages.mapWide(e.region, e.first, e.end, unmade)
+			if unmade -= filled; err != nil {
+				return err
+			}
+		}
 		for range e.region.countAbsent(e.first, e.end) {
 			page, err := p.cfg.Device.CreatePage(p.cfg.PageSize)
 			if errors.Is(err, driver.ErrOutOfMemory) {

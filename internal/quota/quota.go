@@ -34,7 +34,7 @@ func (m *Meter) Room() int {
 func (m *Meter) charge(n int64) bool {
 	for {
 		used, limit := m.used.Load(), m.limit.Load()
-		if limit > 0 && n > limit-used {
+		if limit > 0 && n > max(limit-used, 0) {
 			return false
 		}
 		if m.used.CompareAndSwap(used, used+n) {
@@ -59,6 +59,9 @@ func (a Account) Limit() int {
 	}
 	return least
 }
+
+// Limited reports whether any meter has a limit.
+func (a Account) Limited() bool { return a.Limit() < math.MaxInt }
 
 // Room is the least room of any meter.
 func (a Account) Room() int {
