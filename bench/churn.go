@@ -15,7 +15,7 @@ const churnPairs = 100_000
 func benchChurn(b *bench) error {
 	const fewName, manyName = "Churn, 1,000 live blocks", "Churn, 10,000 live blocks"
 	few, many := churn(1_000, b.scaled(churnPairs), 0), churn(10_000, b.scaled(churnPairs), 0)
-	oursFew, oursMany := b.replay(few).time, b.replay(many).time
+	oursFew, oursMany := b.replayInTurns(few, many)
 
 	b.add(faster(fewName, 8, oursFew, b.peers[torchDefault].replay(few, b.Runs).time))
 	for _, spec := range []peerSpec{torchExpandable, driverAsync} {
@@ -29,6 +29,25 @@ func benchChurn(b *bench) error {
 		b.add(faster(manyName, 0, oursMany, b.peers[spec].replay(many, b.Runs).time))
 	}
 	return nil
+}
+
+// replayInTurns alternates the passes of two workloads, each on a pool of its own, so that the machine's changes of
+// pace fall on both.
+func (b *bench) replayInTurns(first, second *workload) (figure, figure) {
+	var times [2][]float64
+	err := withPlayers(b.dev, []*workload{first}, func(one []*player) error {
+		return withPlayers(b.dev, []*workload{second}, func(other []*player) error {
+			for turn := range 2 * (1 + 3*b.Runs) {
+				elapsed, err := [...]*player{one[0], other[0]}[turn%2].pass(clock)
+				if err != nil {
+					return err
+				}
+				times[turn%2] = append(times[turn%2], elapsed)
+			}
+			return nil
+		})
+	})
+	return first.result(us, answer{Nanoseconds: times[0]}, err).time, second.result(us, answer{Nanoseconds: times[1]}, err).time
 }
 
 // goAllocations takes the median, because the count is the whole process's and the runtime allocates now and then.
