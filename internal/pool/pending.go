@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/tlsf"
 )
 
 // keptQueues is how many queues an arena keeps when they run empty, so that steady traffic makes no garbage.
@@ -114,6 +115,17 @@ func (a *Arena) poll() (progress bool) {
 			return progress
 		}
 	}
+}
+
+// pendingBlocks needs Mu.
+func (a *Arena) pendingBlocks() map[*tlsf.Block]bool {
+	pending := map[*tlsf.Block]bool{}
+	for _, q := range a.pending {
+		for _, item := range q.items[q.head:] {
+			pending[item.piece.Block] = true
+		}
+	}
+	return pending
 }
 
 func (a *Arena) appendPendingMarks(marks []timeline.Mark) []timeline.Mark {

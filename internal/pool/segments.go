@@ -49,12 +49,7 @@ func (p *Pool) appendSegments(segments []Segment, a *Arena, leased map[*tlsf.Blo
 	a.Mu.Lock()
 	defer a.Mu.Unlock()
 	a.collect()
-	pending := map[*tlsf.Block]bool{}
-	for _, q := range a.pending {
-		for _, item := range q.items[q.head:] {
-			pending[item.piece.Block] = true
-		}
-	}
+	pending := a.pendingBlocks()
 	for _, r := range a.regions() {
 		for b := range r.first.Onward() {
 			s := Segment{Region: r.addr, Addr: b.Addr, Size: b.Size, State: InUse, Stream: a.stream}

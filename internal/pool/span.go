@@ -24,6 +24,10 @@ type Span struct {
 // NewSpan reserves addresses for up to most bytes, and no memory. The pool must be paged.
 func (p *Pool) NewSpan(most int) (*Span, error) {
 	pages := p.pages()
+	// Otherwise the addresses of released spans would come back only when pages run short.
+	if err := pages.tidySpans(); err != nil {
+		return nil, err
+	}
 	r, err := pages.reserveRange(most, most)
 	if err != nil {
 		return nil, err
@@ -109,8 +113,9 @@ func (s *Span) Release(marks []timeline.Mark) {
 }
 
 // Tidy unmaps now what Shrink gave up, if its work has finished.
-func (s *Span) Tidy() error {
-	p := s.pool
+func (s *Span) Tidy() error { return s.pool.tidySpans() }
+
+func (p *paged) tidySpans() error {
 	p.pollSpans()
 	p.mu.Lock()
 	defer p.mu.Unlock()
