@@ -38,6 +38,7 @@ type batch struct {
 	ranges   []kernels.Range // one for each copy; empty if there is nothing to do
 	routes   []route
 	mixed    bool // some route is not onDevice
+	bytes    [DirectionCount]int
 	checker  hazard.Checker
 }
 
@@ -56,10 +57,16 @@ func (s *Stream) CopyBatch(copies []Copy) error {
 	if err := b.checker.Check(b.ranges); err != nil {
 		return err
 	}
-	if !b.mixed {
-		return s.CopyRanges(b.ranges)
+	var err error
+	if b.mixed {
+		err = b.queueMixed(s)
+	} else {
+		err = s.CopyRanges(b.ranges)
 	}
-	return b.queueMixed(s)
+	for way := range DirectionCount {
+		err = s.dev.CountCopy(way, b.bytes[way], err)
+	}
+	return err
 }
 
 func (b *batch) recycle() {
@@ -73,6 +80,7 @@ func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
 	ranges := slices.Grow(b.ranges[:0], len(copies))[:len(copies)]
 	chosen := slices.Grow(b.routes[:0], len(copies))[:len(copies)]
 	b.ranges, b.routes = ranges, chosen
+	clear(b.bytes[:])
 	var union route
 	to, from := &b.dst.recent[0], &b.src.recent[0]
 	for i := range copies {
@@ -96,12 +104,17 @@ func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
 		}
 		ranges[i], chosen[i] = r, routes[to.kind][from.kind]
 		union |= chosen[i]
+		b.bytes[directions[to.kind][from.kind]] += r.Size
 	}
 	b.mixed = union != onDevice
 	return nil
 }
 
 func (b *batch) queueMixed(s *Stream) error {
+	inHost := func(p Pin) bool { return p.Kind == driver.Host }
+	if s.capturing() && (slices.ContainsFunc(b.dst.pins, inHost) || slices.ContainsFunc(b.src.pins, inHost)) {
+		return errNeedsCPU
+	}
 	// The lists are new because queued functions keep them.
 	var lists [routeCount][]kernels.Range
 	for i, r := range b.ranges {
@@ -117,6 +130,9 @@ func (b *batch) queueMixed(s *Stream) error {
 	}
 	if err := s.bounceRanges(lists[gpuToHost], false); err != nil {
 		return err
+	}
+	if s.capturing() {
+		return s.copyByKernel(lists[onCPU])
 	}
 	return s.copyRangesOnCPU(lists[onCPU])
 }

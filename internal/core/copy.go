@@ -48,7 +48,7 @@ func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Pin) (driver.
 	}
 	rows.Dst += to.Addr
 	rows.Src += from.Addr
-	return s.CopyRows(to.Kind, from.Kind, rows)
+	return s.dev.CountCopy(directions[to.Kind][from.Kind], rows.Width*rows.Count, s.CopyRows(to.Kind, from.Kind, rows))
 }
 
 // CopyRows queues a copy between pinned buffers of any kinds.
@@ -65,6 +65,10 @@ func (s *Stream) CopyRows(dst, src driver.Kind, r driver.Rows) error {
 		return nil
 	case overlaps(r):
 		return errOverlap
+	case s.capturing() && (dst == driver.Host || src == driver.Host):
+		return errNeedsCPU
+	case s.capturing() && dst == driver.Pinned && src == driver.Pinned:
+		return s.copyRowsByKernel(r)
 	case dst == driver.GPU && src == driver.Host, dst == driver.Host && src == driver.GPU:
 		return s.bounce(r, dst == driver.GPU)
 	case dst == driver.Host, src == driver.Host, dst == driver.Pinned && src == driver.Pinned:

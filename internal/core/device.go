@@ -38,6 +38,7 @@ type Device struct {
 	peers peerPaths
 
 	observers observers
+	copied    copyCounts
 
 	gate      gate
 	releases  backlog.Backlog
@@ -53,6 +54,7 @@ type Device struct {
 	streams    map[*Stream]struct{}
 	draining   []*timeline.Timeline // of closed streams that may still have work
 	events     map[*Event]struct{}
+	graphs     map[*Graph]struct{}
 	children   []*child
 }
 
@@ -64,7 +66,7 @@ func newDevice(drv driver.Device, logger *slog.Logger) *Device {
 	d := &Device{
 		drv: drv, info: info, name: info.Name(), latch: drv.Latch(), logger: logger.With("device", info.Name()),
 		fences:  timeline.NewEvents(drv),
-		streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{},
+		streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{}, graphs: map[*Graph]struct{}{},
 	}
 	d.gate.init()
 	d.initCode()
@@ -144,6 +146,9 @@ func (d *Device) Close() error {
 	if d.gate.isShut() {
 		return nil
 	}
+	if err := d.refuseIfCapturing(); err != nil {
+		return err
+	}
 	errs, refused := d.closeChildren()
 	if refused {
 		return errors.Join(errs...)
@@ -159,6 +164,7 @@ func (d *Device) Close() error {
 		a.shut() // ends the waits for memory that would keep the gate open
 	}
 	<-d.gate.empty
+	d.closeGraphs()
 	errs = append(errs, d.closeStreams(), d.closeTransfers())
 	d.unloadCode()
 	// Newest first, since an allocator's Resource may draw on an older one.

@@ -45,7 +45,11 @@ func Open(name string, opts Options) (*Device, error) {
 	if opts.Wrap != nil {
 		drv = opts.Wrap(drv)
 	}
-	return newDevice(drv, opts.Logger), nil
+	d := newDevice(drv, opts.Logger)
+	if err := d.traceIfAsked(); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
 }
 
 func chooseDriver(name string, opts Options) (driver.Device, error) {

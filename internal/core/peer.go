@@ -61,7 +61,11 @@ func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, 
 	if to.Size == 0 {
 		return nil
 	}
-	return queue(peerCopy{to, from, dstStream, srcStream, src.Allocator().cfg.PageSize > 0})
+	way := directions[to.Kind][from.Kind]
+	if way == DeviceToDevice && dstStream.dev != srcStream.dev {
+		way = FromPeer
+	}
+	return dstStream.dev.CountCopy(way, to.Size, queue(peerCopy{to, from, dstStream, srcStream, src.Allocator().cfg.PageSize > 0}))
 }
 
 func enterAndPin(b Buffer, s *Stream, access Access) (Pin, error) {

@@ -73,12 +73,16 @@ func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
 
 func (r *record) errIfHeld() error {
 	if r.detail.holds > 0 {
-		return fmt.Errorf("%w: a Hold or an export keeps the memory where it is", ErrBusy)
+		return fmt.Errorf("%w: a Hold, an export or a graph keeps the memory where it is", ErrBusy)
 	}
 	return nil
 }
 
 func (b Buffer) move(s *Stream, size int) error {
+	if err := s.beginLiveCall("a Resize that moves"); err != nil {
+		return err
+	}
+	defer s.endCall()
 	a := b.rec.shard.alloc
 	if err := a.enter(); err != nil {
 		return err
@@ -156,5 +160,6 @@ func (s *Stream) copyAfter(marks []timeline.Mark, kind driver.Kind, dst, src mem
 			return err
 		}
 	}
-	return s.CopyRows(kind, kind, driver.Rows{Dst: dst.addr, Src: src.addr, Width: src.size, Count: 1})
+	err := s.CopyRows(kind, kind, driver.Rows{Dst: dst.addr, Src: src.addr, Width: src.size, Count: 1})
+	return s.dev.CountCopy(directions[kind][kind], src.size, err)
 }

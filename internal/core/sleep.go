@@ -75,27 +75,37 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 	return a.inSleepTurn(ctx, func(ctx context.Context) error {
 		defer a.notifyRivals()
 		if a.asleep.Load() {
-			return a.pool.DropAll()
+			return a.dropPages()
 		}
 		if err := a.refuseNewUses(); err != nil {
 			return err
 		}
+		a.pool.Freeze()
 		err := a.drain(ctx)
 		if err == nil {
-			if err = a.evacuate(a.pool.Freeze(), opts); err != nil {
-				a.pool.Thaw()
-			}
+			err = a.evacuate(a.pool.Live(), opts)
 		}
 		if err != nil {
+			a.pool.Thaw()
 			a.asleep.Store(false)
 			return err
 		}
-		if err := insist(a.pool.DropAll); err != nil {
-			return fmt.Errorf("it is asleep, but some pages could not be given back: %w", err)
+		if err := a.dropPages(); err != nil {
+			return fmt.Errorf("it is asleep, but some pages could not be given back; Sleep again or Wake: %w", err)
 		}
-		return nil
+		return a.dev.latch.Err()
 	})
 }
+
+// dropPages keeps the pages for as long as it cannot tell that the copies have landed.
+func (a *Allocator) dropPages() error {
+	if err := a.settleCopies(); err != nil {
+		return err
+	}
+	return errors.Join(insist(a.pool.DropAll), a.releases.Retry())
+}
+
+func (a *Allocator) settleCopies() error { return settle([]timeline.Mark{a.pool.Copying()}) }
 
 func (a *Allocator) notifyRivals() {
 	a.dev.freed.Notify()
@@ -117,12 +127,12 @@ func (a *Allocator) refuseNewUses() error {
 
 // drain waits for the calls that are still queueing work on the allocator's memory, and then for that work.
 func (a *Allocator) drain(ctx context.Context) error {
-	var outlook []timeline.Mark
+	var users []timeline.Mark
 	for _, sh := range a.allShards() {
 		for waits := 0; ; waits++ {
 			marks, quiet := sh.marksIfQuiet()
 			if quiet {
-				outlook = append(outlook, marks...)
+				users = append(users, marks...)
 				break
 			}
 			if err := ctx.Err(); err != nil {
@@ -132,7 +142,7 @@ func (a *Allocator) drain(ctx context.Context) error {
 		}
 	}
 	// The pool's come last: a buffer that was freed after its shard was looked at shows there.
-	for _, m := range append(outlook, a.pool.Marks()...) {
+	for _, m := range append(users, a.pool.Marks()...) {
 		if err := m.AwaitPastCapture(ctx); err != nil {
 			return err
 		}
@@ -149,7 +159,7 @@ func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
 			return nil, false
 		}
 		if r.base() == r && r.kept() {
-			marks = slices.Compact(r.appendMarks(marks))
+			marks = r.appendMarks(marks)
 		}
 	}
 	return marks, true
@@ -172,9 +182,8 @@ func (a *Allocator) evacuate(live []pool.Extent, opts SleepOptions) error {
 	}
 	defer done()
 	for i, extent := range live {
-		// With the copies queued, only the loss of the device can keep them from landing.
-		if settle(copied[i:i+1]) == nil {
-			_ = a.pool.Drop(extent) // DropAll tries again.
+		if settle(copied[i:i+1]) != nil || a.pool.Drop(extent) != nil {
+			break // dropPages tries again.
 		}
 	}
 	return nil
@@ -191,14 +200,15 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 	if err := a.fitCopy(size); err != nil {
 		return nil, nil, fmt.Errorf("pinned memory for the contents: %w", err)
 	}
-	s, done, err := a.dev.errand()
+	s, done, err := a.errand()
 	if err != nil {
 		return nil, nil, err
 	}
 	// A stream takes only so many fences at once.
 	fenceEvery := len(live)/48 + 1
 	for i, extent := range live {
-		if err := s.copyOnDevice(driver.Rows{Dst: z.copyOf(extent.Addr), Src: extent.Addr, Width: extent.Size, Count: 1}); err != nil {
+		rows := driver.Rows{Dst: z.copyOf(extent.Addr), Src: extent.Addr, Width: extent.Size, Count: 1}
+		if err := a.dev.CountCopy(DeviceToHost, extent.Size, s.copyOnDevice(rows)); err != nil {
 			done()
 			return nil, nil, err
 		}
@@ -218,14 +228,18 @@ func (z *sleeper) copyOf(addr uintptr) uintptr {
 	return z.copy + uintptr(z.saved[at].offset) + addr - z.saved[at].addr
 }
 
-// errand makes a stream for the device's own use. done waits for its work and closes it.
-func (d *Device) errand() (s *Stream, done func(), err error) {
-	if s, err = d.NewStream(0); err != nil {
+// errand makes a stream for the copies of a sleep or a wake. done closes it, and waits for them if it can.
+func (a *Allocator) errand() (s *Stream, done func(), err error) {
+	if err := a.settleCopies(); err != nil {
+		return nil, nil, err
+	}
+	if s, err = a.dev.NewStream(0); err != nil {
 		return nil, nil, err
 	}
 	return s, func() {
-		if err := errors.Join(settle([]timeline.Mark{s.line.Now()}), insist(s.Close)); err != nil {
-			d.logger.Warn("could not finish with a stream", "error", err)
+		a.pool.SetCopying(s.line.Now())
+		if err := errors.Join(a.settleCopies(), insist(s.Close)); err != nil {
+			a.dev.logger.Warn("could not finish with a stream", "error", err)
 		}
 	}, nil
 }
@@ -254,7 +268,16 @@ func (a *Allocator) dropCopyUnlessKept() {
 func (a *Allocator) dropCopy() {
 	z := &a.sleep
 	addr, size := z.copy, int(z.copySize.Swap(0))
-	if z.copy = 0; addr != 0 {
-		z.freeing.Go(func() { a.releases.Do(func() error { return a.dev.drv.Free(driver.Pinned, addr, size) }) })
+	if z.copy = 0; addr == 0 {
+		return
 	}
+	copying := []timeline.Mark{a.pool.Copying()}
+	z.freeing.Go(func() {
+		a.releases.Do(func() error {
+			if err := settle(copying); err != nil {
+				return err
+			}
+			return a.dev.drv.Free(driver.Pinned, addr, size)
+		})
+	})
 }

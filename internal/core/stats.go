@@ -88,3 +88,6 @@ func (d *Device) Stats() (stats Stats) {
 	stats.Staging = d.staging.meter.Used() + d.transfers.Pinned()
 	return stats
 }
+
+// Reserved takes no lock, so an observer may call it.
+func (d *Device) Reserved(kind driver.Kind) int { return d.reserved[kind].Used() }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"iter"
 
+	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/transfer"
 )
 
@@ -36,9 +37,9 @@ func (b Buffer) transfer(ctx context.Context, s *Stream, data []byte, access Acc
 	case len(data) != pin.Size:
 		return fmt.Errorf("the slice has %d bytes and the buffer %d", len(data), pin.Size)
 	case access == Write:
-		return s.dev.transfers.Upload(ctx, s.target(pin), data)
+		return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, s.dev.transfers.Upload(ctx, s.target(pin), data))
 	}
-	return s.dev.transfers.Download(ctx, data, s.target(pin))
+	return s.dev.CountCopy(directions[driver.Host][pin.Kind], pin.Size, s.dev.transfers.Download(ctx, data, s.target(pin)))
 }
 
 // enterTransfer keeps the staging memory until the device's Exit.
@@ -48,6 +49,9 @@ func (s *Stream) enterTransfer(ctx context.Context) error {
 	}
 	if err := s.Check(); err != nil {
 		return err
+	}
+	if s.capturing() {
+		return errNeedsCPU
 	}
 	return s.dev.Enter()
 }
@@ -98,7 +102,7 @@ func (s *Stream) startLoad(loader *transfer.Loader, l Load) error {
 	}
 	src := transfer.Source{Reader: l.Src, Offset: l.Offset, Size: pin.Size, Width: l.Width, Pitch: l.Pitch}
 	loader.Add(s.target(pin), src, pin.Done)
-	return nil
+	return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, nil)
 }
 
 func (d *Device) closeTransfers() error {

@@ -2,10 +2,10 @@ package core
 
 import (
 	"context"
+	"errors"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
 )
 
 // Wake puts memory, and the saved contents, behind every buffer again. If it fails, the allocator is asleep as
@@ -18,7 +18,7 @@ func (a *Allocator) Wake(ctx context.Context, patient bool) error {
 	if err := ctx.Err(); err != nil || !a.asleep.Load() {
 		return err
 	}
-	p := pursuit{claims: []claim{{a, a.liveSize()}}, patient: patient}
+	p := pursuit{claims: claims{{a, a.liveSize()}}, patient: patient}
 	// The turn is not held while waiting, where it would block an evictor that puts this allocator to sleep.
 	p.try = func() (*Allocator, error) {
 		p.claims[0].size = a.liveSize() // Buffers can be freed during the wait.
@@ -50,30 +50,24 @@ func (a *Allocator) liveSize() (size int) {
 
 // restore copies each extent back while the next is being mapped.
 func (a *Allocator) restore() error {
-	var s *Stream
-	done := func() {}
-	err := a.pool.Refill(func(extent pool.Extent) error {
-		if len(a.sleep.saved) == 0 {
-			return nil
+	copyBack, done := func(pool.Extent) error { return nil }, func() {}
+	if len(a.sleep.saved) > 0 {
+		s, finish, err := a.errand()
+		if err != nil {
+			return err
 		}
-		if s == nil {
-			errand, finish, err := a.dev.errand()
-			if err != nil {
-				return err
-			}
-			s, done = errand, finish
+		done, copyBack = finish, func(extent pool.Extent) error {
+			rows := driver.Rows{Dst: extent.Addr, Src: a.sleep.copyOf(extent.Addr), Width: extent.Size, Count: 1}
+		return a.dev.CountCopy(HostToDevice, extent.Size, s.copyOnDevice(rows))
 		}
-		return s.copyOnDevice(driver.Rows{Dst: extent.Addr, Src: a.sleep.copyOf(extent.Addr), Width: extent.Size, Count: 1})
-	})
-	if err == nil && s != nil {
-		err = settle([]timeline.Mark{s.line.Now()})
 	}
+	err := a.pool.Refill(copyBack)
 	done()
 	if err == nil {
-		err = a.dev.latch.Err()
+		err = errors.Join(a.settleCopies(), a.dev.latch.Err())
 	}
 	if err != nil {
-		_ = insist(a.pool.DropAll) // What stays mapped is used by the next try, and the first error says more.
+		_ = a.dropPages() // What stays mapped is used by the next try, and the first error says more.
 	}
 	return err
 }

@@ -43,7 +43,13 @@ func NewWriter(w io.Writer) *Writer {
 
 // Write adds a row, without allocating.
 func (w *Writer) Write(r Row) error {
-	line := append(strconv.AppendUint(w.line[:0], r.Thread, 10), ',')
+	w.line = appendRow(w.line[:0], r)
+	_, err := w.out.Write(w.line)
+	return err
+}
+
+func appendRow(line []byte, r Row) []byte {
+	line = append(strconv.AppendUint(line, r.Thread, 10), ',')
 	line = append(appendClock(line, r.Time), ',')
 	line = append(append(line, r.Action...), ',')
 	if r.Pointer == 0 {
@@ -52,9 +58,7 @@ func (w *Writer) Write(r Row) error {
 		line = appendHex(line, r.Pointer)
 	}
 	line = strconv.AppendInt(append(line, ','), int64(r.Size), 10)
-	w.line = append(appendHex(append(line, ','), r.Stream), '\n')
-	_, err := w.out.Write(w.line)
-	return err
+	return append(appendHex(append(line, ','), r.Stream), '\n')
 }
 
 // Flush writes out what is buffered.

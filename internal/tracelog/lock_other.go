@@ -1,0 +1,7 @@
+//go:build !linux && !darwin
+
+package tracelog
+
+import "os"
+
+func lockedByAnother(*os.File) bool { return false }
