@@ -1,0 +1,197 @@
+package observe
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/callsite"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/tracelog"
+)
+
+const defaultHistoryEvents = 100_000
+
+// HistoryConfig holds the settings of [StartHistory].
+type HistoryConfig struct {
+	// Events is how many of the latest events to keep; by default 100,000. Each takes about 120 bytes and its stack.
+	Events int
+	// Kinds is as in [LogConfig].
+	Kinds []gpumem.Kind
+	// NoStacks leaves out the call stacks, which take most of the time.
+	NoStacks bool
+
+	_ struct{}
+}
+
+// Action is what an [Event] did. More may be added.
+type Action uint8
+
+// The actions. A Resize that changes the capacity is an Allocate and a Free.
+const (
+	Allocate Action = iota + 1
+	Free
+	Failure  // a request that was refused for lack of memory
+	Existing // a block that was allocated before the oldest event kept
+)
+
+var actionNames = [...]string{Allocate: "allocate", Free: "free", Failure: "failure", Existing: "existing"}
+
+// String is the action's name in lower case.
+func (a Action) String() string {
+	if a < Allocate || a > Existing {
+		return fmt.Sprintf("Action(%d)", uint8(a))
+	}
+	return actionNames[a]
+}
+
+// Event is one entry of a [History].
+type Event struct {
+	Action    Action
+	Kind      gpumem.Kind
+	Time      time.Time
+	Allocator string
+	Addr      uintptr
+	Stream    uintptr // the handle of the stream that allocated the block, or 0
+	Size      int
+	Reserved  int // by all the device's allocators of that kind
+
+	stack []uintptr
+}
+
+// Frames is the stack that allocated the block or was refused, from the call into gpumem. It may be empty.
+func (e Event) Frames() []runtime.Frame { return callsite.Frames(e.stack) }
+
+// History keeps a device's latest allocations and frees, and the older blocks that were live when those began.
+type History struct {
+	dev   *core.Device
+	kinds []driver.Kind
+	limit int
+	stop  func()
+
+	mu      sync.Mutex
+	ring    []Event
+	oldest  int
+	before  map[uintptr]Event // live before the oldest event
+	stopped bool
+	extents []extent // reserved when it stopped
+}
+
+var errNoHistory = errors.New("the history was never started; get one from StartHistory")
+
+// StartHistory records until [History.Stop], or until dev closes.
+func StartHistory(dev *gpumem.Device, config HistoryConfig) (*History, error) {
+	const op = "start a history"
+	kinds, err := recordedKinds(config.Kinds)
+	if err != nil {
+		return nil, fail(op, err)
+	}
+	if config.Events < 0 {
+		return nil, fail(op, fmt.Errorf("the number of events, %d, is negative", config.Events))
+	}
+	h := &History{dev: (*core.Device)(dev), kinds: kinds, limit: cmp.Or(config.Events, defaultHistoryEvents), before: map[uintptr]Event{}}
+	detach, err := h.dev.Record(kinds, !config.NoStacks, h.keep)
+	if err != nil {
+		return nil, fail(op, err)
+	}
+	finish := sync.OnceFunc(func() {
+		detach()
+		extents := h.reservedExtents()
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.stopped, h.extents = true, extents
+	})
+	forget := h.dev.OnClose(func() error { finish(); return nil })
+	h.stop = func() { forget(); finish() }
+	return h, nil
+}
+
+// Stop ends the recording. What has been recorded can still be read and written.
+func (h *History) Stop() {
+	if h != nil && h.stop != nil {
+		h.stop()
+	}
+}
+
+var actionOf = [...]Action{core.Allocated: Allocate, core.Freed: Free, core.Failed: Failure, core.Found: Existing}
+
+func (h *History) keep(c core.Change) {
+	b, kind := c.Block, c.Block.Allocator.Kind()
+	e := Event{
+		Action: actionOf[c.Op], Kind: gpumem.Kind(kind), Time: time.Now(), Allocator: b.Allocator.Name(),
+		Addr: b.Addr, Stream: b.Stream.Handle(), Size: b.Size, Reserved: h.dev.Reserved(kind), stack: b.Stack,
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if len(h.ring) < h.limit {
+		h.ring = append(h.ring, e)
+		return
+	}
+	h.ring[h.oldest].applyTo(h.before)
+	h.ring[h.oldest], h.oldest = e, (h.oldest+1)%h.limit
+}
+
+// applyTo brings a set of live blocks past the event.
+func (e Event) applyTo(live map[uintptr]Event) {
+	switch e.Action {
+	case Allocate, Existing:
+		live[e.Addr] = e
+	case Free:
+		delete(live, e.Addr)
+	case Failure:
+	}
+}
+
+// Events lists the history, oldest first. Every Free has its Allocate or Existing before it, so a running sum gives
+// the bytes in use. Blocks from before the oldest event kept bear that event's time.
+func (h *History) Events() []Event {
+	if h == nil {
+		return nil
+	}
+	h.mu.Lock()
+	events := slices.AppendSeq(make([]Event, 0, len(h.before)+len(h.ring)), maps.Values(h.before))
+	older := len(events)
+	events = append(append(events, h.ring[h.oldest:]...), h.ring[:h.oldest]...)
+	h.mu.Unlock()
+
+	slices.SortFunc(events[:older], func(a, b Event) int { return cmp.Or(a.Time.Compare(b.Time), cmp.Compare(a.Addr, b.Addr)) })
+	for i := range older {
+		events[i].Action, events[i].Time = Existing, events[older].Time
+	}
+	return events
+}
+
+func (h *History) checkWrite(w io.Writer) error {
+	switch {
+	case h == nil || h.dev == nil:
+		return errNoHistory
+	case w == nil:
+		return errNoWriter
+	}
+	return nil
+}
+
+// WriteLog writes the history as an RMM log, which gpumem replay reads.
+func (h *History) WriteLog(w io.Writer) error {
+	const op = "write the log"
+	if err := h.checkWrite(w); err != nil {
+		return fail(op, err)
+	}
+	actions := [...]string{Allocate: tracelog.Allocate, Existing: tracelog.Allocate, Free: tracelog.Free, Failure: tracelog.AllocateFailure}
+	log, clock := tracelog.NewWriter(w), tracelog.NewClock(time.Now())
+	for _, e := range h.Events() {
+		row := tracelog.Row{Time: clock.At(e.Time), Action: actions[e.Action], Pointer: uint64(e.Addr), Size: e.Size, Stream: uint64(e.Stream)}
+		if err := log.Write(row); err != nil {
+			return fail(op, err)
+		}
+	}
+	return fail(op, log.Flush())
+}

@@ -1,0 +1,143 @@
+package observe
+
+import (
+	"slices"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// Counters have no allocator label, so that they lose nothing, and never fall, when an allocator closes.
+var counters = []struct {
+	name, help string
+	read       func(core.Usage) int64
+}{
+	{"allocations_total", "Buffers allocated.", func(u core.Usage) int64 { return u.Allocs }},
+	{"frees_total", "Buffers freed.", func(u core.Usage) int64 { return u.Frees }},
+	{"allocation_failures_total", "Requests refused for lack of memory.", func(u core.Usage) int64 { return u.Failures }},
+	{"allocation_waits_total", "Requests that waited for memory or for their turn.", func(u core.Usage) int64 { return u.Waits }},
+	{"page_moves_total", "Idle pages unmapped in one place to be used in another.", func(u core.Usage) int64 { return u.PageMoves }},
+}
+
+var directionNames = [core.DirectionCount]string{
+	core.HostToHost: "host_to_host", core.HostToDevice: "host_to_device", core.DeviceToHost: "device_to_host",
+	core.DeviceToDevice: "device_to_device", core.FromPeer: "from_peer",
+}
+
+// collector has an entry for each device name.
+type collector []*deviceMetrics
+
+type deviceMetrics struct {
+	opens                          []*core.Device
+	inUse, reserved, limit, copied *prometheus.Desc
+	counters                       []*prometheus.Desc
+}
+
+// NewCollector returns the metrics of some devices, to be registered with Prometheus:
+//
+//	gpumem_in_use_bytes, gpumem_reserved_bytes, gpumem_limit_bytes     {device, kind, allocator}
+//	gpumem_allocations_total, gpumem_frees_total, gpumem_allocation_failures_total,
+//	gpumem_allocation_waits_total, gpumem_page_moves_total             {device, kind}
+//	gpumem_copied_bytes_total                                          {device, direction}
+//
+// Allocators or devices of one name are summed, and the limit is left out unless each allocator has one. Counters
+// include closed allocators. Nil devices are ignored. A scrape waits for no stream, and holds each lock of the
+// allocators only to read a few numbers.
+func NewCollector(devices ...*gpumem.Device) prometheus.Collector {
+	var c collector
+	byName := map[string]*deviceMetrics{}
+	for _, dev := range devices {
+		name := dev.Info().Name
+		if name == "" {
+			continue
+		}
+		if byName[name] == nil {
+			byName[name] = newDeviceMetrics(name)
+			c = append(c, byName[name])
+		}
+		if m := byName[name]; !slices.Contains(m.opens, (*core.Device)(dev)) {
+			m.opens = append(m.opens, (*core.Device)(dev))
+		}
+	}
+	return &c
+}
+
+func newDeviceMetrics(device string) *deviceMetrics {
+	// A constant label lets collectors of different devices share a registry.
+	describe := func(name, help string, labels ...string) *prometheus.Desc {
+		return prometheus.NewDesc("gpumem_"+name, help, labels, prometheus.Labels{"device": device})
+	}
+	m := &deviceMetrics{
+		inUse:    describe("in_use_bytes", "Bytes in live buffers.", "kind", "allocator"),
+		reserved: describe("reserved_bytes", "Bytes taken from the system: in use, pending or idle.", "kind", "allocator"),
+		limit:    describe("limit_bytes", "The most bytes that may be reserved.", "kind", "allocator"),
+		copied:   describe("copied_bytes_total", "Bytes queued for copying.", "direction"),
+	}
+	for _, c := range counters {
+		m.counters = append(m.counters, describe(c.name, c.help, "kind"))
+	}
+	return m
+}
+
+func (c *collector) Describe(out chan<- *prometheus.Desc) {
+	for _, m := range *c {
+		for _, desc := range append([]*prometheus.Desc{m.inUse, m.reserved, m.limit, m.copied}, m.counters...) {
+			out <- desc
+		}
+	}
+}
+
+func (c *collector) Collect(out chan<- prometheus.Metric) {
+	for _, m := range *c {
+		var stats []core.Stats
+		for _, dev := range m.opens {
+			stats = append(stats, dev.Stats())
+		}
+		m.collectGauges(out, stats)
+		m.collectCounters(out, stats)
+	}
+}
+
+func (m *deviceMetrics) collectGauges(out chan<- prometheus.Metric, stats []core.Stats) {
+	type gauges struct {
+		inUse, reserved, limit float64
+		unlimited              bool
+	}
+	sums := map[[2]string]gauges{}
+	for _, s := range stats {
+		for _, a := range s.Allocators {
+			labels := [2]string{a.Kind.String(), validText(a.Name)}
+			g := sums[labels]
+			sums[labels] = gauges{g.inUse + float64(a.InUse), g.reserved + float64(a.Reserved), g.limit + float64(a.Limit), g.unlimited || a.Limit == 0}
+		}
+	}
+	for labels, g := range sums {
+		out <- prometheus.MustNewConstMetric(m.inUse, prometheus.GaugeValue, g.inUse, labels[:]...)
+		out <- prometheus.MustNewConstMetric(m.reserved, prometheus.GaugeValue, g.reserved, labels[:]...)
+		if !g.unlimited {
+			out <- prometheus.MustNewConstMetric(m.limit, prometheus.GaugeValue, g.limit, labels[:]...)
+		}
+	}
+}
+
+func (m *deviceMetrics) collectCounters(out chan<- prometheus.Metric, stats []core.Stats) {
+	for kind := range driver.Kind(driver.KindCount) {
+		for i, counter := range counters {
+			var sum int64
+			for _, s := range stats {
+				sum += counter.read(s.Kinds[kind])
+			}
+			out <- prometheus.MustNewConstMetric(m.counters[i], prometheus.CounterValue, float64(sum), kind.String())
+		}
+	}
+	for way := range core.DirectionCount {
+		var sum int64
+		for _, dev := range m.opens {
+			sum += dev.Copied(way)
+		}
+		out <- prometheus.MustNewConstMetric(m.copied, prometheus.CounterValue, float64(sum), directionNames[way])
+	}
+}

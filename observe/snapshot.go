@@ -1,0 +1,186 @@
+package observe
+
+import (
+	"cmp"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/callsite"
+	"github.com/gpumem/gpumem/internal/pool"
+)
+
+// extent is a run of reserved memory, which PyTorch calls a segment.
+type extent struct {
+	addr, end uintptr
+	stream    uintptr
+	blocks    []Event // live, by address
+}
+
+// reservedExtents is the memory that the pools hold now. Other strategies have only their live blocks to show.
+func (h *History) reservedExtents() (extents []extent) {
+	for _, a := range h.dev.Allocators() {
+		if !slices.Contains(h.kinds, a.Kind()) {
+			continue
+		}
+		segments, _ := a.Segments() // It is no pool, or has just closed.
+		for i, s := range segments {
+			if i == 0 || s.Region != segments[i-1].Region || s.Addr != extents[len(extents)-1].end {
+				extents = append(extents, extent{addr: s.Addr})
+			}
+			last := &extents[len(extents)-1]
+			if last.end = s.Addr + uintptr(s.Size); s.Stream != nil {
+				last.stream = s.Stream.Handle()
+			}
+		}
+	}
+	return extents
+}
+
+// layOut puts the blocks that are live after the events into extents. The two were not read at one moment, so a
+// block makes or widens its extent if it has to.
+func (h *History) layOut(events []Event) (merged []extent) {
+	h.mu.Lock()
+	extents, stopped := slices.Clone(h.extents), h.stopped
+	h.mu.Unlock()
+	if !stopped {
+		extents = h.reservedExtents()
+	}
+	live := map[uintptr]Event{}
+	for _, e := range events {
+		e.applyTo(live)
+	}
+	for e := range maps.Values(live) {
+		extents = append(extents, extent{addr: e.Addr, end: e.Addr + uintptr(e.Size), stream: e.Stream, blocks: []Event{e}})
+	}
+	slices.SortFunc(extents, func(a, b extent) int { return cmp.Or(cmp.Compare(a.addr, b.addr), cmp.Compare(b.end, a.end)) })
+	for _, x := range extents {
+		if last := len(merged) - 1; last >= 0 && x.addr < merged[last].end {
+			merged[last].end, merged[last].blocks = max(merged[last].end, x.end), append(merged[last].blocks, x.blocks...)
+		} else {
+			merged = append(merged, x)
+		}
+	}
+	return merged
+}
+
+// WriteSnapshot writes the history, and the memory that the pools hold at its end, as a PyTorch memory snapshot: a
+// pickle of plain data for torch/cuda/_memory_viz.py. The device is always number 0 there.
+func (h *History) WriteSnapshot(w io.Writer) error {
+	const op = "write the snapshot"
+	if err := h.checkWrite(w); err != nil {
+		return fail(op, err)
+	}
+	events := h.Events()
+	p := snapshotWriter{pickler: newPickler(w), stacks: map[string]int{}}
+	p.dict(func() {
+		p.text("segments")
+		p.list(func() {
+			for _, x := range h.layOut(events) {
+				p.segment(x)
+			}
+		})
+		p.text("device_traces")
+		p.list(func() {
+			p.list(func() {
+				for _, e := range events {
+					p.event(e)
+				}
+			})
+		})
+		p.text("external_annotations")
+		p.list(func() {})
+	})
+	return fail(op, p.finish())
+}
+
+type snapshotWriter struct {
+	*pickler
+	stacks map[string]int // their places in the memo
+}
+
+func (p snapshotWriter) segment(x extent) {
+	p.dict(func() {
+		var allocated, requested int
+		p.text("blocks")
+		p.list(func() { allocated, requested = p.blocks(x) })
+		p.numberField("device", 0)
+		p.numberField("address", int64(x.addr))
+		p.numberField("total_size", int64(x.end-x.addr))
+		p.numberField("allocated_size", int64(allocated))
+		p.numberField("active_size", int64(allocated))
+		p.numberField("requested_size", int64(requested))
+		p.numberField("stream", int64(x.stream))
+		p.textField("segment_type", "large")
+		p.text("segment_pool_id")
+		p.pair(0, 0)
+		p.text("is_expandable")
+		p.no()
+		p.frames(nil)
+	})
+}
+
+// blocks covers x from end to end.
+func (p snapshotWriter) blocks(x extent) (allocated, requested int) {
+	at := x.addr
+	for i, e := range x.blocks {
+		next := x.end
+		if i+1 < len(x.blocks) {
+			next = x.blocks[i+1].Addr
+		}
+		p.block(Event{Addr: at}, int(e.Addr-at), "inactive")
+		size := min(pool.Round(e.Size), int(next-e.Addr))
+		p.block(e, size, "active_allocated")
+		at, allocated, requested = e.Addr+uintptr(size), allocated+size, requested+e.Size
+	}
+	p.block(Event{Addr: at}, int(x.end-at), "inactive")
+	return allocated, requested
+}
+
+func (p snapshotWriter) block(e Event, size int, state string) {
+	if size == 0 {
+		return
+	}
+	p.dict(func() {
+		p.numberField("address", int64(e.Addr))
+		p.numberField("size", int64(size))
+		p.numberField("requested_size", int64(e.Size))
+		p.textField("state", state)
+		p.frames(e.stack)
+	})
+}
+
+var snapshotActions = [...][]string{Allocate: {"alloc"}, Existing: {"alloc"}, Free: {"free_requested", "free_completed"}, Failure: {"oom"}}
+
+func (p snapshotWriter) event(e Event) {
+	for _, action := range snapshotActions[e.Action] {
+		p.dict(func() {
+			p.textField("action", action)
+			if e.Action == Failure {
+				p.numberField("device_free", 0) // Readers insist on it, and it is not recorded.
+			} else {
+				p.numberField("addr", int64(e.Addr))
+			}
+			p.numberField("size", int64(e.Size))
+			p.numberField("stream", int64(e.Stream))
+			p.numberField("time_us", e.Time.UnixMicro())
+			p.textField("user_metadata", e.Allocator)
+			p.frames(e.stack)
+		})
+	}
+}
+
+func (p snapshotWriter) frames(stack []uintptr) {
+	p.text("frames")
+	p.once(p.stacks, callsite.Key(stack), func() {
+		p.list(func() {
+			for _, f := range callsite.Frames(stack) {
+				p.dict(func() {
+					p.textField("filename", f.File)
+					p.numberField("line", int64(f.Line))
+					p.textField("name", f.Function)
+				})
+			}
+		})
+	})
+}
