@@ -58,6 +58,7 @@ func (a *Allocator) close() error {
 	a.finished = true
 	a.shut()
 	<-a.gate.empty
+	a.revokeGraphs()
 	leak := a.revokeAll()
 	if err := a.release(); err != nil {
 		a.dev.releases.Add(a.release)

@@ -65,6 +65,9 @@ func (p *driverPool) alloc(_ *shard, s *Stream, size int) (memory, error) {
 			_, _ = p.trim(MaxSize) // Only undoes the attempt, whose error matters more.
 		}
 	}
+	if errors.Is(err, ErrCapturing) {
+		err = fmt.Errorf("%w, where the driver's pool cannot allocate; use the Pool strategy, or allocate first", err)
+	}
 	m.home = s
 	return m, err
 }

@@ -131,6 +131,14 @@ func (s *Stream) withEvent(e *Event, queue func(driver.Stream) error) error {
 		return err
 	}
 	defer e.exit()
+	// A captured event would draw other streams into the graph, and a query of it would spoil the capture.
+	if err := s.beginLiveCall("an event"); err != nil {
+		return err
+	}
+	defer s.endCall()
+	if s.adopted {
+		return s.line.QueueLive(queue)
+	}
 	return s.line.Queue(queue)
 }
 

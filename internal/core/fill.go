@@ -18,8 +18,11 @@ func (b Buffer) Fill(s *Stream, value uint64, width int) error {
 	switch {
 	case pin.Size == 0:
 		return nil
+	case pin.Kind == driver.Pinned && s.capturing():
+		return s.fillByKernel(pin, value, width)
 	case pin.Kind == driver.Host || pin.Kind == driver.Pinned:
-		return s.fillOnCPU(pin.Bytes(), value, width)
+		data := pin.Bytes()
+		return s.onCPU(func() { fillBytes(data, value, width) })
 	case width == 8 && value>>32 != value&math.MaxUint32:
 		return s.fillWide(pin, value)
 	}
@@ -29,13 +32,11 @@ func (b Buffer) Fill(s *Stream, value uint64, width int) error {
 	})
 }
 
-func (s *Stream) fillOnCPU(data []byte, value uint64, width int) error {
-	return s.onCPU(func() {
-		filled := copy(data, binary.LittleEndian.AppendUint64(nil, value)[:width])
-		for filled < len(data) {
-			filled += copy(data[filled:], data[:filled])
-		}
-	})
+func fillBytes(data []byte, value uint64, width int) {
+	filled := copy(data, binary.LittleEndian.AppendUint64(nil, value)[:width])
+	for filled < len(data) {
+		filled += copy(data[filled:], data[:filled])
+	}
 }
 
 // fillWide writes one element and doubles it, since the driver fills with at most four bytes.

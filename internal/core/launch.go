@@ -82,6 +82,14 @@ func (s *Stream) Launch(k *Kernel, shape driver.Shape, add func(*Arguments) erro
 		return err
 	}
 	defer k.module.exit()
+	graph, err := s.beginCall()
+	if err != nil {
+		return err
+	}
+	defer s.endCall()
+	if graph != nil {
+		graph.keepModule(k.module)
+	}
 	a := argumentLists.Get().(*Arguments)
 	defer a.recycle()
 	a.stream, a.launch.Function, a.launch.Shape = s, k.info.Function, shape

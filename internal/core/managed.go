@@ -19,7 +19,7 @@ func (b Buffer) Prefetch(s *Stream, to driver.Kind) error {
 	if err := b.requireManaged(); err != nil || pin.Size == 0 {
 		return err
 	}
-	return s.line.Queue(func(handle driver.Stream) error { return s.dev.drv.Prefetch(handle, pin.Addr, pin.Size, to) })
+	return s.line.QueueLive(func(handle driver.Stream) error { return s.dev.drv.Prefetch(handle, pin.Addr, pin.Size, to) })
 }
 
 // Advise sets a hint on managed memory.

@@ -49,7 +49,7 @@ type Module struct {
 	kernels map[string]*Kernel
 
 	mu      sync.Mutex
-	users   int // calls under way; the last one out of a closed module unloads it
+	users   int // calls under way, and graphs; the last one out of a closed module unloads it
 	closed  bool
 	streams []*timeline.Timeline // that have launched from it
 }
@@ -89,19 +89,43 @@ func (m *Module) enter(s *Stream) error {
 		return errModuleClosed
 	}
 	m.users++
-	if s != nil && !slices.Contains(m.streams, s.line) {
-		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.line)
+	if s != nil {
+		m.addStream(s)
 	}
 	return nil
 }
 
 func (m *Module) exit() {
+	m.drop()
+	m.dev.Exit()
+}
+
+// addStream needs m.mu.
+func (m *Module) addStream(s *Stream) {
+	if !slices.Contains(m.streams, s.line) {
+		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.line)
+	}
+}
+
+func (m *Module) noteLaunch(s *Stream) {
 	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.addStream(s)
+}
+
+// retain keeps a module that the caller has entered loaded until drop.
+func (m *Module) retain() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.users++
+}
+
+func (m *Module) drop() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	if m.users--; m.closed && m.users == 0 {
 		m.unloadLater()
 	}
-	m.mu.Unlock()
-	m.dev.Exit()
 }
 
 // Kernel finds a kernel by name.

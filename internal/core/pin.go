@@ -2,6 +2,7 @@ package core
 
 import (
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
 )
 
 // Access is what an operation does to a buffer.
@@ -19,33 +20,51 @@ type Pin struct {
 	Size int
 	Kind driver.Kind
 
-	base *record
+	base   *record
+	stream *Stream // whose call it counts as; may be nil
 }
 
-// Pin checks b, notes that s uses it, and orders s after whatever made the memory usable. Call Done once the work
-// is queued, and do not call Pin between a timeline's Enter and Exit.
+// Pin checks b, notes that s uses it, and orders s after whatever made the memory usable. On a capturing stream the
+// graph keeps the memory, and does both at each launch. Call Done once the work is queued, and do not call Pin
+// between a timeline's Enter and Exit.
 func (b Buffer) Pin(s *Stream, access Access) (Pin, error) {
 	if err := b.checkStream(s); err != nil {
 		return Pin{}, err
 	}
-	base, err := b.lockAwake()
+	graph, err := s.beginCall()
 	if err != nil {
 		return Pin{}, err
 	}
-	if access == Write && b.ReadOnly() {
-		b.unlock()
-		return Pin{}, ErrReadOnly
+	base, err := b.lockFor(access)
+	if err != nil {
+		s.endCall()
+		return Pin{}, err
 	}
 	base.pins++
-	pin := Pin{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base}
-	ready := base.noteUse(s)
+	pin := Pin{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base, stream: s}
+	var ready timeline.Mark
+	if graph == nil || graph.foreign { // Another library may run some of the work that it was to capture.
+		ready = base.noteUse(s)
+	}
 	b.unlock()
-	// The block's last user may still be queued on the stream that allocated it.
-	if err := ready.Precede(s.line); err != nil {
+	if graph != nil {
+		err = graph.keep(base)
+	} else {
+		err = ready.Precede(s.line) // The block's last user may still be queued on the stream that allocated it.
+	}
+	if err != nil {
 		pin.Done()
 		return Pin{}, err
 	}
 	return pin, nil
+}
+
+func (b Buffer) lockFor(access Access) (base *record, err error) {
+	if base, err = b.lockAwake(); err == nil && access == Write && b.ReadOnly() {
+		b.unlock()
+		return nil, ErrReadOnly
+	}
+	return base, err
 }
 
 func (b Buffer) checkStream(s *Stream) error {
@@ -60,6 +79,9 @@ func (b Buffer) checkStream(s *Stream) error {
 
 // Done ends the pin. A Free that came in the meantime takes effect now.
 func (p Pin) Done() {
+	if p.stream != nil {
+		p.stream.endCall()
+	}
 	p.base.shard.Mu.Lock()
 	p.base.pins--
 	p.base.unlockAndReap()

@@ -56,15 +56,17 @@ func oneRow(r kernels.Range) driver.Rows {
 
 // launchCopies makes the copies below engineSize, which fill a table of that many entries.
 func (s *Stream) launchCopies(ranges []kernels.Range, entries, largest int) error {
-	// A graph would read the table after it had gone back to its pool.
-	if err := s.line.QueueLive(func(driver.Stream) error { return nil }); err != nil {
-		return err
-	}
 	pin, err := s.borrowStaging(entries * kernels.RangeSize)
 	if err != nil {
 		return err
 	}
 	defer pin.Done()
+	if !s.capturing() {
+		// A graph that nobody has announced would read the table after it had gone back to its pool.
+		if err := s.line.RefuseCapture(); err != nil {
+			return err
+		}
+	}
 	if table := kernels.Table(pin.Addr, entries); entries == len(ranges) && largest <= kernels.MaxRange {
 		copy(table, ranges)
 	} else {

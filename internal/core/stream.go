@@ -24,6 +24,9 @@ type Stream struct {
 
 	mu     sync.Mutex
 	closed atomic.Bool // written under mu
+
+	_       [cacheLine]byte // every call writes what follows, and a warm Alloc reads what is above
+	capture captureState
 }
 
 // NewStream makes a stream.
@@ -125,6 +128,10 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	if fn == nil {
 		return errors.New("the function is nil")
 	}
+	if err := s.beginLiveCall("a Go function"); err != nil {
+		return err
+	}
+	defer s.endCall()
 	data := make([][]byte, len(buffers))
 	for i, b := range buffers {
 		pin, err := b.Pin(s, Read)
@@ -145,6 +152,10 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 }
 
 func (s *Stream) onCPU(fn func()) error {
+	if err := s.beginLiveCall("work for the CPU"); err != nil {
+		return err
+	}
+	defer s.endCall()
 	return s.line.Queue(func(handle driver.Stream) error { return s.dev.drv.Run(handle, fn) })
 }
 

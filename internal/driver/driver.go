@@ -31,6 +31,7 @@ type Device interface {
 	Events
 	Work
 	Kernels
+	Graphs
 	Peers
 	Sharing
 	Signals

@@ -81,15 +81,6 @@ func (t *Timeline) record(ticket uint64) error {
 	return nil
 }
 
-// refuseCapture keeps housekeeping off a capturing stream, where it would break the capture.
-func (t *Timeline) refuseCapture() error {
-	capturing, err := t.dev.Capturing(t.stream)
-	if err == nil && capturing {
-		return ErrCapturing
-	}
-	return err
-}
-
 // cover records a fence for ticket unless it has one, or the stream has its share already and force is false. The
 // caller holds t.recording, which cover releases.
 func (t *Timeline) cover(ticket uint64, force bool) error {

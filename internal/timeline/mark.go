@@ -90,7 +90,7 @@ func (m Mark) cover(ctx context.Context, force bool) error {
 	}
 }
 
-// Precede makes later work on next wait for the mark, without blocking the caller.
+// Precede makes later work on next wait for the mark, without blocking the caller. A graph cannot wait so.
 func (m Mark) Precede(next *Timeline) error {
 	if m.Known() || m.Timeline == next {
 		return nil
@@ -115,7 +115,7 @@ func (m Mark) Precede(next *Timeline) error {
 	if done || err != nil {
 		return err
 	}
-	return next.Queue(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
+	return next.QueueLive(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
 }
 
 // AwaitAny blocks until one of the marks is reached or wake is closed. A mark on a capturing stream is looked at

@@ -35,6 +35,9 @@ func (t *Timeline) spinWhileBusy() error {
 		return err
 	}
 	defer t.Exit()
+	if t.frozen {
+		return ErrCapturing
+	}
 	ticket := t.issued.Add(1)
 	idle, err := t.askIdle(s)
 	// A driver with no bursts runs its work on goroutines, which a spin would only keep from their processors.

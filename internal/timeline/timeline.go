@@ -39,6 +39,7 @@ type Timeline struct {
 
 	use    sync.RWMutex // read-held across every call that names the stream
 	sealed bool         // under use
+	frozen bool         // under use; see Freeze
 
 	recording chan struct{} // a lock that waits can give up on; it keeps fences in ticket order
 
@@ -111,6 +112,9 @@ func (t *Timeline) Seal() error {
 	defer t.use.Unlock()
 	if t.sealed {
 		return errStreamClosed
+	}
+	if t.frozen {
+		return ErrCapturing
 	}
 	if t.dev.Latch().Err() == nil {
 		if err := t.record(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) {

@@ -25,7 +25,7 @@ const (
 // Run tests the contract. Each case opens a device of its own and closes it; one of them trips its latch.
 func Run(t *testing.T, open func(t *testing.T) driver.Device) {
 	t.Helper()
-	for _, group := range [][]testCase{memoryCases, virtualCases, poolCases, streamCases, eventCases, workCases, sharingCases, kernelCases} {
+	for _, group := range [][]testCase{memoryCases, virtualCases, poolCases, streamCases, eventCases, workCases, sharingCases, kernelCases, graphCases} {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {
 				f := &fixture{T: t, dev: open(t)}

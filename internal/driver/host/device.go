@@ -62,6 +62,7 @@ type Device struct {
 	spareStreams  []driver.Stream
 	adopted       map[driver.Stream]int
 	events        map[driver.Event]*event
+	graphs        map[driver.Graph]*graph
 	workers       int           // streams that have a goroutine
 	drained       chan struct{} // made by Close, and closed by the last worker
 	waiters       int
@@ -93,6 +94,7 @@ func Open(cfg Config) (*Device, error) {
 		streams:    map[driver.Stream]*stream{},
 		adopted:    map[driver.Stream]int{},
 		events:     map[driver.Event]*event{},
+		graphs:     map[driver.Graph]*graph{},
 	}
 	if cfg.Capacity > 0 {
 		d.info.Memory = cfg.Capacity
@@ -203,6 +205,7 @@ func (d *Device) leaks() error {
 	note("streams", len(d.streams))
 	note("adopted streams", len(d.adopted))
 	note("events", len(d.events))
+	note("graphs", len(d.graphs))
 	if held == nil {
 		return nil
 	}

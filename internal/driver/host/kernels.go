@@ -28,5 +28,5 @@ func (d *Device) Launch(s driver.Stream, l *driver.Launch) error {
 		return errors.New("launch: the kernel has no twin for the host device")
 	}
 	twin, args := l.Twin, l.Args.Clone()
-	return d.submit(s, op{code: opRun, fn: func() { twin(args) }})
+	return d.submit(s, op{code: opRun, kernel: true, fn: func() { twin(args) }})
 }

@@ -27,6 +27,7 @@ type op struct {
 	regions []*region // what rows lay in when the operation was queued
 	value   uint32    // of a fill
 	fn      func()    // of a run
+	kernel  bool      // the run is a kernel's twin, which a graph may hold
 	mark    *mark     // of a record or a wait
 	pool    *pool     // of a free
 	block   *region   // of a free

@@ -21,6 +21,7 @@ type stream struct {
 	priority int
 	queue    []op   // not finished yet; a goroutine serves the stream exactly while there are any
 	finished uint64 // operations so far
+	capture  *graph // takes the work instead of the queue
 }
 
 func (s *stream) idle() bool { return len(s.queue) == 0 }
@@ -30,6 +31,15 @@ func (s *stream) position() uint64 { return s.finished + uint64(len(s.queue)) }
 
 // liveStream finds a stream on which work may be queued.
 func (d *Device) liveStream(handle driver.Stream) (*stream, error) {
+	s, err := d.usableStream(handle)
+	if err == nil && s.capture != nil {
+		return nil, errCapturing
+	}
+	return s, err
+}
+
+// usableStream finds one that may be capturing, too.
+func (d *Device) usableStream(handle driver.Stream) (*stream, error) {
 	if err := d.usable(); err != nil {
 		return nil, err
 	}
@@ -79,7 +89,7 @@ func (d *Device) AdoptStream(handle driver.Stream) (int, error) {
 	if handle == perThreadStream {
 		return 0, errors.New("the per-thread default stream cannot be adopted, since goroutines change threads; create a stream")
 	}
-	s, err := d.liveStream(handle)
+	s, err := d.usableStream(handle)
 	if err != nil {
 		return 0, err
 	}
@@ -110,12 +120,12 @@ func (d *Device) StreamIdle(handle driver.Stream) (bool, error) {
 	return err == nil && s.idle(), err
 }
 
-// Capturing is false for every valid stream.
+// Capturing reports whether the stream is between BeginCapture and EndCapture.
 func (d *Device) Capturing(handle driver.Stream) (bool, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	_, err := d.liveStream(handle)
-	return false, err
+	s, err := d.usableStream(handle)
+	return err == nil && s.capture != nil, err
 }
 
 func (d *Device) enqueue(s *stream, o op) {

@@ -44,14 +44,15 @@ func (d *Device) Run(s driver.Stream, fn func()) error {
 func (d *Device) submit(handle driver.Stream, o op) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	s, err := d.liveStream(handle)
+	s, err := d.usableStream(handle)
 	if err != nil {
 		return err
 	}
-	if o.code != opRun {
-		if err := d.bind(&o); err != nil {
-			return fmt.Errorf("%s: %w", o.code, err)
-		}
+	if err := d.bind(&o); err != nil {
+		return fmt.Errorf("%s: %w", o.code, err)
+	}
+	if s.capture != nil {
+		return s.capture.add(o)
 	}
 	d.enqueue(s, o)
 	return nil
@@ -59,6 +60,9 @@ func (d *Device) submit(handle driver.Stream, o op) error {
 
 // bind finds the operation's regions, and checks that it may use memory of their kinds.
 func (d *Device) bind(o *op) (err error) {
+	if o.code == opRun {
+		return nil
+	}
 	var dst, src driver.Kind
 	if o.regions, dst, err = d.resolve(nil, o.dst()); err != nil {
 		return err

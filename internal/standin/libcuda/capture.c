@@ -1,4 +1,4 @@
-// Graph capture, as far as other calls can break it.
+// Graph capture, the calls that break it, and replay.
 #include "standin.h"
 
 enum { GLOBAL, THREAD_LOCAL, RELAXED };
@@ -7,8 +7,9 @@ static __thread int thread_mode = GLOBAL;
 
 int check_captures(void) {
     int result = OK;
-    for (Queue *q = queues; q && thread_mode == GLOBAL; q = q->next) {
-        if (!q->capture || !q->global_capture) continue;
+    for (Queue *q = queues; q && thread_mode != RELAXED; q = q->next) {
+        if (!q->capture || q->capture_mode == RELAXED) continue;
+        if (q->capture_thread != &thread_mode && (q->capture_mode != GLOBAL || thread_mode != GLOBAL)) continue;
         q->capture = INVALIDATED;
         result = CAPTURE_UNSUPPORTED;
     }
@@ -36,16 +37,24 @@ static int cuStreamBeginCapture(void *stream, int mode) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE((uintptr_t)stream > 1 && q->capture == NONE, CAPTURE_UNSUPPORTED);
     q->capture = ACTIVE;
-    q->global_capture = mode == GLOBAL;
+    q->capture_mode = mode, q->capture_thread = &thread_mode;
+    q->captured = NULL, q->captured_end = &q->captured;
     return OK;
 }
 OTHER_ABI(cuStreamBeginCapture, 10000)
 PROVIDE(cuStreamBeginCapture, 10010)
 
+static void free_ops(Op *op) {
+    for (Op *next; op; op = next) next = op->next, free(op);
+}
+
 static int cuStreamEndCapture(void *stream, Object **graph) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE(q->capture != NONE, INVALID_VALUE);
+    REQUIRE(q->capture_mode == RELAXED || q->capture_thread == &thread_mode, INVALID_VALUE);
     *graph = q->capture == ACTIVE ? create(GRAPH, q->gpu, 0, 0) : NULL;
+    if (*graph) (*graph)->graph.ops = q->captured;
+    else free_ops(q->captured);
     q->capture = NONE;
     return *graph ? OK : CAPTURE_INVALIDATED;
 }
@@ -53,8 +62,49 @@ PROVIDE(cuStreamEndCapture, 10000)
 
 static int cuGraphDestroy(Object *graph) {
     ENTER(IN_CONTEXT);
-    REQUIRE(by_handle(GRAPH, graph), INVALID_VALUE);
+    REQUIRE(by_handle(GRAPH, graph) && !graph->graph.executable, INVALID_VALUE);
+    free_ops(graph->graph.ops);
     destroy(graph);
     return OK;
 }
 PROVIDE(cuGraphDestroy, 10000)
+
+static int cuGraphInstantiateWithFlags(Object **exec, Object *graph, unsigned long long flags) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    REQUIRE(by_handle(GRAPH, graph) && !graph->graph.executable && !flags, INVALID_VALUE);
+    *exec = create(GRAPH, graph->gpu, 0, 0);
+    (*exec)->graph.executable = true;
+    Op **end = &(*exec)->graph.ops;
+    for (Op *op = graph->graph.ops; op; op = op->next, end = &(*end)->next) *end = memcpy(malloc(sizeof *op), op, sizeof *op);
+    return OK;
+}
+PROVIDE(cuGraphInstantiateWithFlags, 11040)
+
+#define REQUIRE_EXECUTABLE(exec) REQUIRE(by_handle(GRAPH, exec) && OWNED(exec) && exec->graph.executable, INVALID_VALUE)
+
+static bool follow_last_launch(Op *op) { return passed(op->mark); }
+
+static int cuGraphLaunch(Object *exec, void *stream) {
+    ENTER_STREAM(q, stream, UNSAFE);
+    REQUIRE_EXECUTABLE(exec);
+    REQUIRE(!q->capture, CAPTURE_UNSUPPORTED);
+    for (Op *op = exec->graph.ops; op; op = op->next)
+        REQUIRE((!op->dst || reachable(op->dst, op->size)) && (!op->src || reachable(op->src, op->size)), INVALID_VALUE);
+    enqueue(q, (Op){.run = follow_last_launch, .mark = exec->graph.last_launch});
+    for (Op *op = exec->graph.ops; op; op = op->next) {
+        enqueue(q, *op);
+        if (op->function) TRY(note_launch(op->function, q));
+    }
+    exec->graph.last_launch = end_of(q);
+    return OK;
+}
+PROVIDE(cuGraphLaunch, 10000)
+
+static int cuGraphExecDestroy(Object *exec) {
+    ENTER(IN_CONTEXT | UNSAFE);
+    REQUIRE_EXECUTABLE(exec);
+    free_ops(exec->graph.ops);
+    destroy(exec);
+    return OK;
+}
+PROVIDE(cuGraphExecDestroy, 10000)

@@ -115,6 +115,13 @@ static int cuFuncGetParamInfo(Function *f, size_t index, size_t *offset, size_t 
 }
 PROVIDE(cuFuncGetParamInfo, 12040)
 
+int note_launch(void *function, Queue *q) {
+    Function *f = function;
+    REQUIRE(loaded(f), INVALID_HANDLE);
+    f->last_launch = end_of(q);
+    return OK;
+}
+
 static bool finish(Op *op) { return op; }
 
 static int cuLaunchKernel(Function *f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
@@ -126,8 +133,7 @@ static int cuLaunchKernel(Function *f, unsigned gx, unsigned gy, unsigned gz, un
     REQUIRE(shared <= f->shared && !extra, INVALID_VALUE);
     for (size_t i = 0; i < f->params; i++) REQUIRE(params && params[i], INVALID_VALUE);
     if (f->imitation) TRY(f->imitation(q, params));
-    enqueue(q, (Op){.run = finish});
-    f->last_launch = end_of(q);
-    return OK;
+    enqueue(q, (Op){.run = finish, .function = f});
+    return q->capture ? OK : note_launch(f, q);
 }
 PROVIDE(cuLaunchKernel, 4000)

@@ -44,9 +44,14 @@ static void start_retrying(void) {
 }
 
 void enqueue(Queue *q, Op op) {
-    if (q->capture) return; // Graphs are never launched.
     Op *copy = malloc(sizeof op);
     *copy = op;
+    copy->next = NULL;
+    if (q->capture) {
+        *q->captured_end = copy;
+        q->captured_end = &copy->next;
+        return;
+    }
     *(q->first ? &q->last->next : &q->first) = copy;
     q->last = copy;
     q->queued++;

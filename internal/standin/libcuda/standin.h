@@ -55,6 +55,7 @@ typedef struct Object {
         struct { struct Object *pool; bool freed; Mark freed_at; } block;
         struct { Queue *queue; } stream;
         struct { char *text; } module;
+        struct { struct Op *ops; bool executable; Mark last_launch; } graph;
         struct { bool sync_memops; } direct;
         struct { bool timing; Mark mark; double ms; } event;
     };
@@ -110,6 +111,7 @@ typedef struct Op {
     size_t size;
     uint32_t value, width;
     Mark mark;
+    void *function; // of a launch
 } Op;
 
 struct Queue {
@@ -117,7 +119,9 @@ struct Queue {
     Op *first, *last;
     uint64_t id, queued, finished;
     int gpu, priority, capture; // capture is a CUstreamCaptureStatus
-    bool global_capture;
+    int capture_mode;
+    const void *capture_thread;
+    Op *captured, **captured_end;
 };
 
 Queue *new_queue(int gpu, int priority);
@@ -127,5 +131,6 @@ Mark end_of(Queue *q);
 bool passed(Mark mark);
 bool in_use(uintptr_t addr, size_t size);
 int check_captures(void);
+int note_launch(void *function, Queue *q);
 extern Queue *queues;
 #define ENTER_STREAM(q, stream, flags) ENTER(IN_CONTEXT | flags); Queue *q = queue_of(stream); REQUIRE(q, INVALID_HANDLE)

@@ -66,6 +66,7 @@ static bool wait_for_mark(Op *op) { return passed(op->mark); }
 static int cuStreamWaitEvent(void *stream, Object *event, unsigned flags) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE(by_handle(EVENT, event) && !flags, INVALID_HANDLE);
+    REQUIRE(!q->capture, CAPTURE_UNSUPPORTED);
     enqueue(q, (Op){.run = wait_for_mark, .mark = event->event.mark});
     return OK;
 }
@@ -103,6 +104,7 @@ static bool stamp(Op *op) {
 static int cuEventRecord(Object *event, void *stream) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE_EVENT(event);
+    REQUIRE(!q->capture, CAPTURE_UNSUPPORTED); // CUDA would capture the event, and no query could follow.
     event->event.mark = (Mark){q, q->queued + 1};
     enqueue(q, (Op){.run = stamp, .mark = event->event.mark});
     return OK;

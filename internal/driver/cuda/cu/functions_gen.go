@@ -93,6 +93,9 @@ const (
 	FnMulticastAddDevice
 	FnMulticastBindMem
 	FnMulticastUnbind
+	FnGraphInstantiateWithFlags
+	FnGraphLaunch
+	FnGraphExecDestroy
 	funcCount
 )
 
@@ -184,6 +187,9 @@ var symbols = [funcCount]symbol{
 	FnMulticastAddDevice:              {"cuMulticastAddDevice", 12010, true},
 	FnMulticastBindMem:                {"cuMulticastBindMem", 12010, true},
 	FnMulticastUnbind:                 {"cuMulticastUnbind", 12010, true},
+	FnGraphInstantiateWithFlags:       {"cuGraphInstantiateWithFlags", 11040, true},
+	FnGraphLaunch:                     {"cuGraphLaunch", 10000, true},
+	FnGraphExecDestroy:                {"cuGraphExecDestroy", 10000, true},
 }
 
 // DeviceGetCount calls PFN_cuDeviceGetCount_v2000.
@@ -614,4 +620,19 @@ func (c Caller) MulticastBindMem(mcHandle uint64, mcOffset int, memHandle uint64
 // MulticastUnbind calls PFN_cuMulticastUnbind_v12010.
 func (c Caller) MulticastUnbind(mcHandle uint64, dev int32, mcOffset int, size int) Status {
 	return c.call(FnMulticastUnbind, uintptr(mcHandle), uintptr(dev), uintptr(mcOffset), uintptr(size))
+}
+
+// GraphInstantiateWithFlags calls PFN_cuGraphInstantiateWithFlags_v11040.
+func (c Caller) GraphInstantiateWithFlags(phGraphExec *uintptr, hGraph uintptr, flags uint64) Status {
+	return c.call(FnGraphInstantiateWithFlags, ffi.Addr(c.Frame, phGraphExec), uintptr(hGraph), uintptr(flags))
+}
+
+// GraphLaunch calls PFN_cuGraphLaunch_v10000.
+func (c Caller) GraphLaunch(hGraph uintptr, hStream uintptr) Status {
+	return c.call(FnGraphLaunch, uintptr(hGraph), uintptr(hStream))
+}
+
+// GraphExecDestroy calls PFN_cuGraphExecDestroy_v10000.
+func (c Caller) GraphExecDestroy(hGraphExec uintptr) Status {
+	return c.call(FnGraphExecDestroy, uintptr(hGraphExec))
 }

@@ -1,0 +1,59 @@
+package gpumem
+
+import "github.com/gpumem/gpumem/internal/core"
+
+// ErrCapturing means that a call which a graph cannot hold was made on a stream that is capturing one. The capture
+// is unharmed. See [Stream.Capture].
+var ErrCapturing = core.ErrCapturing
+
+// Graph is work that [Stream.Capture] has recorded. Until it is closed, the memory that it touches is neither reused
+// nor moved, even if its buffers are freed, and its kernels stay loaded.
+type Graph core.Graph
+
+// Capture records the work that fn queues on s, and runs none of it. fn may allocate and free, copy and fill all but
+// [Host] memory, launch kernels, and give [Stream.Handle] to other libraries, provided that it calls [Buffer.Ptr] for
+// their addresses itself: that is how the graph learns what to keep.
+//
+// Transfers, events, Sync, Run, Close, a Resize that moves and a [DriverPool]'s Alloc fail on s with [ErrCapturing].
+// Other streams work as usual. Work that another goroutine queues on s goes into the graph too.
+//
+// If fn fails or panics, the capture ends and there is no graph.
+func (s *Stream) Capture(fn func() error) (*Graph, error) {
+	g, err := s.core().Capture(fn)
+	return (*Graph)(g), fail("capture", err)
+}
+
+// Launch queues the graph's work on any stream of its device. Launches of one graph run one after another. It fails
+// with [ErrAsleep] while an allocator that the graph uses sleeps, and with [ErrClosed] once one has closed.
+func (g *Graph) Launch(s *Stream) error {
+	return fail("launch graph", (*core.Graph)(g).Launch(s.core()))
+}
+
+// Close returns without waiting: queued launches still run, and memory that only the graph kept is reused after
+// them. Closing again does nothing.
+func (g *Graph) Close() error { return fail("close graph", (*core.Graph)(g).Close()) }
+
+// ForeignGraph keeps memory and kernels, as a [Graph] does, for a graph that another library captures and launches.
+type ForeignGraph core.Graph
+
+// BeginForeignCapture announces that another library is about to capture on s. Call it before that capture begins,
+// and [ForeignGraph.End] after it has ended. In between, s behaves as inside [Stream.Capture], and all work that is
+// queued on it must go into the library's graph.
+func (s *Stream) BeginForeignCapture() (*ForeignGraph, error) {
+	g, err := s.core().BeginForeignCapture()
+	return (*ForeignGraph)(g), fail("begin foreign capture", err)
+}
+
+// End returns the stream to ordinary use. It fails with [ErrCapturing] while the library is still capturing.
+func (g *ForeignGraph) End() error {
+	return fail("end foreign capture", (*core.Graph)(g).EndForeignCapture())
+}
+
+// Use does for all the graph's memory what [Buffer.Ptr] does for one buffer. Call it before each launch on s, and do
+// not launch if it fails; its errors are those of [Graph.Launch].
+func (g *ForeignGraph) Use(s *Stream) error {
+	return fail("use foreign graph", (*core.Graph)(g).Launch(s.core()))
+}
+
+// Close is End and then [Graph.Close]. The library must not launch its graph afterwards.
+func (g *ForeignGraph) Close() error { return fail("close foreign graph", (*core.Graph)(g).Close()) }

@@ -1,0 +1,192 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/spin"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// ErrCapturing is documented in the root package.
+var ErrCapturing = timeline.ErrCapturing
+
+var (
+	errNeedsCPU = fmt.Errorf("%w, which cannot hold work for the CPU; capture copies of GPU, Pinned or Managed buffers instead", ErrCapturing)
+	errMidCall  = fmt.Errorf("%w, and another goroutine began or ended that during this call", ErrCapturing)
+)
+
+// lastLegacyStream is the greater of the two handles of CUDA's default stream.
+const lastLegacyStream = 1
+
+// beginPatience is how long a capture waits for other goroutines' calls on its stream.
+const beginPatience = 100 * time.Millisecond
+
+// captureState keeps each call wholly on one side of a capture's beginning and end. Otherwise a call could note its
+// memory for the stream and queue its work into the graph, or the other way round.
+type captureState struct {
+	calls atomic.Int64          // twice the calls under way, plus one while graph is changing
+	graph atomic.Pointer[Graph] // being captured
+}
+
+// beginCall returns the graph, if any, that takes the stream's work until endCall. Calls may nest.
+func (s *Stream) beginCall() (*Graph, error) {
+	if s.capture.calls.Add(2)&1 != 0 {
+		s.endCall()
+		return nil, errMidCall
+	}
+	return s.capture.graph.Load(), nil
+}
+
+func (s *Stream) endCall() { s.capture.calls.Add(-2) }
+
+// beginLiveCall is beginCall for work that a graph cannot hold. what names it.
+func (s *Stream) beginLiveCall(what string) error {
+	g, err := s.beginCall()
+	if g != nil {
+		s.endCall()
+		return fmt.Errorf("%w, which cannot hold %s; do that before or after the capture", ErrCapturing, what)
+	}
+	return err
+}
+
+// capturing makes no driver call, so it misses a foreign capture that nobody has announced.
+func (s *Stream) capturing() bool { return s.capture.graph.Load() != nil }
+
+// Capture records the work that fn queues on s. The capture ends however fn does.
+func (s *Stream) Capture(fn func() error) (*Graph, error) {
+	if err := s.enter(); err != nil {
+		return nil, err
+	}
+	defer s.dev.Exit()
+	if fn == nil {
+		return nil, errors.New("the function is nil")
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	g := &Graph{dev: s.dev}
+	if err := s.beginCapture(g); err != nil {
+		return nil, err
+	}
+	if err := g.record(s, fn); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+func (g *Graph) record(s *Stream, fn func() error) (err error) {
+	returned := false
+	defer func() {
+		s.holdCalls()
+		var spoiled error
+		g.handle, spoiled = g.dev.drv.EndCapture(s.handle)
+		s.leaveCapture(g)
+		if err == nil {
+			err = spoiled
+		}
+		if err != nil || !returned {
+			g.shut()
+		}
+	}()
+	err = fn()
+	returned = true
+	return err
+}
+
+// BeginForeignCapture has a graph with no work of its own keep what is used on s until EndForeignCapture.
+func (s *Stream) BeginForeignCapture() (*Graph, error) {
+	if err := s.enter(); err != nil {
+		return nil, err
+	}
+	defer s.dev.Exit()
+	g := &Graph{dev: s.dev, foreign: true}
+	if err := s.beginCapture(g); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// EndForeignCapture does nothing the second time.
+func (g *Graph) EndForeignCapture() error {
+	if g == nil || g.dev == nil {
+		return errNoGraph
+	}
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	s := g.source.Load()
+	if s == nil {
+		return nil
+	}
+	if err := g.dev.Enter(); err != nil {
+		return err
+	}
+	defer g.dev.Exit()
+	switch capturing, err := g.dev.drv.Capturing(s.handle); {
+	case capturing:
+		return fmt.Errorf("%w still; end the other library's capture first", ErrCapturing)
+	case err != nil && !errors.Is(err, driver.ErrDeviceLost):
+		return err
+	}
+	s.holdCalls()
+	s.leaveCapture(g)
+	return nil
+}
+
+func (s *Stream) beginCapture(g *Graph) error {
+	if s.handle <= lastLegacyStream {
+		return errors.New("CUDA cannot capture its default stream; use another")
+	}
+	if err := s.awaitLull(); err != nil {
+		return err
+	}
+	defer s.capture.calls.Add(-1)
+	if err := s.line.Freeze(); err != nil {
+		return err
+	}
+	if !g.foreign {
+		if err := s.dev.drv.BeginCapture(s.handle); err != nil {
+			s.line.Thaw()
+			return err
+		}
+	}
+	g.source.Store(s)
+	s.dev.addGraph(g)
+	s.capture.graph.Store(g)
+	return nil
+}
+
+// awaitLull turns calls away from a moment when there are none, so that a long one is never cut short.
+func (s *Stream) awaitLull() error {
+	deadline := time.Now().Add(beginPatience)
+	for waits := 0; !s.capturing(); waits++ {
+		if s.capture.calls.CompareAndSwap(0, 1) {
+			return nil
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("%w: another call, such as an Upload or a Download, is still using the stream", ErrBusy)
+		}
+		spin.BackOff(waits)
+	}
+	return fmt.Errorf("%w already, and captures do not nest", ErrCapturing)
+}
+
+// holdCalls turns new calls away until leaveCapture, and waits for those under way. None of them waits for a stream.
+func (s *Stream) holdCalls() {
+	for waits := 0; s.capture.calls.Or(1)&1 != 0; waits++ {
+		spin.BackOff(waits) // A second capture is about to find out that it cannot begin.
+	}
+	for waits := 0; s.capture.calls.Load() != 1; waits++ {
+		spin.BackOff(waits)
+	}
+}
+
+func (s *Stream) leaveCapture(g *Graph) {
+	s.line.Thaw()
+	s.capture.graph.Store(nil)
+	g.source.Store(nil)
+	s.capture.calls.Add(-1)
+}

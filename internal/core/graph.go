@@ -1,0 +1,173 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+var (
+	errNoGraph     = errors.New("the graph is nil; get one from Stream.Capture or Stream.BeginForeignCapture")
+	errGraphClosed = fmt.Errorf("the graph is %w", ErrClosed)
+)
+
+// Graph is recorded work, and a keeper of the memory and the modules that it uses.
+type Graph struct {
+	dev     *Device
+	foreign bool                   // another library has the work
+	handle  driver.Graph           // 0 if there is none
+	source  atomic.Pointer[Stream] // until the capture ends
+	turn    sync.Mutex             // held across the driver's calls about the graph
+
+	mu      sync.Mutex // taken before a shard's lock or a module's
+	kept    []*record  // bases; a launch reads its own copy of the slice, so elements are never overwritten
+	isKept  map[*record]bool
+	modules []*Module
+	broken  error // an allocator has closed under the graph
+	users   int   // launches under way; the last one out of a closed graph releases it
+	closed  bool
+}
+
+// Launch queues the graph's work. For a foreign graph it does all but that.
+func (g *Graph) Launch(s *Stream) error {
+	if g == nil || g.dev == nil {
+		return errNoGraph
+	}
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.dev.Exit()
+	switch {
+	case g.dev != s.dev:
+		return errOtherDevice("graph", g.dev, s.dev)
+	case g.source.Load() != nil:
+		return fmt.Errorf("%w still; call End first", ErrCapturing)
+	}
+	if err := s.beginLiveCall("a launch of another"); err != nil {
+		return err
+	}
+	defer s.endCall()
+	if err := g.enter(); err != nil {
+		return err
+	}
+	defer g.exit()
+	return g.launch(s)
+}
+
+func (g *Graph) launch(s *Stream) error {
+	pinned, ready, err := g.pinAll(s)
+	defer func() {
+		for _, base := range pinned {
+			Pin{base: base}.Done()
+		}
+	}()
+	if err != nil {
+		return err
+	}
+	for _, m := range ready {
+		if err := m.Precede(s.line); err != nil {
+			return err
+		}
+	}
+	if g.foreign {
+		return nil
+	}
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	return s.line.QueueLive(func(handle driver.Stream) error { return g.dev.drv.LaunchGraph(g.handle, handle) })
+}
+
+func (g *Graph) enter() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed {
+		return errGraphClosed
+	}
+	g.users++
+	return nil
+}
+
+func (g *Graph) exit() {
+	g.mu.Lock()
+	g.users--
+	last := g.closed && g.users == 0
+	g.mu.Unlock()
+	if last {
+		g.release()
+	}
+}
+
+// Close does not wait. What the graph keeps is released in the order of the streams that launched it.
+func (g *Graph) Close() error {
+	if g == nil || g.dev.Enter() != nil {
+		return nil //nolint:nilerr // A closed device has closed its graphs.
+	}
+	defer g.dev.Exit()
+	if g.source.Load() != nil {
+		if err := g.EndForeignCapture(); err != nil {
+			return err
+		}
+	}
+	g.shut()
+	return nil
+}
+
+func (g *Graph) shut() {
+	g.mu.Lock()
+	last := !g.closed && g.users == 0
+	g.closed = true
+	g.mu.Unlock()
+	if last {
+		g.release()
+	}
+}
+
+func (g *Graph) release() {
+	d := g.dev
+	if g.handle != 0 {
+		d.releases.Do(func() error { return d.drv.DestroyGraph(g.handle) })
+	}
+	g.mu.Lock()
+	kept, modules := g.kept, g.modules
+	g.kept, g.isKept, g.modules = nil, nil, nil
+	g.mu.Unlock()
+	for _, base := range kept {
+		base.unkeep()
+	}
+	for _, m := range modules {
+		m.drop()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.graphs, g)
+}
+
+func (d *Device) addGraph(g *Graph) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.graphs[g] = struct{}{}
+}
+
+// refuseIfCapturing keeps a Close inside a capture from waiting for itself.
+func (d *Device) refuseIfCapturing() error {
+	for _, g := range keys(&d.mu, d.graphs) {
+		if g.source.Load() != nil {
+			return fmt.Errorf("%w: a stream is capturing a graph; end the capture first", ErrBusy)
+		}
+	}
+	return nil
+}
+
+// closeGraphs is for a device whose gate is empty.
+func (d *Device) closeGraphs() {
+	for _, g := range keys(&d.mu, d.graphs) {
+		if s := g.source.Load(); s != nil { // A foreign capture raced with Close.
+			s.holdCalls()
+			s.leaveCapture(g)
+		}
+		g.shut()
+	}
+}

@@ -1,0 +1,115 @@
+package core
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// keep makes the graph a keeper of a base that is pinned. Like a Hold it stops a move, but not Sleep or Close.
+func (g *Graph) keep(base *record) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if a := base.shard.alloc; a.gate.isShut() {
+		return a.errClosed() // Its revokeGraphs may have come by already.
+	}
+	if g.isKept[base] {
+		return nil
+	}
+	if g.isKept == nil {
+		g.isKept = map[*record]bool{}
+	}
+	g.kept, g.isKept[base] = append(g.kept, base), true
+	base.shard.Mu.Lock()
+	defer base.shard.Mu.Unlock()
+	d := base.expand()
+	d.keepers++
+	d.holds++
+	return nil
+}
+
+func (r *record) unkeep() {
+	r.shard.Mu.Lock()
+	r.detail.keepers--
+	r.detail.holds--
+	r.unlockAndReap()
+}
+
+// keepModule takes a module that the caller has entered.
+func (g *Graph) keepModule(m *Module) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !slices.Contains(g.modules, m) {
+		g.modules = append(g.modules, m)
+		m.retain()
+	}
+}
+
+// pinAll notes s on all that the graph keeps, and lists what s must wait for first. It returns what it has pinned
+// even if it fails.
+func (g *Graph) pinAll(s *Stream) (pinned []*record, ready []timeline.Mark, err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.broken != nil {
+		return nil, nil, g.broken
+	}
+	for i, base := range g.kept {
+		m, err := base.pinKept(s)
+		if err != nil {
+			return g.kept[:i], nil, err
+		}
+		if !m.Known() && !slices.Contains(ready, m) {
+			ready = append(ready, m)
+		}
+	}
+	for _, m := range g.modules {
+		m.noteLaunch(s)
+	}
+	return g.kept, ready, nil
+}
+
+// pinKept is Pin for a base whose owners may all have freed it.
+func (r *record) pinKept(s *Stream) (ready timeline.Mark, err error) {
+	r.shard.Mu.Lock()
+	defer r.shard.Mu.Unlock()
+	switch a := r.shard.alloc; {
+	case a.gate.isShut():
+		return ready, errClosedUnderGraph(a)
+	case a.asleep.Load():
+		return ready, fmt.Errorf("it uses memory of %v: %w", a, ErrAsleep)
+	}
+	r.pins++
+	return r.noteUse(s), nil
+}
+
+func errClosedUnderGraph(a *Allocator) error {
+	return fmt.Errorf("it uses memory that is gone, so capture it again: %w", a.errClosed())
+}
+
+// revokeGraphs takes a shut allocator's memory from the graphs that keep it, which can never be launched again.
+func (a *Allocator) revokeGraphs() {
+	for _, g := range keys(&a.dev.mu, a.dev.graphs) {
+		for _, base := range g.surrender(a) {
+			base.unkeep()
+		}
+	}
+}
+
+func (g *Graph) surrender(a *Allocator) (lost []*record) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var rest []*record
+	for _, base := range g.kept {
+		if base.shard.alloc == a {
+			lost = append(lost, base)
+			delete(g.isKept, base)
+		} else {
+			rest = append(rest, base)
+		}
+	}
+	if lost != nil {
+		g.kept, g.broken = rest, errClosedUnderGraph(a)
+	}
+	return lost
+}

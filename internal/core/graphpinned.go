@@ -1,0 +1,45 @@
+package core
+
+import (
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/kernels"
+)
+
+// Outside a capture the CPU fills pinned memory and copies within it. A graph has the copy kernel do so.
+
+// copyByKernel takes ranges of any size, in any memory but Host.
+func (s *Stream) copyByKernel(ranges []kernels.Range) error {
+	var table []kernels.Range
+	for _, r := range ranges {
+		for done := 0; done < r.Size; done += kernels.MaxRange {
+			table = append(table, kernels.Range{Dst: r.Dst + uintptr(done), Src: r.Src + uintptr(done), Size: min(r.Size-done, kernels.MaxRange)})
+		}
+	}
+	if len(table) == 0 {
+		return nil
+	}
+	return s.launchCopies(table, len(table), kernels.MaxRange)
+}
+
+func (s *Stream) copyRowsByKernel(r driver.Rows) error {
+	ranges := make([]kernels.Range, r.Count)
+	for i := range ranges {
+		ranges[i] = kernels.Range{Dst: r.Dst + uintptr(i*r.DstPitch), Src: r.Src + uintptr(i*r.SrcPitch), Size: r.Width}
+	}
+	return s.copyByKernel(ranges)
+}
+
+// fillByKernel copies a pattern, which the graph keeps, all over dst.
+func (s *Stream) fillByKernel(dst Pin, value uint64, width int) error {
+	pattern, err := s.borrowStaging(min(dst.Size, kernels.MaxRange))
+	if err != nil {
+		return err
+	}
+	defer pattern.Done()
+	fillBytes(pattern.Bytes(), value, width)
+	var ranges []kernels.Range
+	for done := 0; done < dst.Size; done += pattern.Size {
+		ranges = append(ranges, kernels.Range{Dst: dst.Addr + uintptr(done), Src: pattern.Addr, Size: min(dst.Size-done, pattern.Size)})
+	}
+	return s.copyByKernel(ranges)
+}

@@ -1,0 +1,101 @@
+package drivertest
+
+import (
+	"runtime"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+var graphCases = []testCase{
+	{"GraphRunsOnlyWhenLaunched", graphRunsWhenLaunched},
+	{"EarlierEventServesDuringACapture", earlierEventServes},
+	{"GraphFollowsNewPages", graphFollowsNewPages},
+}
+
+// capture returns a graph of what queue puts on the main stream, for the caller to destroy.
+func (f *fixture) capture(queue func()) (g driver.Graph) {
+	f.Helper()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	f.ok(f.dev.BeginCapture(f.main))
+	defer func() {
+		var err error
+		g, err = f.dev.EndCapture(f.main)
+		f.ok(err)
+	}()
+	queue()
+	return 0
+}
+
+func graphRunsWhenLaunched(f *fixture) {
+	const size = 64
+	src, dst, other := f.alloc(driver.GPU, size), f.alloc(driver.GPU, size), f.stream()
+	f.write(dst, repeated(1, size))
+	g := f.capture(func() {
+		if capturing, err := f.dev.Capturing(f.main); !capturing || err != nil {
+			f.Errorf("Capturing = %t, %v", capturing, err)
+		}
+		f.ok(f.dev.Fill(f.main, src, 2, 1, size))
+		f.ok(f.dev.Copy(f.main, dst, src, size))
+	})
+	f.wantBytes("before a launch", dst, repeated(1, size))
+	f.ok(f.dev.LaunchGraph(g, other))
+	f.sync(other)
+	f.wantBytes("after a launch", dst, repeated(2, size))
+
+	f.write(dst, repeated(3, size))
+	release := f.stall(f.main)
+	f.ok(f.dev.LaunchGraph(g, f.main))
+	f.ok(f.dev.DestroyGraph(g))
+	release()
+	f.wantBytes("after a launch that outlived its graph", dst, repeated(2, size))
+}
+
+// Housekeeping during a capture relies on this.
+func earlierEventServes(f *fixture) {
+	other := f.stream()
+	f.ok(f.dev.Run(other, func() {}))
+	release := f.stall(f.main)
+	before := f.record(f.main)
+	f.ok(f.dev.DestroyGraph(f.capture(func() {
+		f.ok(f.dev.Wait(other, before))
+		after := f.record(other)
+		f.wantDone("the event behind a stall", before, false)
+		f.wantDone("the stream that waits for it", after, false)
+		release()
+		f.await(after)
+		f.wantDone("the event", before, true)
+	})))
+}
+
+func graphFollowsNewPages(f *fixture) {
+	f.need(driver.FeatureVirtualMemory)
+	size := f.dev.Info().PageSize
+	addr, err := f.dev.Reserve(2 * size)
+	f.ok(err)
+	f.later(func() error { return f.dev.Unreserve(addr, 2*size) })
+	back := func() {
+		for _, at := range []uintptr{addr, addr + uintptr(size)} {
+			page, err := f.dev.CreatePage(size)
+			f.ok(err)
+			f.ok(f.dev.Map(at, size, page))
+			f.ok(f.dev.ReleasePage(page))
+		}
+		f.ok(f.dev.Grant(addr, 2*size))
+	}
+	back()
+	f.later(func() error { return f.dev.Unmap(addr, 2*size) })
+	seam := addr + uintptr(size) - 32
+	g := f.capture(func() {
+		f.ok(f.dev.Fill(f.main, seam, 7, 1, 64))
+		f.ok(f.dev.Copy(f.main, addr, seam, 64))
+	})
+	f.later(func() error { return f.dev.DestroyGraph(g) })
+	for range 2 {
+		f.write(addr, repeated(1, 64))
+		f.ok(f.dev.LaunchGraph(g, f.main))
+		f.wantBytes("the copy", addr, repeated(7, 64))
+		f.ok(f.dev.Unmap(addr, 2*size))
+		back()
+	}
+}

@@ -1,0 +1,48 @@
+package timeline
+
+// Freeze readies the stream for a graph capture. It records a fence that also covers every ticket taken before Thaw,
+// so that nobody needs to touch the stream, or to wait for the capture. Until then, work that is queued must go into
+// the graph, and QueueLive, Sync and Seal fail.
+func (t *Timeline) Freeze() error {
+	_ = t.poll() // It only keeps fences from piling up.
+	t.use.Lock()
+	defer t.use.Unlock()
+	if t.sealed {
+		return errStreamClosed
+	}
+	// The fence raises the count by one, and is numbered as the ticket after that.
+	if err := t.record(t.Ticket() + 1); err != nil {
+		return err
+	}
+	t.frozen = true
+	return nil
+}
+
+// Thaw ends a successful Freeze.
+func (t *Timeline) Thaw() {
+	t.use.Lock()
+	defer t.use.Unlock()
+	t.issued.Add(1)
+	t.frozen = false
+}
+
+// RefuseCapture returns ErrCapturing if the stream is capturing, whoever began that. It asks the driver.
+func (t *Timeline) RefuseCapture() error {
+	if _, err := t.Enter(); err != nil {
+		return err
+	}
+	defer t.Exit()
+	return t.refuseCapture()
+}
+
+// refuseCapture keeps housekeeping off a capturing stream, where it would break the capture.
+func (t *Timeline) refuseCapture() error {
+	if t.frozen {
+		return ErrCapturing
+	}
+	capturing, err := t.dev.Capturing(t.stream)
+	if err == nil && capturing {
+		return ErrCapturing
+	}
+	return err
+}
