@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/pool"
 )
 
@@ -55,7 +54,9 @@ func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
 		b.unlock()
 		return ErrReadOnly
 	case size > m.size:
-		return b.growAndUnlock(base, size)
+		more := size - m.size
+		b.unlock()
+		return b.grow(a, size, more)
 	}
 	b.rec.end = size
 	// Other owners, holds, graphs and calls under way may reach beyond the new end.
@@ -81,21 +82,33 @@ func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
 	return nil
 }
 
-func (b Buffer) growAndUnlock(base *record, size int) error {
-	a, m := base.shard.alloc, &base.detail.memory
-	span, more := m.span, size-m.size
+func (b Buffer) grow(a *Allocator, size, more int) error {
+	if err := a.enter(); err != nil {
+		return err
+	}
+	defer a.exit()
+	if err := a.askObservers(more); err != nil {
+		return err
+	}
+	err := b.tryToGrow(size)
+	if _, short := errors.AsType[*pool.Shortage](err); short {
+		return a.persist(more, func() error { return b.tryToGrow(size) })
+	}
+	return err
+}
+
+// tryToGrow pins for one try only: a Sleep waits for pins, and an evictor may wait for a Sleep.
+func (b Buffer) tryToGrow(size int) error {
+	base, err := b.lockToResize()
+	if err != nil {
+		return err
+	}
+	m := &base.detail.memory
+	span := m.span
 	base.pins++ // which also keeps the span from shrinking
 	b.unlock()
 
-	err := a.enter()
-	if err == nil {
-		if err = a.askObservers(more); err == nil {
-			if err = span.Grow(size); errors.Is(err, driver.ErrOutOfMemory) {
-				err = a.persist(more, func() error { return span.Grow(size) })
-			}
-		}
-		a.exit()
-	}
+	err = span.Grow(size)
 
 	base.shard.Mu.Lock()
 	if err == nil {

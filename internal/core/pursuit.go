@@ -16,13 +16,11 @@ const (
 	lookAgain = 50 * time.Millisecond
 	// barrenFor is how long a request must fail with nothing in its way before a patient caller is told so.
 	barrenFor = 250 * time.Millisecond
+	// mostTries bounds the tries with no wait between them, since a busy device always gives a reason for another.
+	mostTries = 16
+	// mostInVain is how often an evictor is believed when it frees nothing.
+	mostInVain = 3
 )
-
-// claim is all that one request asks of one allocator, which the caller has entered.
-type claim struct {
-	from *Allocator
-	size int
-}
 
 // pursuit gets memory that a first try did not. After each shortage it
 //
@@ -31,7 +29,7 @@ type claim struct {
 //  3. lets the user evict something, and then
 //  4. fails or, if it is patient, waits for a free.
 type pursuit struct {
-	claims []claim
+	claims claims
 	// try takes everything or nothing. With a *pool.Shortage, it says which allocator was short.
 	try     func() (*Allocator, error)
 	patient bool
@@ -39,14 +37,15 @@ type pursuit struct {
 	own, budgets turnstiles
 	wake         chan struct{}
 	waited       bool
-	refusals     int // in a row, with no wait in between
-	evictions    int // in a row, that freed nothing
+	deadline     time.Time // of one that is not patient
+	tries        int       // since the last wait or eviction
+	inVain       int       // evictions in a row that freed nothing
 	barrenSince  time.Time
 }
 
 // persist is for a caller that has tried once and cannot wait long: the work in the way may be waiting for it.
 func (a *Allocator) persist(size int, try func() error) error {
-	p := pursuit{claims: []claim{{a, size}}, try: func() (*Allocator, error) { return a, try() }}
+	p := pursuit{claims: claims{{a, size}}, try: func() (*Allocator, error) { return a, try() }}
 	return p.run(a.life)
 }
 
@@ -65,14 +64,14 @@ func (p *pursuit) run(ctx context.Context) (err error) {
 		}
 	}
 	p.wake = make(chan struct{}, 1)
-	for _, dev := range p.devices() {
+	for _, dev := range p.claims.devices() {
 		defer dev.freed.Watch(p.wake)() //nolint:gocritic // Likewise.
 	}
 	return p.loop(ctx)
 }
 
 func (p *pursuit) queueUp(ctx context.Context) (err error) {
-	if err := p.refuseHopeless(); err != nil {
+	if err := p.claims.refuseHopeless(); err != nil {
 		return err
 	}
 	for _, c := range p.claims {
@@ -85,20 +84,8 @@ func (p *pursuit) queueUp(ctx context.Context) (err error) {
 	return err
 }
 
-// devices is those on which a free may help.
-func (p *pursuit) devices() (devices []*Device) {
-	for _, c := range p.claims {
-		for _, a := range append(c.from.cfg.Budget.allocators(), c.from) {
-			if !slices.Contains(devices, a.dev) {
-				devices = append(devices, a.dev)
-			}
-		}
-	}
-	return devices
-}
-
 func (p *pursuit) loop(ctx context.Context) error {
-	deadline := time.Now().Add(p.claims[0].from.cfg.MaxWait)
+	p.deadline = time.Now().Add(p.claims[0].from.cfg.MaxWait)
 	for round := 0; ; round++ {
 		queued, err := p.budgets.enter(ctx)
 		if p.waited = p.waited || queued; err != nil {
@@ -109,13 +96,19 @@ func (p *pursuit) loop(ctx context.Context) error {
 		if !ok {
 			return err
 		}
-		c := p.claims[slices.IndexFunc(p.claims, func(c claim) bool { return c.from == a })]
+		size := p.claims.of(a)
 		if ctx.Err() != nil {
-			return fmt.Errorf("%w while waiting; it was %v", ctx.Err(), a.outOfMemory(c.size, short)) //nolint:errorlint // Only the first is the cause.
+			return fmt.Errorf("%w while waiting; it was %v", ctx.Err(), a.outOfMemory(size, short)) //nolint:errorlint // Only the first is the cause.
 		}
-		again, err := p.decide(c, short, &deadline)
-		if err == nil && !again {
-			err = p.wait(ctx, round, c, short.Marks, deadline)
+		switch p.decide(a, short) {
+		case giveUp:
+			return a.outOfMemory(size, short)
+		case awaitWork:
+			err = p.wait(ctx, round, a, short, short.Marks)
+		case awaitFree:
+			err = p.wait(ctx, round, a, short, nil)
+		case tryAgain:
+			continue
 		}
 		if err != nil {
 			return err
@@ -123,83 +116,75 @@ func (p *pursuit) loop(ctx context.Context) error {
 	}
 }
 
-// decide chooses between trying again at once, waiting and failing.
-func (p *pursuit) decide(c claim, short *pool.Shortage, deadline *time.Time) (again bool, err error) {
-	a := c.from
-	inTime := p.patient || time.Now().Before(*deadline)
-	fits := a.couldFit(c.size, short)
-	if fits && a.reclaim(short) && (inTime || p.refusals == 0) {
-		p.refusals = 1
-		return true, nil
-	}
-	if fits && short.Hopeful() && inTime {
+type step uint8
+
+const (
+	tryAgain step = iota
+	awaitWork
+	awaitFree
+	giveUp
+)
+
+// decide chooses what follows a shortage in a.
+func (p *pursuit) decide(a *Allocator, short *pool.Shortage) step {
+	p.tries++
+	inTime := p.patient || time.Now().Before(p.deadline)
+	fits := a.couldFit(p.claims, short)
+	switch {
+	case fits && a.reclaim(p.claims, short) && p.tries < mostTries:
+		return tryAgain
+	case fits && short.Hopeful() && inTime:
 		p.barrenSince = time.Time{}
-		return false, nil
+		return awaitWork
+	case (fits || !p.patient) && inTime && p.doubt():
+		return tryAgain
+	case p.claims.refuseHopeless() != nil, a.beyondTheMachine(p.claims.of(a), short), a.dev.latch.Err() != nil:
+		return giveUp
+	case p.evict(a, short):
+		p.deadline, p.tries = time.Now().Add(a.cfg.MaxWait), 0
+		return tryAgain
+	case !p.patient || p.barren(a, short):
+		return giveUp
 	}
-	if p.refusals++; !p.patient && inTime && !p.believeRefusal() {
-		return true, nil
-	}
-	if err := p.refuseHopeless(); err != nil {
-		return false, err
-	}
-	if p.evict(c, short) {
-		*deadline, p.refusals = time.Now().Add(a.cfg.MaxWait), 0
-		return true, nil
-	}
-	if !p.patient || p.barren(a, short) {
-		return false, a.outOfMemory(c.size, short)
-	}
-	short.Marks = nil // Only a free can help.
-	return false, nil
+	return awaitFree
 }
 
-// believeRefusal doubts the first few. A try does not see all of an allocator at one moment, so it can miss memory
-// that changes hands meanwhile.
-func (p *pursuit) believeRefusal() bool {
-	if p.woken() {
-		return p.refusals >= 16 // On a busy device something is always being freed.
+// doubt is for the first refusal, and for one that raced with a free. A try does not see all of an allocator at one
+// moment, so it can miss memory that changes hands meanwhile.
+func (p *pursuit) doubt() bool {
+	if p.tries >= mostTries {
+		return false
 	}
-	return p.refusals >= 2
-}
-
-func (p *pursuit) woken() bool {
 	select {
 	case <-p.wake:
 		return true
 	default:
-		return false
+		return p.tries == 1
 	}
 }
 
-func (p *pursuit) refuseHopeless() error {
-	for _, c := range p.claims {
-		if refusal, never := c.from.neverFits(c.size, p.claims); never {
-			return c.from.outOfMemory(c.size, &pool.Shortage{Refusal: refusal})
-		}
-	}
-	return nil
-}
-
-// evict reports whether the user's function has asked for another try. One that keeps asking without making room
-// is no longer believed.
-func (p *pursuit) evict(c claim, short *pool.Shortage) bool {
-	const mostInVain = 3
-	evict := c.from.evict.Load()
-	if evict == nil || p.evictions >= mostInVain {
+// evict reports whether the user's function has asked for another try.
+func (p *pursuit) evict(a *Allocator, short *pool.Shortage) bool {
+	evict := a.evict.Load()
+	if evict == nil || p.inVain >= mostInVain {
 		return false
 	}
-	before := c.from.dev.progress()
-	retry := (*evict)(c.size, short.Lack)
-	if p.evictions++; c.from.dev.progress() != before {
-		p.evictions = 0
+	devices := p.claims.devices()
+	before := progress(devices)
+	retry := (*evict)(p.claims.of(a), short.Lack)
+	if p.inVain++; progress(devices) != before {
+		p.inVain = 0
 	}
 	return retry
 }
 
-// barren catches the requests that rounding keeps from ever fitting, which neverFits cannot foresee.
+// barren catches the requests that rounding keeps from ever fitting, which refuseHopeless cannot foresee.
 func (p *pursuit) barren(a *Allocator, short *pool.Shortage) bool {
-	budget := a.cfg.Budget
-	if short.Refusal != nil || short.Hopeful() || a.awakeInUse() > 0 || budget != nil && budget.meter.Used() > a.meter.Used() {
+	inTheWay := func(other *Allocator) bool {
+		return other.awakeInUse() > 0 || other.meter.Used() > 0 && p.claims.of(other) == 0
+	}
+	if short.Refusal != nil || short.Hopeful() || inTheWay(a) ||
+		!a.atOwnLimit(0, short) && slices.ContainsFunc(a.cfg.Budget.allocators(), inTheWay) {
 		p.barrenSince = time.Time{}
 		return false
 	}
@@ -209,14 +194,14 @@ func (p *pursuit) barren(a *Allocator, short *pool.Shortage) bool {
 	return time.Since(p.barrenSince) > barrenFor
 }
 
-func (p *pursuit) wait(ctx context.Context, round int, c claim, marks []timeline.Mark, deadline time.Time) error {
-	p.waited, p.refusals, p.evictions = true, 0, 0
-	if limit := c.from.meter.Limit(); limit > 0 && c.from.awakeInUse()+c.from.footprint(c.size) > limit {
-		p.budgets.leave() // Its own limit is in the way, which is no reason for other allocators to wait.
+func (p *pursuit) wait(ctx context.Context, round int, a *Allocator, short *pool.Shortage, marks []timeline.Mark) error {
+	p.waited, p.tries, p.inVain = true, 0, 0
+	if a.atOwnLimit(p.claims.of(a), short) {
+		p.budgets.leave() // That is no reason for other allocators to wait.
 	}
 	if !p.patient {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
+		ctx, cancel = context.WithDeadline(ctx, p.deadline)
 		defer cancel()
 	}
 	if err := awaitChange(ctx, round, marks, p.wake); ctx.Err() == nil {

@@ -3,8 +3,8 @@ package core
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/hostmem"
 	"github.com/gpumem/gpumem/internal/pool"
 )
 
@@ -30,37 +30,35 @@ func (a *Allocator) awakeInUse() int {
 	return a.usage().InUse
 }
 
-// footprint is the least that size bytes reserve in an empty allocator.
-func (a *Allocator) footprint(size int) int { return bytesize.RoundUp(size, max(a.cfg.PageSize, 1)) }
-
 func (a *Allocator) drawsOnDevice() bool { return a.cfg.Kind == driver.GPU && a.cfg.Resource == nil }
 
-// neverFits reports whether size bytes, with the rest of their request, would not fit even if all else were freed.
-// The refusal is set if the device is too small.
-func (a *Allocator) neverFits(size int, request []claim) (refusal error, never bool) {
-	var onBudget, onDevice int
-	for _, c := range request {
-		if c.from.cfg.Budget == a.cfg.Budget {
-			onBudget += c.from.footprint(c.size)
-		}
-		if c.from.dev == a.dev && c.from.drawsOnDevice() {
-			onDevice += c.from.footprint(c.size)
-		}
-	}
-	over := func(size, limit int) bool { return limit > 0 && size > limit }
-	if over(a.footprint(size), a.meter.Limit()) || over(onBudget, a.cfg.Budget.Meter().Limit()) {
-		return nil, true
-	}
-	return driver.ErrOutOfMemory, a.drawsOnDevice() && onDevice > a.dev.info.Memory
-}
-
-// couldFit reports whether size bytes would fit if all that has been freed, here and in other allocators, were usable.
-func (a *Allocator) couldFit(size int, short *pool.Shortage) bool {
-	if limit := a.meter.Limit(); limit > 0 && a.awakeInUse()+size > limit {
+// beyondTheMachine reports whether the driver has refused more host memory than there is.
+func (a *Allocator) beyondTheMachine(size int, short *pool.Shortage) bool {
+	if short.Refusal == nil || a.cfg.Kind == driver.GPU || a.cfg.Resource != nil {
 		return false
 	}
+	total := hostmem.Total()
+	return total > 0 && size > total
+}
+
+// atOwnLimit reports whether size bytes would be refused even with no budget.
+func (a *Allocator) atOwnLimit(size int, short *pool.Shortage) bool {
+	limit, room := a.meter.Limit(), max(a.account.Room(), 0)
+	if limit == 0 {
+		return false
+	}
+	wanted := short.Lack + room - room%max(a.cfg.PageSize, 1)
+	return a.awakeInUse()+a.footprint(size) > limit || short.Refusal == nil && wanted > a.meter.Room()
+}
+
+// couldFit reports whether a's part of a request would fit if all that has been freed, here and in other allocators,
+// were usable.
+func (a *Allocator) couldFit(request claims, short *pool.Shortage) bool {
+	if limit := a.meter.Limit(); limit > 0 && a.awakeInUse()+request.of(a) > limit {
+		return false
+	}
+	total, onDevice := request.beside(a)
 	if limit := a.cfg.Budget.Meter().Limit(); limit > 0 {
-		total := size
 		for _, member := range a.cfg.Budget.allocators() {
 			total += member.awakeInUse()
 		}
@@ -74,7 +72,7 @@ func (a *Allocator) couldFit(size int, short *pool.Shortage) bool {
 	// The idle bytes are read first, so that a release in between counts twice rather than not at all.
 	idle := a.dev.idleBytes()
 	free := a.deviceFree()
-	return free < 0 || size <= idle+free
+	return free < 0 || onDevice <= idle+free
 }
 
 // idleBytes is the device memory that allocators have reserved and that no buffer uses.
@@ -88,10 +86,12 @@ func (d *Device) idleBytes() (idle int) {
 }
 
 // progress changes when a buffer is freed or an allocator gives memory back.
-func (d *Device) progress() (sum int64) {
-	for _, a := range d.liveAllocators() {
-		usage := a.usage()
-		sum += usage.Frees - int64(usage.Reserved) - int64(usage.InUse)
+func progress(devices []*Device) (sum int64) {
+	for _, d := range devices {
+		for _, a := range d.liveAllocators() {
+			usage := a.usage()
+			sum += usage.Frees - int64(usage.Reserved) - int64(usage.InUse)
+		}
 	}
 	return sum
 }
@@ -110,9 +110,11 @@ func (a *Allocator) deviceFree() int {
 
 // reclaim trims the allocators that a competes with, and reports whether any gave memory back. What they will give
 // later goes into the shortage's outlook.
-func (a *Allocator) reclaim(short *pool.Shortage) (progress bool) {
+func (a *Allocator) reclaim(request claims, short *pool.Shortage) bool {
+	// Those that the request draws on come last, or they would only pass the same memory back and forth.
+	rivals := slices.SortedStableFunc(slices.Values(a.rivals(short)), func(x, y *Allocator) int { return request.of(x) - request.of(y) })
 	lack := short.Lack
-	for _, rival := range a.rivals(short) {
+	for _, rival := range rivals {
 		if lack <= 0 {
 			break
 		}
@@ -161,7 +163,7 @@ func (a *Allocator) CheckFit(size int) error {
 		return nil // It may make room.
 	}
 	for _, short := range []*pool.Shortage{{}, {Refusal: driver.ErrOutOfMemory}} {
-		if !a.couldFit(size, short) {
+		if !a.couldFit(claims{{a, size}}, short) {
 			return a.outOfMemory(size, short)
 		}
 	}

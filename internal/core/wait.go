@@ -3,7 +3,6 @@ package core
 import (
 	"context"
 	"fmt"
-	"slices"
 )
 
 // Need is one buffer of a request.
@@ -27,7 +26,7 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 	if err := ctx.Err(); err != nil || len(needs) == 0 {
 		return nil, err
 	}
-	var claims []claim
+	var request claims
 	shards := make([]*shard, len(needs))
 	for i, need := range needs {
 		a := need.From
@@ -45,15 +44,15 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 		if err != nil {
 			return nil, err
 		}
-		if at := slices.IndexFunc(claims, func(c claim) bool { return c.from == a }); at >= 0 {
-			claims[at].size = min(claims[at].size+need.Size, 2*MaxSize)
-		} else {
-			claims = append(claims, claim{a, need.Size})
-		}
+		request = request.add(a, need.Size)
 	}
 
-	taken := make([]memory, len(needs))
-	p := pursuit{claims: claims, patient: true, try: func() (*Allocator, error) { return takeAll(s, needs, shards, taken) }}
+	taken, first := make([]memory, len(needs)), 0
+	p := pursuit{claims: request, patient: true, try: func() (_ *Allocator, err error) {
+		// Starting with the one that was refused spares the others being taken and put back at every try.
+		first, err = takeAll(s, needs, first, shards, taken)
+		return needs[first].From, err
+	}}
 	if err := p.run(ctx); err != nil {
 		return nil, err
 	}
@@ -64,18 +63,20 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 	return buffers, nil
 }
 
-func takeAll(s *Stream, needs []Need, shards []*shard, taken []memory) (refuser *Allocator, err error) {
-	for i, need := range needs {
+// takeAll goes round the needs from first. If it fails it keeps nothing, and says which one was refused.
+func takeAll(s *Stream, needs []Need, first int, shards []*shard, taken []memory) (refused int, err error) {
+	for count := range needs {
+		i := (first + count) % len(needs)
 		// The stream may have been closed during the wait.
-		if shards[i], err = need.From.admit(s, need); err == nil {
-			taken[i], err = need.From.take(shards[i], s, need)
+		if shards[i], err = needs[i].From.admit(s, needs[i]); err == nil {
+			taken[i], err = needs[i].From.take(shards[i], s, needs[i])
 		}
 		if err != nil {
-			for j, m := range taken[:i] {
-				needs[j].From.free(m, nil)
+			for j := first; j != i; j = (j + 1) % len(needs) {
+				needs[j].From.free(taken[j], nil)
 			}
-			return need.From, err
+			return i, err
 		}
 	}
-	return nil, nil
+	return first, nil
 }

@@ -58,7 +58,7 @@ func (a *Allocator) restore() error {
 		}
 		done, copyBack = finish, func(extent pool.Extent) error {
 			rows := driver.Rows{Dst: extent.Addr, Src: a.sleep.copyOf(extent.Addr), Width: extent.Size, Count: 1}
-		return a.dev.CountCopy(HostToDevice, extent.Size, s.copyOnDevice(rows))
+			return a.dev.CountCopy(HostToDevice, extent.Size, s.copyOnDevice(rows))
 		}
 	}
 	err := a.pool.Refill(copyBack)
