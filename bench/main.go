@@ -63,6 +63,7 @@ type bench struct {
 }
 
 func main() {
+	beSecondRank()
 	if err := run(os.Args[1:], os.Stdout, os.Stderr); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)

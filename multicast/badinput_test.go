@@ -133,7 +133,7 @@ func TestDifferentCollectivesFailOnAllRanks(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			play(t, testranks.Config{Size: 3}, func(p *player) {
 				m := p.alloc(1000)
-				p.ok(p.Barrier(p.Ctx))
+				_ = p.Barrier(p.Ctx) // A quicker pair of ranks may have failed the group by its end.
 				var err error
 				if local := must(m.Local()); p.me == 1 {
 					err = odd(p, m, local)

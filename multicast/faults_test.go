@@ -90,19 +90,18 @@ func TestFaultAtEachStep(t *testing.T) {
 }
 
 func TestProcessKilledAtEachStep(t *testing.T) {
+	const leastSteps = 15 // of a rank's life
 	needLinux(t)
 	cfg := testranks.Config{Size: 2, Processes: true, Timeout: 15 * time.Second, Fault: testranks.Fault{Rank: 1, Step: 6, Kill: true}}
 	fn := func(t *testing.T, r *testranks.Rank) {
 		p, _ := audited(t, r, "", core.Options{})
-		if err := p.life(false); err != nil || onGPU {
+		if err := p.life(false); err != nil || r.Fault.Step <= leastSteps {
 			p.fails(err, group.ErrFailed, fmt.Sprint("rank ", r.Fault.Rank))
-		} else if r.Rank() == r.Fault.Rank && r.Fault.Step < 10 {
-			t.Error("the fault never struck")
 		}
 	}
 	if onGPU {
 		testranks.Run(t, cfg, fn)
-	} else if faults := testranks.Sweep(t, cfg, fn); faults < 20 {
+	} else if faults := testranks.Sweep(t, cfg, fn); faults < cfg.Size*leastSteps {
 		t.Errorf("only %d faults struck", faults)
 	}
 }
@@ -146,7 +145,7 @@ func (p *player) outliveRank(die func()) {
 	p.ok(p.sumOnce(m))
 	x, bystander := must(TensorAt(must(m.Local()), dtype.Float32, 0, 8)), testdev.NewStream(p.t, p.dev)
 	must(x.Ptr(bystander))
-	p.ok(p.Barrier(p.Ctx))
+	_ = p.Barrier(p.Ctx) // The last rank may have died by its end.
 	last := p.Size() - 1
 	if p.me == last {
 		time.Sleep(50 * time.Millisecond)

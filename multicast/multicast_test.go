@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/testdev"
 	"github.com/gpumem/gpumem/internal/testranks"
@@ -268,7 +269,11 @@ func TestManyAllocationsAndForeignViews(t *testing.T) {
 			}
 			retained := must(must(m.Local()).Retain())
 			p.fails(m.Close(p.Ctx), gpumem.ErrBusy)
-			p.ok(errors.Join(retained.Free(), m.Close(p.Ctx)))
+			p.ok(retained.Free())
+			exported := must(dlpack.Export(p.Ctx, p.s, asBytes(must(m.Peer(0)))))
+			p.fails(m.Close(p.Ctx), gpumem.ErrBusy)
+			exported.Delete()
+			p.ok(m.Close(p.Ctx))
 		}
 	})
 }

@@ -132,12 +132,13 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 	if err != nil {
 		return err
 	}
-	// The pin comes first: a failure then either finds the stream on the record, or is found below.
 	s := (*core.Stream)(stream)
+	if err := r.checkStream(s); err != nil {
+		return err
+	}
+	// The pin comes first: a failure then either finds the stream on the record, or is found below.
 	pin, err := r.owner.Pin(s, core.Write)
-	if errors.Is(err, driver.ErrDeviceLost) && s.Device() == r.dev {
-		return r.fail(err)
-	} else if err != nil {
+	if err != nil {
 		return err
 	}
 	defer pin.Done()
@@ -148,11 +149,18 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 	if err := s.Timeline().Fault(); err != nil {
 		return fmt.Errorf("the stream has failed, so its data cannot be trusted: %w", err)
 	}
-	// A graph would replay the same counts.
-	if err := s.Timeline().QueueLive(func(driver.Stream) error { return nil }); err != nil {
-		return err
-	}
 	return fn(r, s)
+}
+
+func (r *region) checkStream(s *core.Stream) error {
+	err := s.Check()
+	if err == nil { // A graph would replay the same counts.
+		err = s.Timeline().QueueLive(func(driver.Stream) error { return nil })
+	}
+	if errors.Is(err, driver.ErrDeviceLost) && s.Device() == r.dev {
+		return r.fail(err) // The others would wait for this rank for ever.
+	}
+	return err
 }
 
 // step counts on, stores the count at some ranks and waits for it from some. The caller holds l.mu.

@@ -165,3 +165,17 @@ func TestSiblingsQueueNoWaitBeforeItsStore(t *testing.T) {
 		p.ok(m.Close(p.Ctx))
 	})
 }
+
+func TestLostDeviceFailsTheGroup(t *testing.T) {
+	c := machine{Config: threeGPUs, ranks: 2}
+	lib := c.build(t)
+	testranks.Run(t, testranks.Config{Size: c.ranks, Timeout: 10 * time.Second}, func(t *testing.T, r *testranks.Rank) {
+		p, drv := c.open(t, r, lib)
+		m := p.alloc(1)
+		if p.Barrier(p.Ctx) == nil && p.me == 1 {
+			drv.FailWhen(func(string) error { drv.FailWhen(nil); return gpumem.ErrDeviceLost })
+		}
+		p.fails(m.Barrier(p.s), gpumem.ErrDeviceLost, "rank 1")
+		p.fails(m.Close(p.Ctx), gpumem.ErrDeviceLost)
+	})
+}

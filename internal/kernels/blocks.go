@@ -26,9 +26,9 @@ var (
 func defineCollectives(source string) Collectives {
 	return Collectives{
 		Sum: map[dtype.Type]*Kernel{
-			dtype.Float32:  define(source, source+"_sum_f32", 4, sumTwin(math.Float32frombits, math.Float32bits)),
-			dtype.Float16:  define(source, source+"_sum_f16", 4, sumTwin(dtype.F16.Float32, dtype.ToF16)),
-			dtype.BFloat16: define(source, source+"_sum_bf16", 4, sumTwin(dtype.BF16.Float32, dtype.ToBF16)),
+			dtype.Float32:  define(source, source+"_sum_f32", 4, sumTwin(addSingles, storeSingles)),
+			dtype.Float16:  define(source, source+"_sum_f16", 4, halfTwin(dtype.F16.Float32, dtype.ToF16)),
+			dtype.BFloat16: define(source, source+"_sum_bf16", 4, halfTwin(dtype.BF16.Float32, dtype.ToBF16)),
 		},
 		Spread: define(source, source+"_spread", 6, spreadTwin),
 	}
@@ -56,35 +56,57 @@ func (b blocks) bytes(rank, offset, size int) []byte {
 	return driver.Bytes(uintptr(b.start+rank*b.stride+offset), size)
 }
 
-func sumTwin[T ~uint16 | ~uint32](widen func(T) float32, narrow func(float32) T) func(*driver.Args) {
-	width, nan := int(unsafe.Sizeof(T(0))), ^T(0)>>1
+// sumTwin takes functions over whole runs, since a call for each element would cost more than the sum.
+func sumTwin[T any](add func(sums []float32, run []T), narrow func(run []T, sums []float32)) func(*driver.Args) {
+	width, negativeZero := int(unsafe.Sizeof(*new(T))), math.Float32frombits(1<<31)
 	return func(args *driver.Args) {
-		var room [1024]float32
 		b := blocksOf(args)
+		room := make([]float32, min(b.size/width, 2048))
 		for offset := 0; offset < b.size; offset += len(room) * width {
 			sums := room[:min(len(room), (b.size-offset)/width)]
-			elements := func(rank int) []T {
+			run := func(rank int) []T {
 				return unsafe.Slice((*T)(unsafe.Pointer(&b.bytes(rank, offset, width)[0])), len(sums))
 			}
-			result := elements(0)
-			for i, x := range result {
-				sums[i] = widen(x)
+			for i := range sums {
+				sums[i] = negativeZero // Adding to it changes nothing, not even a zero's sign.
 			}
+			for rank := range b.ranks {
+				add(sums, run(rank))
+			}
+			narrow(run(0), sums)
 			for rank := 1; rank < b.ranks; rank++ {
-				for i, x := range elements(rank) {
-					sums[i] += widen(x)
-				}
-			}
-			for i, sum := range sums {
-				if result[i] = narrow(sum); math.IsNaN(float64(sum)) {
-					result[i] = nan
-				}
-			}
-			for rank := 1; rank < b.ranks; rank++ {
-				copy(elements(rank), result)
+				copy(run(rank), run(0))
 			}
 		}
 	}
+}
+
+func addSingles(sums, run []float32) {
+	for i, x := range run {
+		sums[i] += x
+	}
+}
+
+func storeSingles(run, sums []float32) {
+	for i, sum := range sums {
+		if run[i] = sum; math.IsNaN(float64(sum)) {
+			run[i] = math.Float32frombits(math.MaxInt32)
+		}
+	}
+}
+
+func halfTwin[T ~uint16](widen func(T) float32, narrow func(float32) T) func(*driver.Args) {
+	return sumTwin(func(sums []float32, run []T) {
+		for i, x := range run {
+			sums[i] += widen(x)
+		}
+	}, func(run []T, sums []float32) {
+		for i, sum := range sums {
+			if run[i] = narrow(sum); math.IsNaN(float64(sum)) {
+				run[i] = math.MaxInt16
+			}
+		}
+	})
 }
 
 func spreadTwin(args *driver.Args) {

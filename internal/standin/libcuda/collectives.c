@@ -6,10 +6,21 @@ typedef struct {
     char *blocks[MAX_GPUS]; // the range in each
     const char *source;     // null for a sum
     size_t ranks, size;
+    const Team *team; // for the switch, with the range's offset in its object
+    size_t offset;
 } Job;
+
+// Once a rank has unbound, as after a failure, the switch has no result to give.
+static void route(Job *j) {
+    size_t members = 0;
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+        if (j->team->bound[gpu]) j->blocks[members++] = (char *)j->team->bound[gpu]->addr + j->offset;
+    if (members != j->ranks || switch_loses_data()) j->size = 0;
+}
 
 static bool perform(Op *op) {
     Job *j = (Job *)op->src;
+    if (j->team) route(j);
     for (size_t at = 0; !j->source && at < j->size; at += sizeof(float)) {
         float sum = 0;
         for (size_t rank = 0; rank < j->ranks; rank++) sum += *(float *)(j->blocks[rank] + at);
@@ -35,11 +46,7 @@ static int queue_job(Queue *q, void **params, bool by_switch, size_t part, long 
     if (by_switch) {
         Object *mapping = by_address(MAPPING, multicast);
         REQUIRE(reachable(multicast, size) && mapping->mapping.team, INVALID_VALUE);
-        size_t members = 0;
-        for (Object **bound = mapping->mapping.team->bound; bound < mapping->mapping.team->bound + MAX_GPUS; bound++)
-            if (*bound) job.blocks[members++] = (char *)(*bound)->addr + (multicast - mapping->addr);
-        REQUIRE(members == ranks, INVALID_VALUE);
-        if (switch_loses_data()) return OK;
+        job.team = mapping->mapping.team, job.offset = multicast - mapping->addr;
     }
     enqueue(q, (Op){.run = perform, .src = (uintptr_t)memcpy(malloc(sizeof job), &job, sizeof job)});
     // These keep every mapping in use until the job has run.
