@@ -2,6 +2,7 @@ package drivertest
 
 import (
 	"runtime"
+	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
@@ -27,6 +28,17 @@ func (f *fixture) capture(queue func()) (g driver.Graph) {
 	return 0
 }
 
+// stallAWhile stalls the main stream, and fails the test instead of hanging it if a call waits for that.
+func (f *fixture) stallAWhile() (release func()) {
+	release = f.stall(f.main)
+	watchdog := time.AfterFunc(5*time.Second, func() {
+		f.Error("a call waited for a stalled stream")
+		release()
+	})
+	f.Cleanup(func() { watchdog.Stop() })
+	return release
+}
+
 func graphRunsWhenLaunched(f *fixture) {
 	const size = 64
 	src, dst, other := f.alloc(driver.GPU, size), f.alloc(driver.GPU, size), f.stream()
@@ -44,7 +56,7 @@ func graphRunsWhenLaunched(f *fixture) {
 	f.wantBytes("after a launch", dst, repeated(2, size))
 
 	f.write(dst, repeated(3, size))
-	release := f.stall(f.main)
+	release := f.stallAWhile()
 	f.ok(f.dev.LaunchGraph(g, f.main))
 	f.ok(f.dev.DestroyGraph(g))
 	release()
@@ -54,8 +66,7 @@ func graphRunsWhenLaunched(f *fixture) {
 // Housekeeping during a capture relies on this.
 func earlierEventServes(f *fixture) {
 	other := f.stream()
-	f.ok(f.dev.Run(other, func() {}))
-	release := f.stall(f.main)
+	release := f.stallAWhile()
 	before := f.record(f.main)
 	f.ok(f.dev.DestroyGraph(f.capture(func() {
 		f.ok(f.dev.Wait(other, before))
