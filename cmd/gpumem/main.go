@@ -19,6 +19,7 @@ const (
 
 type commands struct {
 	Info    infoCommand      `cmd:"" help:"List the devices, their memory and their features."`
+	Check   checkCommand     `cmd:"" help:"Run each feature on this machine, and verify the bytes."`
 	Bench   benchCommand     `cmd:"" help:"Time allocation, pinning and copies beside the plain driver calls."`
 	Load    loadCommand      `cmd:"" help:"Load a safetensors model onto a device, and list its tensors."`
 	Serve   serveCommand     `cmd:"" help:"Keep a safetensors model on a device for other processes, until interrupted."`

@@ -1,0 +1,135 @@
+package userbuf
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/spin"
+)
+
+// holdWait is how long an acquire waits for a hold on its slot to end.
+const holdWait = 2 * time.Second
+
+// Acquire takes size bytes, aligned to 256 and not cleared, for use in the order of s. Free releases them.
+//
+// If no slot is free the pool grows. That is collective, is bounded by ctx, fails on all ranks or none, and on a GPU
+// may wait for all the work on the device. Otherwise the call waits for no rank and no stream.
+//
+// If a Hold, a Retain or an export from the slot's last use lasts two seconds more, the error wraps gpumem.ErrBusy.
+// A failed acquire takes nothing: to keep in step with ranks where it worked, repeat it or fail the group.
+func (p *Pool) Acquire(ctx context.Context, s *gpumem.Stream, size int) (gpumem.Buffer, error) {
+	b, err := p.acquire(ctx, (*core.Stream)(s), size, "", nil)
+	return gpumem.Buffer(b.Handle()), fail("acquire", err)
+}
+
+// AcquireTensor is [Pool.Acquire] for a tensor.
+func (p *Pool) AcquireTensor(ctx context.Context, s *gpumem.Stream, t dtype.Type, dims ...int) (gpumem.Tensor, error) {
+	size, invalid := tensorSize(t, dims)
+	var layout string
+	if p != nil && p.cfg.Checked {
+		layout = fmt.Sprintf(" of %v %v", t, slices.Clone(dims))
+	}
+	b, err := p.acquire(ctx, (*core.Stream)(s), size, layout, invalid)
+	if err != nil {
+		return gpumem.Tensor{}, fail("acquire", err)
+	}
+	x, err := gpumem.AsTensor(gpumem.Buffer(b.Handle()), t, dims...)
+	if err != nil {
+		_ = b.Free() // Only a Close refuses, and that has freed it.
+	}
+	return x, err
+}
+
+// tensorSize formats copies of dims, which keeps the caller's on its stack.
+func tensorSize(t dtype.Type, dims []int) (int, error) {
+	if len(dims) > gpumem.MaxRank {
+		return 0, fmt.Errorf("the shape has %d dimensions; the most is %d", len(dims), gpumem.MaxRank)
+	}
+	count := 1
+	for _, dim := range dims {
+		if dim < 0 || dim > core.MaxSize/count {
+			return 0, fmt.Errorf("the shape %v has a negative dimension, or is too large", slices.Clone(dims))
+		}
+		count *= max(dim, 1)
+	}
+	if slices.Contains(dims, 0) {
+		count = 0
+	}
+	return t.Size(count)
+}
+
+func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout string, invalid error) (core.Buffer, error) {
+	if err := p.takeTurn(ctx); err != nil {
+		return core.Buffer{}, err
+	}
+	defer p.endTurn()
+	if err := p.group.Err(); err != nil {
+		return core.Buffer{}, err
+	}
+	index, kept := p.shelf.FirstVacant()
+	err := cmp.Or(invalid, p.checkStream(s), p.checkSize(size))
+	if err == nil && kept {
+		index, err = p.outwaitHold(ctx)
+	}
+	full := index == len(p.slots)
+	if full || p.cfg.Checked {
+		err = p.compare(ctx, p.describeAcquire(index, size, layout), err)
+	}
+	if err == nil && full {
+		err = p.grow(ctx)
+	}
+	if err == nil {
+		err = p.follow(index, s)
+	}
+	if err != nil {
+		return core.Buffer{}, err
+	}
+	return p.shelf.Lend(index, s, size), nil
+}
+
+func (p *Pool) checkSize(size int) error {
+	if size < 0 || size > p.cfg.BufferSize {
+		return fmt.Errorf("%d bytes were asked for; a buffer has from 0 to the pool's BufferSize of %d", size, p.cfg.BufferSize)
+	}
+	return nil
+}
+
+func (p *Pool) describeAcquire(index, size int, layout string) string {
+	return fmt.Sprintf("an acquire of %d bytes%s at slot %d, with %d in use", size, layout, index, p.shelf.Counts().Lent)
+}
+
+// outwaitHold does not move on to a higher slot, because the other ranks would not.
+func (p *Pool) outwaitHold(ctx context.Context) (int, error) {
+	for waits, start := 0, time.Now(); ; waits++ {
+		index, kept := p.shelf.FirstVacant()
+		if !kept {
+			return index, nil
+		}
+		if ctx.Err() != nil || time.Since(start) > holdWait {
+			return index, fmt.Errorf("%w: slot %d comes next on every rank, but a Hold, Retain, export or transfer has outlived its Free; "+
+				"end that and acquire again, or free the buffer later", gpumem.ErrBusy, index)
+		}
+		spin.BackOff(waits)
+	}
+}
+
+// follow orders s after the slot's earlier users. A collective ends with a barrier of its own, so only an exposed
+// slot has users on other ranks.
+func (p *Pool) follow(index int, s *core.Stream) error {
+	if err := p.shelf.Follow(index, s); err != nil {
+		return err
+	}
+	if slot := &p.slots[index]; slot.exposed {
+		if err := slot.slab.memory.Barrier((*gpumem.Stream)(s)); err != nil {
+			return err
+		}
+		slot.exposed = false
+	}
+	return nil
+}

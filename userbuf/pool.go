@@ -1,0 +1,219 @@
+package userbuf
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/multicast"
+	"github.com/gpumem/gpumem/nccl"
+)
+
+var (
+	errNoPool = errors.New("the pool is nil; get one from New")
+	errClosed = fmt.Errorf("the pool is %w", gpumem.ErrClosed)
+)
+
+// Config describes a pool. All ranks must give the same.
+type Config struct {
+	// BufferSize is the bytes of each slot, and so the most that one acquire can ask for.
+	BufferSize int
+	// Reserve is the slots to make at once. By default it is up to eight small ones, or one large one.
+	Reserve int
+	// Limit is the most slots; 0 is no limit.
+	Limit int
+	// Comm, a communicator of the same ranks and device, makes the pool of NCCL windows. Close it after the pool.
+	// Without one the pool is multicast memory.
+	Comm *nccl.Comm
+	// Multicast is the settings of the multicast memory.
+	Multicast []multicast.Option
+	// Checked has the ranks compare every acquire and collective, so that one which has drifted is named in a
+	// group.ErrMismatch on all of them. Each such call then costs a barrier of the group.
+	Checked bool
+
+	_ struct{}
+}
+
+func (c Config) check(g *group.Group) error {
+	comm := c.Comm.Info()
+	switch {
+	case c.BufferSize < 1:
+		return fmt.Errorf("BufferSize is %d; it must be at least 1", c.BufferSize)
+	case c.Reserve < 0 || c.Limit < 0:
+		return fmt.Errorf("Reserve is %d and Limit is %d; neither may be negative", c.Reserve, c.Limit) //nolint:staticcheck // A field's name.
+	case c.Limit > 0 && c.Reserve > c.Limit:
+		return fmt.Errorf("a Reserve of %d slots is above the Limit of %d", c.Reserve, c.Limit)
+	case c.BufferSize > core.MaxSize || c.Reserve > core.MaxSize/pitchOf(c.BufferSize):
+		return fmt.Errorf("slots of %d bytes, with a Reserve of %d, are more than a process can hold", c.BufferSize, c.Reserve)
+	case c.Comm != nil && len(c.Multicast) > 0:
+		return errors.New("both Comm and Multicast are set; a pool has one back end")
+	case c.Comm != nil && (comm.Rank != g.Rank() || comm.Size != g.Size()):
+		return fmt.Errorf("this is %v in the group, but rank %d of %d in Comm; make Comm from that group", g, comm.Rank, comm.Size)
+	}
+	return nil
+}
+
+func (c Config) describe() string {
+	return fmt.Sprintf("BufferSize %d, Reserve %d, Limit %d, Checked %t, NCCL %t", c.BufferSize, c.Reserve, c.Limit, c.Checked, c.Comm != nil)
+}
+
+// Pool is one rank's handle on a pool. Any goroutine may call its methods.
+type Pool struct {
+	cfg     Config
+	pitch   int
+	group   *ranks.Group // its own, so that its calls never mix with the user's
+	dev     *core.Device
+	windows *gpumem.Allocator // of NCCL's memory, if that is the back end
+	shelf   *core.Shelf
+	// slabs is sorted by address, and replaced as a whole so that lookups never wait for growth. It is nil once closed.
+	slabs atomic.Pointer[[]*slab]
+
+	turn      chan struct{} // held by whoever changes what follows
+	slots     []slotState
+	unhookDev func()
+	unhookJob func()
+}
+
+type slotState struct {
+	slab *slab
+	// exposed means that other ranks may reach the slot outside a collective, until the next barrier after its release.
+	exposed bool
+}
+
+// New makes a pool for g's ranks, each on its own dev. It is collective: if it fails on one rank it fails on all.
+// Close the pool before g and dev.
+func New(ctx context.Context, g *group.Group, dev *gpumem.Device, cfg Config) (*Pool, error) {
+	const operation = "new pool"
+	p := &Pool{cfg: cfg, dev: (*core.Device)(dev), turn: make(chan struct{}, 1), unhookDev: func() {}, unhookJob: func() {}}
+	invalid := cfg.check(g)
+	if invalid == nil {
+		if invalid = p.dev.Enter(); invalid == nil {
+			defer p.dev.Exit()
+		}
+	}
+	var err error
+	if p.group, err = (*ranks.Group)(g).Split(ctx, ranks.Choice{}, invalid); err != nil {
+		return nil, fail(operation, err)
+	}
+	p.turn <- struct{}{}
+	defer p.endTurn()
+	if err := p.open(ctx); err != nil {
+		_ = p.release(ctx) // The first error is the cause.
+		return nil, fail(operation, err)
+	}
+	return p, nil
+}
+
+func (p *Pool) open(ctx context.Context) error {
+	p.pitch, p.shelf = pitchOf(p.cfg.BufferSize), p.dev.NewShelf()
+	p.slabs.Store(new([]*slab))
+	// Before any slab's callback, so that streams are marked before their waits are released.
+	unhook, err := p.group.OnFailure(p.shelf.Fail)
+	if err != nil {
+		return err
+	}
+	p.unhookJob = unhook
+	if err := p.group.Same(ctx, "userbuf config", p.cfg.describe(), p.openWindows()); err != nil {
+		return err
+	}
+	if p.cfg.Reserve > 0 {
+		return p.addSlab(ctx, p.cfg.Reserve)
+	}
+	return p.grow(ctx)
+}
+
+// Comm is [Config.Comm]. The multicast back end has none: see [Slot.Memory].
+func (p *Pool) Comm() *nccl.Comm {
+	if p == nil {
+		return nil
+	}
+	return p.cfg.Comm
+}
+
+// Stats describes a pool at one moment.
+type Stats struct {
+	// Path says in words what the memory is, and why not something better.
+	Path       string
+	BufferSize int
+	Slots      int
+	// InUse is the slots that have been acquired and not freed.
+	InUse int
+
+	_ struct{}
+}
+
+// Stats waits for nothing. It is the zero value once the pool is closed.
+func (p *Pool) Stats() Stats {
+	slabs, err := p.table()
+	if err != nil {
+		return Stats{}
+	}
+	stats := Stats{BufferSize: p.cfg.BufferSize, InUse: p.shelf.Counts().Lent}
+	for _, sl := range slabs {
+		if end := sl.first + sl.count; end > stats.Slots {
+			stats.Slots, stats.Path = end, sl.path()
+		}
+	}
+	return stats
+}
+
+func (p *Pool) table() ([]*slab, error) {
+	if p == nil || p.shelf == nil {
+		return nil, errNoPool
+	}
+	if slabs := p.slabs.Load(); slabs != nil {
+		return *slabs, nil
+	}
+	return nil, errClosed
+}
+
+// takeTurn heeds ctx only if it has to wait, so that a deadline cannot decide a warm call differently on two ranks.
+func (p *Pool) takeTurn(ctx context.Context) error {
+	_, err := p.table()
+	if err = cmp.Or(err, ranks.CheckContext(ctx)); err != nil {
+		return err
+	}
+	select {
+	case p.turn <- struct{}{}:
+	default:
+		select {
+		case p.turn <- struct{}{}:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	if _, err = p.table(); err != nil {
+		p.endTurn()
+	}
+	return err
+}
+
+func (p *Pool) endTurn() { <-p.turn }
+
+// compare gives every rank an error if one has, or if their descriptions of a call differ.
+func (p *Pool) compare(ctx context.Context, description string, invalid error) error {
+	return p.group.Same(ctx, "userbuf call", description, invalid)
+}
+
+func (p *Pool) checkStream(s *core.Stream) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	if s.Device() != p.dev {
+		return fmt.Errorf("the stream belongs to another device than the pool's %s", p.dev.Info().Name())
+	}
+	return nil
+}
+
+func fail(operation string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("gpumem: userbuf %s: %w", operation, err)
+}

@@ -1,0 +1,131 @@
+package userbuf
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/multicast"
+	"github.com/gpumem/gpumem/nccl"
+)
+
+const (
+	alignment = 256
+	// A pool starts with firstSlots, or as many as fit in firstBytes. It then doubles, by at most stepBytes.
+	firstSlots = 8
+	firstBytes = 2 << 20
+	stepBytes  = 64 << 20
+)
+
+// slab is the slots that were registered together. It has either memory or a window.
+type slab struct {
+	first, count int
+	local        core.Buffer
+	addr         uintptr
+
+	memory *multicast.Memory
+	window *nccl.Registration
+}
+
+func pitchOf(size int) int { return bytesize.RoundUp(size, alignment) }
+
+func (sl *slab) path() string {
+	if sl.memory != nil {
+		return "multicast: " + sl.memory.Info().String()
+	}
+	return "NCCL: " + sl.window.Path()
+}
+
+// grow needs the turn. Every rank comes to the same counts, and sees the same errors.
+func (p *Pool) grow(ctx context.Context) error {
+	have := len(p.slots)
+	count := max(1, min(firstSlots, firstBytes/p.pitch), min(have, stepBytes/p.pitch))
+	if p.cfg.Limit > 0 {
+		count = min(count, p.cfg.Limit-have)
+	}
+	if count == 0 {
+		return fmt.Errorf("%w: all %d slots are in use; free some or raise Limit", gpumem.ErrOutOfMemory, have)
+	}
+	err := p.addSlab(ctx, count)
+	if count > 1 && errors.Is(err, gpumem.ErrOutOfMemory) {
+		err = p.addSlab(ctx, 1)
+	}
+	return err
+}
+
+func (p *Pool) addSlab(ctx context.Context, count int) (err error) {
+	sl := &slab{first: len(p.slots), count: count}
+	if p.cfg.Comm != nil {
+		err = p.makeWindow(ctx, sl)
+	} else {
+		err = p.makeMemory(ctx, sl)
+	}
+	if err == nil {
+		if err = p.shelve(sl); err != nil {
+			err = p.group.Fail(err) // The device is closing, and the others have their slabs.
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("add %d slots of %s: %w", count, bytesize.Format(p.cfg.BufferSize), err)
+	}
+	return nil
+}
+
+func (p *Pool) shelve(sl *slab) (err error) {
+	if sl.addr, err = sl.local.Addr(); err != nil {
+		return err
+	}
+	if err := p.shelf.Add(sl.local, sl.count, p.pitch, p.cfg.BufferSize); err != nil {
+		return err
+	}
+	for range sl.count {
+		p.slots = append(p.slots, slotState{slab: sl})
+	}
+	slabs := append(slices.Clone(*p.slabs.Load()), sl)
+	slices.SortFunc(slabs, func(a, b *slab) int { return cmp.Compare(a.addr, b.addr) })
+	p.slabs.Store(&slabs)
+
+	// A device closes its newest child first, and the pool must go before its slabs.
+	p.unhookDev()
+	p.unhookDev = p.dev.OnClose(p.closeWithDevice)
+	return nil
+}
+
+func (p *Pool) makeMemory(ctx context.Context, sl *slab) (err error) {
+	sl.memory, err = multicast.Alloc(ctx, (*group.Group)(p.group), (*gpumem.Device)(p.dev), sl.count*p.pitch, p.cfg.Multicast...)
+	if err != nil {
+		return err
+	}
+	local, _ := sl.memory.Local() // If the device has closed it, shelve fails.
+	sl.local = core.Handle(local).Buffer()
+	return nil
+}
+
+func (p *Pool) openWindows() error {
+	if p.cfg.Comm == nil {
+		return nil
+	}
+	dev := (*gpumem.Device)(p.dev)
+	resource, err := nccl.NewResource(dev, nccl.WithLibrary(p.cfg.Comm.Info().Library))
+	if err == nil {
+		p.windows, err = dev.NewAllocator(gpumem.AllocatorConfig{Name: "userbuf", Strategy: gpumem.Direct, Resource: resource})
+	}
+	return err
+}
+
+func (p *Pool) makeWindow(ctx context.Context, sl *slab) (err error) {
+	sl.local, err = (*core.Allocator)(p.windows).AllocSettled(sl.count * p.pitch)
+	if err = p.group.Agree(ctx, "userbuf memory", err); err == nil {
+		sl.window, err = p.cfg.Comm.RegisterWindow(ctx, gpumem.Buffer(sl.local.Handle()))
+	}
+	if err != nil {
+		_ = sl.local.Free() // The first error is the cause.
+	}
+	return err
+}
