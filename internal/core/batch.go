@@ -63,6 +63,9 @@ func (s *Stream) CopyBatch(copies []Copy) error {
 	} else {
 		err = s.CopyRanges(b.ranges)
 	}
+	if err == nil && s.order != nil {
+		s.noteBatch(copies, b)
+	}
 	for way := range DirectionCount {
 		err = s.dev.CountCopy(way, b.bytes[way], err)
 	}

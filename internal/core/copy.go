@@ -46,9 +46,13 @@ func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Pin) (driver.
 	if err != nil {
 		return err
 	}
+	inViews := rows
 	rows.Dst += to.Addr
 	rows.Src += from.Addr
-	return s.dev.CountCopy(directions[to.Kind][from.Kind], rows.Width*rows.Count, s.CopyRows(to.Kind, from.Kind, rows))
+	if err = s.CopyRows(to.Kind, from.Kind, rows); err == nil && s.order != nil {
+		s.noteCopy(b, src, inViews)
+	}
+	return s.dev.CountCopy(directions[to.Kind][from.Kind], rows.Width*rows.Count, err)
 }
 
 // CopyRows queues a copy between pinned buffers of any kinds.

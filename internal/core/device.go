@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/backlog"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/quota"
+	"github.com/gpumem/gpumem/internal/streamrace"
 	"github.com/gpumem/gpumem/internal/timeline"
 	"github.com/gpumem/gpumem/internal/transfer"
 )
@@ -38,6 +39,8 @@ type Device struct {
 	peers peerPaths
 
 	observers observers
+	checker   *streamrace.Checker // nil unless a test checks for races
+	preparer  Preparer
 	copied    copyCounts
 
 	gate      gate

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/streamrace"
 	"github.com/gpumem/gpumem/internal/timeline"
 )
 
@@ -21,6 +22,7 @@ type Event struct {
 	users    int // calls under way; the last one out of a closed event destroys it
 	closed   bool
 	recorded *timeline.Timeline
+	order    streamrace.Moment
 }
 
 // NewEvent makes an event that reads as done.
@@ -108,7 +110,7 @@ func (s *Stream) Record(e *Event) error {
 		}
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.recorded = s.line
+		e.recorded, e.order = s.line, s.order.Now()
 		return nil
 	})
 }
@@ -119,6 +121,7 @@ func (s *Stream) Wait(e *Event) error {
 		if e.dev != s.dev && (e.dev.info.Backend != "cuda" || s.dev.info.Backend != "cuda") {
 			return errOtherDevice("event", e.dev, s.dev)
 		}
+		s.order.Follow(e.moment())
 		return s.dev.drv.Wait(handle, e.handle)
 	})
 }
@@ -149,8 +152,10 @@ func (e *Event) Done() (bool, error) {
 		return false, err
 	}
 	defer e.exit()
+	awaited := e.moment()
 	done, err := e.dev.drv.EventDone(e.handle)
 	if done && line != nil {
+		awaited.Reached()
 		err = line.Fault()
 	}
 	return done, err
@@ -163,9 +168,11 @@ func (e *Event) Sync(ctx context.Context) error {
 		return err
 	}
 	defer e.exit()
+	awaited := e.moment()
 	if err := e.dev.drv.Await(ctx, e.handle); err != nil || line == nil {
 		return err
 	}
+	awaited.Reached()
 	return line.Fault()
 }
 
@@ -194,7 +201,11 @@ func (e *Event) checkTimed(recorded *timeline.Timeline) error {
 	if recorded == nil {
 		return errors.New("an event has not been recorded")
 	}
+	awaited := e.moment()
 	done, err := e.dev.drv.EventDone(e.handle)
+	if done {
+		awaited.Reached()
+	}
 	if err == nil && !done {
 		return fmt.Errorf("%w: an event is not done yet; Sync it first", ErrBusy)
 	}

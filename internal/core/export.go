@@ -71,6 +71,7 @@ func (b Buffer) holdSettled(ctx context.Context) (addr uintptr, release func(), 
 			return 0, nil, fmt.Errorf("wait for the work on it: %w", err)
 		}
 	}
+	b.noteSettled()
 	return addr, release, nil
 }
 

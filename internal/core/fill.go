@@ -15,6 +15,9 @@ func (b Buffer) Fill(s *Stream, value uint64, width int) error {
 		return err
 	}
 	defer pin.Done()
+	if s.order != nil {
+		s.noteWhole("fill", b, Write)
+	}
 	switch {
 	case pin.Size == 0:
 		return nil

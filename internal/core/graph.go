@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/streamrace"
 )
 
 var (
@@ -21,6 +22,7 @@ type Graph struct {
 	handle  driver.Graph           // 0 if there is none
 	source  atomic.Pointer[Stream] // until the capture ends
 	turn    sync.Mutex             // held across the driver's calls about the graph
+	order   streamrace.Graph
 
 	mu      sync.Mutex // taken before a shard's lock or a module's
 	kept    []*record  // bases; a launch reads its own copy of the slice, so elements are never overwritten
@@ -72,6 +74,7 @@ func (g *Graph) launch(s *Stream) error {
 			return err
 		}
 	}
+	g.noteLaunch(s, pinned)
 	if g.foreign {
 		return nil
 	}

@@ -61,6 +61,7 @@ func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, 
 	if to.Size == 0 {
 		return nil
 	}
+	notePeerCopy(dst, dstStream, src, srcStream)
 	way := directions[to.Kind][from.Kind]
 	if way == DeviceToDevice && dstStream.dev != srcStream.dev {
 		way = FromPeer
@@ -149,6 +150,7 @@ func (c peerCopy) staged() error {
 // follow makes later work on s wait for the work queued so far on first, which may be any device's.
 func (s *Stream) follow(first *Stream) error {
 	if !s.dev.sharesDriver(first.dev) {
+		s.NoteFollows(first)
 		return s.followOnCPU(first)
 	}
 	e, err := first.dev.NewEvent(false)

@@ -46,6 +46,9 @@ func (b Buffer) Pin(s *Stream, access Access) (Pin, error) {
 	if graph == nil || graph.foreign { // Another library may run some of the work that it was to capture.
 		ready = base.noteUse(s)
 	}
+	if s.order != nil && graph == nil {
+		s.order.Use(base.history())
+	}
 	b.unlock()
 	if graph != nil {
 		err = graph.keep(base)

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/streamrace"
 	"github.com/gpumem/gpumem/internal/timeline"
 	"github.com/gpumem/gpumem/internal/tlsf"
 )
@@ -37,6 +38,7 @@ type detail struct {
 	holds   int
 	moving  bool
 	seen    []*Block // one for each observer that has seen the memory
+	history *streamrace.Memory
 
 	// Of a retained owner.
 	base   *record
@@ -78,6 +80,9 @@ func (sh *shard) start(s *Stream, m memory) Buffer {
 	defer sh.Mu.Unlock()
 	b := sh.startLocked(s, m)
 	b.rec.showAllocated(m.size, false)
+	if sh.alloc.prepares() {
+		b.rec.prepare(s, m)
+	}
 	return b
 }
 

@@ -101,6 +101,7 @@ func (b Buffer) move(s *Stream, size int) error {
 	old, users := base.memory(), base.appendMarks(nil)
 	grows := old.size < size // a Resize on another goroutine may have been first
 	if grows {
+		a.prepare(s, fresh)
 		err = s.copyAfter(append(users, base.readyMark()), a.cfg.Kind, fresh, old)
 	}
 	copied := s.line.Now()
@@ -112,6 +113,7 @@ func (b Buffer) move(s *Stream, size int) error {
 		base.detail.memory, base.detail.uses = fresh, base.detail.uses[:0]
 		base.stream, base.ready, base.used = s, copied.Ticket, true
 		seen = base.showMoved()
+		base.noteMove(s)
 	} else {
 		old, users = fresh, nil
 		base.noteUse(s)

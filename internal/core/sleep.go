@@ -83,6 +83,7 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 		a.pool.Freeze()
 		err := a.drain(ctx)
 		if err == nil {
+			a.noteDrained()
 			err = a.evacuate(a.pool.Live(), opts)
 		}
 		if err != nil {

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/streamrace"
 	"github.com/gpumem/gpumem/internal/timeline"
 )
 
@@ -20,7 +21,8 @@ type Stream struct {
 	handle   driver.Stream
 	priority int
 	adopted  bool
-	owned    bool // the handle is ours to destroy
+	owned    bool               // the handle is ours to destroy
+	order    *streamrace.Stream // nil unless the device has a checker
 
 	mu     sync.Mutex
 	closed atomic.Bool // written under mu
@@ -61,6 +63,7 @@ func (d *Device) AdoptStream(handle uintptr, owned bool) (*Stream, error) {
 
 func (d *Device) addStream(s *Stream) *Stream {
 	s.dev, s.line = d, timeline.New(d.fences, s.handle)
+	s.order = d.checker.Stream(uintptr(s.handle), s.adopted)
 	s.shards.Store(&[]*shard{})
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -117,7 +120,8 @@ func (s *Stream) Sync(ctx context.Context) error {
 		return err
 	}
 	defer s.dev.Exit()
-	return s.line.Sync(ctx)
+	queued := s.order.Now()
+	return s.waited(queued, s.line.Sync(ctx))
 }
 
 // Run calls fn in stream order with the bytes of the buffers. Its error becomes the stream's fault.
@@ -143,6 +147,9 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 			return fmt.Errorf("buffer %d: %w", i, ErrNotHostVisible)
 		}
 		data[i] = pin.Bytes()
+	}
+	if s.order != nil {
+		s.noteRun(buffers)
 	}
 	return s.onCPU(func() {
 		if err := fn(data); err != nil {

@@ -33,13 +33,14 @@ func (b Buffer) transfer(ctx context.Context, s *Stream, data []byte, access Acc
 		return err
 	}
 	defer pin.Done()
-	switch {
-	case len(data) != pin.Size:
+	if len(data) != pin.Size {
 		return fmt.Errorf("the slice has %d bytes and the buffer %d", len(data), pin.Size)
-	case access == Write:
-		return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, s.dev.transfers.Upload(ctx, s.target(pin), data))
 	}
-	return s.dev.CountCopy(directions[driver.Host][pin.Kind], pin.Size, s.dev.transfers.Download(ctx, data, s.target(pin)))
+	awaited := s.noteTransfer(b, access)
+	if access == Write {
+		return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, s.waited(awaited, s.dev.transfers.Upload(ctx, s.target(pin), data)))
+	}
+	return s.dev.CountCopy(directions[driver.Host][pin.Kind], pin.Size, s.waited(awaited, s.dev.transfers.Download(ctx, data, s.target(pin))))
 }
 
 // enterTransfer keeps the staging memory until the device's Exit.
@@ -101,7 +102,7 @@ func (s *Stream) startLoad(loader *transfer.Loader, l Load) error {
 		return err
 	}
 	src := transfer.Source{Reader: l.Src, Offset: l.Offset, Size: pin.Size, Width: l.Width, Pitch: l.Pitch}
-	loader.Add(s.target(pin), src, pin.Done)
+	loader.Add(s.target(pin), src, s.noteLoad(l.Dst, pin.Done))
 	return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, nil)
 }
 

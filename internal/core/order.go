@@ -1,0 +1,204 @@
+package core
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/streamrace"
+)
+
+// This file tells a race checker what users ask for, and which orderings the API promises them. It stays above the
+// timelines and the staging memory: what those learn and wait for depends on timing, and must neither hide a race nor
+// look like one. With no checker, each hook costs a comparison with nil.
+
+// CheckOrder has report told of each race between streams. Call it before anything else uses the device.
+func (d *Device) CheckOrder(report func(streamrace.Race)) { d.checker = streamrace.New(report) }
+
+// history is that of a base's memory. The caller holds the lock.
+func (r *record) history() *streamrace.Memory {
+	d := r.expand()
+	if d.history == nil {
+		d.history = new(streamrace.Memory)
+		for _, b := range d.seen {
+			if b.Stack != nil {
+				d.history.Allocated = b.Stack
+			}
+		}
+	}
+	return d.history
+}
+
+// access describes spans of b's memory. It is empty if b has been freed since it was pinned.
+func (b Buffer) access(write bool, spans ...streamrace.Span) streamrace.Access {
+	base, err := b.lockOwner()
+	if err != nil {
+		return streamrace.Access{}
+	}
+	defer b.unlock()
+	return streamrace.Access{Memory: base.history(), Spans: spans, Write: write}
+}
+
+func (b Buffer) span() streamrace.Span {
+	return streamrace.Span{Start: b.Offset(), End: b.Offset() + b.size}
+}
+
+// touch needs a pin on s, which keeps a capture from beginning or ending.
+func (s *Stream) touch(operation string, accesses ...streamrace.Access) {
+	if g := s.capture.graph.Load(); g != nil && !g.foreign {
+		g.order.Touch(operation, accesses...)
+		return
+	}
+	s.order.Touch(operation, accesses...)
+}
+
+// noteWhole notes an operation on all of b.
+func (s *Stream) noteWhole(operation string, b Buffer, access Access) {
+	s.touch(operation, b.access(access == Write, b.span()))
+}
+
+// noteCopy takes rows whose Dst and Src are offsets in the views.
+func (s *Stream) noteCopy(dst, src Buffer, r driver.Rows) {
+	r.Dst += uintptr(dst.Offset())
+	r.Src += uintptr(src.Offset())
+	to := dst.access(true, streamrace.Rows(int(r.Dst), r.Width, r.DstPitch, r.Count)...)
+	from := src.access(false, streamrace.Rows(int(r.Src), r.Width, r.SrcPitch, r.Count)...)
+	if ontoItself := to.Memory == from.Memory && r.Dst == r.Src && r.DstPitch == r.SrcPitch; !ontoItself {
+		s.touch("copy", to, from)
+	}
+}
+
+// noteBatch gathers the copies by allocation, so that a batch is compared with another in one pass.
+func (s *Stream) noteBatch(copies []Copy, b *batch) {
+	type side struct {
+		memory *streamrace.Memory
+		write  bool
+	}
+	var accesses []streamrace.Access
+	index := map[side]int{}
+	add := func(a streamrace.Access) {
+		if at, known := index[side{a.Memory, a.Write}]; known {
+			accesses[at].Spans = append(accesses[at].Spans, a.Spans...)
+			return
+		}
+		index[side{a.Memory, a.Write}], accesses = len(accesses), append(accesses, a)
+	}
+	for i, c := range copies {
+		if b.ranges[i].Size > 0 {
+			add(c.Dst.b.access(true, c.Dst.b.span()))
+			add(c.Src.b.access(false, c.Src.b.span()))
+		}
+	}
+	s.touch("batch", accesses...)
+}
+
+// notePeerCopy notes the start of a copy that is in the order of both streams. Their last meeting notes its end.
+func notePeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream) {
+	if dstStream.order == nil || srcStream.order == nil || dstStream.capturing() || srcStream.capturing() {
+		return
+	}
+	dstStream.NoteFollows(srcStream)
+	dstStream.touch("copy", dst.access(true, dst.span()), src.access(false, src.span()))
+}
+
+// noteRun counts every buffer that may be written as written.
+func (s *Stream) noteRun(buffers []Buffer) {
+	accesses := make([]streamrace.Access, len(buffers))
+	for i, b := range buffers {
+		accesses[i] = b.access(!b.ReadOnly(), b.span())
+	}
+	s.touch("Run", accesses...)
+}
+
+// noteTransfer returns what the CPU has waited for once the transfer is over: nothing, for an upload to GPU memory.
+func (s *Stream) noteTransfer(b Buffer, access Access) streamrace.Moment {
+	if s.order == nil || b.size == 0 {
+		return streamrace.Moment{}
+	}
+	s.noteWhole([...]string{Read: "download", Write: "upload"}[access], b, access)
+	if access == Write && b.Kind() == driver.GPU {
+		return streamrace.Moment{}
+	}
+	return s.order.Now()
+}
+
+// noteLoad is noteTransfer for an upload that ends with a call of done. It returns what to call instead.
+func (s *Stream) noteLoad(b Buffer, done func()) func() {
+	if s.order == nil {
+		return done
+	}
+	awaited := s.noteTransfer(b, Write)
+	return func() {
+		awaited.Reached()
+		done()
+	}
+}
+
+// waited passes on the result of a wait for m. A stream's fault is reported only by a wait that has ended.
+func (s *Stream) waited(m streamrace.Moment, err error) error {
+	if s.order != nil && (err == nil || errors.Is(err, s.line.Fault())) {
+		m.Reached()
+	}
+	return err
+}
+
+// moment is the event's latest Record.
+func (e *Event) moment() streamrace.Moment {
+	if e.dev.checker == nil {
+		return streamrace.Moment{}
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.order
+}
+
+// noteMove says that a base's later users follow s, which follows its earlier ones. The caller holds the lock.
+func (r *record) noteMove(s *Stream) {
+	if s.order != nil {
+		s.order.Move(r.history())
+	}
+}
+
+// noteLaunch takes the bases that the graph keeps, pinned.
+func (g *Graph) noteLaunch(s *Stream, pinned []*record) {
+	if s.order == nil {
+		return
+	}
+	for _, base := range pinned {
+		base.shard.Mu.Lock()
+		s.order.Use(base.history())
+		base.shard.Mu.Unlock()
+	}
+	if !g.foreign {
+		s.order.Launch(&g.order)
+	}
+}
+
+// NoteFollows tells the checker that s has been made to wait for the work queued on first, by some means of which it
+// knows nothing.
+func (s *Stream) NoteFollows(first *Stream) { s.order.Follow(first.order.Now()) }
+
+// noteSettled says that the CPU has waited for the streams that use b.
+func (b Buffer) noteSettled() {
+	if b.Allocator().dev.checker == nil {
+		return
+	}
+	if m := b.access(false).Memory; m != nil {
+		m.Settled()
+	}
+}
+
+// noteDrained is noteSettled for all of a's buffers.
+func (a *Allocator) noteDrained() {
+	if a.dev.checker == nil {
+		return
+	}
+	for _, sh := range a.allShards() {
+		sh.Mu.Lock()
+		for _, r := range sh.records {
+			if r.base() == r && r.kept() {
+				r.history().Settled()
+			}
+		}
+		sh.Mu.Unlock()
+	}
+}
