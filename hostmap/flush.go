@@ -141,7 +141,14 @@ func (a *Allocator) queueCopies(ranges []Range, access core.Access) error {
 		work.copies = append(work.copies, c)
 	}
 	// Copies that overlap carry the same bytes, so their order does not matter.
-	return a.stream.CopyRanges(work.copies)
+	way, size := core.HostToDevice, 0
+	if access == core.Read {
+		way = core.DeviceToHost
+	}
+	for _, c := range work.copies {
+		size += c.Size
+	}
+	return a.dev.CountCopy(way, size, a.stream.CopyRanges(work.copies))
 }
 
 func (b *batch) recycle() {

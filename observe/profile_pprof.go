@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"time"
@@ -68,7 +69,7 @@ func (p *Profile) encode() (*bytes.Buffer, error) {
 		TimeNanos:         time.Now().UnixNano(),
 		Comments:          []string{"gpumem allocations on " + p.device + " since " + p.started.Format(time.RFC3339)},
 		// Already resolved, so pprof looks for no binary.
-		Mapping: []*profile.Mapping{{ID: 1, File: program, HasFunctions: true, HasFilenames: true, HasLineNumbers: true, HasInlineFrames: true}},
+		Mapping: []*profile.Mapping{{ID: 1, File: filepath.Base(program), HasFunctions: true, HasFilenames: true, HasLineNumbers: true, HasInlineFrames: true}},
 	}
 	for _, site := range p.Sites() {
 		e.add(site)

@@ -58,7 +58,7 @@ type Block struct {
 	Stream    *Stream // that allocated it; may be nil
 	Addr      uintptr // may be 0 if Size is
 	Size      int
-	Stack     []uintptr // from runtime.Callers, for package callsite
+	Stack     []uintptr // for callsite.Frames
 	Weight    float64   // how many such blocks it stands for: 1 over its chance of being seen
 	Tag       any       // the observer's own
 

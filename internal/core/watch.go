@@ -3,14 +3,11 @@ package core
 import (
 	"math"
 	"math/rand/v2"
-	"runtime"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/callsite"
 	"github.com/gpumem/gpumem/internal/pool"
 )
-
-// maxFrames leaves room for 64 of the user's above the library's own.
-const maxFrames = 80
 
 // watch is a shard's side of its observers, under the shard's lock.
 //
@@ -136,18 +133,12 @@ func (r *record) showAllocated(size int, resize bool) {
 		b := r.newBlock(s.Observer, weight)
 		if s.Stacks {
 			if stack == nil {
-				stack = callers()
+				stack = callsite.Capture()
 			}
 			b.Stack = stack
 		}
 		s.see(Change{Op: Allocated, Block: b, Resize: resize})
 	}
-}
-
-func callers() []uintptr {
-	var frames [maxFrames]uintptr
-	const own = 3 // runtime.Callers, this function and its caller
-	return slices.Clone(frames[:runtime.Callers(own, frames[:])])
 }
 
 // takeSeen ends the observers' view of a base's memory. The caller holds the lock.
@@ -184,7 +175,7 @@ func (w *watch) showFailure(a *Allocator, size int) {
 	for _, s := range w.samplers {
 		b := &Block{Allocator: a, Size: size, Weight: 1, observer: s.Observer}
 		if s.Stacks {
-			b.Stack = callers()
+			b.Stack = callsite.Capture()
 		}
 		s.see(Change{Op: Failed, Block: b})
 	}
