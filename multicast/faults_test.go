@@ -73,13 +73,15 @@ func TestFaultAtEachStep(t *testing.T) {
 			run(0, 0)
 			defer leakCheck(t)()
 			if onGPU {
-				for step := 2; run(step%cfg.Size, step); step += 4 {
+				for step := 2; run(step%cfg.Size, step); {
+					step += 4
 				}
 				return
 			}
 			for rank := range cfg.Size {
 				step := 1
-				for ; run(rank, step); step++ {
+				for run(rank, step) {
+					step++
 				}
 				if step < 20 {
 					t.Errorf("rank %d had only %d steps", rank, step)
