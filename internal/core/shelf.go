@@ -93,6 +93,7 @@ func (sh *Shelf) Lend(index int, s *Stream, size int) Buffer {
 	}
 	base.stream, base.used, base.detail.uses = s, true, base.detail.uses[:0]
 	base.detail.keepers++
+	base.noteMove(s)
 
 	r := sh.shard.newRecord()
 	r.end, r.live = slot.offset+size, true
