@@ -58,6 +58,9 @@ func TestGoroutineRanks(t *testing.T) { onHost(t, 3, (*rig).checkPool) }
 
 // standIns returns a function that makes a rank's rig on a stand-in GPU of its own, with the stand-in for NCCL.
 func standIns(t *testing.T) (*ncclstandin.Library, func(*testing.T, *testranks.Rank) *rig) {
+	if onGPU {
+		t.Skip("the stand-ins tell nothing of the GPU")
+	}
 	cuda := standin.New(t, standin.Config{GPUs: 4})
 	return ncclstandin.New(t, cuda, ncclstandin.Config{}), func(t *testing.T, r *testranks.Rank) *rig {
 		return newRig(t, r, open(t, "cuda:"+string(rune('0'+r.Rank())), core.Options{Library: cuda.Path}))
