@@ -156,10 +156,8 @@ func (d *Device) Close() error {
 	if refused {
 		return errors.Join(errs...)
 	}
-	for _, a := range d.liveAllocators() {
-		if err := a.refuseIfHeld(); err != nil {
-			return errors.Join(append(errs, err)...)
-		}
+	if err := d.refuseIfAnyHeld(); err != nil {
+		return errors.Join(append(errs, err)...)
 	}
 
 	d.gate.shut()

@@ -112,7 +112,17 @@ func (d *Device) traceIfAsked() error {
 		return nil
 	})
 	_, err = d.LogTo(tracelog.NewLive(file, tracelog.LiveConfig{Direct: regular, Failed: report}), []driver.Kind{driver.GPU})
+	d.OnClose(d.refuseIfAnyHeld) // A Close that is refused must not end the recording.
 	return err
+}
+
+func (d *Device) refuseIfAnyHeld() error {
+	for _, a := range d.liveAllocators() {
+		if err := a.refuseIfHeld(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func rankTag() string {

@@ -17,9 +17,9 @@ func Create(path, tag string) (file *os.File, regular bool, err error) {
 	switch {
 	case err == nil && info.IsDir(), os.IsPathSeparator(path[len(path)-1]):
 		return nil, false, fmt.Errorf("that is a folder; name a file, such as %q", filepath.Join(path, "trace.csv"))
-	case err == nil && !info.Mode().IsRegular():
+	case err == nil && (!info.Mode().IsRegular() || namesDescriptor(path)):
 		// Without the flag, a pipe that nobody reads would block for ever.
-		file, err = os.OpenFile(path, os.O_WRONLY|syscall.O_NONBLOCK, 0)
+		file, err = os.OpenFile(path, os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK, 0)
 		return file, false, err
 	case err == nil && info.Size() == 0 && tag == "":
 		if file := claimEmpty(path); file != nil {
@@ -41,6 +41,12 @@ func Create(path, tag string) (file *os.File, regular bool, err error) {
 		}
 		name = fmt.Sprintf("%s.%d%s", stem, number, extension)
 	}
+}
+
+// namesDescriptor spots /dev/stderr and its like, which look regular when they are redirected to a file.
+func namesDescriptor(path string) bool {
+	return path == "/dev/stdout" || path == "/dev/stderr" || filepath.Base(filepath.Dir(path)) == "fd" &&
+		(strings.HasPrefix(path, "/dev/") || strings.HasPrefix(path, "/proc/"))
 }
 
 // claimEmpty takes a file that was made for the log, as by mktemp. It returns nil if another log was quicker.

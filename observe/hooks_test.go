@@ -1,0 +1,61 @@
+package observe_test
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+func TestObserverSeesEachStepInOrder(t *testing.T) {
+	r := newRig(t)
+	var got []string
+	detach := must((*core.Device)(r.dev).Observe(core.Observer{
+		See: func(c core.Change) { got = append(got, fmt.Sprint([]string{"+", "-", "=", "!"}[c.Op], c.Block.Size)) },
+		Release: func(b *core.Block, marks []timeline.Mark) []timeline.Mark {
+			got = append(got, fmt.Sprint("released", b.Size))
+			return marks
+		},
+	}))
+	b := must(r.serveRequest(1).Resize(r.s, 2))
+	release := must(b.Hold())
+	check(t, b.Free())
+	b = must(r.pool.Alloc(r.s, 3, gpumem.WithMaxSize(mib)))
+	release()
+	b = must(must(b.Resize(r.s, 5)).Resize(r.s, 4))
+	detach()
+	check(t, b.Free())
+	if want := strings.Fields("+1 +2 -1 released1 +3 -2 released2 -3 +5 -5 +4"); !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestObserverCanRefuseEveryKindOfRequest(t *testing.T) {
+	r := newRig(t)
+	moving, growing := keep(t, r.serveRequest(1)), keep(t, must(r.pool.Alloc(r.s, 1, gpumem.WithMaxSize(mib))))
+	check(t, r.serveRequest(kib).Free())
+	detach := must((*core.Device)(r.dev).Observe(core.Observer{Refuse: func(*core.Allocator, int) error { return errors.New("on purpose") }}))
+	requests := []func() (gpumem.Buffer, error){
+		func() (gpumem.Buffer, error) { return r.pool.Alloc(r.s, kib) },
+		func() (gpumem.Buffer, error) { return r.pool.AllocWait(t.Context(), r.s, kib) },
+		func() (gpumem.Buffer, error) { return moving.Resize(r.s, kib) },
+		func() (gpumem.Buffer, error) { return growing.Resize(r.s, kib) },
+	}
+	for i, request := range requests {
+		if _, err := request(); !errors.Is(err, gpumem.ErrOutOfMemory) || !strings.Contains(err.Error(), "on purpose") {
+			t.Errorf("request %d gave %v", i, err)
+		}
+	}
+	detach()
+	for _, request := range requests {
+		keep(t, must(request()))
+	}
+	if failures := r.pool.Stats().Failures; failures != 4 {
+		t.Errorf("%d failures were counted", failures)
+	}
+}

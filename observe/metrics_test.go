@@ -1,0 +1,126 @@
+package observe_test
+
+import (
+	"bytes"
+	"maps"
+	"strings"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/testutil"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/observe"
+)
+
+// scrape keys each value by its metric's name and the values of its labels but the device, in lower case.
+func scrape(t *testing.T, c prometheus.Collector) map[string]int {
+	t.Helper()
+	registry := prometheus.NewPedanticRegistry()
+	check(t, registry.Register(c))
+	values := map[string]int{}
+	for _, family := range must(registry.Gather()) {
+		for _, m := range family.GetMetric() {
+			key := strings.TrimPrefix(family.GetName(), "gpumem_")
+			for _, label := range m.GetLabel() {
+				if label.GetName() != "device" {
+					key += " " + strings.ToLower(label.GetValue())
+				}
+			}
+			values[key] += int(m.GetGauge().GetValue() + m.GetCounter().GetValue())
+		}
+	}
+	return values
+}
+
+func wantMetrics(t *testing.T, c prometheus.Collector, want map[string]int) {
+	t.Helper()
+	got := scrape(t, c)
+	for key, value := range want {
+		if actual, ok := got[key]; ok != (value >= 0) || ok && actual != value {
+			t.Errorf("%s is %d (present: %v), want %d, where -1 is absent", key, actual, ok, value)
+		}
+	}
+}
+
+func TestMetricsPassTheLinter(t *testing.T) {
+	r := newRig(t)
+	must(r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "bad \xff\n\"name"}))
+	if problems, err := testutil.CollectAndLint(observe.NewCollector(r.dev)); err != nil || len(problems) > 0 {
+		t.Error(problems, err)
+	}
+}
+
+func TestMetricsOfNamesakesAndClosedAllocators(t *testing.T) {
+	r, other := newRig(t), newRig(t)
+	c := observe.NewCollector(r.dev, nil, other.dev, r.dev)
+	r.work(t)
+	b := other.loadWeights(mib)
+	counts := map[string]int{"allocations_total gpu": 13, "allocation_failures_total gpu": 1, "allocation_waits_total gpu": 0}
+	wantMetrics(t, c, counts)
+	wantMetrics(t, c, map[string]int{
+		"in_use_bytes kv gpu": 65*mib + 1000, "limit_bytes kv gpu": 512 * mib, "limit_bytes gpu gpu": -1,
+		"reserved_bytes kv gpu": r.pool.Stats().Reserved + other.pool.Stats().Reserved,
+	})
+	check(t, b.Free())
+	check(t, other.pool.Close())
+	must(r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "kv"}))
+	wantMetrics(t, c, map[string]int{"in_use_bytes kv gpu": 64*mib + 1000, "limit_bytes kv gpu": -1, "frees_total gpu": 11})
+	check(t, other.dev.Close())
+	wantMetrics(t, c, counts)
+}
+
+func TestEveryCopyIsCountedOnce(t *testing.T) {
+	r, ctx := newRig(t), t.Context()
+	peer := testdev.Open(t)
+	peerStream := testdev.NewStream(t, peer)
+	alloc := func(kind gpumem.Kind) gpumem.Buffer { return keep(t, must(r.dev.Allocator(kind).Alloc(r.s, kib))) }
+	gpu, gpu2, host, pinned := alloc(gpumem.GPU), alloc(gpumem.GPU), alloc(gpumem.Host), alloc(gpumem.Pinned)
+	tensor, far := must(gpumem.AsTensor(gpu, dtype.Uint8, kib)), keep(t, must(peerStream.Alloc(kib)))
+	keep(t, r.loadWeights(kib))
+	sleeping := r.pool.Stats().Reserved
+	c := observe.NewCollector(r.dev)
+	type moved = map[string]int
+	for name, step := range map[string]struct {
+		do   func() error
+		want moved
+	}{
+		"upload":   {func() error { return gpumem.Upload(ctx, r.s, tensor, make([]uint8, kib)) }, moved{"host_to_device": kib}},
+		"download": {func() error { return gpumem.Download(ctx, r.s, make([]uint8, kib), tensor) }, moved{"device_to_host": kib}},
+		"reader":   {func() error { return gpu.UploadFrom(ctx, r.s, bytes.NewReader(make([]byte, kib)), 0) }, moved{"host_to_device": kib}},
+		"staged":   {func() error { return gpu.CopyFrom(r.s, host) }, moved{"host_to_device": kib}},
+		"on CPU":   {func() error { return pinned.CopyFrom(r.s, host) }, moved{"host_to_host": kib}},
+		"peer":     {func() error { return gpu.CopyFromPeer(r.s, far, peerStream) }, moved{"from_peer": kib}},
+		"move":     {func() error { _, err := alloc(gpumem.GPU).Resize(r.s, mib); return err }, moved{"device_to_device": kib}},
+		"batch": {
+			func() error { return r.s.CopyBatch([]gpumem.Copy{{Dst: gpu2, Src: gpu}, {Dst: host, Src: gpu}}) },
+			moved{"device_to_device": kib, "device_to_host": kib},
+		},
+		"sleep": {
+			func() error { check(t, r.pool.Sleep(ctx)); return r.pool.Wake(ctx) },
+			moved{"device_to_host": sleeping, "host_to_device": sleeping},
+		},
+	} {
+		before, got := scrape(t, c), moved{}
+		check(t, step.do())
+		for key, value := range scrape(t, c) {
+			if way, ok := strings.CutPrefix(key, "copied_bytes_total "); ok && value != before[key] {
+				got[way] = value - before[key]
+			}
+		}
+		if !maps.Equal(got, step.want) {
+			t.Errorf("%s counted %v, want %v", name, got, step.want)
+		}
+	}
+}
+
+func TestScrapeWaitsForNoStream(t *testing.T) {
+	r := newRig(t)
+	b := r.serveRequest(mib)
+	defer testdev.Stall(t, r.s)()
+	must(b.Ptr(r.s))
+	check(t, b.Free())
+	wantMetrics(t, observe.NewCollector(r.dev), map[string]int{"in_use_bytes kv gpu": 0, "frees_total gpu": 1})
+}
