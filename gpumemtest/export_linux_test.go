@@ -1,0 +1,4 @@
+package gpumemtest
+
+// KnowsResidency says whether poison reaches the middle of a large buffer.
+var KnowsResidency = knowsResidency

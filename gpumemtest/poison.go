@@ -1,0 +1,100 @@
+package gpumemtest
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/timeline"
+)
+
+// Poison is the byte that fills new and freed memory on the host device. Any number of them make a NaN as a float16,
+// bfloat16, float32 or float64, and -1 as a signed integer.
+//
+// So that a huge buffer stays sparse, only its first and last 64 KiB are sure to be filled. On Linux, so is every
+// page in between that has been touched.
+const Poison byte = 0xff
+
+const poisonedEdge = 64 * bytesize.KiB
+
+// poisoner works on the host device, where the CPU can reach memory of every kind. It never makes one of the user's
+// streams wait for another.
+type poisoner struct{ dev *core.Device }
+
+// fresh is a core.Preparer.
+func (p poisoner) fresh(b *core.Block, ready timeline.Mark) (queued bool) {
+	if b.Size == 0 || !b.Allocator.MayOverwrite() {
+		return false
+	}
+	if ready.Poll() {
+		poison(b)
+		return false
+	}
+	return p.queue(ready.Timeline, func() { poison(b) }) == nil
+}
+
+// freed has each stream that is still busy with the block count down, and the last to arrive poison it.
+func (p poisoner) freed(b *core.Block, marks []timeline.Mark) []timeline.Mark {
+	// GPU memory that no stream has used is poisoned already, and may still be its last owner's.
+	if b.Size == 0 || !b.Allocator.MayOverwrite() || len(marks) == 0 && b.Allocator.Kind() == driver.GPU {
+		return marks
+	}
+	busy := slices.DeleteFunc(slices.Clone(marks), timeline.Mark.Poll)
+	var awaited atomic.Int64
+	awaited.Store(int64(len(busy)) + 1)
+	arrive := func() {
+		if awaited.Add(-1) == 0 {
+			poison(b)
+		}
+	}
+	arrive()
+	for _, m := range busy {
+		// After a failure the count never ends, and the block is left as it is.
+		if after, err := p.after(m, arrive); err == nil {
+			marks = append(marks, after)
+		}
+	}
+	return marks
+}
+
+// after queues fn behind m, and returns a mark that covers it.
+func (p poisoner) after(m timeline.Mark, fn func()) (timeline.Mark, error) {
+	if p.queue(m.Timeline, fn) == nil {
+		return m.Timeline.Now(), nil
+	}
+	// The stream is closed or capturing.
+	deputy, err := p.dev.NewStream(0)
+	if err != nil {
+		return timeline.Mark{}, err
+	}
+	defer deputy.Close()
+	line := deputy.Timeline()
+	if err = m.Precede(line); err == nil {
+		err = p.queue(line, fn)
+	}
+	return line.Now(), err
+}
+
+func (p poisoner) queue(line *timeline.Timeline, fn func()) error {
+	return line.QueueLive(func(s driver.Stream) error { return p.dev.Driver().Run(s, fn) })
+}
+
+func poison(b *core.Block) {
+	if b.Size <= 2*poisonedEdge {
+		fill(b.Addr, b.Size)
+		return
+	}
+	fill(b.Addr, poisonedEdge)
+	fill(b.Addr+uintptr(b.Size-poisonedEdge), poisonedEdge)
+	forEachResident(b.Addr+poisonedEdge, b.Size-2*poisonedEdge, fill)
+}
+
+func fill(addr uintptr, size int) {
+	data := driver.Bytes(addr, size)
+	data[0] = Poison
+	for filled := 1; filled < size; filled *= 2 {
+		copy(data[filled:], data[:filled])
+	}
+}

@@ -1,0 +1,35 @@
+package gpumemtest_test
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/gpumemtest"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/standin"
+)
+
+func TestChecksUnderTheStandInDriver(t *testing.T) {
+	inner, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	if err != nil {
+		t.Fatal(err)
+	}
+	f := fakeTest(func(tb testing.TB) {
+		r := &rig{TB: tb, ctx: tb.Context(), dev: (*gpumem.Device)(inner)}
+		gpumemtest.Watch(tb, r.dev)
+		r.a, r.b = r.stream(), r.stream()
+		gpumemtest.FailAlloc(tb, r.dev, 2)
+		leaked, err := r.a.Alloc(size)
+		r.ok(errors.Join(err, leaked.Fill(r.a, 1), leaked.Fill(r.b, 1)))
+		if _, err := r.a.Alloc(size); !errors.Is(err, gpumem.ErrOutOfMemory) {
+			t.Errorf("got %v, want ErrOutOfMemory", err)
+		}
+		gpumemtest.Stall(tb, r.a)
+	})
+	f.wantErrors(t, []string{gpumem.ErrLeak.Error()}, []string{"leak", t.Name()})
+	if logs := strings.Join(f.logs, ""); !strings.Contains(logs, "race detection and poisoning are off") {
+		t.Errorf("it logs %q", logs)
+	}
+}
