@@ -54,7 +54,7 @@ var (
 	grouped      = regexp.MustCompile(`^[1-9]\d{0,2}(?:[.,'’\p{Zs}]\d{2,3})*([.,'’\p{Zs}])\d{3}$`)
 	markThenZero = regexp.MustCompile(`^[1-9]\d{0,2}([.,])000$`)
 
-	errNotCount = errors.New("is not a whole number of bytes")
+	errNotCount = errors.New("is not a whole number")
 )
 
 // A countParser reads one column of whole numbers as spreadsheets spell them: 1024, 1024.0, 1,024, 1 024, 1.024E+03.
@@ -80,10 +80,10 @@ func (p *countParser) parse(text string) (int, error) {
 	}
 	n, err := strconv.Atoi(digits)
 	switch {
-	case strings.HasPrefix(text, "-"):
+	case strings.HasPrefix(text, "-") && len(text) > 1:
 		return 0, errors.New("is negative")
 	case errors.Is(err, strconv.ErrRange):
-		return 0, errors.New("is too large; it must be under 8 EiB")
+		return 0, errors.New("is too large; it must be under 2^63")
 	case err != nil:
 		return 0, errNotCount
 	}

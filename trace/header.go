@@ -7,30 +7,27 @@ import (
 	"io"
 	"slices"
 	"strings"
-
-	"github.com/gpumem/gpumem/internal/tracelog"
 )
 
 // headerWindow is how many lines of titles and notes may come before the header.
 const headerWindow = 100
 
-// The columns. A replay needs those before threadColumn.
-const (
-	actionColumn = iota
-	pointerColumn
-	sizeColumn
-	streamColumn
-	threadColumn
-	timeColumn
-)
+// A layout is a kind of CSV file, known by the names of its columns.
+type layout struct {
+	usual    string // its header, for messages
+	columns  []string
+	required int // how many of the first columns
+	read     func(*table) (*Trace, error)
+}
 
-var columnNames = [...]string{"Action", "Pointer", "Size", "Stream", "Thread", "Time"}
+var layouts = []*layout{&rmmLayout, &minimallocLayout}
 
-// A header says how a log's rows are laid out.
+// A header says how a file's rows are laid out.
 type header struct {
+	*layout
 	separator rune
 	width     int
-	position  [len(columnNames)]int // of each column in a row, or -1
+	position  []int // of each column in a row, or -1
 }
 
 // findHeader reads up to and including the header. Its error is about the line that came closest to being one.
@@ -52,45 +49,48 @@ func findHeader(in *lines) (header, error) {
 			separators = append(separators, []rune(declared)[0])
 		}
 		for _, separator := range separators {
-			h, names, err := parseHeader(line, separator)
-			if err == nil {
-				return h, nil
-			}
-			if names > mostNames {
-				closest, mostNames = &ParseError{Line: in.number, Err: err}, names
+			cells, _ := newCSVReader(strings.NewReader(line), separator).Read() // a title need not be valid CSV
+			for _, candidate := range layouts {
+				h := header{layout: candidate, separator: separator, width: len(cells)}
+				names, err := h.locate(cells, line)
+				if err == nil {
+					return h, nil
+				}
+				if names > mostNames {
+					closest, mostNames = &ParseError{Line: in.number, Err: err}, names
+				}
 			}
 		}
 	}
 	return header{}, closest
 }
 
-// parseHeader also returns how many of the cells were names of columns.
-func parseHeader(line string, separator rune) (h header, names int, err error) {
-	cells, _ := newCSVReader(strings.NewReader(line), separator).Read() // a title need not be valid CSV
-	h = header{separator: separator, width: len(cells)}
+// locate finds the columns among the cells of a line, and returns how many it found.
+func (h *header) locate(cells []string, line string) (names int, err error) {
 	var missing, repeated []string
-	for column, name := range columnNames {
+	for column, name := range h.columns {
 		isName := func(cell string) bool { return strings.EqualFold(clean(cell), name) }
 		at := slices.IndexFunc(cells, isName)
-		h.position[column] = at
+		h.position = append(h.position, at)
 		if at >= 0 {
 			names++
 			if slices.ContainsFunc(cells[at+1:], isName) {
 				repeated = append(repeated, name)
 			}
-		} else if column < threadColumn {
+		} else if column < h.required {
 			missing = append(missing, name)
 		}
 	}
 	switch {
 	case names == 0:
-		err = fmt.Errorf("found %.60q where an allocation log has the header %s", line, tracelog.Header)
+		err = fmt.Errorf("found %.60q where an allocation log has the header %s (RMM) or %s (minimalloc)",
+			line, rmmLayout.usual, minimallocLayout.usual)
 	case len(missing) > 0:
-		err = fmt.Errorf("the header has no %s column; it should be %s", strings.Join(missing, " or "), tracelog.Header)
+		err = fmt.Errorf("the header has no %s column; it should be %s", strings.Join(missing, " or "), h.usual)
 	case len(repeated) > 0:
 		err = fmt.Errorf("the header has more than one %s column; remove or rename one", repeated[0])
 	}
-	return h, names, err
+	return names, err
 }
 
 func newCSVReader(r io.Reader, separator rune) *csv.Reader {
@@ -100,12 +100,4 @@ func newCSVReader(r io.Reader, separator rune) *csv.Reader {
 	reader.ReuseRecord = true
 	reader.TrimLeadingSpace = separator != '\t' // it would swallow empty cells
 	return reader
-}
-
-// cell returns a column's text in row, or "" if the log or the row lacks it.
-func (h *header) cell(row []string, column int) string {
-	if at := h.position[column]; at >= 0 && at < len(row) {
-		return clean(row[at])
-	}
-	return ""
 }

@@ -21,6 +21,7 @@ type player struct {
 	streams   []*gpumem.Stream
 	blocks    []gpumem.Buffer // by slot; an empty slot holds a stale or zero handle
 	verifier  *verifier       // nil without ReplayConfig.Verify
+	watch     func(event int, allocator *gpumem.Allocator)
 }
 
 func (p *player) open(dev *gpumem.Device, config ReplayConfig) (err error) {
@@ -69,8 +70,8 @@ func (p *player) pass(ctx context.Context) (time.Duration, error) {
 			return 0, err
 		}
 		play, end := p.play, min(first+stretch, len(p.plan.steps))
-		if p.verifier != nil {
-			play = func(first, end int) error { return p.playVerified(ctx, first, end) }
+		if p.verifier != nil || p.watch != nil {
+			play = func(first, end int) error { return p.playStepwise(ctx, first, end) }
 		}
 		if err := play(first, end); err != nil {
 			return 0, err
@@ -102,11 +103,12 @@ func (p *player) play(first, end int) error {
 	return nil
 }
 
-func (p *player) playVerified(ctx context.Context, first, end int) error {
+// playStepwise verifies and watches.
+func (p *player) playStepwise(ctx context.Context, first, end int) error {
 	for i := first; i < end; i++ {
 		step := p.plan.steps[i]
 		allocates := step.size > 0
-		if !allocates {
+		if !allocates && p.verifier != nil {
 			if err := p.verifier.check(ctx, step.slot); err != nil {
 				return err
 			}
@@ -114,11 +116,14 @@ func (p *player) playVerified(ctx context.Context, first, end int) error {
 		if err := p.play(i, i+1); err != nil {
 			return err
 		}
-		if allocates {
+		if allocates && p.verifier != nil {
 			block := stampedBlock{buffer: p.blocks[step.slot], stream: p.streams[step.stream], event: p.plan.sources[i]}
 			if err := p.verifier.stamp(ctx, step.slot, block); err != nil {
 				return err
 			}
+		}
+		if p.watch != nil {
+			p.watch(p.plan.sources[i], p.allocator)
 		}
 	}
 	return nil

@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/pickle"
 )
 
 // limits bound the time and memory that a file can cost.
@@ -17,16 +18,37 @@ type limits struct {
 	rowBytes int
 	lines    int
 	unpacked int
+	frames   int // in the distinct stacks of a snapshot
+	pickle   pickle.Limits
 }
 
-var defaultLimits = limits{rowBytes: 64 * bytesize.KiB, lines: 50_000_000, unpacked: 4 * bytesize.GiB}
+const mostDevices = 256
 
-// Read reads an RMM log, plain or gzipped, as RMM wrote it or as a spreadsheet or Windows saved it again.
-// A malformed log gives a [*ParseError].
+var defaultLimits = limits{
+	rowBytes: 64 * bytesize.KiB, lines: 50_000_000, unpacked: 4 * bytesize.GiB, frames: 50_000_000,
+	pickle: pickle.Limits{Depth: 32, String: bytesize.MiB, Keys: 256, Items: 50_000_000, Memory: 4 * bytesize.GiB},
+}
+
+// ReadOption is a setting of [Read] and [ReadFile].
+type ReadOption func(*readSettings)
+
+type readSettings struct{ device *int }
+
+// WithSnapshotDevice reads that device of a PyTorch snapshot, rather than the one with the longest history. The other
+// formats have no devices, so it is an error for them.
+func WithSnapshotDevice(index int) ReadOption {
+	return func(s *readSettings) { s.device = &index }
+}
+
+// Read reads an RMM log, a PyTorch memory snapshot or a minimalloc CSV, plain or gzipped, and tells which by the content.
+// A CSV file may have been saved again by a spreadsheet or by Windows; a malformed one gives a [*ParseError]. A snapshot
+// is read as plain data, and nothing in it is run.
 //
-// It refuses a row of more than 64 KiB, more than 50 million lines, and more than 4 GiB after unpacking.
-func Read(r io.Reader) (*Trace, error) {
-	t, err := read(r, defaultLimits)
+// It refuses more than 4 GiB after unpacking, and a CSV file with a row of more than 64 KiB or more than 50 million
+// lines. It refuses a snapshot with more than 32 levels of nesting, 1 MiB in a string, 256 keys in a dictionary,
+// 50 million items in a list, 50 million frames in its distinct stacks, 256 devices, or 4 GiB of decoded data.
+func Read(r io.Reader, opts ...ReadOption) (*Trace, error) {
+	t, err := read(r, defaultLimits, opts...)
 	if err != nil {
 		return nil, fmt.Errorf("trace: %w", err)
 	}
@@ -34,20 +56,26 @@ func Read(r io.Reader) (*Trace, error) {
 }
 
 // ReadFile is [Read] for the file at path, whose name plays no part in telling its format.
-func ReadFile(path string) (*Trace, error) {
+func ReadFile(path string, opts ...ReadOption) (*Trace, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, fmt.Errorf("trace: %w", err)
 	}
 	defer file.Close()
-	t, err := read(file, defaultLimits)
+	t, err := read(file, defaultLimits, opts...)
 	if err != nil {
 		return nil, fmt.Errorf("trace: %s: %w", path, err)
 	}
 	return t, nil
 }
 
-func read(r io.Reader, most limits) (*Trace, error) {
+func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
+	var settings readSettings
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&settings)
+		}
+	}
 	content, err := unpack(r, most.unpacked)
 	if err != nil {
 		return nil, err
@@ -55,7 +83,15 @@ func read(r io.Reader, most limits) (*Trace, error) {
 	if err := refuseArchive(content); err != nil {
 		return nil, err
 	}
-	t, err := readRMM(newLines(content, most))
+	var t *Trace
+	switch start, _ := content.Peek(2); {
+	case pickle.Sniff(start):
+		t, err = readSnapshot(content, most, settings)
+	case settings.device != nil:
+		err = fmt.Errorf("device %d was asked for, but the file is not a PyTorch snapshot", *settings.device)
+	default:
+		t, err = readCSV(newLines(content, most))
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -89,6 +125,8 @@ var archives = []struct{ magic, advice string }{
 	{"\x1f\x8b", "gzipped twice; unpack it first"},
 	{"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
 	{"\xfd7zXZ", "compressed with xz; unpack it first"},
+	{"(dp0\n", "a pickle of protocol 0; dump it again with protocol 2 or later"},
+	{"}q\x00", "a pickle of protocol 1; dump it again with protocol 2 or later"},
 	{"BZh9", "compressed with bzip2; unpack it first"},
 }
 

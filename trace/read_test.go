@@ -222,23 +222,27 @@ func FuzzRead(f *testing.F) {
 	for _, log := range resaved {
 		f.Add([]byte(log))
 	}
-	f.Fuzz(func(t *testing.T, log []byte) {
-		first, err := read(bytes.NewReader(log), limits{rowBytes: 1 << 10, lines: 1 << 10, unpacked: 1 << 20})
-		if err != nil {
-			return
-		}
-		var out strings.Builder
-		if err := Write(&out, first); err != nil {
-			t.Fatal(err)
-		}
-		want := withoutLines(first)
-		for i := range want {
-			want[i].Time = want[i].Time.Truncate(time.Microsecond)
-		}
-		if got := withoutLines(mustRead(t, out.String())); !slices.Equal(got, want) {
-			t.Errorf("written and read again, %+v became %+v", want, got)
-		}
-	})
+	f.Fuzz(readsAndWritesBack)
+}
+
+func readsAndWritesBack(t *testing.T, file []byte) {
+	most := defaultLimits
+	most.rowBytes, most.lines, most.unpacked = 1<<10, 1<<10, 1<<20
+	first, err := read(bytes.NewReader(file), most)
+	if err != nil {
+		return
+	}
+	var out strings.Builder
+	if err := Write(&out, first); err != nil {
+		t.Fatal(err)
+	}
+	want := withoutLines(first)
+	for i := range want {
+		want[i].Time, want[i].Stack = want[i].Time.Truncate(time.Microsecond), nil
+	}
+	if got := withoutLines(mustRead(t, out.String())); !slices.Equal(got, want) {
+		t.Errorf("written and read again, %+v became %+v", want, got)
+	}
 }
 
 func BenchmarkRead(b *testing.B) {

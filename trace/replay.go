@@ -26,6 +26,9 @@ type ReplayConfig struct {
 	// WarmPasses is how many passes follow the cold one. Zero means from one to nine, until they have taken two
 	// seconds; a negative number means none.
 	WarmPasses int
+	// Watch, if set, is called after each event of the cold pass that reaches the allocator, with its index in the trace.
+	// It may read the allocator's Stats and Segments. It adds to that pass's time, and nothing to the warm ones'.
+	Watch func(event int, allocator *gpumem.Allocator)
 }
 
 // Result is what a replay measured.
@@ -63,22 +66,22 @@ func (r *Result) NsPerEvent() float64 {
 // If the trace does not fit, the error wraps [gpumem.ErrOutOfMemory]; if a check fails, it wraps [ErrCorrupt].
 // Replay releases all that it took, whatever happens.
 func Replay(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (*Result, error) {
-	result, err := replay(ctx, dev, t, config)
+	var result *Result
+	p, err := newPlan(t)
+	if err == nil {
+		result, err = replay(ctx, dev, t, p, config)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("trace: replay: %w", err)
 	}
 	return result, nil
 }
 
-func replay(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (result *Result, err error) {
+func replay(ctx context.Context, dev *gpumem.Device, t *Trace, p *plan, config ReplayConfig) (result *Result, err error) {
 	if dev == nil {
 		return nil, errors.New("the device is nil")
 	}
-	p, err := newPlan(t)
-	if err != nil {
-		return nil, err
-	}
-	run := &player{plan: p, trace: t, blocks: make([]gpumem.Buffer, p.slots)}
+	run := &player{plan: p, trace: t, blocks: make([]gpumem.Buffer, p.slots), watch: config.Watch}
 	defer func() { err = errors.Join(err, run.close()) }()
 	if err := run.open(dev, config); err != nil {
 		return nil, err
@@ -90,6 +93,7 @@ func replay(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConf
 	if result.Cold, err = run.pass(ctx); err != nil {
 		return nil, err
 	}
+	run.watch = nil
 	for start := time.Now(); config.wantsMore(len(result.Warm), time.Since(start)); {
 		took, err := run.pass(ctx)
 		if err != nil {

@@ -1,7 +1,8 @@
 // Package trace reads, writes and replays allocation logs.
 //
-// The format is the CSV of RMM's logging adaptor. [Read] and [ReadFile] load one, and [Replay] runs it through an
-// allocator to show how much memory it takes, how fast it goes, and whether every block keeps its contents.
+// [Read] and [ReadFile] load the CSV of RMM's logging adaptor, a PyTorch memory snapshot or a minimalloc CSV. [Replay]
+// runs one through an allocator to show how much memory it takes, how fast it goes, and whether every block keeps its
+// contents, and [Fit] finds the smallest limit under which it finishes.
 package trace
 
 import (
@@ -19,6 +20,14 @@ import (
 // its own (or zero) are errors.
 type Trace struct {
 	Events []Event
+	// Format is that of the file that the trace was read from: "rmm", "pytorch" or "minimalloc". More may be added.
+	Format string
+	// Notes are sentences for people about what the reader added or left out.
+	Notes []string
+}
+
+func (t *Trace) notef(format string, args ...any) {
+	t.Notes = append(t.Notes, fmt.Sprintf(format, args...))
 }
 
 // Event is one row of a log.
@@ -30,6 +39,7 @@ type Event struct {
 	Thread  uint64        // 0 where the log gives none that can be read
 	Time    time.Duration // since midnight; 0 where the log gives none that can be read
 	Line    int           // in the file that the event was read from, or 0
+	Stack   *Stack        // where an allocation was asked for; nil if the file does not say
 }
 
 // Action is what an [Event] did. More may be added.
@@ -55,7 +65,7 @@ func (a Action) String() string {
 	return fmt.Sprintf("Action(%d)", uint8(a))
 }
 
-// Write writes t as an RMM log. It writes nothing if t breaks the rules of a [Trace].
+// Write writes t as an RMM log, which has no stacks. It writes nothing if t breaks the rules of a [Trace].
 func Write(w io.Writer, t *Trace) error {
 	if _, err := newPlan(t); err != nil {
 		return fmt.Errorf("trace: write: %w", err)

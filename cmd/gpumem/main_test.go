@@ -50,7 +50,7 @@ func TestStatusAndMessage(t *testing.T) {
 		{[]string{"replay", log}, 0, "peak live      20.0 MiB"},
 		{[]string{"replay", log, "--verify"}, 0, "1 (frees of blocks that the log does not allocate"},
 		{[]string{"replay", writeLog(t)}, 0, "events         0"},
-		{nil, 2, "replay"},
+		{nil, 2, "expected one of"},
 		{[]string{"replay"}, 2, "<file>"},
 		{[]string{"replay", log, "--strategy", "best"}, 2, `"direct"`},
 		{[]string{"replay", log, "--limit", "lots"}, 2, "not a size"},

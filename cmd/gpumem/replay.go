@@ -22,10 +22,15 @@ var strategies = map[string]gpumem.Strategy{"pool": gpumem.Pool, "driver": gpume
 type replayCommand struct {
 	Device   string   `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
 	Strategy string   `enum:"pool,driver,direct" default:"pool" help:"pool (ours), driver (the driver's pool) or direct (a driver call each time)."`
-	Limit    sizeFlag `placeholder:"SIZE" help:"The most memory to reserve, in bytes or as in 8GiB. The default, 0, is no limit."`
+	Limit    sizeFlag `xor:"limit" placeholder:"SIZE" help:"The most memory to reserve, in bytes or as in 8GiB. The default, 0, is no limit."`
+	Fit      bool     `xor:"limit" help:"Find the smallest limit under which the trace finishes, and report that replay."`
 	Verify   bool     `help:"Stamp every page of each block and check it at the free. There are then no warm passes."`
 	JSON     bool     `help:"Print JSON."`
-	File     string   `arg:"" help:"An RMM allocation log, plain or gzipped; - is standard input."`
+	HTML     string   `placeholder:"PAGE" help:"Also write a self-contained page of charts to this file."`
+
+	SnapshotDevice *int `placeholder:"N" help:"Which device of a PyTorch snapshot to replay. The default is the busiest."`
+
+	File string `arg:"" help:"An RMM log, a PyTorch snapshot or a minimalloc CSV, plain or gzipped; - is standard input."`
 }
 
 type sizeFlag int
@@ -55,9 +60,23 @@ type replayReport struct {
 	ColdSeconds       float64 `json:"cold_seconds"`
 	NsPerEvent        float64 `json:"ns_per_event"`
 	TimedPass         string  `json:"timed_pass"`
+
+	Format string     `json:"format"`
+	Notes  []string   `json:"notes,omitempty"`
+	Fit    *fitReport `json:"fit,omitempty"`
+}
+
+type fitReport struct {
+	LimitBytes        int `json:"limit_bytes"`
+	FailingLimitBytes int `json:"failing_limit_bytes,omitempty"`
+	StepBytes         int `json:"step_bytes"`
+	Replays           int `json:"replays"`
 }
 
 func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
+	if err := c.checkPagePath(); err != nil {
+		return err
+	}
 	log, err := c.read()
 	if err != nil {
 		return err
@@ -66,31 +85,65 @@ func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	info := dev.Info()
-	result, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{
-		Allocator: gpumem.AllocatorConfig{Strategy: strategies[c.Strategy], Limit: int(c.Limit)},
-		Verify:    c.Verify,
-	})
-	if err := errors.Join(err, dev.Close()); err != nil {
+	return errors.Join(c.replay(ctx, out, dev, log), dev.Close())
+}
+
+func (c *replayCommand) replay(ctx context.Context, out io.Writer, dev *gpumem.Device, log *trace.Trace) error {
+	report, err := c.measure(ctx, dev, log)
+	if err != nil {
 		return err
 	}
-	report := c.report(info, result)
 	if c.JSON {
-		return printJSON(out, report)
+		err = printJSON(out, report)
+	} else {
+		_, err = io.WriteString(out, report.String())
 	}
-	_, err = io.WriteString(out, report.String())
-	return err
+	if err != nil || c.HTML == "" {
+		return err
+	}
+	page, err := replayPage(ctx, dev, log, c.File, report)
+	if err != nil {
+		return err
+	}
+	return c.errPage(writeWhole(c.HTML, page.Write))
 }
 
 func (c *replayCommand) read() (*trace.Trace, error) {
-	if c.File == "-" {
-		return trace.Read(os.Stdin)
+	var opts []trace.ReadOption
+	if c.SnapshotDevice != nil {
+		opts = append(opts, trace.WithSnapshotDevice(*c.SnapshotDevice))
 	}
-	return trace.ReadFile(c.File)
+	if c.File == "-" {
+		return trace.Read(os.Stdin, opts...)
+	}
+	return trace.ReadFile(c.File, opts...)
 }
 
-func (c *replayCommand) report(dev gpumem.DeviceInfo, r *trace.Result) replayReport {
+func (c *replayCommand) measure(ctx context.Context, dev *gpumem.Device, log *trace.Trace) (replayReport, error) {
+	config := trace.ReplayConfig{
+		Allocator: gpumem.AllocatorConfig{Strategy: strategies[c.Strategy], Limit: int(c.Limit)},
+		Verify:    c.Verify,
+	}
+	if !c.Fit {
+		result, err := trace.Replay(ctx, dev, log, config)
+		if err != nil {
+			return replayReport{}, err
+		}
+		return c.report(dev.Info(), log, result), nil
+	}
+	fit, err := trace.Fit(ctx, dev, log, config)
+	if err != nil {
+		return replayReport{}, err
+	}
+	report := c.report(dev.Info(), log, fit.Result)
+	report.LimitBytes = fit.Limit
+	report.Fit = &fitReport{LimitBytes: fit.Limit, FailingLimitBytes: max(fit.Limit-fit.Step, 0), StepBytes: fit.Step, Replays: fit.Replays}
+	return report, nil
+}
+
+func (c *replayCommand) report(dev gpumem.DeviceInfo, log *trace.Trace, r *trace.Result) replayReport {
 	report := replayReport{
+		Format: log.Format, Notes: log.Notes,
 		Device: dev.Name, Model: dev.Model, Strategy: c.Strategy, Path: r.Stats.Path, LimitBytes: int(c.Limit), Verified: c.Verify,
 		Events: r.Events, ReplayedEvents: r.Replayed, UnmatchedFrees: r.UnmatchedFrees, LeftoverBlocks: r.Leftovers, Streams: r.Streams,
 		PeakLiveBytes: r.PeakLive, PeakReservedBytes: r.Stats.PeakReserved, PageMoves: r.Stats.PageMoves,
@@ -109,7 +162,13 @@ func (r replayReport) String() string {
 	}
 	row("device", "%s: %s", r.Device, r.Model)
 	row("strategy", "%s: %s", r.Strategy, r.Path)
-	if r.LimitBytes > 0 {
+	row("format", "%s", formatName(r.Format))
+	for _, note := range r.Notes {
+		row("note", "%s", note)
+	}
+	if r.Fit != nil {
+		row("smallest limit", "%s", r.Fit)
+	} else if r.LimitBytes > 0 {
 		row("limit", "%s", bytesize.Format(r.LimitBytes))
 	}
 	row("events", "%d", r.Events)
@@ -135,4 +194,15 @@ func (r replayReport) String() string {
 		row("warm passes", "%.1f ns per event (median of %d)", r.NsPerEvent, r.WarmPasses)
 	}
 	return out.String()
+}
+
+// String gives each limit exactly, in a form that --limit takes.
+func (f *fitReport) String() string {
+	switch {
+	case f.LimitBytes == 0:
+		return "any; the trace allocates nothing"
+	case f.FailingLimitBytes == 0:
+		return fmt.Sprintf("%dMiB, the least that is tried", f.LimitBytes/bytesize.MiB)
+	}
+	return fmt.Sprintf("%dMiB (%s); %dMiB runs out of memory", f.LimitBytes/bytesize.MiB, bytesize.Format(f.LimitBytes), f.FailingLimitBytes/bytesize.MiB)
 }

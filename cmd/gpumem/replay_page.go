@@ -1,0 +1,156 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/report"
+	"github.com/gpumem/gpumem/trace"
+)
+
+// A replayWatcher gathers a page's content from one pass.
+type replayWatcher struct {
+	log      *trace.Trace
+	peakLive int
+
+	timeline  *report.Timeline
+	sizes     report.Sizes
+	tallies   map[*trace.Stack]*report.Tally
+	stacks    []*trace.Stack          // in order of appearance, so that the page is repeatable
+	live      map[uint64]*trace.Event // the allocations, by pointer
+	liveBytes int
+	pastPeak  bool
+	maps      report.Section[[]report.Map]
+}
+
+// replayPage makes a pass of its own on a new allocator, so that no timed pass pays for the watching.
+func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file string, r replayReport) (*report.Page, error) {
+	w := &replayWatcher{
+		log: log, peakLive: r.PeakLiveBytes, timeline: report.OverEvents(len(log.Events)),
+		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]*trace.Event{},
+	}
+	w.timeline.Limit, w.maps.Note = r.LimitBytes, "The trace allocates nothing."
+	allocator := gpumem.AllocatorConfig{Strategy: strategies[r.Strategy], Limit: r.LimitBytes}
+	if _, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: w.see}); err != nil {
+		return nil, err
+	}
+	page := &report.Page{
+		Title: filepath.Base(file), Subject: "replay of " + formatName(log.Format), Device: dev.Info(),
+		Figures: r.figures(), Notes: log.Notes, Maps: w.maps, Sites: w.sites(), LiveLabel: "At the peak",
+	}
+	if file == "-" {
+		page.Title = "Standard input"
+	}
+	if r.UnmatchedFrees > 0 {
+		page.Notes = append(page.Notes, fmt.Sprintf("The log starts in mid-run. Blocks that it frees but does not allocate are left out: %d.", r.UnmatchedFrees))
+	}
+	page.Timelines.Note, page.Timelines.Content = "One pass on a new allocator. Where events share a column it shows their least and most, so no peak is lost.", []*report.Timeline{w.timeline}
+	page.Sizes.Note, page.Sizes.Content = "Every allocation, as requested.", &w.sizes
+	return page, nil
+}
+
+func (w *replayWatcher) see(index int, allocator *gpumem.Allocator) {
+	if e := &w.log.Events[index]; e.Action == trace.Allocate {
+		w.live[e.Pointer] = e
+		w.liveBytes += e.Size
+		w.sizes.Add(e.Size)
+		if w.tallies[e.Stack] == nil {
+			w.tallies[e.Stack], w.stacks = &report.Tally{}, append(w.stacks, e.Stack)
+		}
+		w.tallies[e.Stack].Add(report.Tally{Count: 1, Bytes: e.Size})
+	} else {
+		w.liveBytes -= w.live[e.Pointer].Size
+		delete(w.live, e.Pointer)
+	}
+	stats := allocator.Stats()
+	w.timeline.Add(float64(index), w.liveBytes, stats.Reserved)
+	if w.liveBytes < w.peakLive || w.pastPeak {
+		return
+	}
+	w.pastPeak = true
+	for _, e := range w.live {
+		w.tallies[e.Stack].Live += e.Size
+	}
+	if segments, err := allocator.Segments(); err != nil {
+		w.maps.Note = "Only the pool strategy has a map."
+	} else {
+		w.maps.Note = fmt.Sprintf("At the peak, event %s. The pool is made of %s.", report.Count(index+1), stats.Path)
+		w.maps.Content = []report.Map{{Segments: segments}}
+	}
+}
+
+func (w *replayWatcher) sites() (section report.Section[*report.Sites]) {
+	if !slices.ContainsFunc(w.stacks, func(s *trace.Stack) bool { return s != nil }) {
+		section.Note = "This trace has no call stacks. RMM logs and minimalloc files never do; a PyTorch snapshot does if it was recorded with them."
+		return section
+	}
+	section.Note, section.Content = "By the bytes held at the peak. Open a site for its heaviest stack.", &report.Sites{}
+	for _, stack := range w.stacks {
+		section.Content.Add(usersFrames(stack), *w.tallies[stack])
+	}
+	return section
+}
+
+// usersFrames drops the frames that would make all of a PyTorch program one site: the C++ ones if there are Python
+// ones, and then the innermost ones that belong to PyTorch itself.
+func usersFrames(stack *trace.Stack) (frames []report.Frame) {
+	if stack == nil {
+		return nil
+	}
+	isPython := func(f trace.Frame) bool { return strings.HasSuffix(f.File, ".py") || strings.HasPrefix(f.File, "<") }
+	onlyPython := slices.ContainsFunc(stack.Frames, isPython)
+	for _, f := range stack.Frames {
+		if isPython(f) || !onlyPython {
+			frames = append(frames, report.Frame{Function: f.Function, File: f.File, Line: f.Line})
+		}
+	}
+	return frames[max(slices.IndexFunc(frames, isOutsideTorch), 0):]
+}
+
+func isOutsideTorch(f report.Frame) bool {
+	for _, namespace := range []string{"torch::unwind::", "torch::CapturedTraceback", "torch::cuda::", "c10::", "at::detail::"} {
+		if strings.HasPrefix(f.Function, namespace) {
+			return false
+		}
+	}
+	return !strings.Contains(f.File, "-packages/torch/") && !strings.Contains(f.File, `-packages\torch\`)
+}
+
+func formatName(format string) string {
+	return map[string]string{"rmm": "an RMM log", "pytorch": "a PyTorch snapshot", "minimalloc": "a minimalloc CSV"}[format]
+}
+
+func (r replayReport) figures() []report.Figure {
+	passes, speed := "in one pass", fmt.Sprintf("%s pass, with checks", r.TimedPass)
+	if r.WarmPasses > 0 {
+		passes, speed = fmt.Sprintf("in %d passes", r.WarmPasses+1), "median warm pass"
+	}
+	reserved := passes
+	if r.PeakLiveBytes > 0 {
+		reserved = fmt.Sprintf("%.2f× %s", float64(r.PeakReservedBytes)/float64(r.PeakLiveBytes), passes)
+	}
+	streams := "on one stream"
+	if r.Streams != 1 {
+		streams = "on " + report.Count(r.Streams) + " streams"
+	}
+	figures := []report.Figure{
+		{Label: "Peak in use", Value: bytesize.Format(r.PeakLiveBytes), Detail: "as requested"},
+		{Label: "Peak reserved", Value: bytesize.Format(r.PeakReservedBytes), Detail: reserved},
+		{Label: "Events", Value: report.Count(r.Events), Detail: streams},
+		{Label: "Page moves", Value: report.Count(int(r.PageMoves)), Detail: passes},
+		{Label: "Time per event", Value: fmt.Sprintf("%.0f ns", r.NsPerEvent), Detail: speed},
+		{Label: "Limit", Value: "none", Detail: r.Strategy + " strategy"},
+	}
+	if limit := &figures[len(figures)-1]; r.LimitBytes > 0 {
+		limit.Value = bytesize.Format(r.LimitBytes)
+		if r.Fit != nil {
+			limit.Label, limit.Value = "Smallest limit", fmt.Sprintf("%d MiB", r.LimitBytes/bytesize.MiB)
+		}
+	}
+	return figures
+}

@@ -1,0 +1,113 @@
+package pickle
+
+import (
+	"bufio"
+	"fmt"
+	"math"
+	"strings"
+	"testing"
+)
+
+var small = Limits{Depth: 8, String: 64, Keys: 4, Items: 500, Memory: 10_000}
+
+func decode(body string) (*Data, error) {
+	return Decode(bufio.NewReader(strings.NewReader("\x80\x04"+body)), small)
+}
+
+var integers = map[string]int64{
+	"K\xff": 255, "M\x00\x01": 256, "J\xff\xff\xff\x7f": math.MaxInt32, "J\xfe\xff\xff\xff": -2, "J\x00\x00\x00\x20": 1 << 29,
+	"\x8a\x00": 0, "\x8a\x01\x80": -128, "\x8a\x06\x00\x00\x00\x00\x00\x7f": 0x7f << 40,
+	"\x8a\x09\xff\xff\xff\xff\xff\xff\xff\xff\x00": -1, // 2^64 - 1
+	"I12345678901\n": 12345678901, "L-5L\n": -5,
+}
+
+func TestIntegers(t *testing.T) {
+	for body, want := range integers {
+		d, err := decode(body + ".")
+		if err != nil {
+			t.Fatalf("%q: %v", body, err)
+		}
+		if got, ok := d.Int(d.Root); !ok || int64(got) != want {
+			t.Errorf("%q is %d, %v; want %d", body, got, ok, want)
+		}
+	}
+	if d, err := decode("\x8a\x09\x00\x00\x00\x00\x00\x00\x00\x00\x01."); err != nil || d.Root != 0 {
+		t.Errorf("2^64 gave %+v, %v", d, err)
+	}
+}
+
+// Python memoises a list while it is empty, and fills it afterwards.
+const sharedList = "}\x94(\x8c\x01a]\x94(\x8c\x01xNe\x8c\x01bh\x01u."
+
+func TestSharedListHasItsItems(t *testing.T) {
+	d, err := decode(sharedList)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if items := d.Items(d.Get(d.Root, "b")); len(items) != 2 || d.Text(items[0]) != "x" || d.Get(d.Root, "x") != 0 {
+		t.Errorf("got %v", items)
+	}
+}
+
+var refused = map[string]string{
+	"cos\nsystem\n.":                       "byte 2: the pickle refers to Python code or objects (GLOBAL)",
+	"\x8c\x02os\x8c\x06system\x93.":        "STACK_GLOBAL",
+	"N)R.":                                 "REDUCE",
+	"NQ.":                                  "BINPERSID",
+	"P1\n.":                                "PERSID",
+	"\x8f.":                                "opcode 0x8f",
+	"]\x94h\x00a.":                         "contains itself",
+	"]\x94}Nh\x00sa.":                      "contains itself",
+	strings.Repeat("(", 9):                 "nested deeper than the limit of 8",
+	"N" + strings.Repeat("\x85", 9):        "nested deeper",
+	"]]]]]]]]]aaaaaaaa.":                   "nested deeper",
+	"\x8d\xff\xff\xff\xff\xff\xff\xff\x7f": "string is longer than the limit of 64 B",
+	"(NNNNNNNNNNd.":                        "limit of 4 keys",
+	strings.Repeat("N", 501):               "limit of 500 items",
+	"]" + strings.Repeat("Na", 501):        "limit of 500 items",
+	"]" + strings.Repeat("(]]]e", 200):     "to decode",
+	"Nr\xff\xff\xff\x7f.":                  "memo is larger",
+	"N" + strings.Repeat("\x94", 3000):     "memo is larger",
+	"h\x00.":                               "not defined",
+	"Ne.":                                  "lacks its mark",
+	"](a.":                                 "lacks its operand",
+	"NNa.":                                 "do not suit",
+	"}(Nu.":                                "do not suit",
+	"I" + strings.Repeat("9", 99) + "\n.":  "malformed",
+	"\x8c\x05ab":                           "cut short",
+	"I12":                                  "cut short",
+	"N":                                    "cut short",
+}
+
+func TestRefusals(t *testing.T) {
+	for body, want := range refused {
+		if _, err := decode(body); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("%.40q: got %v, want %q", body, err, want)
+		}
+	}
+}
+
+func FuzzDecode(f *testing.F) {
+	f.Add(sharedList)
+	for body := range integers {
+		f.Add(body + ".")
+	}
+	for body := range refused {
+		f.Add(body)
+	}
+	f.Fuzz(func(t *testing.T, body string) {
+		d, err := decode(body)
+		if err != nil {
+			return
+		}
+		// Each container being deeper than all that it holds rules out cycles.
+		for i := range d.containers.len {
+			parent := d.containers.at(i)
+			for _, v := range parent.items {
+				if (v.IsList() || v.IsDict()) && d.containers.at(v.index()).depth >= parent.depth || int(parent.depth) > small.Depth {
+					t.Fatalf("container %d has depth %d", i, parent.depth)
+				}
+			}
+		}
+	})
+}
