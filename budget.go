@@ -50,7 +50,8 @@ type Shortfall struct {
 // that share its device or budget. It may free buffers or put allocators to sleep, and returns whether to try again;
 // it is then called again if need be. Otherwise Alloc fails, and AllocWait waits.
 //
-// evict runs on the requesting goroutine, and on several at once. It must not wait for memory itself. Nil removes it.
+// evict runs on the requesting goroutine, and on several at once. It must not wait for memory itself, or close this
+// allocator. Nil removes it.
 func (a *Allocator) SetEvictor(evict func(Shortfall) (retry bool)) error {
 	var adapted func(requested, lack int) bool
 	if evict != nil {

@@ -111,4 +111,3 @@ func (b *Budget) allocators() []*Allocator {
 	defer b.mu.Unlock()
 	return slices.Clip(b.members)
 }
-

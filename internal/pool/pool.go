@@ -235,7 +235,7 @@ func (p *Pool) Trim(size int) (Outlook, error) {
 func (p *Pool) Marks() []timeline.Mark {
 	var marks []timeline.Mark
 	if pages := p.pages(); pages != nil {
-		marks = append(pages.spanOutlook().Marks, p.Copying())
+		marks = append(append(marks, p.Copying()), pages.spanOutlook().Marks...)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
