@@ -21,7 +21,9 @@ const holdWait = 2 * time.Second
 // If no slot is free the pool grows. That is collective, is bounded by ctx, fails on all ranks or none, and on a GPU
 // may wait for all the work on the device. Otherwise the call waits for no rank and no stream.
 //
-// If a Hold, a Retain or an export from the slot's last use lasts two seconds more, the error wraps gpumem.ErrBusy.
+// If a Hold, a Retain, an export or a graph still keeps the slot after two seconds, the error wraps gpumem.ErrBusy.
+// A stream that is capturing is refused.
+//
 // A failed acquire takes nothing: to keep in step with ranks where it worked, repeat it or fail the group.
 func (p *Pool) Acquire(ctx context.Context, s *gpumem.Stream, size int) (gpumem.Buffer, error) {
 	b, err := p.acquire(ctx, (*core.Stream)(s), size, "", nil)
@@ -74,6 +76,9 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 	}
 	index, kept := p.shelf.FirstVacant()
 	err := cmp.Or(invalid, p.checkStream(s), p.checkSize(size))
+	if err == nil {
+		err = p.shelf.CheckBorrower(s)
+	}
 	if err == nil && kept {
 		index, err = p.outwaitHold(ctx)
 	}
@@ -112,7 +117,7 @@ func (p *Pool) outwaitHold(ctx context.Context) (int, error) {
 			return index, nil
 		}
 		if ctx.Err() != nil || time.Since(start) > holdWait {
-			return index, fmt.Errorf("%w: slot %d comes next on every rank, but a Hold, Retain, export or transfer has outlived its Free; "+
+			return index, fmt.Errorf("%w: slot %d comes next on every rank, but a Hold, Retain, export, graph or transfer has outlived its Free; "+
 				"end that and acquire again, or free the buffer later", gpumem.ErrBusy, index)
 		}
 		spin.BackOff(waits)

@@ -14,9 +14,9 @@ import (
 // Close waits for every rank's work on the pool, and gives all its memory back. It is collective. Buffers that were
 // still acquired go stale, and are reported with gpumem.ErrLeak.
 //
-// While a Hold or a Retain lasts on any rank, all get gpumem.ErrBusy and the pool stays open. If the group has failed,
-// Close returns that error, and the memory is released once the work on it has ended. Closing again, or closing nil,
-// does nothing.
+// While a Hold, a Retain or a graph keeps a buffer on any rank, all get gpumem.ErrBusy and the pool stays open.
+// If the group has failed, Close returns that error, and the memory is released once the work on it has ended.
+// Closing again, or closing nil, does nothing.
 func (p *Pool) Close(ctx context.Context) error {
 	err := p.takeTurn(ctx)
 	if errors.Is(err, errClosed) || errors.Is(err, errNoPool) {
@@ -29,7 +29,7 @@ func (p *Pool) Close(ctx context.Context) error {
 	if err != nil {
 		err = p.group.Fail(err)
 	} else if rank := slices.Index(kept, true); rank >= 0 {
-		return fail("close", fmt.Errorf("%w: rank %d holds, has retained or is transferring a buffer; end that first", gpumem.ErrBusy, rank))
+		return fail("close", fmt.Errorf("%w: rank %d has a Hold, Retain, export, graph or transfer on a buffer; end that first", gpumem.ErrBusy, rank))
 	}
 	return fail("close", cmp.Or(err, p.release(ctx)))
 }

@@ -12,8 +12,8 @@
 // A buffer's own Free releases it, and does not wait. The slot's next user is ordered after every stream that used
 // it, and after the other ranks' collectives and [Pool.Peers] views.
 //
-// A Hold, a Retain or an export does not put the release off, since ranks could then choose different slots. It puts
-// off the acquire that next comes to that slot, which waits for it to end.
+// A Hold, a Retain, an export or a graph does not put the release off, since ranks could then choose different slots.
+// It puts off the acquire that next comes to that slot, which waits for it to end.
 //
 // # Failure
 //

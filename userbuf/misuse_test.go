@@ -124,3 +124,30 @@ func TestAHoldOnOneRankChangesNoSlot(t *testing.T) {
 		g.must(errors.Join(x.Free(), p.Close(g.Ctx)))
 	})
 }
+
+func TestAGraphKeepsItsSlot(t *testing.T) {
+	onHost(t, 1, func(g *rig) {
+		p := g.pool(userbuf.Config{BufferSize: 64})
+		x, replayer := g.acquire(p, g.s, 16, 0), testdev.NewStream(g.t, g.dev)
+		graph, err := g.s.Capture(func() error {
+			g.refused(errOf(p.Acquire(g.Ctx, g.s, 1)), gpumem.ErrCapturing, "")
+			g.refused(p.AllReduce(g.Ctx, g.s, x), gpumem.ErrCapturing, "")
+			g.refused(errOf(p.Peers(g.Ctx, g.s, x.Buffer())), gpumem.ErrCapturing, "")
+			return gpumem.Fill(g.s, x, float32(1))
+		})
+		g.must(errors.Join(err, x.Free()))
+		ctx, cancel := context.WithTimeout(g.Ctx, 20*time.Millisecond)
+		defer cancel()
+		g.refused(errOf(p.Acquire(ctx, g.s, 1)), gpumem.ErrBusy, "graph")
+		g.refused(p.Close(g.Ctx), gpumem.ErrBusy, "graph")
+
+		resume := testdev.Stall(g.t, replayer)
+		g.must(errors.Join(graph.Launch(replayer), graph.Close()))
+		y := g.acquire(p, g.s, 16, 0)
+		g.must(gpumem.Fill(g.s, y, float32(2)))
+		g.stillWaiting(g.s)
+		resume()
+		g.expect(g.s, y, all(2))
+		g.must(errors.Join(y.Free(), p.Close(g.Ctx)))
+	})
+}

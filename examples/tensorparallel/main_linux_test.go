@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"net"
-	"os"
 	"os/exec"
 	"strings"
 	"testing"
@@ -37,11 +36,9 @@ func TestUnderEachLauncher(t *testing.T) {
 }
 
 func torchrun(t *testing.T) []string {
-	path, err := exec.LookPath("torchrun")
-	if err != nil && os.Getenv("GPUMEM_REQUIRE_PYTHON") != "" {
-		t.Fatal(err)
-	} else if err != nil {
-		t.Skip(err)
+	command := []string{"torchrun"}
+	if _, err := exec.LookPath(command[0]); err != nil {
+		command = []string{testdev.Python(t, "torch"), "-m", "torch.distributed.run"} // the same program, without its script
 	}
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	if err != nil {
@@ -49,7 +46,7 @@ func torchrun(t *testing.T) []string {
 	}
 	defer listener.Close()
 	host, port, _ := net.SplitHostPort(listener.Addr().String())
-	return []string{path, "--no-python", "--nproc-per-node=2", "--master-addr=" + host, "--master-port=" + port}
+	return append(command, "--no-python", "--nproc-per-node=2", "--master-addr="+host, "--master-port="+port)
 }
 
 func mpirun(t *testing.T) []string {

@@ -68,6 +68,15 @@ func (sh *Shelf) FirstVacant() (index int, kept bool) {
 	return len(sh.slots), false
 }
 
+// CheckBorrower refuses a stream that is capturing, since a graph cannot wait for a slot's earlier users.
+func (sh *Shelf) CheckBorrower(s *Stream) error {
+	err := s.beginLiveCall("an acquire")
+	if err == nil {
+		s.endCall()
+	}
+	return err
+}
+
 // Follow orders s after every stream that has used a slot, which is vacant and not kept.
 func (sh *Shelf) Follow(index int, s *Stream) error {
 	var room [4]timeline.Mark
