@@ -16,7 +16,8 @@ const (
 	unitBits = 8
 	subBits  = 5 // each power of two is cut into 32 bins
 	subCount = 1 << subBits
-	levels   = 47 - unitBits - subBits + 2
+	// Sizes up to MaxSize need 36 levels. A power of two lets a mask stand in for each bounds check.
+	levels = 64
 )
 
 // Block is a piece of a range, free or taken. It fills one cache line.
@@ -63,7 +64,7 @@ type Heap struct {
 func binOf(size int) uint {
 	units := uint(size) >> unitBits
 	shift := uint(bits.Len(units|subCount)-subBits-1) & 63
-	return shift<<subBits + units>>shift
+	return (shift<<subBits + units>>shift) % (levels * subCount)
 }
 
 // AddRange adds free space, whose first backed bytes have memory behind them. The block that it returns stays the
@@ -110,13 +111,13 @@ func (h *Heap) firstFrom(bin uint) *Block {
 	level := bin >> subBits
 	from := ^uint32(0) << (bin % subCount)
 	// The level counts only if one of its bins from this one on does.
-	candidates := h.levelMap & (^uint64(0) << ((level + bit(h.binMaps[level]&from == 0)) & 63))
+	candidates := h.levelMap & (^uint64(0) << ((level + bit(h.binMaps[level%levels]&from == 0)) & 63))
 	if candidates == 0 {
 		return nil
 	}
-	found := uint(bits.TrailingZeros64(candidates))
+	found := uint(bits.TrailingZeros64(candidates)) % levels
 	from |= -uint32(bit(found != level))
-	return h.bins[found<<subBits+uint(bits.TrailingZeros32(h.binMaps[found]&from))]
+	return h.bins[found<<subBits+uint(bits.TrailingZeros32(h.binMaps[found]&from))%subCount]
 }
 
 func (h *Heap) tightest(b *Block, size int) (best *Block) {

@@ -14,11 +14,15 @@ type Config struct {
 	// FenceEvery is how many slots that uploads have filled share one fence.
 	FenceEvery int
 
-	// A transfer of up to SerialMax stays on the calling goroutine. It goes in steps of UploadStep or DownloadStep,
-	// so that the CPU copies one while the device copies another.
-	SerialMax, UploadStep, DownloadStep int
+	// A transfer of up to SerialMax stays on the calling goroutine. It goes in steps of at least MinStep, so that the
+	// CPU copies one while the device copies another.
+	SerialMax, MinStep int
 	// A larger one is shared by up to Workers goroutines, in pieces from MinPiece to SlotSize.
 	Workers, MinPiece int
+
+	// An upload from BypassMin to BypassMax is staged past the caches, where it would push out its own source and from
+	// which the device reads more slowly. For smaller and larger ones that measured no better.
+	BypassMin, BypassMax int
 
 	// DirectMin is the size from which it pays to ask the driver whether a slice is pinned already.
 	DirectMin int
@@ -30,10 +34,18 @@ func Defaults() Config {
 	return Config{
 		SlotSize: 2 * bytesize.MiB, Slots: 48, StreamSlots: 28, Reserve: 8,
 		FenceEvery: 4,
-		SerialMax:  2 * bytesize.MiB, UploadStep: 256 * bytesize.KiB, DownloadStep: 256 * bytesize.KiB,
+		SerialMax:  1536 * bytesize.KiB, MinStep: 256 * bytesize.KiB,
 		Workers: min(processors-processors/8, 14), MinPiece: 256 * bytesize.KiB,
+		BypassMin: 16 * bytesize.KiB, BypassMax: 64 * bytesize.MiB,
 		DirectMin: 256 * bytesize.KiB,
 	}
+}
+
+// maxSteps bounds the copies of a transfer on one goroutine, since each costs microseconds.
+const maxSteps = 3
+
+func (c *Config) step(size int) int {
+	return min(max(c.MinStep, bytesize.RoundUp((size+maxSteps-1)/maxSteps, alignment)), c.SlotSize)
 }
 
 // split chooses the piece size and the number of goroutines for a transfer that is shared out.

@@ -28,7 +28,7 @@ func TestEverySizeAlignmentAndKind(t *testing.T) {
 // checkSizes tries each side of every threshold, and looks at the bytes around the copy too.
 func checkSizes(r rig, kind gpumem.Kind) {
 	sizes := []int{0, 1, 63, 4097, 3*mib + 5}
-	for _, edge := range []int{defaults.UploadStep, defaults.SerialMax, defaults.DirectMin, defaults.SlotSize + 1} {
+	for _, edge := range []int{defaults.BypassMin, defaults.MinStep, defaults.SerialMax, defaults.DirectMin, defaults.SlotSize + 1} {
 		sizes = append(sizes, edge-1, edge, edge+1)
 	}
 	const margin = 16

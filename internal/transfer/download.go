@@ -7,9 +7,6 @@ import (
 	"github.com/gpumem/gpumem/internal/timeline"
 )
 
-// maxSteps bounds the copies into which a download on one goroutine cuts a slot.
-const maxSteps = 8
-
 // Download copies src to dst after the work queued so far, and reports the stream's fault.
 func (e *Engine) Download(ctx context.Context, dst []byte, src Target) error {
 	if err := ctx.Err(); err != nil {
@@ -52,7 +49,7 @@ func (e *Engine) downloadInSteps(ctx context.Context, dst []byte, src Target) er
 		return err
 	}
 	defer e.pinned.giveBack(l)
-	step := max(e.cfg.DownloadStep, (len(dst)+maxSteps-1)/maxSteps)
+	step := e.cfg.step(len(dst))
 	marks := make([]timeline.Mark, 0, maxSteps)
 	for start := 0; start < len(dst); start += step {
 		err := e.queueCopy(src.Line, l.addr+uintptr(start), src.Addr+uintptr(start), min(step, len(dst)-start))

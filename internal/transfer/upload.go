@@ -22,27 +22,37 @@ func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
 			return err
 		}
 	}
-	if len(src) > e.cfg.SerialMax {
-		return e.share(ctx, len(src), func(ctx context.Context, start, end int) error {
-			return e.uploadPiece(ctx, dst.plus(start), src[start:end])
-		})
+	stage := copyThroughCache
+	if e.cfg.BypassMin <= len(src) && len(src) <= e.cfg.BypassMax {
+		stage = copyPastCache
 	}
-	step := min(e.cfg.UploadStep, e.cfg.SlotSize)
+	if len(src) > e.cfg.SerialMax {
+		return e.uploadShared(ctx, dst, src, stage)
+	}
+	step := e.cfg.step(len(src))
 	for start := 0; start < len(src); start += step {
-		if err := e.uploadPiece(ctx, dst.plus(start), src[start:min(start+step, len(src))]); err != nil {
+		if err := e.uploadPiece(ctx, dst.plus(start), src[start:min(start+step, len(src))], stage); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte) error {
+func copyThroughCache(dst, src []byte) { copy(dst, src) }
+
+func (e *Engine) uploadShared(ctx context.Context, dst Target, src []byte, stage func(dst, src []byte)) error {
+	return e.share(ctx, len(src), func(ctx context.Context, start, end int) error {
+		return e.uploadPiece(ctx, dst.plus(start), src[start:end], stage)
+	})
+}
+
+func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte, stage func(dst, src []byte)) error {
 	l, err := e.pinned.take(ctx, dst.Line, len(src))
 	if err != nil {
 		return err
 	}
 	defer e.pinned.giveBack(l)
-	copy(l.bytes(), src)
+	stage(l.bytes(), src)
 	return e.send(dst, l)
 }
 

@@ -1,14 +1,16 @@
 package cuda
 
 import (
+	"runtime"
+
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
 )
 
-// CopyUnlessCapturing is Capturing and then Copy, with the context made current only once: a small copy takes so
-// little time that each call shows.
+// CopyUnlessCapturing is Capturing and then Copy, in the fewest calls: a small copy takes so little time that each
+// one shows.
 func (d *Device) CopyUnlessCapturing(s driver.Stream, dst, src uintptr, size int) (capturing bool, err error) {
-	err = d.submit(func(c cu.Caller) (status cu.Status) {
+	err = d.onStream(s, func(c cu.Caller) (status cu.Status) {
 		if capturing, status = isCapturing(c, s); capturing || !status.OK() {
 			return status
 		}
@@ -19,13 +21,31 @@ func (d *Device) CopyUnlessCapturing(s driver.Stream, dst, src uintptr, size int
 
 // IdleWithinBurst is StreamIdle, tried for a burst as tightly as the driver's own wait does.
 func (d *Device) IdleWithinBurst(s driver.Stream) (idle, capturing bool, err error) {
-	err = d.manage(func(c cu.Caller) (status cu.Status) {
+	ask := func(c cu.Caller) (status cu.Status) {
 		capturing, status = isCapturing(c, s)
 		for tries := burst; tries > 0 && !capturing && !idle && status.OK(); tries-- {
 			idle, status = finished(c.StreamQuery(uintptr(s)))
 		}
 		return status
-	})
+	}
+	runtime.LockOSThread() // The capture mode is the thread's.
+	err = d.onStream(s, func(c cu.Caller) cu.Status { return relaxed(c, ask) })
+	runtime.UnlockOSThread()
 	d.runs.observe()
 	return idle, capturing, err
+}
+
+// onStream is submit for calls that can be repeated and that take their context from an explicit stream. They work on
+// a thread with no context and at worst fail with another one, so the context is made current only after a failure.
+func (d *Device) onStream(s driver.Stream, fn calls) error {
+	const lastDefaultStream = 2
+	if s > lastDefaultStream && d.latch.Err() == nil {
+		c := d.api.Caller()
+		status := fn(c)
+		c.Release()
+		if status.OK() || sticky(status.Result) {
+			return d.check(status)
+		}
+	}
+	return d.submit(fn)
 }
