@@ -53,7 +53,7 @@ func (h *handler) page() *report.Page {
 func figures(stats gpumem.Stats) []report.Figure {
 	gpu := stats.Kinds[gpumem.GPU]
 	figures := []report.Figure{
-		{Label: "In use", Value: bytesize.Format(gpu.InUse), Detail: report.Count(int(gpu.Allocs-gpu.Frees)) + " live, kind gpu"},
+		{Label: "In use", Value: bytesize.Format(gpu.InUse), Detail: report.Count(int(gpu.Allocs-gpu.Frees)) + " gpu buffers"},
 		{Label: "Reserved", Value: bytesize.Format(gpu.Reserved), Detail: "peak " + bytesize.Format(gpu.PeakReserved)},
 		{Label: "Allocations", Value: report.Count(int(gpu.Allocs)), Detail: report.Count(int(gpu.Waits)) + " waited"},
 		{Label: "Failures", Value: report.Count(int(gpu.Failures)), Detail: "out of memory"},
@@ -127,7 +127,7 @@ func (h *handler) maps() (section report.Section[[]report.Map]) {
 	}
 	for _, p := range pools {
 		if segments, _ := p.Segments(); len(segments) > 0 { // it may have just closed
-			title := fmt.Sprintf("%s · %s · %s", cmp.Or(p.Name, "unnamed"), p.Kind, p.Path)
+			title := fmt.Sprintf("Pool “%s”: %s memory in %s", p.Name, p.Kind, p.Path)
 			section.Content = append(section.Content, report.Map{Title: title, Segments: segments})
 		}
 	}

@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	mostRows    = 20
+	mostRows    = 16
 	rowHeight   = 20  // pixels
 	finest      = 200 // a segment shorter than this part of a row is drawn together with its neighbours
 	ticksPerRow = 32
