@@ -1,6 +1,7 @@
 package gpumemtest
 
 import (
+	"errors"
 	"slices"
 	"sync/atomic"
 
@@ -52,7 +53,7 @@ func (p poisoner) freed(b *core.Block, marks []timeline.Mark) []timeline.Mark {
 	arrive()
 	for _, m := range busy {
 		// After a failure the count never ends, and the block is left as it is.
-		if after, err := p.after(m, arrive); err == nil {
+		if after, err := p.after(m, b.Allocator.Kind(), arrive); err == nil {
 			marks = append(marks, after)
 		}
 	}
@@ -60,9 +61,10 @@ func (p poisoner) freed(b *core.Block, marks []timeline.Mark) []timeline.Mark {
 }
 
 // after queues fn behind m, and returns a mark that covers it.
-func (p poisoner) after(m timeline.Mark, fn func()) (timeline.Mark, error) {
-	if p.queue(m.Timeline, fn) == nil {
-		return m.Timeline.Now(), nil
+func (p poisoner) after(m timeline.Mark, kind driver.Kind, fn func()) (timeline.Mark, error) {
+	// A capture may reuse GPU memory at once, which a deputy's work would prevent.
+	if err := p.queue(m.Timeline, fn); err == nil || kind == driver.GPU && errors.Is(err, timeline.ErrCapturing) {
+		return m.Timeline.Now(), err
 	}
 	// The stream is closed or capturing.
 	deputy, err := p.dev.NewStream(0)

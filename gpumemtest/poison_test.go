@@ -103,6 +103,25 @@ func TestPoisonFollowsEveryStreamAndBlocksNone(t *testing.T) {
 	}
 }
 
+func TestPoisonKeepsReuseInStreamOrder(t *testing.T) {
+	onHost(t)
+	r := newRig(t)
+	x := r.alloc(size)
+	gpumemtest.Stall(t, r.a)
+	before, err := x.Ptr(r.a)
+	r.ok(err)
+	reuse := func() error {
+		r.ok(x.Free())
+		x = r.alloc(size)
+		if after, err := x.Ptr(r.a); err != nil || after != before {
+			t.Errorf("the address went from %#x to %#x (%v)", before, after, err)
+		}
+		return nil
+	}
+	r.ok(reuse())
+	r.capture(r.a, reuse)
+}
+
 func TestFreeWhileAsleep(t *testing.T) {
 	onHost(t)
 	needPages(t)
