@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
@@ -152,6 +153,12 @@ var (
 			cancel()
 			gpumemtest.Stall(r, r.a)
 			_ = r.a.Sync(ctx)
+		},
+		"an UploadFrom that times out": func(r *rig, _ gpumem.Buffer) {
+			ctx, cancel := context.WithTimeout(r.ctx, 10*time.Millisecond)
+			defer cancel()
+			gpumemtest.Stall(r, r.a)
+			_ = r.allocKind(gpumem.Host, 1).UploadFrom(ctx, r.a, strings.NewReader("x"), 0)
 		},
 		"an event that is not done": func(r *rig, _ gpumem.Buffer) {
 			gpumemtest.Stall(r, r.a)

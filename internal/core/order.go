@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/streamrace"
+	"github.com/gpumem/gpumem/internal/transfer"
 )
 
 // This file tells a race checker what users ask for, and which orderings the API promises them. It stays above the
@@ -122,13 +123,15 @@ func (s *Stream) noteTransfer(b Buffer, access Access) streamrace.Moment {
 }
 
 // noteLoad is noteTransfer for an upload that ends with a call of done. It returns what to call instead.
-func (s *Stream) noteLoad(b Buffer, done func()) func() {
+func (s *Stream) noteLoad(loader *transfer.Loader, b Buffer, done func()) func() {
 	if s.order == nil {
 		return done
 	}
 	awaited := s.noteTransfer(b, Write)
 	return func() {
-		awaited.Reached()
+		if !loader.Failed() {
+			awaited.Reached()
+		}
 		done()
 	}
 }

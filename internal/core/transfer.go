@@ -11,7 +11,13 @@ import (
 	"github.com/gpumem/gpumem/internal/transfer"
 )
 
-var errNoContext = errors.New("the context is nil; pass context.Background() to wait without limit")
+// CheckContext refuses a nil context.
+func CheckContext(ctx context.Context) error {
+	if ctx == nil {
+		return errors.New("the context is nil; pass context.Background() to wait with no limit")
+	}
+	return nil
+}
 
 // Upload copies src into b in stream order, and is done with src on return.
 func (b Buffer) Upload(ctx context.Context, s *Stream, src []byte) error {
@@ -45,8 +51,8 @@ func (b Buffer) transfer(ctx context.Context, s *Stream, data []byte, access Acc
 
 // enterTransfer keeps the staging memory until the device's Exit.
 func (s *Stream) enterTransfer(ctx context.Context) error {
-	if ctx == nil {
-		return errNoContext
+	if err := CheckContext(ctx); err != nil {
+		return err
 	}
 	if err := s.Check(); err != nil {
 		return err
@@ -102,7 +108,7 @@ func (s *Stream) startLoad(loader *transfer.Loader, l Load) error {
 		return err
 	}
 	src := transfer.Source{Reader: l.Src, Offset: l.Offset, Size: pin.Size, Width: l.Width, Pitch: l.Pitch}
-	loader.Add(s.target(pin), src, s.noteLoad(l.Dst, pin.Done))
+	loader.Add(s.target(pin), src, s.noteLoad(loader, l.Dst, pin.Done))
 	return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, nil)
 }
 
