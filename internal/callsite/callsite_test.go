@@ -39,7 +39,7 @@ func (p probe) deferred(done chan struct{}) {
 	defer p.inlined()
 }
 
-var viaInterface func(probe) interface{ look() } = func(p probe) interface{ look() } { return &p }
+var viaInterface = func(p probe) interface{ look() } { return &p }
 
 func TestCaptureAgreesWithTheRuntime(t *testing.T) {
 	for name, call := range map[string]func(probe){

@@ -95,7 +95,7 @@ func (d *Device) traceIfAsked() error {
 	if strings.TrimSpace(path) == "" {
 		return nil
 	}
-	file, regular, err := tracelog.Create(path, rankTag())
+	file, direct, err := tracelog.Create(path, rankTag())
 	if err != nil {
 		return fmt.Errorf("%s=%q: cannot record there: %w", traceVariable, path, err)
 	}
@@ -111,7 +111,7 @@ func (d *Device) traceIfAsked() error {
 		report(file.Close())
 		return nil
 	})
-	_, err = d.LogTo(tracelog.NewLive(file, tracelog.LiveConfig{Direct: regular, Failed: report}), []driver.Kind{driver.GPU})
+	_, err = d.LogTo(tracelog.NewLive(file, tracelog.LiveConfig{Direct: direct, Failed: report}), []driver.Kind{driver.GPU})
 	d.OnClose(d.refuseIfAnyHeld) // A Close that is refused must not end the recording.
 	return err
 }

@@ -12,7 +12,8 @@ import (
 
 // Create opens a file for a new log, and never one that holds anything. It puts ".tag" before the extension of path
 // if there is a tag, and then ".2", ".3" and so on until the name is free. A pipe or a device is opened as it is.
-func Create(path, tag string) (file *os.File, regular bool, err error) {
+// direct is for LiveConfig: it is false for a pipe, whose reader may stop reading.
+func Create(path, tag string) (file *os.File, direct bool, err error) {
 	info, err := os.Stat(path)
 	switch {
 	case err == nil && info.IsDir(), os.IsPathSeparator(path[len(path)-1]):
@@ -20,7 +21,7 @@ func Create(path, tag string) (file *os.File, regular bool, err error) {
 	case err == nil && (!info.Mode().IsRegular() || namesDescriptor(path)):
 		// Without the flag, a pipe that nobody reads would block for ever.
 		file, err = os.OpenFile(path, os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK, 0)
-		return file, false, err
+		return file, info.Mode()&fs.ModeNamedPipe == 0, err
 	case err == nil && info.Size() == 0 && tag == "":
 		if file := claimEmpty(path); file != nil {
 			return file, true, nil

@@ -34,7 +34,7 @@ type Live struct {
 
 // LiveConfig holds the settings of a Live.
 type LiveConfig struct {
-	// Direct writes on the goroutine that adds a row, so that an exit loses nothing. It suits a regular file. Otherwise
+	// Direct writes on the goroutine that adds a row, so that an exit loses nothing. It suits a file. Otherwise
 	// a goroutine writes, from a bounded queue.
 	Direct bool
 	// Patience is how long a full queue, or Close, waits for that goroutine before the log fails.
