@@ -45,6 +45,23 @@ def test_releases_can_be_put_off(owner, take):
     owner.reaches(leases=0)
 
 
+def test_a_release_is_tried_again_when_the_wait_for_work_fails(owner, take, monkeypatch):
+    tensor, failures = take(), [gpumem.Error("a stream is capturing")]
+    device = type(tensor._lease.session.device)
+    synchronize = device.synchronize
+
+    def fail_once(self):
+        if failures:
+            raise failures.pop()
+        synchronize(self)
+
+    monkeypatch.setattr(device, "synchronize", fail_once)
+    tensor._lease.exposed = True
+    del tensor
+    owner.reaches(leases=0)
+    assert not failures
+
+
 def test_memory_and_deleter_outlast_the_interpreter(owner, take):
     client = owner.run("""
         import ctypes, os, sys

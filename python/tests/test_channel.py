@@ -1,7 +1,10 @@
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gpumem
 import pytest
+from gpumem._cuda import GPU
 from rig import Stream, consume, delete, eventually
 
 
@@ -102,3 +105,37 @@ def test_release_waits_for_work_on_any_stream(gpu_owner, channel):
     gpu_owner.stays(leases=1)
     gpu_owner("signal")
     gpu_owner.reaches(leases=0)
+
+
+@pytest.mark.parametrize("method, queue", [("wait", "queue_wait"), ("signal", "queue_store")])
+def test_a_full_queue_does_not_keep_a_stream_from_being_let_go(gpu_owner, channel, monkeypatch, method, queue):
+    stream, blocked = Stream(gpu_owner.device), threading.Event()
+    channel.wait(stream)
+
+    def block_until_there_is_room(*_):
+        blocked.set()
+        eventually(stream.idle)
+
+    monkeypatch.setattr(GPU, queue, block_until_there_is_room)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(getattr(channel, method), stream)
+        assert blocked.wait(10)
+        gpu_owner("end")
+        call.result()
+    with pytest.raises(gpumem.PeerGoneError):
+        channel.check()
+
+
+def test_a_refused_call_uses_up_no_count(gpu_owner, channel, monkeypatch):
+    def refuse(*_):
+        raise gpumem.Error("capturing")
+
+    monkeypatch.setattr(GPU, "_queue", refuse)
+    for method in channel.wait, channel.signal:
+        with pytest.raises(gpumem.Error, match="capturing"):
+            method(1)
+    gpu_owner("signal")
+    channel.wait(timeout=10)
+    channel.signal()
+    gpu_owner("wait")
+    assert gpu_owner("sync", count=10_000) == "passed"

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ._counters import Page, reached
 from ._cuda import GPU, LEGACY_STREAM
@@ -30,7 +31,9 @@ class Channel:
     def __init__(self, session: Session, name: str) -> None:
         self.name = name
         self._device, self._process = session.device, os.getpid()
-        self._lock = threading.Lock()
+        # A full queue blocks in the driver until the channel ends, so ending takes neither of these.
+        self._waiting, self._signalling = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()  # for the counts, and never held in the driver
         self._waits = self._signals = 0
         self._last_good: int | None = None  # the owner's count when the channel ended
         self._answered = threading.Event()
@@ -55,15 +58,21 @@ class Channel:
         """
         self._check_process()
         if stream is None:
-            _poll(self._take_signal, timeout, "the owner's signal")
+            _poll(partial(self._in_turn, self._waiting, self._take_signal), timeout, "the owner's signal")
             return
         if timeout is not None:
             raise ValueError("a stream waits without a timeout; close the channel to let it go")
         gpu, handle = self._resolve(stream)
-        with self._lock:
-            if not self._has_signal():
-                gpu.queue_wait(handle, self._page.theirs.stream_address, (self._waits + 1) % 2**32)
-            self._waits += 1
+        with self._waiting:
+            with self._lock:
+                there = self._has_signal()
+                self._waits += 1
+            try:
+                if not there:
+                    gpu.queue_wait(handle, self._page.theirs.stream_address, self._waits % 2**32)
+            except Error:
+                self._waits -= 1
+                raise
 
     def signal(self, stream: object = None) -> None:
         """Signal the owner once the work queued on the stream has finished, or given None, now.
@@ -72,14 +81,20 @@ class Channel:
         """
         self._check_process()
         if stream is None:
-            _poll(self._give_signal, None, "earlier signals")
+            _poll(partial(self._in_turn, self._signalling, self._give_signal), None, "earlier signals")
             return
         gpu, handle = self._resolve(stream)
-        with self._lock:
-            if not self._signals_landed():
-                gpu.queue_wait(handle, self._page.ours.stream_address, self._signals % 2**32)
-            gpu.queue_store(handle, self._page.ours.stream_address, (self._signals + 1) % 2**32)
-            self._signals += 1
+        with self._signalling:
+            with self._lock:
+                landed = self._signals_landed()
+                self._signals += 1
+            try:
+                if not landed:
+                    gpu.queue_wait(handle, self._page.ours.stream_address, (self._signals - 1) % 2**32)
+                gpu.queue_store(handle, self._page.ours.stream_address, self._signals % 2**32)
+            except Error:
+                self._signals -= 1
+                raise
 
     def check(self) -> None:
         """Raise PeerGoneError if a stream was let go without its signal. Synchronise the stream first."""
@@ -100,19 +115,24 @@ class Channel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _in_turn(self, turn: threading.Lock, attempt: Callable[[], bool]) -> bool:
+        """Give up at once behind a call that is still queueing, so that a timeout holds."""
+        if turn.locked():
+            return False
+        with turn, self._lock:
+            return attempt()
+
     def _take_signal(self) -> bool:
-        with self._lock:
-            there = self._has_signal()
-            self._waits += there
-            return there
+        there = self._has_signal()
+        self._waits += there
+        return there
 
     def _give_signal(self) -> bool:
-        with self._lock:
-            landed = self._signals_landed()
-            if landed:
-                self._signals += 1
-                self._page.ours.store(self._signals % 2**32)
-            return landed
+        landed = self._signals_landed()
+        if landed:
+            self._signals += 1
+            self._page.ours.store(self._signals % 2**32)
+        return landed
 
     def _has_signal(self) -> bool:
         if self._last_good is None:
@@ -156,16 +176,23 @@ class Channel:
         self._end()
         # The owner has now read its last good count too, so neither side takes these stores for signals.
         self._let_streams_go()
-        passed = threading.Event()
-        session.reaper.add(Chore(passed.set, after=self._device))
         self._lifeline.close()
         self._answered.set()
         _open_channels.discard(self)
+        for turn in self._waiting, self._signalling:  # calls that are still queueing
+            self._let_streams_go_until(partial(turn.acquire, True))
+            turn.release()
+        passed = threading.Event()
+        session.reaper.add(Chore(passed.set, after=self._device))
+        self._let_streams_go_until(passed.wait)
+        session.reaper.add(Chore(self._page.close))
+
+    def _let_streams_go_until(self, wait: Callable[[float], bool]) -> None:
+        """Again and again, because a late store from either side can lower a counter."""
         nap = _LONGEST_NAP
-        while not passed.wait(nap):  # a late store from either side can lower a counter
+        while not wait(nap):
             self._let_streams_go()
             nap = min(2 * nap, 0.1)
-        session.reaper.add(Chore(self._page.close))
 
     def _let_streams_go(self) -> None:
         for counter, count in (self._page.theirs, self._waits), (self._page.ours, self._signals - 1):

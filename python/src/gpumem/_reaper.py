@@ -10,6 +10,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from ._exports import registry
 from ._host import Host
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25  # seconds between looks at the exports
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 60.0  # seconds after a wait for the device has failed
 _PATIENCE_AT_EXIT = 5.0
 
 _log = logging.getLogger("gpumem")
@@ -36,6 +38,7 @@ class Reaper:
         self._pause = _LONGEST_PAUSE
         self._stopping = False
         self._unsettled: list[Chore] = []  # their work may still be running, so they wait for the next batch
+        self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
         self._thread = threading.Thread(target=self._run, name="gpumem reaper", daemon=True)
         self._thread.start()
 
@@ -56,11 +59,13 @@ class Reaper:
             self._pause = _FIRST_PAUSE if registry.sweep() or busy else min(self._pause * 1.5, _LONGEST_PAUSE)
 
     def _serve(self) -> bool:
-        idle = self._pause == _LONGEST_PAUSE and not registry.live and not self._stopping
+        idle = self._pause == _LONGEST_PAUSE and not (registry.live or self._unsettled or self._stopping)
         try:
             batch = [self._chores.get(timeout=60 if idle else self._pause)]
         except queue.Empty:
-            return False
+            if not self._unsettled or time.monotonic() < self._retry_at:
+                return False
+            batch = []
         with self.turn:
             while not self._chores.empty():
                 batch.append(self._chores.get())
@@ -75,6 +80,8 @@ class Reaper:
                 _attempt(chore.action)
             else:
                 self._unsettled.append(chore)
+        self._retry_at = time.monotonic() + self._retry_after
+        self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY) if self._unsettled else _FIRST_RETRY
 
 
 def _attempt(action: Callable[[], object]) -> bool:
