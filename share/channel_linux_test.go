@@ -97,6 +97,22 @@ func TestOneClientsFaultLeavesAnotherAlone(t *testing.T) {
 	r.fails(spoiled.s.Sync(r.ctx), ErrPeerGone)
 }
 
+func TestStreamsAreReleasedWhateverADeadClientLeftInItsCounter(t *testing.T) {
+	r := newRig(t)
+	client := r.raw()
+	r.ok(client.send(request{Op: opChannel}))
+	files := must(client.receiveReply()).files
+	owner, s := must(r.server.Accept(r.ctx)), testdev.NewStream(t, r.dev)
+	resume := testdev.Stall(t, s)
+	r.ok(owner.Wait(s))
+	r.ok(owner.Wait(s))
+	owner.counter(owner.layout.Wait).Store(1<<31 + 1) // ahead of the second wait, and behind the first
+	closeAll(files)
+	<-owner.Done()
+	resume()
+	r.awaitStats(Stats{Clients: 1})
+}
+
 func TestCountersWrap(t *testing.T) {
 	r := newRig(t)
 	owner, client := r.pair()

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -16,17 +17,21 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/kernels"
 )
 
 const (
 	roleVariable = "SHARE_TEST_ROLE"
 	nobody       = 65534
 	manyTensors  = 10_000
+	scribbleSize = 4096
 )
 
 // roles are what the test binary does as another process. Each prints lines for the test to read.
 var roles = map[string]func(ctx context.Context, arg string){
 	"worker": work, "owner": own, "reader": readAll, "hoarder": hoard, "knocker": knock, "opener": openHandle,
+	"scribbler": scribble,
 }
 
 func TestMain(m *testing.M) {
@@ -83,6 +88,22 @@ func readAll(ctx context.Context, path string) {
 	check(gpumem.Download(ctx, s, values, tensors["9999"]))
 	check(s.Device().Close())
 	fmt.Println(len(tensors), values[1023])
+}
+
+// scribble has a kernel, which no check of the API's stands before, copy "source" over "open" and then over "guarded".
+func scribble(ctx context.Context, path string) {
+	client, s := join(ctx, path)
+	tensors := must(client.TakeAll(ctx))
+	for _, name := range []string{"open", "guarded"} {
+		const piece = 256 // Many small ranges go to a kernel, not to a copy engine.
+		dst, src := must(tensors[name].Ptr(s)), must(tensors["source"].Ptr(s))
+		var pieces []kernels.Range
+		for at := uintptr(0); at < scribbleSize; at += piece {
+			pieces = append(pieces, kernels.Range{Dst: dst + at, Src: src + at, Size: piece})
+		}
+		err := errors.Join((*core.Stream)(s).CopyRanges(pieces), s.Sync(ctx))
+		fmt.Printf("%s: failed %t, device lost %t: %q\n", name, err != nil, errors.Is(err, gpumem.ErrDeviceLost), fmt.Sprint(err))
+	}
 }
 
 // hoard needs no device, so it starts quickly on a GPU too.

@@ -42,6 +42,18 @@ func TestWorkerIsKilledAndComesBack(t *testing.T) {
 	}
 }
 
+func TestStrayWriteToAReadOnlyTensorFaultsInTheClientAlone(t *testing.T) {
+	r := newRig(t)
+	r.offer("source", scribbleSize, 9)
+	r.offer("open", scribbleSize, 1, WithWrite())
+	r.offer("guarded", scribbleSize, 1)
+	r.start("scribbler", r.path).expect("open: failed false").expect("guarded: failed true, device lost true").kill()
+	client, s := r.attach()
+	tensors := must(client.TakeAll(r.ctx))
+	r.wantFilled(s, tensors["open"].Buffer(), 9)
+	r.wantFilled(s, tensors["guarded"].Buffer(), 1)
+}
+
 // unprivileged is a user without root's rights, where there is one to be had, with a folder for the socket.
 func (r *rig) unprivileged() *syscall.Credential {
 	if os.Geteuid() != 0 || os.Chown(filepath.Dir(r.path), nobody, nobody) != nil {
@@ -106,6 +118,8 @@ func TestOnlyNamedUsersAttach(t *testing.T) {
 		}
 		r.ok(server.Close())
 	}
+	_, err := Listen(r.dev, r.path, WithUsers(-1))
+	r.fails(err, nil, "-1 is not a user ID")
 }
 
 // holdings is what a leak would raise.

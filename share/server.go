@@ -84,6 +84,9 @@ func listen(dev *gpumem.Device, path string, settings listenSettings) (*Server, 
 	if err := dev.Require(gpumem.FeatureSharing); err != nil {
 		return nil, err
 	}
+	if i := slices.IndexFunc(settings.users, func(uid int) bool { return uid < 0 }); i >= 0 {
+		return nil, fmt.Errorf("%d is not a user ID; name each user by the number that id -u prints", settings.users[i])
+	}
 	d := (*core.Device)(dev)
 	s := &Server{dev: d, settings: settings, offers: make(chan *Channel), published: map[string]*publication{}}
 	if _, err := encodeFrame(s.greeting()); err != nil {

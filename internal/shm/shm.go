@@ -32,9 +32,11 @@ func (c *Counter) Store(value uint32) {
 	c.wake()
 }
 
-// Raise stores value unless the counter has reached it.
+// Raise lets waits for value, and for the values before it, pass. A counter that is far ahead is set back, because to
+// an earlier wait it may have wrapped.
 func (c *Counter) Raise(value uint32) {
-	if !Reached(c.Load(), value) {
+	const farAhead = 1 << 30
+	if c.Load()-value >= farAhead {
 		c.Store(value)
 	}
 }
