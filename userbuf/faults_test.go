@@ -153,6 +153,30 @@ func TestAFailureReachesEveryStreamOfABuffer(t *testing.T) {
 	})
 }
 
+// The slot has gone on to other streams while the reader is still waiting for its sum.
+func TestAFailureReachesTheStreamsOfEarlierBuffers(t *testing.T) {
+	onHost(t, 2, func(g *rig) {
+		p := g.pool(userbuf.Config{BufferSize: 64})
+		first, reader := testdev.NewStream(g.t, g.dev), testdev.NewStream(g.t, g.dev)
+		x := g.acquire(p, first, 4, 0)
+		summed, err := g.dev.NewEvent()
+		if g.must(errors.Join(err, g.Barrier(g.Ctx))); g.me == 0 {
+			g.must(errors.Join(p.AllReduce(g.Ctx, g.s, x), g.s.Record(summed)))
+			for _, s := range []*gpumem.Stream{first, reader} {
+				g.must(errors.Join(s.Wait(summed), errOf(x.Ptr(s))))
+			}
+			g.must(x.Free())
+			g.must(g.acquire(p, g.s, 4, 0).Free())
+			g.Fail(errors.New("rank 1 never came"))
+			g.refused(first.Sync(g.Ctx), group.ErrFailed, "never came")
+			g.refused(reader.Sync(g.Ctx), group.ErrFailed, "never came")
+		}
+		<-g.Failed()
+		g.refused(p.Close(g.Ctx), group.ErrFailed, "")
+		g.must(summed.Close())
+	})
+}
+
 func TestCloseWaitsForWorkOnFreedBuffers(t *testing.T) {
 	onHost(t, 1, func(g *rig) {
 		p := g.pool(userbuf.Config{BufferSize: 64})

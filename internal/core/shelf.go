@@ -16,6 +16,8 @@ import (
 type Shelf struct {
 	shard *shard
 	slots []shelfSlot // under the shard's lock
+	// former is the streams of earlier loans, whose work may be unfinished. It is under that lock too.
+	former []*timeline.Timeline
 }
 
 type shelfSlot struct {
@@ -99,6 +101,12 @@ func (sh *Shelf) Lend(index int, s *Stream, size int) Buffer {
 	base := slot.whole.rec
 	if base.used {
 		base.ready = s.line.Ticket()
+		if base.stream != s {
+			sh.remember(base.stream.line)
+		}
+	}
+	for _, line := range base.detail.uses {
+		sh.remember(line)
 	}
 	base.stream, base.used, base.detail.uses = s, true, base.detail.uses[:0]
 	base.detail.keepers++
@@ -110,6 +118,13 @@ func (sh *Shelf) Lend(index int, s *Stream, size int) Buffer {
 	d.base, d.window = base, slot.offset+slot.size
 	slot.loan = Buffer{rec: r, gen: r.gen, place: ownerBit | uint64(slot.offset), size: size}
 	return slot.loan
+}
+
+// remember needs the shard's lock.
+func (sh *Shelf) remember(line *timeline.Timeline) {
+	if !slices.Contains(sh.former, line) {
+		sh.former = append(slices.DeleteFunc(sh.former, (*timeline.Timeline).Ended), line)
+	}
 }
 
 // Beside is a view of size bytes at addr, anywhere in the memory that a slot's slab is part of. It counts as a view
@@ -153,10 +168,13 @@ func (sh *Shelf) Counts() (c ShelfCounts) {
 	return c
 }
 
-// Fail marks every stream that has used a slot since it was last lent.
+// Fail marks every stream that has used a slot.
 func (sh *Shelf) Fail(cause error) {
 	sh.shard.Mu.Lock()
 	defer sh.shard.Mu.Unlock()
+	for _, line := range sh.former {
+		line.Fail(cause)
+	}
 	for i := range sh.slots {
 		for _, mark := range sh.slots[i].whole.rec.appendMarks(nil) {
 			mark.Timeline.Fail(cause)
@@ -169,7 +187,7 @@ func (sh *Shelf) Fail(cause error) {
 func (sh *Shelf) Clear() (lent int) {
 	sh.shard.Mu.Lock()
 	slots := sh.slots
-	sh.slots = nil
+	sh.slots, sh.former = nil, nil
 	sh.shard.Mu.Unlock()
 	for _, slot := range slots {
 		if !slot.loan.IsZero() && slot.loan.Free() == nil {
