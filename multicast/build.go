@@ -79,8 +79,17 @@ func (b *builder) mapBlocks() error {
 	made := b.createBlock()
 	return b.passPage(step, b.page, made, func(rank int, page driver.Page) error {
 		defer b.releasePage(page)
-		return b.mapAt(rank, page)
+		return b.explainReach(rank, b.mapAt(rank, page))
 	})
+}
+
+// explainReach names the usual reason why the driver will not map another GPU's block.
+func (b *builder) explainReach(rank int, err error) error {
+	sameGPU := b.crew.workerOf[rank] == b.crew.workerOf[b.rank]
+	if err == nil || sameGPU || b.dev.Info().Backend == "host" || errors.Is(err, driver.ErrOutOfMemory) {
+		return err
+	}
+	return fmt.Errorf("%w; its GPU needs peer access to that of rank %d (see nvidia-smi topo -p2p r); without that, use package nccl", err, rank)
 }
 
 func (b *builder) createBlock() (err error) {

@@ -148,8 +148,8 @@ func (m *Memory) lock(ctx context.Context) (*region, error) {
 // Resize waits for every rank's work on the memory, and moves it to blocks of size bytes. The contents, the pads and
 // signals that nobody has waited for are kept, and new bytes are zero. Addresses change and all views go stale.
 //
-// It is collective. While any rank has a Hold on a view, or has retained one, all get gpumem.ErrBusy. After an error
-// that has not failed the group, the memory is as it was.
+// It is collective. While a Hold, a Retain, an export or a graph keeps a view on any rank, all get gpumem.ErrBusy.
+// After an error that has not failed the group, the memory is as it was.
 func (m *Memory) Resize(ctx context.Context, size int) error {
 	old, err := m.lock(ctx)
 	if err != nil {
@@ -174,9 +174,9 @@ func (m *Memory) Resize(ctx context.Context, size int) error {
 
 // Close waits for every rank's work on the memory, and releases it. All views go stale. It is collective.
 //
-// While any rank has a Hold on a view, or has retained one, all get gpumem.ErrBusy and the memory stays open. After
-// any other error the group has failed, and the memory is released once the work on it has ended. Closing again, or
-// closing nil, does nothing.
+// While a Hold, a Retain, an export or a graph keeps a view on any rank, all get gpumem.ErrBusy and the memory stays
+// open. After any other error the group has failed, and the memory is released once the work on it has ended. Closing
+// again, or closing nil, does nothing.
 func (m *Memory) Close(ctx context.Context) error {
 	r, err := m.lock(ctx)
 	if errors.Is(err, errClosed) || errors.Is(err, errNoMemory) {

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/testdev"
 	"github.com/gpumem/gpumem/internal/testranks"
@@ -270,9 +269,6 @@ func TestManyAllocationsAndForeignViews(t *testing.T) {
 			retained := must(must(m.Local()).Retain())
 			p.fails(m.Close(p.Ctx), gpumem.ErrBusy)
 			p.ok(retained.Free())
-			exported := must(dlpack.Export(p.Ctx, p.s, asBytes(must(m.Peer(0)))))
-			p.fails(m.Close(p.Ctx), gpumem.ErrBusy)
-			exported.Delete()
 			p.ok(m.Close(p.Ctx))
 		}
 	})

@@ -119,7 +119,7 @@ func (r *region) quiesce(ctx context.Context, call string) ([]tally, error) {
 	}
 	for rank, t := range all {
 		if t.Busy {
-			return nil, fmt.Errorf("%w: rank %d holds or has retained a view; release each Hold, Retain and export first", core.ErrBusy, rank)
+			return nil, fmt.Errorf("%w: rank %d has a Hold, Retain, export or graph on a view; end that first", core.ErrBusy, rank)
 		}
 	}
 	err = checkTallies(all)

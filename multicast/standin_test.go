@@ -17,7 +17,7 @@ import (
 // These tests use the stand-in driver, which is no GPU: they check the calls and their order, not the hardware.
 
 // The results of the driver's that the tests use.
-const illegalState, notPermitted = 401, 800
+const invalidDevice, illegalState, notPermitted = 101, 401, 800
 
 // machine is what the stand-in poses as.
 type machine struct {
@@ -112,6 +112,13 @@ func TestSwitchFailsOnOneRank(t *testing.T) {
 		lib.Fail(c.function, c.nth, illegalState)
 		switched.play(t, lib, func(p *player) { p.fails(p.life(false, WithPath(Switch)), nil, c.function) })
 	}
+}
+
+func TestGPUsWithoutPeerAccess(t *testing.T) {
+	c := machine{Config: threeGPUs, ranks: 2}
+	lib := c.build(t)
+	lib.Fail("cuMemSetAccess", c.ranks+1, invalidDevice) // Each rank maps its own block first.
+	c.play(t, lib, func(p *player) { p.fails(p.life(false), nil, "cuMemSetAccess", "needs peer access", "nccl") })
 }
 
 func TestFabricThatIsOnlyOffered(t *testing.T) {
