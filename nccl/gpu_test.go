@@ -5,39 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/ffi"
 	"github.com/gpumem/gpumem/internal/testdev"
 	"github.com/gpumem/gpumem/internal/testranks"
 	"github.com/gpumem/gpumem/nccl"
 )
-
-// findLibrary also looks where PyTorch's wheels put NCCL.
-var findLibrary = sync.OnceValue(func() string {
-	const name = "libnccl.so.2"
-	if path := os.Getenv("GPUMEM_NCCL"); path != "" {
-		return path
-	}
-	if _, err := ffi.Load(name); err == nil {
-		return name
-	}
-	folders, _ := exec.CommandContext(context.Background(), "python3", "-c", "import sys; print(*sys.path, sep='\\n')").Output()
-	for folder := range strings.Lines(string(folders)) {
-		path := filepath.Join(strings.TrimSpace(folder), "nvidia", "nccl", "lib", name)
-		if _, err := os.Stat(path); err == nil {
-			return path
-		}
-	}
-	return name
-})
 
 // onGPU runs ranks as processes that share the GPU which $GPUMEM_DEVICE names.
 func onGPU(t *testing.T, cfg testranks.Config, fn func(*rig)) {
@@ -45,10 +22,9 @@ func onGPU(t *testing.T, cfg testranks.Config, fn func(*rig)) {
 		t.Skip("$GPUMEM_DEVICE names no GPU")
 	}
 	t.Parallel()
-	cfg.Processes, cfg.Timeout = true, time.Minute
-	cfg.Env = []string{"GPUMEM_NCCL=" + findLibrary(), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0", "NCCL_DEBUG=WARN"}
+	cfg.Processes, cfg.Timeout, cfg.Env = true, time.Minute, testdev.NCCLEnv()
 	testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-		g, start := newRig(t, r, testdev.Open(t), findLibrary()), time.Now()
+		g, start := newRig(t, r, testdev.Open(t), ""), time.Now()
 		must(t, g.connect())
 		t.Logf("%+v after %v", g.comm.Info(), time.Since(start))
 		if g.comm.Info().SharedGPU != (g.n > 1) {

@@ -43,6 +43,7 @@ func TestLibrariesThatWillNotDo(t *testing.T) {
 		t.Setenv("GPUMEM_NCCL", path)
 		wantError(t, nccl.Require(dev), errors.ErrUnsupported, want)
 	}
+	wantError(t, nccl.Require(dev, nccl.WithLibrary(text+".gone")), nil, "site-packages/nvidia/nccl/lib")
 	must(t, nccl.Require(dev, nccl.WithLibrary(m.Path)))
 	wantError(t, nccl.Require(nil), nil, "the device is nil")
 
@@ -86,6 +87,19 @@ func TestBadArguments(t *testing.T) {
 		wantError(g.t, (*nccl.Comm)(nil).Queue(g.Ctx, g.s), nil, "the communicator is nil")
 		_, err = g.windows().Alloc(g.s, 1<<40)
 		wantError(g.t, err, gpumem.ErrOutOfMemory, "")
+		g.checkBroadcast()
+	})
+}
+
+func TestACapturingStreamIsRefused(t *testing.T) {
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
+		x := g.tensor(dtype.Float32, 8, zero)
+		graph, err := g.s.Capture(func() error {
+			wantError(g.t, g.queue(nccl.AllReduce(x, x, nccl.Sum)), gpumem.ErrCapturing, "")
+			wantError(g.t, g.comm.Do(g.Ctx, g.s, func(uintptr) error { return errors.New("it was called") }), gpumem.ErrCapturing, "")
+			return nil
+		})
+		must(g.t, errors.Join(err, graph.Close()))
 		g.checkBroadcast()
 	})
 }

@@ -128,6 +128,7 @@ func (l *Library) HasWindows() bool {
 func (l *Library) Started() bool { return l.started.Load() }
 
 func unsupported(format string, args ...any) error {
-	return fmt.Errorf("%w: %s; install NCCL %v or newer, and if it is not on the loader's path, set $GPUMEM_NCCL to its libnccl.so.2",
+	return fmt.Errorf("%w: %s; install NCCL %v or newer, and if it is not on the loader's path, set $GPUMEM_NCCL to its libnccl.so.2 "+
+		"(PyTorch's CUDA wheels put one in site-packages/nvidia/nccl/lib)",
 		errors.ErrUnsupported, fmt.Sprintf(format, args...), Oldest)
 }
