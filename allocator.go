@@ -99,7 +99,7 @@ func (a *Allocator) NewTensor(s *Stream, t dtype.Type, dims ...int) (Tensor, err
 // Trim gives idle memory back to the system until at most keep bytes are reserved, and reports how much it gave. It
 // waits for the work on buffers that were freed before the call.
 func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error) {
-	if err = checkContext(ctx); err == nil {
+	if err = core.CheckContext(ctx); err == nil {
 		released, err = a.core().Trim(ctx, keep)
 	}
 	return released, a.fail("trim", err)

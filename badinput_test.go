@@ -1,6 +1,7 @@
 package gpumem_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"math"
@@ -87,6 +88,9 @@ func TestBadArgumentsAreNamedAndChangeNothing(t *testing.T) {
 	r.refused(pool.Close(), "closes with its device")
 	for _, err := range []error{
 		s.Sync(noContext), need(r.dev.NewEvent())(r).Sync(noContext), errorOf(pool.Trim(noContext, 0)), errorOf(x.Text(noContext, s)),
+		gpumem.Upload(noContext, s, x, make([]float32, 16)), gpumem.Download(noContext, s, make([]float32, 16), x),
+		errorOf(b.ReaderAt(noContext, s).ReadAt(make([]byte, 8), 0)), errorOf(b.WriterAt(noContext, s).WriteAt(make([]byte, 8), 0)),
+		b.UploadFrom(noContext, s, bytes.NewReader(make([]byte, 64)), 0),
 	} {
 		r.refused(err, "the context is nil")
 	}

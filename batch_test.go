@@ -170,7 +170,7 @@ func TestRefusedBatchQueuesNothing(t *testing.T) {
 	r.refused((*gpumem.Stream)(nil).CopyBatch(good), "stream is nil")
 }
 
-func TestWarmBatchIsOneLaunchWithLittleGarbage(t *testing.T) {
+func TestWarmBatchIsOneLaunchWithNoGarbage(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
 	r := standInRig(t, lib, 0)
 	copies := blockCopies(t, r.alloc(gpumem.GPU, 1<<16), r.alloc(gpumem.Pinned, 1<<16), 64)
@@ -180,8 +180,8 @@ func TestWarmBatchIsOneLaunchWithLittleGarbage(t *testing.T) {
 	r.ok(err)
 	r.equal("loads, launches and copies",
 		[]int{lib.Calls("cuModuleLoadDataEx"), lib.Calls("cuLaunchKernel"), lib.Calls("cuMemcpyAsync")}, []int{1, 100, 0})
-	// The pinned pool makes one object for the table, and the race detector makes sync.Pool drop items.
-	if garbage > 1 && !standin.Race() {
+	// The race detector makes sync.Pool drop items.
+	if garbage > 0 && !standin.Race() {
 		t.Errorf("a batch makes %v objects of garbage", garbage)
 	}
 }

@@ -12,6 +12,8 @@ import (
 //
 // A Buffer is an owner or a view. Alloc, Wrap and Retain give owners, and each owner is freed once. Slice gives a
 // view, which is valid as long as the owner that it came from. The zero Buffer holds nothing, and its Free does nothing.
+//
+// Owners and views outlast [Allocator.Sleep], but until Wake their bytes are out of reach, with [ErrAsleep].
 type Buffer core.Handle
 
 func bufferOf(b core.Buffer) Buffer { return Buffer(b.Handle()) }
@@ -75,14 +77,15 @@ func (b Buffer) Retain() (Buffer, error) {
 }
 
 // Hold keeps the memory where it is until release is called, for code that keeps a result of Ptr or Bytes. Until
-// then a Free is put off, and a Resize that would move it fails with [ErrBusy]. Calling release again does nothing.
+// then a Free is put off, and [Allocator.Sleep] or a Resize that would move it fails with [ErrBusy]. Calling release
+// again does nothing.
 func (b Buffer) Hold() (release func(), err error) {
 	release, err = b.core().Hold()
 	return release, fail("hold", err)
 }
 
 // Ptr is the address, for work that is queued on s from now until the Free. It is 0 for an empty buffer. The address
-// is unchecked, and expires at Free or at a Resize that moves; see [Buffer.Hold].
+// is unchecked, and expires at Free, at a Resize that moves and at [Allocator.Sleep]; see [Buffer.Hold].
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {
 	addr, err := b.core().Ptr(s.core())
 	return addr, fail("ptr", err)

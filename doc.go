@@ -10,6 +10,9 @@
 // checked at each use, so a second Free or a stale view is an error rather than corruption. Free never waits: every
 // operation notes its stream, and memory is reused only after the work that was queued on those streams.
 //
+// The results of [Buffer.Ptr], [Buffer.Bytes] and [Values] are not checked. They expire at Free, at a Resize that
+// moves the memory, and at [Allocator.Sleep]; [Buffer.Hold] prevents all three.
+//
 // # Concurrency
 //
 // Any goroutine may call anything, and none needs to lock its thread or set a CUDA context. Calls that wait take a

@@ -1,7 +1,6 @@
 package gpumem
 
 import (
-	"context"
 	"errors"
 	"fmt"
 
@@ -78,13 +77,6 @@ func fail(op string, cause error) error {
 		return nil
 	}
 	return &opError{op, cause}
-}
-
-func checkContext(ctx context.Context) error {
-	if ctx == nil {
-		return errors.New("the context is nil; pass context.Background() to wait with no limit")
-	}
-	return nil
 }
 
 func failf(op, format string, args ...any) error { return &opError{op, fmt.Errorf(format, args...)} }

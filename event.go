@@ -38,7 +38,7 @@ func (e *Event) Done() (bool, error) {
 
 // Sync waits until the event is done.
 func (e *Event) Sync(ctx context.Context) error {
-	if err := checkContext(ctx); err != nil {
+	if err := core.CheckContext(ctx); err != nil {
 		return fail("sync event", err)
 	}
 	return fail("sync event", e.core().Sync(ctx))

@@ -15,7 +15,7 @@ func ExampleAllocator_AllocWait() {
 	pool := orExit(dev.NewAllocator(gpumem.AllocatorConfig{Limit: 4 << 20}))
 
 	first := orExit(pool.Alloc(s, 4<<20))
-	go first.Free()
+	go func() { _ = first.Free() }()
 	second := orExit(pool.AllocWait(ctx, s, 4<<20)) // returns once the first has been freed
 	defer second.Free()
 
@@ -104,7 +104,7 @@ func ExampleAllocator_Sleep() {
 	exitOn(pool.Wake(ctx))
 	got := make([]byte, 3)
 	orExit(weights.ReaderAt(ctx, s).ReadAt(got, 0))
-	fmt.Println(got)
+	fmt.Printf("%d\n", got)
 	// Output:
 	// 0 true
 	// [7 7 7]

@@ -17,9 +17,8 @@ func TestWarmHandlesMakeNoGarbage(t *testing.T) {
 	x := r.tensor(gpumem.GPU, dtype.Float32, 4, 1, 4)
 	cycle := func(b gpumem.Buffer, err error) error { return cmp.Or(err, b.Free()) }
 	calls := map[string]func() error{
-		"Stream.Alloc":    func() error { return cycle(r.s.Alloc(1000)) },
-		"Allocator.Alloc": func() error { return cycle(r.dev.Allocator(gpumem.GPU).Alloc(r.s, 1000)) },
-		"NewTensor":       func() error { y, err := r.s.NewTensor(dtype.Float32, 8, 64); return cycle(y.Buffer(), err) },
+		"Stream.Alloc": func() error { return cycle(r.s.Alloc(1000)) },
+		"NewTensor":    func() error { y, err := r.s.NewTensor(dtype.Float32, 8, 64); return cycle(y.Buffer(), err) },
 		"Alloc and Ptr": func() error {
 			b, err := r.s.Alloc(1000)
 			return cycle(b, cmp.Or(err, errorOf(b.Ptr(r.s))))
@@ -31,6 +30,9 @@ func TestWarmHandlesMakeNoGarbage(t *testing.T) {
 		"reshaping": func() error {
 			return cmp.Or(errorOf(x.Reshape(2, -1)), errorOf(x.Flatten()), errorOf(x.Squeeze(1)), errorOf(x.Unsqueeze(0)))
 		},
+	}
+	for _, kind := range everyKind {
+		calls["Alloc of "+kind.String()] = func() error { return cycle(r.dev.Allocator(kind).Alloc(r.s, 1000)) }
 	}
 	for name, call := range calls {
 		var err error

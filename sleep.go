@@ -25,7 +25,7 @@ func WithKeptCopy() SleepOption { return func(s *sleepSettings) { s.KeepCopy = t
 // [ErrAsleep]; freeing them and making views is fine. Memory that is held, exported or mapped by another process
 // refuses with [ErrBusy]. A Sleep that fails or is cancelled loses nothing, and one of a sleeping allocator does nothing.
 func (a *Allocator) Sleep(ctx context.Context, opts ...SleepOption) error {
-	err := checkContext(ctx)
+	err := core.CheckContext(ctx)
 	if err == nil {
 		err = a.core().Sleep(ctx, core.SleepOptions(applyAll(opts)))
 	}
@@ -41,7 +41,7 @@ func (a *Allocator) Wake(ctx context.Context) error { return a.wake(ctx, false) 
 func (a *Allocator) WakeWait(ctx context.Context) error { return a.wake(ctx, true) }
 
 func (a *Allocator) wake(ctx context.Context, patient bool) error {
-	err := checkContext(ctx)
+	err := core.CheckContext(ctx)
 	if err == nil {
 		err = a.core().Wake(ctx, patient)
 	}

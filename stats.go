@@ -130,7 +130,8 @@ func (s SegmentState) String() string {
 	return [...]string{"free", "in use", "pending"}[s]
 }
 
-// Segment is a run of a pool's memory: one buffer, rounded up to 256 bytes, or the free space between buffers.
+// Segment is a run of a pool's memory: one buffer, rounded up to 256 bytes, or the free space between buffers. A
+// buffer made [WithMaxSize] is listed in whole pages.
 type Segment struct {
 	Ptr   uintptr
 	Size  int

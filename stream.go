@@ -88,7 +88,7 @@ func (s *Stream) Wait(e *Event) error { return fail("wait for event", s.core().W
 
 // Sync waits for the work queued so far.
 func (s *Stream) Sync(ctx context.Context) error {
-	if err := checkContext(ctx); err != nil {
+	if err := core.CheckContext(ctx); err != nil {
 		return fail("sync stream", err)
 	}
 	return fail("sync stream", s.core().Sync(ctx))

@@ -45,7 +45,7 @@ func AllocWaitAll(ctx context.Context, s *Stream, needs ...Need) ([]Buffer, erro
 }
 
 func waitFor(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
-	if err := checkContext(ctx); err != nil {
+	if err := core.CheckContext(ctx); err != nil {
 		return nil, err
 	}
 	request := make([]core.Need, len(needs))

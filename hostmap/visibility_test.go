@@ -216,7 +216,7 @@ func TestMirrorFlushIsOneLaunch(t *testing.T) {
 		ok(t, r.a.Flush(r.ctx, ranges...))
 		ok(t, r.a.Flush(r.ctx, blocks[0].Range(0, 64)))
 	})
-	if garbage > 1 { // Borrowing pinned memory for the batch's table may make one.
+	if garbage > 0 {
 		t.Errorf("a write and two flushes made %v allocations", garbage)
 	}
 }
