@@ -30,19 +30,19 @@ func (p *plan) checkDestinations(s *core.Stream, dst map[string]gpumem.Tensor) e
 	}
 	var spans []span
 	for _, it := range p.items {
-		t, given := dst[it.name]
+		t, given := dst[it.name()]
 		if !given {
-			return fmt.Errorf("tensor %s has no destination", quote(it.name))
+			return fmt.Errorf("tensor %s has no destination", quote(it.name()))
 		}
 		if err := checkUsable(s, t, core.Write); err != nil {
-			return fmt.Errorf("the destination of %s: %w", quote(it.name), err)
+			return fmt.Errorf("the destination of %s: %w", quote(it.name()), err)
 		}
 		if t.DType() != it.dtype || !slices.Equal(t.Shape(), it.dims) {
 			return fmt.Errorf("%s gives %v %v, and its destination is %v %v; a load does not convert or reshape",
-				quote(it.name), it.dtype, it.dims, t.DType(), t.Shape())
+				quote(it.name()), it.dtype, it.dims, t.DType(), t.Shape())
 		}
 		if addr, err := coreBuffer(t).Addr(); err == nil && t.Len() > 0 {
-			spans = append(spans, span{it.name, addr, addr + uintptr(t.Buffer().Len())})
+			spans = append(spans, span{it.name(), addr, addr + uintptr(t.Buffer().Len())})
 		}
 	}
 	slices.SortStableFunc(spans, func(a, b span) int { return cmp.Compare(a.begin, b.begin) })

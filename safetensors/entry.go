@@ -5,65 +5,97 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 )
 
-// entry is one tensor of a header. It is kept small because a header can list millions.
-type entry struct {
-	name       string
-	dims       string // the first MaxRank extents, as varints
-	begin, end uint64 // from the start of the data as parsed, and of the file once checked
-	rank       int32
-	position   int32 // in its header
-	shard      int32
+// fields is what a header says of one tensor.
+type fields struct {
 	dtype      dtype.Type
+	rank       int
+	extents    [gpumem.MaxRank]uint64 // the first of them, if there are more
+	begin, end uint64
 }
 
-func (e *entry) size() int { return int(e.end - e.begin) }
+// entry is a tensor's name and fields in 32 bytes and one string, because a header can list millions.
+type entry struct {
+	packed string // the name, and then as varints the size, the rank and the extents
+	begin  uint64 // from the start of the data as parsed, and of the file once checked
+	origin int32  // its place in the header while that is read, and then its shard
+	tail   uint8  // the bytes of packed that follow the name
+	dtype  dtype.Type
+}
 
-func (e *entry) appendExtents(extents []uint64) []uint64 {
-	for rest := []byte(e.dims); len(rest) > 0; {
-		extent, n := binary.Uvarint(rest)
-		extents, rest = append(extents, extent), rest[n:]
+func (f *fields) dims() []uint64 { return f.extents[:min(f.rank, gpumem.MaxRank)] }
+
+func (f *fields) pack(name []byte, place int) entry {
+	tail := make([]byte, 0, (2+gpumem.MaxRank)*binary.MaxVarintLen64)
+	tail = binary.AppendUvarint(tail, f.end-f.begin)
+	tail = binary.AppendUvarint(tail, uint64(f.rank))
+	for _, extent := range f.dims() {
+		tail = binary.AppendUvarint(tail, extent)
 	}
-	return extents
+	return entry{packed: string(name) + string(tail), begin: f.begin, origin: int32(place), tail: uint8(len(tail)), dtype: f.dtype}
 }
+
+func (e *entry) unpack() fields {
+	rest := []byte(e.packed[len(e.name()):])
+	next := func() uint64 {
+		value, n := binary.Uvarint(rest)
+		rest = rest[n:]
+		return value
+	}
+	f := fields{dtype: e.dtype, begin: e.begin, end: e.begin + next(), rank: int(next())}
+	for i := range f.dims() {
+		f.extents[i] = next()
+	}
+	return f
+}
+
+func (e *entry) name() string { return e.packed[:len(e.packed)-int(e.tail)] }
+
+func (e *entry) end() uint64 {
+	size, _ := binary.Uvarint([]byte(e.packed[len(e.name()):]))
+	return e.begin + size
+}
+
+func (e *entry) size() int { return int(e.end() - e.begin) }
 
 func (e *entry) shape() []int {
-	var extents [gpumem.MaxRank]uint64
-	shape := make([]int, e.rank)
-	for i, extent := range e.appendExtents(extents[:0]) {
+	f := e.unpack()
+	shape := make([]int, f.rank)
+	for i, extent := range f.dims() {
 		shape[i] = int(min(extent, math.MaxInt))
 	}
 	return shape
 }
 
 // check compares the shape and type with the offsets.
-func (e *entry) check() error {
-	if e.rank > gpumem.MaxRank {
-		return fmt.Errorf("its rank is %d, and the most is %d; save it with fewer dimensions", e.rank, gpumem.MaxRank)
+func (f *fields) check() error {
+	if f.rank > gpumem.MaxRank {
+		return fmt.Errorf("its rank is %d, and the most is %d; save it with fewer dimensions", f.rank, gpumem.MaxRank)
 	}
-	if e.end < e.begin {
-		return fmt.Errorf("its data_offsets [%d, %d] run backwards", e.begin, e.end)
+	if f.end < f.begin {
+		return fmt.Errorf("its data_offsets [%d, %d] run backwards", f.begin, f.end)
 	}
 	// The order of multiplication is the reference reader's, so the same empty shapes overflow.
 	var factors [gpumem.MaxRank + 1]uint64
 	size := uint64(1)
-	for _, factor := range append(e.appendExtents(factors[:0]), uint64(e.dtype.Bits())) {
+	for _, factor := range append(append(factors[:0], f.dims()...), uint64(f.dtype.Bits())) {
 		var high uint64
 		if high, size = bits.Mul64(size, factor); high != 0 {
-			return fmt.Errorf("the size of %s overflows", e.layout())
+			return fmt.Errorf("the size of %s overflows", f.layout())
 		}
 	}
 	if size%8 != 0 {
-		return fmt.Errorf("%s ends inside a byte, which the format forbids", e.layout())
+		return fmt.Errorf("%s ends inside a byte, which the format forbids", f.layout())
 	}
-	if size/8 != e.end-e.begin {
-		return fmt.Errorf("%s needs %d bytes, and its data_offsets span %d", e.layout(), size/8, e.end-e.begin)
+	if size/8 != f.end-f.begin {
+		return fmt.Errorf("%s needs %d bytes, and its data_offsets span %d", f.layout(), size/8, f.end-f.begin)
 	}
 	return nil
 }
 
-func (e *entry) layout() string { return fmt.Sprint(TypeName(e.dtype), " ", e.appendExtents(nil)) }
+func (f *fields) layout() string { return fmt.Sprint(TypeName(f.dtype), " ", slices.Clone(f.dims())) }

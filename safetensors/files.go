@@ -38,10 +38,7 @@ func (m *Model) addFile(path string) ([]entry, error) {
 	if err := f.check(); err != nil {
 		return nil, err
 	}
-	h, err := readHeader(f, f.identity.Size())
-	for i := range h.entries {
-		h.entries[i].shard = int32(len(m.shards))
-	}
+	h, err := readHeader(f, f.identity.Size(), len(m.shards))
 	m.shards = append(m.shards, &shard{path: path, data: f, metadata: h.metadata})
 	return h.entries, err
 }

@@ -23,8 +23,8 @@ type header struct {
 	metadata []byte  // JSON, or nil
 }
 
-// readHeader reads and checks everything but the data of a file of size bytes.
-func readHeader(r io.ReaderAt, size int64) (header, error) {
+// readHeader reads and checks everything but the data of a file of size bytes, which is the given shard of its model.
+func readHeader(r io.ReaderAt, size int64, shard int) (header, error) {
 	length, err := readLength(r, size)
 	if err != nil {
 		return header{}, err
@@ -40,6 +40,9 @@ func readHeader(r io.ReaderAt, size int64) (header, error) {
 	h.entries = keepLastOfEachName(h.entries)
 	if err := placeEntries(h.entries, prefixSize+length, uint64(size)); err != nil {
 		return header{}, err
+	}
+	for i := range h.entries {
+		h.entries[i].origin = int32(shard)
 	}
 	slices.SortFunc(h.entries, compareNames)
 	return h, nil
@@ -74,36 +77,41 @@ func readLength(r io.ReaderAt, size int64) (uint64, error) {
 	return length, nil
 }
 
-func compareNames(a, b entry) int { return strings.Compare(a.name, b.name) }
+func compareNames(a, b entry) int { return strings.Compare(a.name(), b.name()) }
 
 // keepLastOfEachName does what the reference reader does with a repeated name.
 func keepLastOfEachName(entries []entry) []entry {
-	slices.SortFunc(entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(b.position, a.position)) })
-	return slices.CompactFunc(entries, func(a, b entry) bool { return a.name == b.name })
+	slices.SortFunc(entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(b.origin, a.origin)) })
+	return slices.CompactFunc(entries, func(a, b entry) bool { return a.name() == b.name() })
 }
 
 // placeEntries checks that the entries tile the file from start to size, and makes their offsets the file's.
 func placeEntries(entries []entry, start, size uint64) error {
-	slices.SortFunc(entries, func(a, b entry) int { return cmp.Or(cmp.Compare(a.begin, b.begin), cmp.Compare(a.end, b.end)) })
+	slices.SortFunc(entries, func(a, b entry) int {
+		if a.begin != b.begin {
+			return cmp.Compare(a.begin, b.begin)
+		}
+		return cmp.Compare(a.end(), b.end())
+	})
 	var end uint64
 	for i := range entries {
 		e := &entries[i]
-		err := e.check()
+		f := e.unpack()
+		err := f.check()
 		switch {
 		case err != nil:
 		case e.begin < end:
-			err = fmt.Errorf("its data overlaps that of %s", quote(entries[i-1].name))
+			err = fmt.Errorf("its data overlaps that of %s", quote(entries[i-1].name()))
 		case e.begin > end:
 			err = fmt.Errorf("its data starts at %d, and no tensor holds the bytes from %d to there", e.begin, end)
-		case e.end >= 1<<63:
-			err = fmt.Errorf("its data ends at %d, beyond the end of any file", e.end)
+		case f.end >= 1<<63:
+			err = fmt.Errorf("its data ends at %d, beyond the end of any file", f.end)
 		}
 		if err != nil {
-			return fmt.Errorf("bad header: %w", inTensor(e.name, err))
+			return fmt.Errorf("bad header: %w", inTensor(e.name(), err))
 		}
-		end = e.end
+		end = f.end
 		e.begin += start
-		e.end += start
 	}
 	switch want := start + end; {
 	case want > size:

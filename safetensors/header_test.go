@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/standin"
 )
 
 // entryOf is a header with one tensor, "a".
@@ -157,7 +159,11 @@ func TestEveryTruncationIsCalledThat(t *testing.T) {
 }
 
 func TestHeaderMemoryIsAFewTimesItsLength(t *testing.T) {
-	const size = 2 << 20
+	const size = 256 << 10
+	most := uint64(3 * size)
+	if standin.Race() {
+		most += size // The race detector pads short strings to 16 bytes.
+	}
 	repeated := func(format string) string {
 		var text bytes.Buffer
 		for i := 0; text.Len() < size; i++ {
@@ -167,6 +173,8 @@ func TestHeaderMemoryIsAFewTimesItsLength(t *testing.T) {
 	}
 	for name, header := range map[string]string{
 		"tensors":  "{" + repeated(`"%x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},`) + `"__metadata__":null}`,
+		"lists":    "{" + repeated(`"%x":["U8",[0],[0,0]],`) + `"__metadata__":null}`,
+		"repeats":  "{" + strings.Repeat(`"":["U8",[],[0,1]],`, size/19) + `"__metadata__":null}`,
 		"escapes":  "{" + repeated(`"%x":{"dtype":"U8","shape":[0],"\u0064ata_offsets":[0,0]},`) + `"__metadata__":null}`,
 		"metadata": `{"__metadata__":{` + repeated(`"%x":"",`) + `"":""}}`,
 		"shape":    emptyOf("[" + strings.Repeat("0,", size/2) + "0]"),
@@ -178,7 +186,7 @@ func TestHeaderMemoryIsAFewTimesItsLength(t *testing.T) {
 		runtime.ReadMemStats(&before)
 		_, err := read(file)
 		runtime.ReadMemStats(&after)
-		if took := after.TotalAlloc - before.TotalAlloc; took > 3*size || len(fmt.Sprint(err)) > 500 {
+		if took := after.TotalAlloc - before.TotalAlloc; took > most || len(fmt.Sprint(err)) > 500 {
 			t.Errorf("%s: a header of %d bytes took %d, and gave %.600v", name, size, took, err)
 		}
 	}

@@ -35,20 +35,20 @@ func (m *Model) openIndex(path string) error {
 			return fmt.Errorf("shard %s: %w", printable(file), err)
 		}
 		m.entries = append(m.entries, slices.DeleteFunc(entries, func(e entry) bool {
-			home, listed := idx[e.name]
+			home, listed := idx[e.name()]
 			return listed && home != file
 		})...)
 	}
-	slices.SortFunc(m.entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(a.shard, b.shard)) })
+	slices.SortFunc(m.entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(a.origin, b.origin)) })
 	return idx.check(m.entries, files)
 }
 
 // check wants each listed tensor to be there, and no other to be there twice.
 func (idx index) check(byName []entry, files []string) error {
 	for i := 1; i < len(byName); i++ {
-		if a, b := &byName[i-1], &byName[i]; a.name == b.name {
+		if a, b := &byName[i-1], &byName[i]; a.name() == b.name() {
 			return fmt.Errorf("tensor %s is in both %s and %s, and the index does not say which counts",
-				quote(a.name), printable(files[a.shard]), printable(files[b.shard]))
+				quote(a.name()), printable(files[a.origin]), printable(files[b.origin]))
 		}
 	}
 	var missing []string

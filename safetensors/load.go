@@ -36,7 +36,7 @@ func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator,
 	}
 	p, err := m.plan(loadSettingsOf(opts))
 	if err == nil {
-		err = cmp.Or((*core.Stream)(s).Check(), p.checkFit(a))
+		err = cmp.Or(core.CheckContext(ctx), (*core.Stream)(s).Check(), p.checkFit(a))
 	}
 	if err != nil {
 		return nil, m.loadError(err)
@@ -51,7 +51,7 @@ func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator,
 	err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) {
 		t, err := a.NewTensor(s, it.dtype, it.dims...)
 		if err == nil {
-			tensors[it.name] = t
+			tensors[it.name()] = t
 		}
 		return t, err
 	})
@@ -77,10 +77,10 @@ func (m *Model) LoadInto(ctx context.Context, s *gpumem.Stream, dst map[string]g
 	}
 	p, err := m.plan(settings)
 	if err == nil {
-		err = p.checkDestinations((*core.Stream)(s), dst)
+		err = cmp.Or(core.CheckContext(ctx), p.checkDestinations((*core.Stream)(s), dst))
 	}
 	if err == nil {
-		err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) { return dst[it.name], nil })
+		err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) { return dst[it.name()], nil })
 	}
 	return m.loadError(err)
 }
@@ -99,8 +99,8 @@ func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination
 		for i := range p.items {
 			it := &p.items[i]
 			t, err := destination(it)
-			src := namedReader{m.shards[it.shard], it.name, len(m.shards) > 1}
-			if !yield(it.runs.load(coreBuffer(t), src, int64(it.begin)), inTensor(it.name, err)) {
+			src := namedReader{m.shards[it.origin], it.name(), len(m.shards) > 1}
+			if !yield(it.runs.load(coreBuffer(t), src, int64(it.begin)), inTensor(it.name(), err)) {
 				return
 			}
 		}

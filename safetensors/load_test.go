@@ -235,3 +235,19 @@ func TestEachDriverCallMayFail(t *testing.T) {
 		return err
 	})
 }
+
+func TestNilContextAndModelDoNotPanic(t *testing.T) {
+	s, a := newStream(t)
+	var noContext context.Context
+	m, path := must(read(fileOf(`{"a":`+twoBytes+`}`, noise(2)))), filepath.Join(t.TempDir(), "w.safetensors")
+	_, loadErr := m.Load(noContext, s, a)
+	for _, err := range []error{
+		loadErr, m.LoadInto(noContext, s, nil), safetensors.Save(noContext, s, path, nil), safetensors.Write(noContext, s, io.Discard, nil),
+	} {
+		wantError(t, err, "the context is nil")
+	}
+	m, _ = safetensors.Open(path)
+	if _, found := m.Lookup("a"); found || m.Len()+m.Size()+len(m.Metadata())+len(slices.Collect(m.All())) != 0 {
+		t.Error("the model of a failed Open lists something")
+	}
+}

@@ -87,7 +87,7 @@ func NewReader(r io.ReaderAt, size int64) (*Model, error) {
 	if r == nil || size < 0 {
 		return nil, errors.New("gpumem: read safetensors: the reader is nil or the size is negative")
 	}
-	h, err := readHeader(r, size)
+	h, err := readHeader(r, size, 0)
 	if err != nil {
 		return nil, fmt.Errorf("gpumem: read safetensors: %w", err)
 	}
@@ -103,11 +103,19 @@ func (m *Model) Close() error {
 }
 
 // Len is the number of tensors.
-func (m *Model) Len() int { return len(m.entries) }
+func (m *Model) Len() int { return len(m.listing()) }
+
+// listing is empty for the nil model that a failed Open gives.
+func (m *Model) listing() []entry {
+	if m == nil {
+		return nil
+	}
+	return m.entries
+}
 
 // Size is the bytes of all tensors together.
 func (m *Model) Size() (size int) {
-	for i := range m.entries {
+	for i := range m.listing() {
 		size += m.entries[i].size()
 	}
 	return size
@@ -116,7 +124,7 @@ func (m *Model) Size() (size int) {
 // All lists the tensors in order of name.
 func (m *Model) All() iter.Seq[Info] {
 	return func(yield func(Info) bool) {
-		for i := range m.entries {
+		for i := range m.listing() {
 			if !yield(m.info(&m.entries[i])) {
 				return
 			}
@@ -126,7 +134,7 @@ func (m *Model) All() iter.Seq[Info] {
 
 // Lookup describes one tensor.
 func (m *Model) Lookup(name string) (Info, bool) {
-	if e := findEntry(m.entries, name); e != nil {
+	if e := findEntry(m.listing(), name); e != nil {
 		return m.info(e), true
 	}
 	return Info{}, false
@@ -135,6 +143,9 @@ func (m *Model) Lookup(name string) (Info, bool) {
 // Metadata is a copy of the header's free-form text. Where shards give a key different values, the first shard's wins.
 func (m *Model) Metadata() map[string]string {
 	metadata := map[string]string{}
+	if m == nil {
+		return metadata
+	}
 	for _, s := range slices.Backward(m.shards) {
 		decodeMetadata(s.metadata, metadata)
 	}
@@ -143,12 +154,12 @@ func (m *Model) Metadata() map[string]string {
 
 func (m *Model) info(e *entry) Info {
 	return Info{
-		Name: e.name, DType: e.dtype, Shape: e.shape(), Size: e.size(), File: m.shards[e.shard].path, Offset: int64(e.begin),
+		Name: e.name(), DType: e.dtype, Shape: e.shape(), Size: e.size(), File: m.shards[e.origin].path, Offset: int64(e.begin),
 	}
 }
 
 func findEntry(byName []entry, name string) *entry {
-	i, found := slices.BinarySearchFunc(byName, name, func(e entry, name string) int { return strings.Compare(e.name, name) })
+	i, found := slices.BinarySearchFunc(byName, name, func(e entry, name string) int { return strings.Compare(e.name(), name) })
 	if !found {
 		return nil
 	}

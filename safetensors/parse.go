@@ -2,7 +2,6 @@ package safetensors
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -21,10 +20,12 @@ func parseHeader(text []byte) (h header, err error) {
 	s, sawMetadata := newScanner(text), false
 	err = s.document(func(key []byte) (err error) {
 		if string(key) != metadataKey {
-			e := entry{name: string(key), position: int32(len(h.entries))}
-			err = e.parse(s)
-			h.entries = append(h.entries, e)
-			return inTensor(e.name, err)
+			var f fields
+			if err := f.parse(s); err != nil {
+				return fmt.Errorf("tensor %s: %w", quote(key), err)
+			}
+			h.entries = append(h.entries, f.pack(key, len(h.entries)))
+			return nil
 		}
 		if sawMetadata {
 			return errors.New(metadataKey + " appears twice")
@@ -79,14 +80,14 @@ func decodeMetadata(text []byte, into map[string]string) {
 	})
 }
 
-func (e *entry) parse(s scanner) (err error) {
+func (f *fields) parse(s scanner) (err error) {
 	var seen [len(entryFields)]bool
 	field := func(i int) error {
 		if seen[i] {
 			return fmt.Errorf("%s appears twice", entryFields[i])
 		}
 		seen[i] = true
-		if err := e.parseField(s, entryFields[i]); err != nil {
+		if err := f.parseField(s, entryFields[i]); err != nil {
 			return fmt.Errorf("%s: %w", entryFields[i], err)
 		}
 		return nil
@@ -112,19 +113,19 @@ func (e *entry) parse(s scanner) (err error) {
 	return err
 }
 
-func (e *entry) parseField(s scanner, name string) error {
+func (f *fields) parseField(s scanner, name string) error {
 	switch name {
 	case "dtype":
-		return e.parseType(s)
+		return f.parseType(s)
 	case "shape":
-		return e.parseShape(s)
+		return f.parseShape(s)
 	}
-	return e.parseOffsets(s)
+	return f.parseOffsets(s)
 }
 
-func (e *entry) parseType(s scanner) error {
+func (f *fields) parseType(s scanner) error {
 	set := func(name []byte) error {
-		if e.dtype = typesByName[string(name)]; !e.dtype.Valid() {
+		if f.dtype = typesByName[string(name)]; !f.dtype.Valid() {
 			return fmt.Errorf("%s is not a type of the format, such as F32, BF16 or I8", quote(name))
 		}
 		return nil
@@ -151,25 +152,22 @@ func (e *entry) parseType(s scanner) error {
 	return err
 }
 
-func (e *entry) parseShape(s scanner) error {
-	dims := make([]byte, 0, gpumem.MaxRank*binary.MaxVarintLen64)
-	err := s.each('[', func() error {
+func (f *fields) parseShape(s scanner) error {
+	return s.each('[', func() error {
 		extent, err := s.count()
-		if e.rank++; e.rank <= gpumem.MaxRank {
-			dims = binary.AppendUvarint(dims, extent)
+		if f.rank++; f.rank <= gpumem.MaxRank {
+			f.extents[f.rank-1] = extent
 		}
 		return err
 	})
-	e.dims = string(dims)
-	return err
 }
 
-func (e *entry) parseOffsets(s scanner) error {
+func (f *fields) parseOffsets(s scanner) error {
 	n := 0
 	err := s.each('[', func() (err error) {
 		n++
-		e.begin = e.end
-		e.end, err = s.count()
+		f.begin = f.end
+		f.end, err = s.count()
 		return err
 	})
 	if err == nil && n != 2 {

@@ -77,11 +77,11 @@ func (m *Model) plan(settings loadSettings) (*plan, error) {
 		}
 		dims, runs, err := part.cut(e)
 		if err != nil {
-			return nil, inTensor(e.name, err)
+			return nil, inTensor(e.name(), err)
 		}
 		p.items[i] = item{e, holdable(dims), runs}
 		p.size += runs.size()
-		p.shards = append(p.shards, m.shards[e.shard])
+		p.shards = append(p.shards, m.shards[e.origin])
 	}
 	p.shards = slices.Compact(p.shards)
 	return p, p.checkFiles()
@@ -111,7 +111,7 @@ func (m *Model) choose(settings loadSettings) (entries []*entry, err error) {
 		entries = slices.DeleteFunc(entries, func(e *entry) bool { return !settings.keep(m.info(e)) })
 	}
 	slices.SortFunc(entries, func(a, b *entry) int {
-		return cmp.Or(cmp.Compare(a.shard, b.shard), cmp.Compare(a.begin, b.begin), cmp.Compare(a.position, b.position))
+		return cmp.Or(cmp.Compare(a.origin, b.origin), cmp.Compare(a.begin, b.begin), compareNames(*a, *b))
 	})
 	return slices.Compact(entries), nil
 }
@@ -132,7 +132,7 @@ func (m *Model) find(names []string) (entries []*entry, err error) {
 	if len(m.entries) == 0 {
 		return nil, errors.New("the model has no tensors")
 	}
-	return nil, fmt.Errorf("the model has no tensor %s; its names are like %s", some(missing), quote(m.entries[0].name))
+	return nil, fmt.Errorf("the model has no tensor %s; its names are like %s", some(missing), quote(m.entries[0].name()))
 }
 
 // holdable zeroes the extents of an empty tensor that would make its strides overflow. The format allows them, and a

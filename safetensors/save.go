@@ -35,7 +35,7 @@ func WithMetadata(metadata map[string]string) SaveOption {
 // A file that is replaced keeps its permissions. A symbolic link is followed, unless it leads to a blob of Hugging
 // Face's cache, which other revisions share; then the link itself is replaced.
 func Save(ctx context.Context, s *gpumem.Stream, path string, tensors map[string]gpumem.Tensor, opts ...SaveOption) error {
-	job, err := newSaving(s, tensors, opts)
+	job, err := newSaving(ctx, s, tensors, opts)
 	if err == nil {
 		err = replaceFile(ctx, path, func(w io.Writer) error { return job.write(ctx, w) })
 	}
@@ -47,7 +47,7 @@ func Save(ctx context.Context, s *gpumem.Stream, path string, tensors map[string
 
 // Write gives w the bytes that [Save] would put in a file. The same tensors and metadata always give the same bytes.
 func Write(ctx context.Context, s *gpumem.Stream, w io.Writer, tensors map[string]gpumem.Tensor, opts ...SaveOption) error {
-	job, err := newSaving(s, tensors, opts)
+	job, err := newSaving(ctx, s, tensors, opts)
 	if w == nil {
 		err = errors.New("the writer is nil")
 	}
@@ -70,14 +70,14 @@ type saving struct {
 	header   []byte   // with its length and padding
 }
 
-func newSaving(s *gpumem.Stream, tensors map[string]gpumem.Tensor, opts []SaveOption) (*saving, error) {
+func newSaving(ctx context.Context, s *gpumem.Stream, tensors map[string]gpumem.Tensor, opts []SaveOption) (*saving, error) {
 	job := &saving{stream: (*core.Stream)(s), tensors: tensors}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(job)
 		}
 	}
-	if err := job.stream.Check(); err != nil {
+	if err := cmp.Or(core.CheckContext(ctx), job.stream.Check()); err != nil {
 		return nil, err
 	}
 	// With the widest types first, each tensor is aligned for readers that map the file.
