@@ -90,7 +90,7 @@ func TestBadTraceFailsAlone(t *testing.T) {
 }
 
 func TestBadArguments(t *testing.T) {
-	for arg, want := range map[string]string{"chum": "choose from churn", "--runs=0": "at least 1", "--scale=NaN": "above 0"} {
+	for arg, want := range map[string]string{"chum": `no section named "chum"; choose from`, "--runs=0": "at least 1", "--scale=NaN": "above 0"} {
 		if err := run([]string{arg}, io.Discard, io.Discard); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s gave %v, want %q", arg, err, want)
 		}

@@ -1,10 +1,10 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/measure"
 )
 
 func init() { register("pin", benchPin, driverHostAlloc) }
@@ -14,7 +14,7 @@ func benchPin(b *bench) error {
 	name := fmt.Sprintf("Pinning %.0f MiB", float64(size)/(1<<20))
 	var stats gpumem.AllocatorStats
 	times, err := repeat(b.Runs, func() (elapsed float64, err error) {
-		elapsed, stats, err = pinOnce(b.dev, size)
+		elapsed, stats, err = measure.PinOnce(b.dev, size)
 		return elapsed, err
 	})
 	if err != nil {
@@ -32,16 +32,4 @@ func benchPin(b *bench) error {
 
 func milliseconds(who string, nanoseconds []float64) figure {
 	return figure{Who: who, Value: median(nanoseconds) / 1e6, Unit: "ms"}
-}
-
-// pinOnce uses a new pool, which has nothing to reuse.
-func pinOnce(dev *gpumem.Device, size int) (elapsed float64, stats gpumem.AllocatorStats, err error) {
-	start := clock()
-	pool, err := dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Kind: gpumem.Pinned})
-	if err != nil {
-		return 0, stats, err
-	}
-	block, err := pool.Alloc(nil, size)
-	elapsed, stats = clock()-start, pool.Stats()
-	return elapsed, stats, errors.Join(err, block.Free(), pool.Close())
 }

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/measure"
 )
 
 // op allocates a block into a slot, or frees the one that is there. Peers read it byte for byte.
@@ -60,10 +60,7 @@ func (w *workload) result(who string, a answer, err error) result {
 	}
 }
 
-func median(samples []float64) float64 {
-	sorted := slices.Sorted(slices.Values(samples))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
-}
+var median = measure.Median
 
 // A meter reads something that only grows, such as the time or a count.
 type meter func() float64

@@ -20,7 +20,7 @@ const benchRuns = 5
 var benchLargest = 256 * bytesize.MiB
 
 type benchCommand struct {
-	Device string `help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
+	Device string `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
 	JSON   bool   `help:"Print JSON."`
 }
 

@@ -1,4 +1,5 @@
-// Command gpumem describes this machine's devices and replays allocation logs on them.
+// Command gpumem inspects, checks and measures this machine's devices, loads and shares models, replays allocation
+// traces, and starts the ranks of a job.
 package main
 
 import (
@@ -37,7 +38,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	answered := false // by --help or --version
 	parser := kong.Must(&commands{},
 		kong.Name("gpumem"),
-		kong.Description("Inspect GPU memory and measure its allocators."),
+		kong.Description("Inspect, check and measure GPU memory, load and share models, replay allocation traces, and start ranks."),
 		kong.Vars{"version": "gpumem " + version()},
 		kong.Writers(stdout, stderr),
 		kong.Exit(func(int) { answered = true }),
