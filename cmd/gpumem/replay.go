@@ -26,7 +26,7 @@ type replayCommand struct {
 	Fit      bool     `xor:"limit" help:"Find the smallest limit under which the trace finishes, and report that replay."`
 	Verify   bool     `help:"Stamp every page of each block and check it at the free. There are then no warm passes."`
 	JSON     bool     `help:"Print JSON."`
-	HTML     string   `placeholder:"PAGE" help:"Also write a self-contained page of charts to this file."`
+	HTML     string   `placeholder:"PAGE" help:"Also write a self-contained page of charts to this file, even if the trace does not fit."`
 
 	SnapshotDevice *int `placeholder:"N" help:"Which device of a PyTorch snapshot to replay. The default is the busiest."`
 
@@ -90,6 +90,9 @@ func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
 
 func (c *replayCommand) replay(ctx context.Context, out io.Writer, dev *gpumem.Device, log *trace.Trace) error {
 	report, err := c.measure(ctx, dev, log)
+	if errors.Is(err, gpumem.ErrOutOfMemory) && c.HTML != "" {
+		return errors.Join(err, c.writeFailurePage(ctx, dev, log, err))
+	}
 	if err != nil {
 		return err
 	}
@@ -105,7 +108,7 @@ func (c *replayCommand) replay(ctx context.Context, out io.Writer, dev *gpumem.D
 	if err != nil {
 		return err
 	}
-	return c.errPage(writeWhole(c.HTML, page.Write))
+	return c.writePage(ctx, page)
 }
 
 func (c *replayCommand) read() (*trace.Trace, error) {

@@ -15,43 +15,70 @@ import (
 
 // A replayWatcher gathers a page's content from one pass.
 type replayWatcher struct {
-	log      *trace.Trace
-	peakLive int
+	log    *trace.Trace
+	moment moment
 
-	timeline  *report.Timeline
-	sizes     report.Sizes
-	tallies   map[*trace.Stack]*report.Tally
-	stacks    []*trace.Stack          // in order of appearance, so that the page is repeatable
-	live      map[uint64]*trace.Event // the allocations, by pointer
-	liveBytes int
-	pastPeak  bool
-	maps      report.Section[[]report.Map]
+	timeline   *report.Timeline
+	sizes      report.Sizes
+	tallies    map[*trace.Stack]*report.Tally
+	stacks     []*trace.Stack          // in order of appearance, so that the page is repeatable
+	live       map[uint64]*trace.Event // the allocations, by pointer
+	liveBytes  int
+	pastMoment bool
+	maps       report.Section[[]report.Map]
 }
 
-// replayPage makes a pass of its own on a new allocator, so that no timed pass pays for the watching.
+// A moment is when a page's map and call sites are taken: after the first event that has reached it.
+type moment struct {
+	name    string
+	reached func(event, liveBytes int) bool
+}
+
+func peakOf(peakLive int) moment {
+	return moment{"the peak", func(_, liveBytes int) bool { return liveBytes >= peakLive }}
+}
+
 func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file string, r replayReport) (*report.Page, error) {
-	w := &replayWatcher{
-		log: log, peakLive: r.PeakLiveBytes, timeline: report.OverEvents(len(log.Events)),
-		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]*trace.Event{},
-	}
-	w.timeline.Limit, w.maps.Note = r.LimitBytes, "The trace allocates nothing."
 	allocator := gpumem.AllocatorConfig{Strategy: strategies[r.Strategy], Limit: r.LimitBytes}
-	if _, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: w.see}); err != nil {
+	w := newReplayWatcher(log, peakOf(r.PeakLiveBytes))
+	if err := w.watch(ctx, dev, allocator); err != nil {
 		return nil, err
 	}
+	page := w.page(dev, file)
+	page.Figures = r.figures()
+	if r.UnmatchedFrees > 0 {
+		page.Notes = append(page.Notes, fmt.Sprintf("The log starts in mid-run. Blocks that it frees but does not allocate are left out: %d.", r.UnmatchedFrees))
+	}
+	return page, nil
+}
+
+func newReplayWatcher(log *trace.Trace, at moment) *replayWatcher {
+	w := &replayWatcher{
+		log: log, moment: at, timeline: report.OverEvents(len(log.Events)),
+		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]*trace.Event{},
+	}
+	w.maps.Note = "The trace allocates nothing."
+	return w
+}
+
+// watch makes a pass of its own on a new allocator, so that no timed pass pays for the watching.
+func (w *replayWatcher) watch(ctx context.Context, dev *gpumem.Device, allocator gpumem.AllocatorConfig) error {
+	w.timeline.Limit = allocator.Limit
+	_, err := trace.Replay(ctx, dev, w.log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: w.see})
+	return err
+}
+
+func (w *replayWatcher) page(dev *gpumem.Device, file string) *report.Page {
 	page := &report.Page{
-		Title: filepath.Base(file), Subject: "replay of " + formatName(log.Format), Device: dev.Info(),
-		Figures: r.figures(), Notes: log.Notes, Maps: w.maps, Sites: w.sites(), LiveLabel: "At the peak",
+		Title: filepath.Base(file), Subject: "replay of " + formatName(w.log.Format), Device: dev.Info(),
+		Notes: w.log.Notes, Maps: w.maps, Sites: w.sites(), LiveLabel: "At " + w.moment.name,
 	}
 	if file == "-" {
 		page.Title = "Standard input"
 	}
-	if r.UnmatchedFrees > 0 {
-		page.Notes = append(page.Notes, fmt.Sprintf("The log starts in mid-run. Blocks that it frees but does not allocate are left out: %d.", r.UnmatchedFrees))
-	}
 	page.Timelines.Note, page.Timelines.Content = "One pass on a new allocator. Where events share a column it shows their least and most, so no peak is lost.", []*report.Timeline{w.timeline}
 	page.Sizes.Note, page.Sizes.Content = "Every allocation, as requested.", &w.sizes
-	return page, nil
+	return page
 }
 
 func (w *replayWatcher) see(index int, allocator *gpumem.Allocator) {
@@ -69,17 +96,17 @@ func (w *replayWatcher) see(index int, allocator *gpumem.Allocator) {
 	}
 	stats := allocator.Stats()
 	w.timeline.Add(float64(index), w.liveBytes, stats.Reserved)
-	if w.liveBytes < w.peakLive || w.pastPeak {
+	if w.pastMoment || !w.moment.reached(index, w.liveBytes) {
 		return
 	}
-	w.pastPeak = true
+	w.pastMoment = true
 	for _, e := range w.live {
 		w.tallies[e.Stack].Live += e.Size
 	}
 	if segments, err := allocator.Segments(); err != nil {
 		w.maps.Note = "Only the pool strategy has a map."
 	} else {
-		w.maps.Note = fmt.Sprintf("At the peak, event %s. The pool is made of %s.", report.Count(index+1), stats.Path)
+		w.maps.Note = fmt.Sprintf("At %s, event %s. The pool is made of %s.", w.moment.name, report.Count(index+1), stats.Path)
 		w.maps.Content = []report.Map{{Segments: segments}}
 	}
 }
@@ -89,7 +116,7 @@ func (w *replayWatcher) sites() (section report.Section[*report.Sites]) {
 		section.Note = "This trace has no call stacks. RMM logs and minimalloc files never do; a PyTorch snapshot does if it was recorded with them."
 		return section
 	}
-	section.Note, section.Content = "By the bytes held at the peak. Open a site for its heaviest stack.", &report.Sites{}
+	section.Note, section.Content = "By the bytes held at "+w.moment.name+". Open a site for its heaviest stack.", &report.Sites{}
 	for _, stack := range w.stacks {
 		section.Content.Add(usersFrames(stack), *w.tallies[stack])
 	}
@@ -144,13 +171,18 @@ func (r replayReport) figures() []report.Figure {
 		{Label: "Events", Value: report.Count(r.Events), Detail: streams},
 		{Label: "Page moves", Value: report.Count(int(r.PageMoves)), Detail: passes},
 		{Label: "Time per event", Value: fmt.Sprintf("%.0f ns", r.NsPerEvent), Detail: speed},
-		{Label: "Limit", Value: "none", Detail: r.Strategy + " strategy"},
+		limitFigure(r.LimitBytes, r.Strategy),
 	}
-	if limit := &figures[len(figures)-1]; r.LimitBytes > 0 {
-		limit.Value = bytesize.Format(r.LimitBytes)
-		if r.Fit != nil {
-			limit.Label, limit.Value = "Smallest limit", fmt.Sprintf("%d MiB", r.LimitBytes/bytesize.MiB)
-		}
+	if limit := &figures[len(figures)-1]; r.Fit != nil && r.LimitBytes > 0 {
+		limit.Label, limit.Value = "Smallest limit", fmt.Sprintf("%d MiB", r.LimitBytes/bytesize.MiB)
 	}
 	return figures
+}
+
+func limitFigure(limit int, strategy string) report.Figure {
+	figure := report.Figure{Label: "Limit", Value: "none", Detail: strategy + " strategy"}
+	if limit > 0 {
+		figure.Value = bytesize.Format(limit)
+	}
+	return figure
 }

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"errors"
-	"io"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -43,7 +41,7 @@ func TestReplayRefusals(t *testing.T) {
 		"can't be used together": {"--fit", "--limit", "1GiB"},
 		"it has devices [1]":     {"--snapshot-device", "0"},
 		"the trace itself":       {"--html", snapshot},
-		"that is a folder":       {"--html", t.TempDir()},
+		"it is a folder":         {"--html", t.TempDir()},
 		"write the page to":      {"--html", filepath.Join(t.TempDir(), "missing", "page.html")},
 	} {
 		if status, out, said := call(t, append([]string{"replay", snapshot}, flags...)...); status == 0 || out != "" || !strings.Contains(said, want) {
@@ -89,16 +87,26 @@ func TestReplayPageInChromium(t *testing.T) {
 	}
 }
 
-func TestFailedWriteKeepsTheOldPage(t *testing.T) {
-	path := writeTrace(t, "old")
-	err := writeWhole(path, func(w io.Writer) error {
-		_, _ = io.WriteString(w, "half")
-		return io.ErrShortWrite
-	})
-	content, _ := os.ReadFile(path)
-	files, _ := os.ReadDir(filepath.Dir(path))
-	if !errors.Is(err, io.ErrShortWrite) || string(content) != "old" || len(files) != 1 {
-		t.Errorf("got %v, %q and %v", err, content, files)
+func TestReplayPageWhenOutOfMemory(t *testing.T) {
+	log := writeLog(t, "allocate,a,1048576,0", "allocate,b,3145728,0", "free,b,0,0", "allocate,c,8388608,0")
+	for _, c := range []struct {
+		log  string
+		want []string
+	}{
+		{log, []string{"3 of 4.", "At the failure, event 3.", "1.0 MiB in 1 block", "Peak in use <b>4.0 MiB"}},
+		{writeLog(t, "allocate,a,8388608,0"), []string{"0 of 1.", "Nothing had been allocated"}},
+	} {
+		path := filepath.Join(t.TempDir(), "page.html")
+		status, out, said := call(t, "replay", "--limit", "6MiB", "--html", path, c.log)
+		html, err := os.ReadFile(path)
+		if status != 1 || out != "" || strings.Count(said, "out of memory") != 1 || err != nil {
+			t.Fatalf("status %d, %q, %q and %v", status, out, said, err)
+		}
+		for _, want := range append(c.want, "alloc 8.0 MiB", "out of memory") {
+			if !strings.Contains(string(html), want) {
+				t.Errorf("the page lacks %q", want)
+			}
+		}
 	}
 }
 

@@ -1,0 +1,44 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/report"
+	"github.com/gpumem/gpumem/trace"
+)
+
+// writeFailurePage draws a trace that ran out of memory, as far as one pass gets.
+func (c *replayCommand) writeFailurePage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, failure error) error {
+	allocator := gpumem.AllocatorConfig{Strategy: strategies[c.Strategy], Limit: int(c.Limit)}
+	done := 0
+	count := func(event int, _ *gpumem.Allocator) { done = event + 1 }
+	result, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: count})
+
+	var w *replayWatcher
+	var extent string
+	switch {
+	case err == nil:
+		w = newReplayWatcher(log, peakOf(result.PeakLive))
+		extent = "The page shows a single pass without checks, which did fit."
+	case errors.Is(err, gpumem.ErrOutOfMemory):
+		start := *log
+		start.Events = log.Events[:done]
+		w = newReplayWatcher(&start, moment{"the failure", func(event, _ int) bool { return event == done-1 }})
+		w.maps.Note = "Nothing had been allocated."
+		extent = "The page shows the events before the refused request: " + report.Count(done) + " of " + report.Count(len(log.Events)) + "."
+	default:
+		return c.errPage(err)
+	}
+	if err := w.watch(ctx, dev, allocator); err != nil {
+		return c.errPage(err)
+	}
+	page := w.page(dev, c.File)
+	page.Notes = append([]string{failure.Error(), extent}, page.Notes...)
+	page.Figures = []report.Figure{
+		{Label: "Result", Value: "Out of memory", Detail: "the replay did not finish"},
+		limitFigure(int(c.Limit), c.Strategy),
+	}
+	return c.writePage(ctx, page)
+}
