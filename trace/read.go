@@ -46,7 +46,8 @@ func WithSnapshotDevice(index int) ReadOption {
 //
 // It refuses more than 4 GiB after unpacking, and a CSV file with a row of more than 64 KiB or more than 50 million
 // lines. It refuses a snapshot with more than 32 levels of nesting, 1 MiB in a string, 256 keys in a dictionary,
-// 50 million items in a list, 50 million frames in its distinct stacks, 256 devices, or 4 GiB of decoded data.
+// 50 million items in a list, 50 million frames in its distinct stacks, 256 devices, or decoded data of more than
+// 4 GiB, or of more than 16 MiB plus 8 times the bytes read so far.
 func Read(r io.Reader, opts ...ReadOption) (*Trace, error) {
 	t, err := read(r, defaultLimits, opts...)
 	if err != nil {

@@ -26,6 +26,13 @@ const (
 	stringCost    = 64 // besides its bytes
 )
 
+// Snapshots decode to a few times their size. A run of one-byte empty lists decodes to 36 times, and is refused long
+// before it reaches Limits.Memory.
+const (
+	mostGrowth  = 8
+	growthSlack = 16 * bytesize.MiB
+)
+
 type decoder struct {
 	Data
 	in      *bufio.Reader
@@ -61,6 +68,9 @@ func Decode(in *bufio.Reader, most Limits) (*Data, error) {
 		}
 		if d.spent > most.Memory {
 			d.fail("the pickle takes more than the limit of %s to decode", bytesize.Format(most.Memory))
+		}
+		if d.spent > growthSlack+mostGrowth*d.offset {
+			d.fail("the pickle decodes to more than the limit of %d times its size", mostGrowth)
 		}
 		if d.err != nil {
 			return nil, fmt.Errorf("byte %d: %w", start, d.err)

@@ -87,6 +87,14 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
+func TestEmptyListsAreRefusedEarly(t *testing.T) {
+	bomb := strings.NewReader(strings.Repeat("]", 2<<20))
+	_, err := Decode(bufio.NewReader(bomb), Limits{Depth: 8, Items: 1 << 30, Memory: 1 << 30})
+	if !strings.Contains(fmt.Sprint(err), "8 times its size") || bomb.Len() < 1<<20 {
+		t.Errorf("got %v with %d bytes unread", err, bomb.Len())
+	}
+}
+
 func FuzzDecode(f *testing.F) {
 	f.Add(sharedList)
 	for body := range integers {
