@@ -61,9 +61,7 @@ func (b *builder) watch() (err error) {
 func (r *region) abort(cause error) {
 	r.rescue.start.Do(func() {
 		r.failure.Store(&cause)
-		for _, mark := range r.owner.Marks() {
-			mark.Timeline.Fail(cause)
-		}
+		r.owner.Fail(cause)
 		r.withWords(r.acknowledge)
 		go r.releaseWaits(cause)
 	})

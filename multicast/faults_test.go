@@ -164,6 +164,8 @@ func (p *player) outliveRank(die func()) {
 	culprit := fmt.Sprint("rank ", last)
 	p.fails(gpumem.Download(p.Ctx, p.s, make([]float32, 8), x), group.ErrFailed, culprit)
 	p.fails(p.s.Sync(p.Ctx), group.ErrFailed, culprit)
+	reader := testdev.NewStream(p.t, p.dev) // It has never touched the memory.
+	p.fails(gpumem.Download(p.Ctx, reader, make([]float32, 8), x), group.ErrFailed, culprit)
 	late := testdev.NewStream(p.t, p.dev)
 	p.fails(m.Wait(late, last), group.ErrFailed)
 	p.fails(late.Sync(p.Ctx), group.ErrFailed)

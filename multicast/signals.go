@@ -143,7 +143,7 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 	}
 	defer pin.Done()
 	if err := r.err(); err != nil {
-		s.Timeline().Fail(err)
+		r.owner.Fail(err) // The group's callback may not have run yet.
 		return err
 	}
 	if err := s.Timeline().Fault(); err != nil {

@@ -147,6 +147,9 @@ func TestAFailureReachesEveryStreamOfABuffer(t *testing.T) {
 			g.Fail(errors.New("rank 1 never came"))
 			g.refused(g.s.Sync(g.Ctx), group.ErrFailed, "never came")
 			g.refused(reader.Sync(g.Ctx), group.ErrFailed, "never came")
+			late := testdev.NewStream(g.t, g.dev)
+			g.must(late.Sync(g.Ctx))
+			g.refused(gpumem.Download(g.Ctx, late, make([]float32, 4), x), group.ErrFailed, "never came")
 		}
 		<-g.Failed()
 		g.refused(p.Close(g.Ctx), group.ErrFailed, "")

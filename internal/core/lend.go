@@ -22,6 +22,14 @@ func (b Buffer) Marks() []timeline.Mark {
 	return base.appendMarks(nil)
 }
 
+// Fail marks every stream that has used b's memory, or that uses it later.
+func (b Buffer) Fail(cause error) {
+	if base, err := b.lockOwner(); err == nil {
+		defer b.unlock()
+		base.fail(cause)
+	}
+}
+
 // Release runs steps from the last to the first. It stops at one that fails, and Close goes on from there.
 func (d *Device) Release(steps []func() error) {
 	undo := undoList(steps)

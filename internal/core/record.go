@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/pool"
@@ -37,6 +38,7 @@ type detail struct {
 	keepers int                  // retained owners and holds
 	holds   int
 	moving  bool
+	fault   error    // why the contents cannot be trusted; every stream that uses them is marked with it
 	seen    []*Block // one for each observer that has seen the memory
 	history *streamrace.Memory
 
@@ -150,6 +152,9 @@ func (r *record) readyMark() timeline.Mark {
 
 // noteUse remembers that s touches the memory, and returns what s must wait for first.
 func (r *record) noteUse(s *Stream) timeline.Mark {
+	if !r.plain && r.detail.fault != nil {
+		s.line.Fail(r.detail.fault)
+	}
 	if s == r.stream {
 		r.used = true
 		return timeline.Mark{}
@@ -176,6 +181,15 @@ func (r *record) appendMarks(marks []timeline.Mark) []timeline.Mark {
 		}
 	}
 	return marks
+}
+
+// fail marks every stream that has used the memory, and those that will. The first cause stays.
+func (r *record) fail(cause error) {
+	d := r.expand()
+	d.fault = cmp.Or(d.fault, cause)
+	for _, mark := range r.appendMarks(nil) {
+		mark.Timeline.Fail(d.fault)
+	}
 }
 
 // kept reports whether an owner, a hold or a graph keeps the memory.

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -18,6 +19,7 @@ type Shelf struct {
 	slots []shelfSlot // under the shard's lock
 	// former is the streams of earlier loans, whose work may be unfinished. It is under that lock too.
 	former []*timeline.Timeline
+	fault  error // from Fail, for slots that are added after it; under that lock too
 }
 
 type shelfSlot struct {
@@ -51,6 +53,7 @@ func (sh *Shelf) Add(slab Buffer, count, pitch, size int) error {
 	for i := range count {
 		slot := shelfSlot{slab: slab, whole: sh.shard.start(nil, all), offset: slab.Offset() + i*pitch, size: size}
 		sh.shard.Mu.Lock()
+		slot.whole.rec.detail.fault = sh.fault
 		sh.slots = append(sh.slots, slot)
 		sh.shard.Mu.Unlock()
 	}
@@ -168,17 +171,16 @@ func (sh *Shelf) Counts() (c ShelfCounts) {
 	return c
 }
 
-// Fail marks every stream that has used a slot.
+// Fail marks every stream that has used a slot, or that uses one later.
 func (sh *Shelf) Fail(cause error) {
 	sh.shard.Mu.Lock()
 	defer sh.shard.Mu.Unlock()
+	sh.fault = cmp.Or(sh.fault, cause)
 	for _, line := range sh.former {
 		line.Fail(cause)
 	}
 	for i := range sh.slots {
-		for _, mark := range sh.slots[i].whole.rec.appendMarks(nil) {
-			mark.Timeline.Fail(cause)
-		}
+		sh.slots[i].whole.rec.fail(cause)
 	}
 }
 
