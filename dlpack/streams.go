@@ -55,5 +55,6 @@ func closeSoon(s *gpumem.Stream) {
 
 // order makes later work on next wait for the work queued on first so far.
 func order(first, next *gpumem.Stream) error {
+	(*core.Stream)(next).NoteFollows((*core.Stream)(first))
 	return (*core.Stream)(first).Timeline().Now().Precede((*core.Stream)(next).Timeline())
 }

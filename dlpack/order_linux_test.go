@@ -1,0 +1,32 @@
+package dlpack
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/gpumemtest"
+	"github.com/gpumem/gpumem/internal/testdev"
+)
+
+// gpumemtest fails the test if it takes a read for a race with the fill before it.
+func TestTheRaceCheckSeesAHandOver(t *testing.T) {
+	t.Setenv("GPUMEM_DEVICE", "host")
+	dev := gpumemtest.Open(t)
+	r := rig{t, t.Context(), dev, testdev.NewStream(t, dev)}
+	for name, consumer := range r.consumers() {
+		x := r.tensor(gpumem.GPU, 1)
+		readAfterFill := func(value int32, export Stream, opts ...ImportOption) {
+			r.ok(gpumem.Fill(r.s, x, value))
+			y := must(Import(consumer, must(Export(r.ctx, r.s, x, WithConsumerStream(export))), opts...))
+			if got := r.read(consumer, x); got[0] != value {
+				t.Errorf("stream %d read %v, want %d", name, got, value)
+			}
+			r.ok(y.Free())
+		}
+		readAfterFill(2, name)
+		readAfterFill(3, NoSync, WithProducerStream(StreamOf(r.s)))
+		r.ok(errors.Join(x.Free(), r.s.Sync(r.ctx)))
+		r.eventually("the exports have ended", func() bool { return dev.Stats().Kinds[gpumem.GPU].InUse == 0 })
+	}
+}
