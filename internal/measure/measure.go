@@ -55,8 +55,11 @@ func meanOf(count int, operation func() error) sampler {
 
 // compare lets the two take turns, so that a change in the machine's load meets both. Their first turn is a warm-up.
 func (r *Rig) compare(ctx context.Context, ours, driver sampler) (Times, error) {
-	oursTook, driverTook := make([]float64, 1+r.runs), make([]float64, 1+r.runs)
-	for i := range oursTook {
+	// Samples of a millisecond are noisy and cheap, so there are more of them.
+	const leastTime, mostPerRun = 100 * time.Millisecond, 8
+	var oursTook, driverTook []float64
+	for i, start := 0, time.Now(); i <= r.runs || i <= mostPerRun*r.runs && time.Since(start) < leastTime; i++ {
+		oursTook, driverTook = append(oursTook, 0), append(driverTook, 0)
 		err := ctx.Err()
 		if err == nil {
 			oursTook[i], err = ours()

@@ -155,11 +155,14 @@ func (h *Heap) Take(b *Block, size int) {
 
 // Release frees a taken block and merges it with its free neighbours.
 func (h *Heap) Release(b *Block) {
-	if right := b.right; right != nil && right.IsFree() {
+	// Both neighbours are read before either is acted on, so that their cache misses overlap.
+	left, right := b.left, b.right
+	leftFree, rightFree := left != nil && left.IsFree(), right != nil && right.IsFree()
+	if rightFree {
 		h.remove(right)
 		h.absorb(b, right)
 	}
-	if left := b.left; left != nil && left.IsFree() {
+	if leftFree {
 		h.remove(left)
 		h.absorb(left, b)
 		b = left

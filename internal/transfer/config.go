@@ -21,7 +21,7 @@ type Config struct {
 	Workers, MinPiece int
 
 	// An upload from BypassMin to BypassMax is staged past the caches, where it would push out its own source and from
-	// which the device reads more slowly. For smaller and larger ones that measured no better.
+	// which the device reads more slowly. The driver reads a smaller one with the CPU, and a larger one gains nothing.
 	BypassMin, BypassMax int
 
 	// DirectMin is the size from which it pays to ask the driver whether a slice is pinned already.
@@ -36,7 +36,7 @@ func Defaults() Config {
 		FenceEvery: 4,
 		SerialMax:  1536 * bytesize.KiB, MinStep: 256 * bytesize.KiB,
 		Workers: min(processors-processors/8, 14), MinPiece: 256 * bytesize.KiB,
-		BypassMin: 16 * bytesize.KiB, BypassMax: 64 * bytesize.MiB,
+		BypassMin: 32 * bytesize.KiB, BypassMax: 64 * bytesize.MiB,
 		DirectMin: 256 * bytesize.KiB,
 	}
 }
