@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"slices"
 	"testing"
 	"time"
@@ -25,9 +24,9 @@ const (
 	patience = 10 * time.Second
 )
 
-// scaled is a count for a long test, cut down under the race detector.
+// scaled is a count for a long test, cut down by -short.
 func scaled(count int) int {
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if testing.Short() {
 		return count / 4
 	}
 	return count

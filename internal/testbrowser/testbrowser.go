@@ -25,6 +25,9 @@ type View struct {
 // Open loads a loopback or file URL in a window of 1200 by 1500 pixels. It skips the test if chromium is not on the PATH.
 func Open(tb testing.TB, url string, dark bool) View {
 	tb.Helper()
+	if testing.Short() {
+		tb.Skip("-short starts no browser")
+	}
 	chromium, err := exec.LookPath("chromium")
 	if err != nil {
 		tb.Skipf("this test needs Chromium: %v", err)

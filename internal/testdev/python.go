@@ -19,6 +19,9 @@ sys.exit("it lacks " + ", ".join(missing) if missing else 0)`
 // $GPUMEM_REQUIRE_PYTHON is set.
 func Python(tb testing.TB, modules ...string) string {
 	tb.Helper()
+	if testing.Short() {
+		tb.Skip("-short starts no Python")
+	}
 	giveUp := tb.Skipf
 	if os.Getenv("GPUMEM_REQUIRE_PYTHON") != "" {
 		giveUp = tb.Fatalf

@@ -13,8 +13,8 @@ import (
 	"github.com/gpumem/gpumem/internal/driver/faulty"
 )
 
-// gpuRuns bounds a sweep on a GPU, where each run takes many milliseconds. Elsewhere every call is failed in turn.
-const gpuRuns = 12
+// sampledRuns bounds a sweep under -short and on a GPU, where runs are slow. Otherwise every call is failed in turn.
+const sampledRuns = 12
 
 // Scenario uses a fresh device and returns the first error that it meets. It reports a wrong answer as an error
 // too, and frees its buffers on every path. Closing the device is left to the sweep.
@@ -42,8 +42,8 @@ func SweepWith(t *testing.T, name string, opts core.Options, prepare func(*fault
 		if left := drv.Outstanding(); len(left) > 0 {
 			err = errors.Join(err, fmt.Errorf("left behind: %q", left))
 		}
-		if nth == 0 && dev.Info().Backend != "host" && opts.Library == "" {
-			stride += drv.Calls() / gpuRuns
+		if nth == 0 && (testing.Short() || dev.Info().Backend != "host" && opts.Library == "") {
+			stride += drv.Calls() / sampledRuns
 		}
 		return drv.Fired(), err
 	}
