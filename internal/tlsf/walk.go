@@ -27,7 +27,8 @@ func (h *Heap) FreeBlocks(size int) iter.Seq[*Block] {
 // Onward visits b and the blocks after it in its range.
 func (b *Block) Onward() iter.Seq[*Block] {
 	return func(yield func(*Block) bool) {
-		for at := b; at != nil && yield(at); at = at.right {
+		for at := b; at != nil && yield(at); {
+			at = at.right
 		}
 	}
 }
