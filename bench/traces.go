@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"embed"
 	"errors"
 	"fmt"
@@ -28,8 +29,7 @@ type namedTrace struct {
 
 func benchTraces(b *bench) error {
 	for _, t := range b.loadTraces() {
-		ours := b.replay(t.workload)
-		plain := b.peers[torchDefault].replay(t.workload, b.Runs)
+		ours, plain := b.replayBeside(b.peers[torchDefault], t.workload)
 		expandable := b.peers[torchExpandable].replay(t.workload, b.Runs)
 		async := b.peers[driverAsync].replay(t.workload, b.Runs)
 
@@ -128,4 +128,17 @@ func traceWorkload(log *trace.Trace) (w *workload, peakLive int) {
 	}
 	w.streams, w.steps = len(streams), len(w.timed)
 	return w, peakLive
+}
+
+// replayBeside takes three turns with a peer and keeps the one with the median ratio. A trace lasts milliseconds, and
+// on a shared machine the processor's pace can change by half between one side's turn and the other's.
+func (b *bench) replayBeside(other *peer, w *workload) (ours, theirs result) {
+	var turns [3][2]result
+	for i := range turns {
+		turns[i] = [2]result{b.replay(w), other.replay(w, b.Runs)}
+	}
+	slices.SortFunc(turns[:], func(x, y [2]result) int {
+		return cmp.Compare(x[0].time.Value*y[1].time.Value, y[0].time.Value*x[1].time.Value)
+	})
+	return turns[1][0], turns[1][1]
 }
