@@ -59,7 +59,8 @@ func (sh *shard) newRecord() *record {
 }
 
 func (sh *shard) addRecord() *record {
-	r := &record{shard: sh}
+	r := sh.fresh.New()
+	r.shard = sh
 	sh.records = append(sh.records, r)
 	// Room for all of them now, so that Free allocates nothing, and in lines that no other shard shares.
 	sh.unused = slices.Grow(sh.unused, max(len(sh.records), cacheLine/8))

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/slab"
 	"github.com/gpumem/gpumem/internal/timeline"
 )
 
@@ -26,6 +27,7 @@ type shard struct {
 
 	watch   *watch // nil without observers
 	records []*record
+	fresh   slab.Slab[record]
 	_       [cacheLine]byte
 }
 

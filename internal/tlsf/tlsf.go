@@ -4,7 +4,11 @@
 // A Heap is not safe for concurrent use.
 package tlsf
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/gpumem/gpumem/internal/slab"
+)
 
 // Unit is the size that every address and size is a multiple of.
 const Unit = 1 << unitBits
@@ -55,6 +59,7 @@ type Heap struct {
 
 	levelMap uint64
 	unused   *Block
+	fresh    slab.Slab[Block]
 	end      Block
 	binMaps  [levels]uint32
 	bins     [levels * subCount]*Block
@@ -203,7 +208,7 @@ func (h *Heap) remove(b *Block) {
 func (h *Heap) newBlock() *Block {
 	b := h.unused
 	if b == nil {
-		return new(Block)
+		return h.fresh.New()
 	}
 	h.unused = b.next
 	return b
