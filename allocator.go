@@ -5,9 +5,10 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Allocator hands out buffers of one [Kind].
@@ -67,7 +68,7 @@ func (a *Allocator) Alloc(s *Stream, size int, opts ...AllocOption) (Buffer, err
 }
 
 func (a *Allocator) allocCold(s *Stream, size int, opts []AllocOption) (Buffer, error) {
-	settings := applyAll(opts)
+	settings := callargs.Apply(allocSettings{}, opts)
 	b, err := core.Alloc(s.core(), core.Need{From: a.core(), Size: size, MaxSize: settings.maxSize})
 	if err == nil && settings.zeroed {
 		if err = b.Clear(s.core()); err != nil {
@@ -100,7 +101,7 @@ func (a *Allocator) NewTensor(s *Stream, t dtype.Type, dims ...int) (Tensor, err
 // Trim gives idle memory back to the system until at most keep bytes are reserved, and reports how much it gave. It
 // waits for the work on buffers that were freed before the call.
 func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error) {
-	if err = core.CheckContext(ctx); err == nil {
+	if err = callargs.CheckContext(ctx); err == nil {
 		released, err = a.core().Trim(ctx, keep)
 	}
 	return released, a.fail("trim", err)

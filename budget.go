@@ -3,8 +3,8 @@ package gpumem
 import (
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Budget is a limit on the bytes that several allocators reserve between them, on one device or more. One that runs

@@ -3,9 +3,9 @@ package gpumem
 import (
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Buffer is bytes of any [Kind]: a small value, like a slice, that is checked at each use.

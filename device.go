@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Device is a GPU, or the host device that stands in for one.
@@ -32,7 +33,7 @@ func WithHostCapacity(bytes int) Option { return func(s *openSettings) { s.core.
 //
 // A GPU is used through its primary context, so addresses and streams are valid in every CUDA library of the process.
 func Open(name string, opts ...Option) (*Device, error) {
-	dev, err := core.Open(name, applyAll(opts).core)
+	dev, err := core.Open(name, callargs.Apply(openSettings{}, opts).core)
 	if name == "" {
 		return (*Device)(dev), fail("open the default device", err)
 	}
@@ -144,6 +145,6 @@ func WithRelease(release func()) WrapOption {
 // Wrap makes a Buffer of memory that was allocated elsewhere, and is not in the Go heap. The memory must stay valid
 // until the buffer has been freed and its work has finished. The buffer cannot grow, and is left out of statistics.
 func (d *Device) Wrap(ptr uintptr, size int, opts ...WrapOption) (Buffer, error) {
-	b, err := d.core().Wrap(ptr, size, applyAll(opts).core)
+	b, err := d.core().Wrap(ptr, size, callargs.Apply(wrapSettings{}, opts).core)
 	return bufferOf(b), fail("wrap memory", err)
 }

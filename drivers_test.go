@@ -10,7 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 // The stand-in gives each function only at the version of its signature, so a wrong ABI fails the test.

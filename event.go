@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Event is a point in a stream, set by [Stream.Record]. It can be recorded again and again. One that was never
@@ -23,7 +24,7 @@ func WithTiming() EventOption { return func(s *eventSettings) { s.timing = true 
 
 // NewEvent makes an event.
 func (d *Device) NewEvent(opts ...EventOption) (*Event, error) {
-	e, err := d.core().NewEvent(applyAll(opts).timing)
+	e, err := d.core().NewEvent(callargs.Apply(eventSettings{}, opts).timing)
 	return (*Event)(e), fail("new event", err)
 }
 
@@ -38,7 +39,7 @@ func (e *Event) Done() (bool, error) {
 
 // Sync waits until the event is done.
 func (e *Event) Sync(ctx context.Context) error {
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return fail("sync event", err)
 	}
 	return fail("sync event", e.core().Sync(ctx))

@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 func TestWarmHandlesMakeNoGarbage(t *testing.T) {

@@ -2,7 +2,7 @@ package gpumem
 
 import (
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/enumtext"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // Kind is where memory lives. More kinds may be added.
@@ -52,5 +52,5 @@ const (
 
 // String is a few words, such as "read mostly".
 func (a Advice) String() string {
-	return enumtext.Name("Advice", a, "no advice", "read mostly", "prefer gpu", "prefer host", "accessed by gpu", "accessed by host")
+	return display.Enum("Advice", a, "no advice", "read mostly", "prefer gpu", "prefer host", "accessed by gpu", "accessed by host")
 }

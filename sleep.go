@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // SleepOption is a setting of [Allocator.Sleep].
@@ -25,9 +26,9 @@ func WithKeptCopy() SleepOption { return func(s *sleepSettings) { s.core.KeepCop
 // [ErrAsleep]; freeing them and making views is fine. Memory that is held, exported or mapped by another process
 // refuses with [ErrBusy]. A Sleep that fails or is cancelled loses nothing, and one of a sleeping allocator does nothing.
 func (a *Allocator) Sleep(ctx context.Context, opts ...SleepOption) error {
-	err := core.CheckContext(ctx)
+	err := callargs.CheckContext(ctx)
 	if err == nil {
-		err = a.core().Sleep(ctx, applyAll(opts).core)
+		err = a.core().Sleep(ctx, callargs.Apply(sleepSettings{}, opts).core)
 	}
 	return a.fail("sleep", err)
 }
@@ -41,7 +42,7 @@ func (a *Allocator) Wake(ctx context.Context) error { return a.wake(ctx, false) 
 func (a *Allocator) WakeWait(ctx context.Context) error { return a.wake(ctx, true) }
 
 func (a *Allocator) wake(ctx context.Context, patient bool) error {
-	err := core.CheckContext(ctx)
+	err := callargs.CheckContext(ctx)
 	if err == nil {
 		err = a.core().Wake(ctx, patient)
 	}

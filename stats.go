@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/enumtext"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // Usage is an account of memory, in bytes and counts.
@@ -132,7 +132,7 @@ const (
 
 // String is "free", "in use" or "pending".
 func (s SegmentState) String() string {
-	return enumtext.Name("SegmentState", s, "free", "in use", "pending")
+	return display.Enum("SegmentState", s, "free", "in use", "pending")
 }
 
 // Segment is a run of a pool's memory: one buffer, rounded up to 256 bytes, or the free space between buffers. A

@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Stream is a queue of work that runs in order, and apart from other streams. Calls that queue work return before
@@ -35,14 +36,14 @@ func WithOwnership() StreamOption { return func(s *streamSettings) { s.owned = t
 
 // NewStream makes a stream. It does not synchronise with CUDA's default stream.
 func (d *Device) NewStream(opts ...StreamOption) (*Stream, error) {
-	s, err := d.core().NewStream(applyAll(opts).priority)
+	s, err := d.core().NewStream(callargs.Apply(streamSettings{}, opts).priority)
 	return (*Stream)(s), fail("new stream", err)
 }
 
 // AdoptStream wraps a CUstream or cudaStream_t that another library made; 0 is the legacy default stream. The handle
 // must stay valid until Close has returned.
 func (d *Device) AdoptStream(handle uintptr, opts ...StreamOption) (*Stream, error) {
-	settings := applyAll(opts)
+	settings := callargs.Apply(streamSettings{}, opts)
 	if settings.priority != 0 {
 		return nil, fail("adopt stream", errors.New("a stream that exists keeps its priority"))
 	}
@@ -94,7 +95,7 @@ func (s *Stream) Wait(e *Event) error { return fail("wait for event", s.core().W
 
 // Sync waits for the work queued so far.
 func (s *Stream) Sync(ctx context.Context) error {
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return fail("sync stream", err)
 	}
 	return fail("sync stream", s.core().Sync(ctx))

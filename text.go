@@ -5,8 +5,8 @@ import (
 	"context"
 	"strings"
 
-	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/elemtext"
+	"github.com/gpumem/gpumem/internal/format/elemtext"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 // Text waits for the work queued on s, and prints the tensor's values in nested brackets. A tensor of more than
 // 1,000 elements is shortened to the first and last three entries of each dimension, and only those are read.
 func (t Tensor) Text(ctx context.Context, s *Stream) (string, error) {
-	if err := cmp.Or(core.CheckContext(ctx), t.check()); err != nil {
+	if err := cmp.Or(callargs.CheckContext(ctx), t.check()); err != nil {
 		return "", fail("print", err)
 	}
 	if t.Len() == 0 {

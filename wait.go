@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // AllocWait is [Allocator.Alloc], but waits for room until ctx ends. Waiters are served in the order of their coming,
@@ -47,17 +48,17 @@ func AllocWaitAll(ctx context.Context, s *Stream, needs ...Need) ([]Buffer, erro
 }
 
 func waitFor(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return nil, err
 	}
 	request := make([]core.Need, len(needs))
 	for i, need := range needs {
-		request[i] = core.Need{From: need.Allocator.core(), Size: need.Size, MaxSize: applyAll(need.Options).maxSize}
+		request[i] = core.Need{From: need.Allocator.core(), Size: need.Size, MaxSize: callargs.Apply(allocSettings{}, need.Options).maxSize}
 	}
 	taken, err := core.AllocWait(ctx, s.core(), request)
 	buffers := make([]Buffer, len(taken))
 	for i, b := range taken {
-		if buffers[i] = bufferOf(b); err == nil && applyAll(needs[i].Options).zeroed {
+		if buffers[i] = bufferOf(b); err == nil && callargs.Apply(allocSettings{}, needs[i].Options).zeroed {
 			err = b.Clear(s.core())
 		}
 	}

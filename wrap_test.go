@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 func TestWrapFindsTheKindAndSharesTheBytes(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func init() { register("churn", benchChurn, torchDefault, torchExpandable, driverAsync) }

@@ -8,11 +8,11 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/shm"
+	"github.com/gpumem/gpumem/internal/sys/shm"
 	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
 )

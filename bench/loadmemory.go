@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // loadMemoryVariable makes this program load the file that it names, print how far its memory grew, and exit. A fresh

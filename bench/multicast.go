@@ -12,7 +12,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/rankstore"
+	"github.com/gpumem/gpumem/internal/ranks/rankstore"
 	"github.com/gpumem/gpumem/multicast"
 )
 

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/measure"
 )
 

@@ -10,8 +10,8 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 // The C compiler judges our constants and layouts against the header that $DLPACK_INCLUDE/dlpack holds.

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // ExportOption is a setting of [Export] or [ExportLegacy].
@@ -76,7 +76,7 @@ func ExportLegacy(ctx context.Context, s *gpumem.Stream, t gpumem.Tensor, opts .
 func settingsFor(t gpumem.Tensor, opts []ExportOption) exportSettings {
 	settings := exportSettings{readOnly: t.Buffer().ReadOnly()}
 	settings.deviceType, _ = DeviceOf(t)
-	return options.Apply(settings, opts)
+	return callargs.Apply(settings, opts)
 }
 
 func (e exportSettings) export(

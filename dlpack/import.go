@@ -7,7 +7,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // ImportOption is a setting of [Import] or [ImportLegacy].
@@ -106,7 +106,7 @@ func checkLabel(b gpumem.Buffer, label DeviceType) error {
 }
 
 func awaitProducer(s *gpumem.Stream, opts []ImportOption) error {
-	settings := options.Apply(importSettings{producer: NoSync}, opts)
+	settings := callargs.Apply(importSettings{producer: NoSync}, opts)
 	if settings.producer == NoSync {
 		return nil
 	}

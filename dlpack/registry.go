@@ -5,7 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 // slot is the C memory of one export, which uses one of the two structs.

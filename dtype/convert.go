@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/packed"
+	"github.com/gpumem/gpumem/internal/format/packed"
 )
 
 // Decode converts len(dst) elements of type t to float32. src must be exactly t.Size(len(dst)) bytes long.

@@ -9,9 +9,9 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/callsite"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // leaks remembers the blocks that were live when their allocator closed, whether or not the test looked at the error.

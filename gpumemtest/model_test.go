@@ -9,7 +9,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/streamrace"
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
 )
 
 // node is a vertex of the happens-before graph. A nil node is the beginning of time.

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/gpumem/gpumem/internal/callsite"
-	"github.com/gpumem/gpumem/internal/streamrace"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
 )
 
 // races keeps one race for each pair of call stacks until the test ends, since work may be queued on any goroutine.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/gpumem/gpumem/internal/callsite"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
 )
 
 // mostReports bounds the leaks, and the races, that one test is shown.

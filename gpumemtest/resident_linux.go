@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 // forEachResident visits the parts of a range that already take up memory, a page at a time.

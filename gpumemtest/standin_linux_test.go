@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 func TestChecksUnderTheStandInDriver(t *testing.T) {

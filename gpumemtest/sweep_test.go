@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // Poisoning makes driver calls of its own. One that fails must not spoil live data, or be reported as a race or a leak.

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 // OpenDevice loads the driver by name, so the sweep runs in a child whose loader finds the stand-in first.

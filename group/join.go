@@ -8,10 +8,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/options"
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/rankstore"
+	"github.com/gpumem/gpumem/internal/ranks/rankstore"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Store is where ranks meet, and where those on different nodes leave each other messages and heartbeats. Its
@@ -59,7 +58,7 @@ func WithHeartbeatTimeout(timeout time.Duration) Option {
 // Join waits for all the ranks that the launcher started, and returns their group. ctx bounds only that wait.
 // Close the group before the process ends, or the others take this rank for dead.
 func Join(ctx context.Context, opts ...Option) (*Group, error) {
-	s := options.Apply(settings{}, opts)
+	s := callargs.Apply(settings{}, opts)
 	if !s.ownStore {
 		if err := s.FromEnvironment(os.Getenv, s.folder); err != nil {
 			return nil, wrap("join the ranks", err)
@@ -73,8 +72,8 @@ func Join(ctx context.Context, opts ...Option) (*Group, error) {
 // fails the group and ends the others' contexts. Run returns the first error that is not a result of that, and
 // [FailedRank] says whose it is.
 func Run(ctx context.Context, size int, fn func(ctx context.Context, g *Group) error, opts ...Option) error {
-	s := options.Apply(settings{}, opts)
-	switch err := cmp.Or(ranks.CheckSize(size), core.CheckContext(ctx)); {
+	s := callargs.Apply(settings{}, opts)
+	switch err := cmp.Or(ranks.CheckSize(size), callargs.CheckContext(ctx)); {
 	case err != nil:
 		return wrap("run ranks", err)
 	case fn == nil:

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/must"
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 const launchedVariable = "GPUMEM_TEST_LAUNCHED"

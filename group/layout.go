@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/enumtext"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
@@ -21,7 +21,7 @@ const (
 
 // String is "tensor", "context" or "pipeline".
 func (a Axis) String() string {
-	return enumtext.Name("Axis", a, "tensor", "context", "pipeline")
+	return display.Enum("Axis", a, "tensor", "context", "pipeline")
 }
 
 // Layout spreads a model over ranks, as TensorRT-LLM does:

@@ -10,8 +10,8 @@ import (
 	"github.com/tidwall/btree"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Allocator hands out blocks. It is a pool over large chunks, so small blocks share pages and freed space is reused.

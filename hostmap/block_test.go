@@ -12,8 +12,8 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/hostmap"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func TestTranslation(t *testing.T) {

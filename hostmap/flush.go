@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/hostmap/internal/fence"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Range is some of a block's bytes. It is checked when it is used.
@@ -72,7 +73,7 @@ func (a *Allocator) fetch(ctx context.Context, s *core.Stream, ranges []Range) e
 }
 
 func (a *Allocator) checkRanges(ctx context.Context, ranges []Range) error {
-	if err := cmp.Or(a.check(), core.CheckContext(ctx)); err != nil {
+	if err := cmp.Or(a.check(), callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	if err := ctx.Err(); err != nil {

@@ -2,9 +2,9 @@ package hostmap
 
 import (
 	"github.com/gpumem/gpumem/hostmap/internal/gdr"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // gdrSource pins and maps whole chunks, so that small blocks share a page and never a second handle to it.

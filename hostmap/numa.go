@@ -6,10 +6,10 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/hostmap/internal/numa"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 // Affinity is the part of the machine that is nearest to a GPU, where the threads that write to it run best.

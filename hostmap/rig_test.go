@@ -14,11 +14,11 @@ import (
 	"github.com/gpumem/gpumem/hostmap/internal/numa"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hostmem"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/standin"
-	"github.com/gpumem/gpumem/internal/testdev"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 // rig is an allocator with its device and a stream.

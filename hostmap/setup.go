@@ -14,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/hostmap/internal/gdr"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Config describes an allocator. The zero value chooses a path and has no limit.
@@ -42,7 +43,7 @@ func New(ctx context.Context, dev *gpumem.Device, cfg Config) (*Allocator, error
 }
 
 func choose(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, error) {
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return nil, err
 	}
 	if err := ctx.Err(); err != nil {

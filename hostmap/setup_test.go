@@ -16,9 +16,9 @@ import (
 	"github.com/gpumem/gpumem/hostmap"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/standin"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // roundTrip sends noise to one block, copies it to another on the device, and reads that.

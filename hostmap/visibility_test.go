@@ -14,9 +14,9 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/hostmap"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/standin"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // reflect replaces each of 256 words w with 256 - w: in a kernel on a GPU, and in a function on the host device.

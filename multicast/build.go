@@ -7,12 +7,12 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/shm"
+	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
 // builder makes a region. Each of its steps ends in an agreement, so all ranks go on or stop together.

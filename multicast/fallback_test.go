@@ -8,8 +8,8 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
 // unregistering is a GPU on a system that refuses to register host memory.

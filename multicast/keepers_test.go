@@ -8,8 +8,8 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
 // trade exports x and imports it again, as a framework would.

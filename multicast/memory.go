@@ -12,8 +12,8 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/options"
 	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 var (
@@ -35,7 +35,7 @@ type Memory struct {
 //
 // On a GPU it may wait for all the work on the device.
 func Alloc(ctx context.Context, g *group.Group, dev *gpumem.Device, size int, opts ...Option) (*Memory, error) {
-	req := options.Apply(request{size: size}, opts)
+	req := callargs.Apply(request{size: size}, opts)
 	m, err := alloc(ctx, (*ranks.Group)(g), (*core.Device)(dev), req, req.check())
 	return m, fail("alloc", err)
 }
@@ -44,7 +44,7 @@ func Alloc(ctx context.Context, g *group.Group, dev *gpumem.Device, size int, op
 // tensor is a view of [Memory.Local].
 func AllocTensor(ctx context.Context, g *group.Group, dev *gpumem.Device, t dtype.Type, dims []int, opts ...Option) (*Memory, gpumem.Tensor, error) {
 	size, err := tensorSize(t, dims)
-	req := options.Apply(request{size: size}, opts)
+	req := callargs.Apply(request{size: size}, opts)
 	req.tensor = fmt.Sprint(t, dims)
 	if err == nil {
 		err = req.check()
@@ -119,7 +119,7 @@ func (m *Memory) lock(ctx context.Context) (*region, error) {
 	if _, err := m.region(); err != nil {
 		return nil, err
 	}
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return nil, err
 	}
 	m.mu.Lock()

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/enumtext"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // Path is how collectives move data. The zero value lets the ranks choose. More may be added.
@@ -21,7 +21,7 @@ const (
 )
 
 // String is "peer", "switch" or "any".
-func (p Path) String() string { return enumtext.Name("Path", p, "any", "peer", "switch") }
+func (p Path) String() string { return display.Enum("Path", p, "any", "peer", "switch") }
 
 // Handles is how blocks reach the other ranks. The zero value lets the ranks choose. More may be added.
 type Handles uint8
@@ -35,7 +35,7 @@ const (
 )
 
 // String is "descriptors", "fabric" or "any".
-func (h Handles) String() string { return enumtext.Name("Handles", h, "any", "descriptors", "fabric") }
+func (h Handles) String() string { return display.Enum("Handles", h, "any", "descriptors", "fabric") }
 
 // Info is what the ranks chose.
 type Info struct {

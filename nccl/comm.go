@@ -12,9 +12,9 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/libnccl"
-	"github.com/gpumem/gpumem/internal/options"
 	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/internal/ranks/libnccl"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 var (
@@ -69,7 +69,7 @@ type Info struct {
 // NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE. That works only before the process's first communicator.
 func New(ctx context.Context, g *group.Group, dev *gpumem.Device, opts ...Option) (*Comm, error) {
 	const operation = "communicator"
-	s := options.Apply(settings{}, opts)
+	s := callargs.Apply(settings{}, opts)
 	lib, err := s.load(dev)
 	own, err := (*ranks.Group)(g).Split(ctx, ranks.Choice{}, err)
 	if err != nil {
@@ -185,7 +185,7 @@ func (c *Comm) Close(ctx context.Context) error {
 	if c == nil || c.lib == nil {
 		return nil
 	}
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return wrap("close", err)
 	}
 	return wrap("close", c.close(ctx))

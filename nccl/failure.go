@@ -8,12 +8,12 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // inTurn calls fn as the only user of the handle, on one thread with the device current.
 func (c *Comm) inTurn(ctx context.Context, fn func() error) error {
-	if err := cmp.Or(c.check(), core.CheckContext(ctx)); err != nil {
+	if err := cmp.Or(c.check(), callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	select {

@@ -10,8 +10,8 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/libnccl"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/ranks/libnccl"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Option is a setting of [New] or [NewResource].
@@ -49,7 +49,7 @@ func wrap(operation string, err error) error {
 // NewResource is ncclMemAlloc, as the Resource of an allocator of GPU memory. Windows need such memory. It comes in
 // multiples of 2 MiB on present devices.
 func NewResource(dev *gpumem.Device, opts ...Option) (gpumem.Resource, error) {
-	lib, err := options.Apply(settings{}, opts).load(dev)
+	lib, err := callargs.Apply(settings{}, opts).load(dev)
 	if err != nil {
 		return nil, wrap("load", err)
 	}

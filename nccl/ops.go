@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/enumtext"
-	"github.com/gpumem/gpumem/internal/libnccl"
+	"github.com/gpumem/gpumem/internal/format/display"
+	"github.com/gpumem/gpumem/internal/ranks/libnccl"
 )
 
 // Reduction is how the ranks' elements are combined. More may be added.
@@ -24,7 +24,7 @@ var redOps = [...]libnccl.RedOp{Sum: libnccl.Sum, Product: libnccl.Prod, Max: li
 
 // String is "sum", "product", "max", "min" or "average".
 func (r Reduction) String() string {
-	return enumtext.Name("Reduction", r, "sum", "product", "max", "min", "average")
+	return display.Enum("Reduction", r, "sum", "product", "max", "min", "average")
 }
 
 // Op is one collective or transfer, for [Comm.Queue]. Its tensors are in GPU, pinned or managed memory and have one

@@ -9,7 +9,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/libnccl"
+	"github.com/gpumem/gpumem/internal/ranks/libnccl"
 )
 
 var reducible = map[dtype.Type]libnccl.DataType{

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Queue queues ops on s. Several are one NCCL group: they make progress together and in no set order, so none may
@@ -24,7 +25,7 @@ func (c *Comm) Queue(ctx context.Context, s *gpumem.Stream, ops ...Op) error {
 }
 
 func (c *Comm) queue(ctx context.Context, s *core.Stream, ops []Op) error {
-	if err := cmp.Or(c.check(), core.CheckContext(ctx)); err != nil {
+	if err := cmp.Or(c.check(), callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	p := plan{comm: c, stream: s}
@@ -64,7 +65,7 @@ func (c *Comm) compare(ctx context.Context, ops []Op, invalid error) error {
 // addresses with Ptr before the call, must not keep the handle or use c, and aborts the communicator if it fails.
 // The communicator is non-blocking, so ncclInProgress is no failure.
 func (c *Comm) Do(ctx context.Context, s *gpumem.Stream, fn func(comm uintptr) error) error {
-	err := cmp.Or(c.check(), core.CheckContext(ctx))
+	err := cmp.Or(c.check(), callargs.CheckContext(ctx))
 	switch {
 	case err != nil:
 	case fn == nil:

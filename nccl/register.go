@@ -10,8 +10,9 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/libnccl"
 	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/internal/ranks/libnccl"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Registration is a buffer that NCCL may use in place, without its staging copies. It holds the buffer, as
@@ -46,7 +47,7 @@ func (c *Comm) RegisterWindow(ctx context.Context, b gpumem.Buffer) (*Registrati
 }
 
 func (c *Comm) register(ctx context.Context, b core.Buffer, window bool) (*Registration, error) {
-	if err := cmp.Or(c.check(), core.CheckContext(ctx)); err != nil {
+	if err := cmp.Or(c.check(), callargs.CheckContext(ctx)); err != nil {
 		return nil, err
 	}
 	r := &Registration{comm: c, size: b.Len(), release: func() {}}

@@ -7,8 +7,8 @@ import (
 
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/ncclstandin"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/nccl"
 )
 

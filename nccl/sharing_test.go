@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/ncclstandin"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 func TestWhoPosesAsAMachine(t *testing.T) {

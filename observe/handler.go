@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/report"
+	"github.com/gpumem/gpumem/internal/diag/report"
 )
 
 // HandlerConfig holds the settings of [NewHandler]. With neither source the page has the totals and the map alone.

@@ -15,9 +15,9 @@ import (
 	"github.com/google/pprof/profile"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/testbrowser"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testbrowser"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/observe"
 	"github.com/gpumem/gpumem/trace"
 )

@@ -14,7 +14,7 @@ import (
 
 	"github.com/google/pprof/profile"
 
-	"github.com/gpumem/gpumem/internal/callsite"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
 )
 
 // WriteTo writes the profile for go tool pprof. It has the heap profile's four sample types, and the labels "kind"

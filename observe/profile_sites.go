@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/callsite"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Site is what one call stack has taken from the allocators of one name and kind.

@@ -6,8 +6,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/callsite"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // extent is a run of reserved memory, which PyTorch calls a segment.

@@ -7,9 +7,9 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 func (p *plan) checkFit(a *gpumem.Allocator) error {

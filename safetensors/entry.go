@@ -9,7 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/elemtext"
+	"github.com/gpumem/gpumem/internal/format/elemtext"
 )
 
 // fields is what a header says of one tensor.

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/safetensors"
 )
 

@@ -14,8 +14,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/safetensors"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Tensors are loaded tensors by name. Each is an owner, which may be freed on its own and deleted from the map.
@@ -38,9 +38,9 @@ func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator,
 	if m == nil {
 		return nil, errNoModel
 	}
-	p, err := m.plan(options.Apply(loadSettings{}, opts))
+	p, err := m.plan(callargs.Apply(loadSettings{}, opts))
 	if err == nil {
-		err = cmp.Or(core.CheckContext(ctx), (*core.Stream)(s).Check(), p.checkFit(a))
+		err = cmp.Or(callargs.CheckContext(ctx), (*core.Stream)(s).Check(), p.checkFit(a))
 	}
 	if err != nil {
 		return nil, m.loadError(err)
@@ -75,13 +75,13 @@ func (m *Model) LoadInto(ctx context.Context, s *gpumem.Stream, dst map[string]g
 	if m == nil {
 		return errNoModel
 	}
-	settings := options.Apply(loadSettings{}, opts)
+	settings := callargs.Apply(loadSettings{}, opts)
 	if !settings.named {
 		settings.named, settings.names = true, slices.Collect(maps.Keys(dst))
 	}
 	p, err := m.plan(settings)
 	if err == nil {
-		err = cmp.Or(core.CheckContext(ctx), p.checkDestinations((*core.Stream)(s), dst))
+		err = cmp.Or(callargs.CheckContext(ctx), p.checkDestinations((*core.Stream)(s), dst))
 	}
 	if err == nil {
 		err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) { return dst[it.name()], nil })

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/elemtext"
+	"github.com/gpumem/gpumem/internal/format/elemtext"
 )
 
 const metadataKey = "__metadata__"

@@ -16,7 +16,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/must"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/safetensors"
 )
 

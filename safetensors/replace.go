@@ -7,7 +7,7 @@ import (
 	"io"
 	"regexp"
 
-	"github.com/gpumem/gpumem/internal/wholefile"
+	"github.com/gpumem/gpumem/internal/format/wholefile"
 )
 
 // cacheBlob matches a link's target in Hugging Face's cache, where a file's name is the hash of its contents.

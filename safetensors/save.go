@@ -14,10 +14,10 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/elemtext"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/elemtext"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // savePiece is the host memory through which a save goes.
@@ -73,8 +73,8 @@ type saving struct {
 }
 
 func newSaving(ctx context.Context, s *gpumem.Stream, tensors map[string]gpumem.Tensor, opts []SaveOption) (*saving, error) {
-	job := new(options.Apply(saving{stream: (*core.Stream)(s), tensors: tensors}, opts))
-	if err := cmp.Or(core.CheckContext(ctx), job.stream.Check()); err != nil {
+	job := new(callargs.Apply(saving{stream: (*core.Stream)(s), tensors: tensors}, opts))
+	if err := cmp.Or(callargs.CheckContext(ctx), job.stream.Check()); err != nil {
 		return nil, err
 	}
 	// With the widest types first, each tensor is aligned for readers that map the file.

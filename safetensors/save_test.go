@@ -12,7 +12,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/must"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/safetensors"
 )
 

@@ -16,8 +16,8 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/shm"
+	"github.com/gpumem/gpumem/internal/sys/shm"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 func framed(body string) []byte {

@@ -19,7 +19,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
-	"github.com/gpumem/gpumem/internal/must"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 const (

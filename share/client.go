@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Client is a connection to an owner.
@@ -89,7 +90,7 @@ func findDevice(ctx context.Context, path string) (string, error) {
 }
 
 func connect(ctx context.Context, path string) (link, reply, error) {
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return link{}, reply{}, err
 	}
 	l, err := dial(ctx, path)
@@ -131,7 +132,7 @@ func call[T any](ctx context.Context, c *Client, do func() (T, error), discard f
 	if c == nil || c.dev == nil {
 		return none, errNoClient
 	}
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return none, err
 	}
 	if err := ctx.Err(); err != nil {

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/shm"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
 // hangUpPatience is how long one side gives the other to mark its own waits as failed.

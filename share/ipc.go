@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // IPCHandle names GPU memory by CUDA's legacy IPC, which Triton and CuPy understand.
@@ -23,7 +24,7 @@ type IPCHandle struct {
 // Whoever has the handle can read and write the whole allocation and, below 2 MiB, its neighbours.
 func ExportIPC(ctx context.Context, b gpumem.Buffer) (h IPCHandle, release func(), err error) {
 	const op = "export an IPC handle"
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return h, nil, fail(err, op)
 	}
 	if dev := b.Device(); dev != nil {

@@ -8,9 +8,9 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // leasesPerFrame keeps a release far below maxFrame.

@@ -5,7 +5,7 @@ import (
 	"io/fs"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // The protocol, as docs/protocol.md gives it.

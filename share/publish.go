@@ -12,7 +12,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // publication is one tensor under one name. It holds the memory while it is published or leased.
@@ -49,10 +49,10 @@ func (s *Server) Publish(ctx context.Context, name string, t gpumem.Tensor, opts
 }
 
 func (s *Server) publish(ctx context.Context, name string, t gpumem.Tensor, opts []PublishOption) error {
-	settings := options.Apply(publishSettings{}, opts)
+	settings := callargs.Apply(publishSettings{}, opts)
 	b := t.Buffer()
 	info := tensorInfo{Name: name, DType: t.DType().String(), Shape: t.Shape(), Size: b.Len(), Writable: settings.writable}
-	if err := cmp.Or(core.CheckContext(ctx), s.checkOffer(info, b)); err != nil {
+	if err := cmp.Or(callargs.CheckContext(ctx), s.checkOffer(info, b)); err != nil {
 		return err
 	}
 	export, err := core.Handle(b).Buffer().Export(ctx)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/options"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Server offers one device's tensors on a Unix socket.
@@ -71,7 +71,7 @@ type Stats struct {
 // Listen makes a socket at path, to which only this user may attach. It replaces a socket that nobody listens on,
 // and never a live one ([gpumem.ErrBusy]) or any other file ([os.ErrExist]). The server closes with its device.
 func Listen(dev *gpumem.Device, path string, opts ...ListenOption) (*Server, error) {
-	settings := options.Apply(listenSettings{patience: patience}, opts)
+	settings := callargs.Apply(listenSettings{patience: patience}, opts)
 	srv, err := listen(dev, path, settings)
 	return srv, fail(err, "listen on %q", path)
 }
@@ -152,7 +152,7 @@ func (s *Server) Accept(ctx context.Context) (*Channel, error) {
 	if s == nil || s.dev == nil {
 		return nil, fail(errNoServer, op)
 	}
-	if err := core.CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return nil, fail(err, op)
 	}
 	select {

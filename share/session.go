@@ -8,8 +8,8 @@ import (
 	"os"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/shm"
-	"github.com/gpumem/gpumem/internal/unixsock"
+	"github.com/gpumem/gpumem/internal/sys/shm"
+	"github.com/gpumem/gpumem/internal/sys/unixsock"
 )
 
 // session is the owner's side of one connection. One goroutine runs it.

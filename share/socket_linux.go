@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gpumem/gpumem/internal/unixsock"
+	"github.com/gpumem/gpumem/internal/sys/unixsock"
 )
 
 func writeWithFiles(conn *net.UnixConn, data []byte, files []*os.File) (int, error) {

@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // maxSpent is how many pages of ended channels wait for a quiet moment.

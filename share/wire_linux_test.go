@@ -14,9 +14,9 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/shm"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/sys/shm"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 // Version 1 of the protocol, as the first release spoke it on the host device. Clients and owners of that release are

@@ -7,7 +7,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Fit finds the smallest limit under which [Replay] finishes with config, whose Limit and Reserve are ignored. It

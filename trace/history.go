@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/pickle"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/pickle"
 )
 
 // A historyReader turns one device of a snapshot into events.

@@ -9,9 +9,9 @@ import (
 	"io"
 	"os"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/options"
-	"github.com/gpumem/gpumem/internal/pickle"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/pickle"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // limits bound the time and memory that a file can cost.
@@ -75,7 +75,7 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 	if r == nil {
 		return nil, errors.New("the reader is nil")
 	}
-	settings := options.Apply(readSettings{}, opts)
+	settings := callargs.Apply(readSettings{}, opts)
 	content, err := unpack(r, most.unpacked)
 	if err != nil {
 		return nil, err

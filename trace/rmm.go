@@ -1,6 +1,6 @@
 package trace
 
-import "github.com/gpumem/gpumem/internal/tracelog"
+import "github.com/gpumem/gpumem/internal/diag/tracelog"
 
 const (
 	actionColumn = iota

@@ -10,7 +10,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/pickle"
+	"github.com/gpumem/gpumem/internal/format/pickle"
 )
 
 // A snapshot is what torch.cuda.memory._dump_snapshot writes: the blocks as they were at the end, and for each device

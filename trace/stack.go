@@ -3,7 +3,7 @@ package trace
 import (
 	"encoding/binary"
 
-	"github.com/gpumem/gpumem/internal/pickle"
+	"github.com/gpumem/gpumem/internal/format/pickle"
 )
 
 // Stack is the calls that led to an allocation. Events with the same calls share one, so its address can key a map.

@@ -1,6 +1,6 @@
 package trace
 
-import "github.com/gpumem/gpumem/internal/bytesize"
+import "github.com/gpumem/gpumem/internal/format/bytesize"
 
 const (
 	stampSize = 8

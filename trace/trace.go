@@ -13,7 +13,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/tracelog"
+	"github.com/gpumem/gpumem/internal/diag/tracelog"
 )
 
 // Trace is a sequence of allocations and frees.

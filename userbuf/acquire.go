@@ -10,7 +10,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/spin"
+	"github.com/gpumem/gpumem/internal/sys/spin"
 )
 
 // holdWait is how long an acquire waits for a hold on its slot to end.

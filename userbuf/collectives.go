@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 	"github.com/gpumem/gpumem/nccl"
 )
 
@@ -29,7 +30,7 @@ func (p *Pool) AllReduce(ctx context.Context, s *gpumem.Stream, x gpumem.Tensor)
 
 func (p *Pool) admitSum(ctx context.Context, s *core.Stream, x gpumem.Tensor) (slot Slot, err error) {
 	_, err = p.table()
-	if err = cmp.Or(err, core.CheckContext(ctx)); err != nil {
+	if err = cmp.Or(err, callargs.CheckContext(ctx)); err != nil {
 		return Slot{}, err
 	}
 	var offset int

@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/ranks"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
 )
@@ -186,7 +187,7 @@ func (p *Pool) table() ([]*slab, error) {
 // takeTurn heeds ctx only if it has to wait, so that a deadline cannot decide a warm call differently on two ranks.
 func (p *Pool) takeTurn(ctx context.Context) error {
 	_, err := p.table()
-	if err = cmp.Or(err, core.CheckContext(ctx)); err != nil {
+	if err = cmp.Or(err, callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	select {

@@ -12,8 +12,8 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/testdev"
-	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/nccl"
 	"github.com/gpumem/gpumem/userbuf"
 )

@@ -7,7 +7,7 @@ import (
 	"runtime"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/userbuf"
 )
 

@@ -9,10 +9,10 @@ import (
 	"text/tabwriter"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/measure"
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 const benchRuns = 5
@@ -109,7 +109,7 @@ func (r *benchReport) add(name string, size int, driverCall string, times measur
 
 func (r *benchReport) String() string {
 	var out strings.Builder
-	fmt.Fprintf(&out, "%s: %s; medians of %d runs\n\n", r.Device, printable.Text(r.Model), r.Runs)
+	fmt.Fprintf(&out, "%s: %s; medians of %d runs\n\n", r.Device, display.Printable(r.Model), r.Runs)
 	table := tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)
 	fmt.Fprint(table, "operation\tsize\tgpumem")
 	if r.Results[0].DriverCall != "" {

@@ -10,9 +10,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/cmd/gpumem/internal/selfcheck"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/selfcheck"
 )
 
 type checkCommand struct {
@@ -66,12 +66,12 @@ func printChecks(out io.Writer, report selfcheck.Report) {
 	if report.Device == "host" {
 		fmt.Fprintln(out, "On the host device, which is no GPU:")
 	} else if report.Device != "" {
-		fmt.Fprintf(out, "On %s:\n", printable.Text(report.Device))
+		fmt.Fprintf(out, "On %s:\n", display.Printable(report.Device))
 	}
 	for _, r := range report.Checks {
 		label := fmt.Sprintf("%-10s %-12s", r.Name, r.Status)
 		for line := range strings.SplitSeq(strings.TrimSpace(r.Path+"\n"+r.Detail), "\n") {
-			fmt.Fprintln(out, label, printable.Text(strings.TrimPrefix(line, "gpumem: ")))
+			fmt.Fprintln(out, label, display.Printable(strings.TrimPrefix(line, "gpumem: ")))
 			label = strings.Repeat(" ", len(label))
 		}
 	}

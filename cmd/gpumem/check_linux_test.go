@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/selfcheck"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/cmd/gpumem/internal/selfcheck"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func TestCheck(t *testing.T) {

@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 type infoCommand struct {
@@ -110,7 +110,7 @@ func (r infoReport) String() string {
 		sections = append(sections, device.String())
 	}
 	if r.NoGPU != "" {
-		sections = append(sections, "No GPU: "+printable.Text(r.NoGPU)+"\n")
+		sections = append(sections, "No GPU: "+display.Printable(r.NoGPU)+"\n")
 	}
 	return strings.Join(sections, "\n")
 }
@@ -126,10 +126,10 @@ func (d *deviceReport) String() string {
 	}
 	row := func(label, text string) {
 		if text != "" {
-			fmt.Fprintf(&out, "  %-*s  %s\n", width, label, printable.Text(text))
+			fmt.Fprintf(&out, "  %-*s  %s\n", width, label, display.Printable(text))
 		}
 	}
-	fmt.Fprintf(&out, "%s: %s\n", d.Name, printable.Text(cmp.Or(d.Model, d.Backend)))
+	fmt.Fprintf(&out, "%s: %s\n", d.Name, display.Printable(cmp.Or(d.Model, d.Backend)))
 	row("uuid", d.UUID)
 	row("driver", d.DriverVersion)
 	if d.Error == "" {

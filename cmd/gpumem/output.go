@@ -6,7 +6,7 @@ import (
 	"io"
 	"strings"
 
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 func printJSON(out io.Writer, report any) error {
@@ -19,6 +19,6 @@ func printError(out io.Writer, err error) {
 	for line := range strings.SplitSeq(err.Error(), "\n") {
 		// The library's errors carry the same prefix, which need be said only once.
 		line = strings.Replace(strings.TrimPrefix(line, "gpumem: "), ": gpumem: ", ": ", 1)
-		fmt.Fprintln(out, "gpumem:", printable.Text(line))
+		fmt.Fprintln(out, "gpumem:", display.Printable(line))
 	}
 }

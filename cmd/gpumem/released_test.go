@@ -10,7 +10,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/gpumem/gpumem/internal/selfcheck"
+	"github.com/gpumem/gpumem/cmd/gpumem/internal/selfcheck"
 )
 
 //go:embed testdata/released.txt

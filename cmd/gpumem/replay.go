@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/trace"
 )
 
@@ -166,7 +166,7 @@ func (c *replayCommand) report(dev gpumem.DeviceInfo, log *trace.Trace, r *trace
 func (r replayReport) String() string {
 	var out strings.Builder
 	row := func(label, format string, args ...any) {
-		fmt.Fprintf(&out, "%-15s%s\n", label, printable.Text(fmt.Sprintf(format, args...)))
+		fmt.Fprintf(&out, "%-15s%s\n", label, display.Printable(fmt.Sprintf(format, args...)))
 	}
 	row("device", "%s: %s", r.Device, r.Model)
 	row("strategy", "%s: %s", r.Strategy, r.Path)

@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/report"
+	"github.com/gpumem/gpumem/internal/diag/report"
 	"github.com/gpumem/gpumem/trace"
 )
 

@@ -7,8 +7,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/gpumem/gpumem/internal/report"
-	"github.com/gpumem/gpumem/internal/wholefile"
+	"github.com/gpumem/gpumem/internal/diag/report"
+	"github.com/gpumem/gpumem/internal/format/wholefile"
 )
 
 // checkPagePath fails before a long replay, and keeps the page from taking the place of the trace.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/testbrowser"
+	"github.com/gpumem/gpumem/internal/testutil/testbrowser"
 	"github.com/gpumem/gpumem/trace"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/cmd/gpumem/internal/launch"
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 

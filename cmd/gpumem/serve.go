@@ -12,8 +12,8 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/safetensors"
 	"github.com/gpumem/gpumem/share"
 )
@@ -38,7 +38,7 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 		return err
 	}
 	if err = c.offer(ctx, model, dev, cli.Stderr); err == nil {
-		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", countTensors(model.Len()), bytesize.Format(model.Size()), dev.Info().Name, printable.Text(c.Socket))
+		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", countTensors(model.Len()), bytesize.Format(model.Size()), dev.Info().Name, display.Printable(c.Socket))
 		model.Close()
 		<-ctx.Done()
 	}

@@ -12,9 +12,9 @@ import (
 	"unicode/utf16"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/bytesize"
-	"github.com/gpumem/gpumem/internal/elemtext"
-	"github.com/gpumem/gpumem/internal/printable"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
+	"github.com/gpumem/gpumem/internal/format/elemtext"
 )
 
 // tensorsReport describes tensors that have been brought onto a device.
@@ -81,7 +81,7 @@ func (r tensorsReport) print(out io.Writer, asJSON bool) error {
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	for _, t := range r.Tensors {
-		cells := []string{printable.Text(string(t.Name)), t.DType, strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", ")}
+		cells := []string{display.Printable(string(t.Name)), t.DType, strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", ")}
 		if t.SHA256 != "" {
 			cells = append(cells, t.SHA256)
 		}

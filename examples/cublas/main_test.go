@@ -9,8 +9,8 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/standin"
-	"github.com/gpumem/gpumem/internal/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // findLibrary looks in the toolkit and in Python's packages. Finding none leaves the search to the loader.

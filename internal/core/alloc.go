@@ -4,8 +4,8 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // markLists keeps Free from making garbage: a list that goes through an interface cannot stay on the stack.

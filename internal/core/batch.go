@@ -6,8 +6,8 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hazard"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/transfer/hazard"
 )
 
 // Copy has the layout of the root package's.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/gpumem/gpumem/internal/quota"
+	"github.com/gpumem/gpumem/internal/mem/quota"
 )
 
 // Budget is a limit that allocators share, on one device or several. The zero value has no limit.

@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/spin"
+	"github.com/gpumem/gpumem/internal/sys/spin"
 )
 
 // Buffer is a checked handle to bytes. It is four words, so that it travels in registers.

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/spin"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/spin"
 )
 
 // ErrCapturing is documented in the root package.

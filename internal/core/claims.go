@@ -3,9 +3,9 @@ package core
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // claim is all that one request asks of one allocator, which the caller has entered.

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Close waits for the work on the allocator's memory, releases it, and reports buffers that were still live.

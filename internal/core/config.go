@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/enumtext"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // MaxSize bounds every size, so that sums and roundings cannot overflow. It is half of a process's addresses.
@@ -31,7 +31,7 @@ const (
 )
 
 func (s Strategy) String() string {
-	return enumtext.Name("Strategy", s, "pool", "driver", "direct")
+	return display.Enum("Strategy", s, "pool", "driver", "direct")
 }
 
 // Resource returns raw memory, and the function that gives it back.

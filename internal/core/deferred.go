@@ -4,8 +4,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // deferred gives memory back when its work has finished, for the strategies that have no pool to keep it in.

@@ -4,8 +4,8 @@ import (
 	"errors"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // direct is the Direct strategy. Wrapped memory is freed through it too.

@@ -9,10 +9,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // driverPool is the DriverPool strategy. The driver decides how much to reserve, so a limit is kept by looking

@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/streamrace"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Event is a point in a stream that can be recorded again and again.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // keep makes the graph a keeper of a base that is pinned. Like a Hold it stops a move, but not Sleep or Close.

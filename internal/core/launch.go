@@ -6,8 +6,8 @@ import (
 	"math"
 	"sync"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 var errNoKernel = errors.New("the kernel is nil; get one from Module.Kernel")

@@ -1,6 +1,6 @@
 package core
 
-import "github.com/gpumem/gpumem/internal/timeline"
+import "github.com/gpumem/gpumem/internal/mem/timeline"
 
 // Kept reports whether a Hold or a retained owner would keep b's memory alive past b's Free.
 func (b Buffer) Kept() bool {

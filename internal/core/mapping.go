@@ -4,7 +4,7 @@ import (
 	"os"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/shm"
+	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
 // undoList is releases that depend on one another, oldest first.

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Observer watches every allocator of a device but the internal ones. Any of its functions may be nil, and each is

@@ -3,8 +3,8 @@ package core
 import (
 	"errors"
 
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/streamrace"
 	"github.com/gpumem/gpumem/internal/transfer"
 )
 

@@ -2,7 +2,7 @@ package core
 
 import (
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Access is what an operation does to a buffer.

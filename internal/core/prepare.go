@@ -1,6 +1,6 @@
 package core
 
-import "github.com/gpumem/gpumem/internal/timeline"
+import "github.com/gpumem/gpumem/internal/mem/timeline"
 
 // Preparer is given memory before its new owner, with no lock held. Work of the last owner's may be queued on the
 // block's stream until ready. It reports whether it has queued work there too.

@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/streamrace"
-	"github.com/gpumem/gpumem/internal/timeline"
-	"github.com/gpumem/gpumem/internal/tlsf"
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
 // record is one owner of memory. All of it but shard is guarded by the shard's lock.

@@ -12,8 +12,8 @@ import (
 
 	"github.com/tidwall/btree"
 
+	"github.com/gpumem/gpumem/internal/diag/tracelog"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/tracelog"
 )
 
 const traceVariable = "GPUMEM_TRACE"

@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/spin"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/spin"
 )
 
 // Resize changes an owner's length and keeps its contents. Beyond the capacity it moves them in the order of s.

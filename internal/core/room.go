@@ -3,10 +3,10 @@ package core
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hostmem"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // SetEvictor has evict called when nothing else makes room for a request. It returns whether to try again.

@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/slab"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/slab"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // cacheLine is two of the processor's, which it fetches in pairs.

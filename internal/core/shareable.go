@@ -7,8 +7,8 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // shareable is the Pool strategy over chunks that can be exported. Other processes are in no stream's order, so all

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Shelf lends fixed parts of other buffers, again and again, as owners that go stale at their Free.

@@ -4,10 +4,10 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
-	"github.com/gpumem/gpumem/internal/tlsf"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
 func (a *Allocator) source() pool.Source {

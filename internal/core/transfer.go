@@ -2,22 +2,14 @@ package core
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"iter"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 	"github.com/gpumem/gpumem/internal/transfer"
 )
-
-// CheckContext refuses a nil context.
-func CheckContext(ctx context.Context) error {
-	if ctx == nil {
-		return errors.New("the context is nil; pass context.Background() to wait with no limit")
-	}
-	return nil
-}
 
 // Upload copies src into b in stream order, and is done with src on return.
 func (b Buffer) Upload(ctx context.Context, s *Stream, src []byte) error {
@@ -51,7 +43,7 @@ func (b Buffer) transfer(ctx context.Context, s *Stream, data []byte, access Acc
 
 // enterTransfer keeps the staging memory until the device's Exit.
 func (s *Stream) enterTransfer(ctx context.Context) error {
-	if err := CheckContext(ctx); err != nil {
+	if err := callargs.CheckContext(ctx); err != nil {
 		return err
 	}
 	if err := s.Check(); err != nil {

@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // Wake puts memory, and the saved contents, behind every buffer again. If it fails, the allocator is asleep as

@@ -5,8 +5,8 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/callsite"
-	"github.com/gpumem/gpumem/internal/pool"
+	"github.com/gpumem/gpumem/internal/diag/callsite"
+	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // watch is a shard's side of its observers, under the shard's lock.

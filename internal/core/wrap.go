@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 // Wrapping describes foreign memory.

@@ -3,7 +3,7 @@ package driver
 import (
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/enumtext"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // Info describes a device. It can be read without opening the device.
@@ -42,7 +42,7 @@ const (
 )
 
 func (k Kind) String() string {
-	return enumtext.Name("Kind", k, "gpu", "host", "pinned", "managed")
+	return display.Enum("Kind", k, "gpu", "host", "pinned", "managed")
 }
 
 // Advice is a hint about managed memory.

@@ -1,6 +1,6 @@
 package driver
 
-import "github.com/gpumem/gpumem/internal/shm"
+import "github.com/gpumem/gpumem/internal/sys/shm"
 
 // RunWordOps performs the operations on the CPU, on the words at base. It gives up if the device is lost.
 func RunWordOps(base uintptr, ops []WordOp, latch *Latch) {

@@ -11,8 +11,8 @@ import (
 
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/must"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 // onBlocks runs a kernel over a copy of blocks.

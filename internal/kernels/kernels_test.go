@@ -10,11 +10,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/backlog"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda"
 	"github.com/gpumem/gpumem/internal/driver/host"
-	"github.com/gpumem/gpumem/internal/must"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 func TestDefinitionsMatchThePTX(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/gpumem/gpumem/internal/backlog"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 // Loader loads kernels on one device as they are needed.

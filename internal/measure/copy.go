@@ -10,7 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Copies are the times to copy a Go slice and wait. The driver's are for the same slice, buffer and stream.

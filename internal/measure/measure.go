@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/driver/cuda/plain"
+	"github.com/gpumem/gpumem/internal/measure/plain"
 )
 
 // Times are medians in nanoseconds. Driver is 0 where there is no driver to compare with.

@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gpumem/gpumem/internal/rankstore"
+	"github.com/gpumem/gpumem/internal/ranks/rankstore"
 )
 
 // The variables of our own.

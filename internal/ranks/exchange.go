@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // MaxValue is the most bytes that a rank gives to one collective call.
@@ -37,7 +37,7 @@ func (g *Group) Exchange(ctx context.Context, call string, value []byte, stepErr
 
 // inTurn runs the rounds of one collective call, with no other goroutine's in between.
 func (g *Group) inTurn(ctx context.Context, rounds func(context.Context) error) error {
-	if err := cmp.Or(g.Err(), core.CheckContext(ctx)); err != nil {
+	if err := cmp.Or(g.Err(), callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	ctx, cancel := g.job.bound(ctx)

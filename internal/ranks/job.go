@@ -21,8 +21,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/rankstore"
+	"github.com/gpumem/gpumem/internal/ranks/rankstore"
+	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 const (
@@ -90,7 +90,7 @@ func Join(ctx context.Context, cfg Config) (*Group, error) {
 	j := &job{Config: cfg, settled: make(chan struct{})}
 	j.sound, j.spoil = context.WithCancel(context.Background())
 	j.running, j.stop = context.WithCancel(context.Background())
-	if err := cmp.Or(cfg.check(), core.CheckContext(ctx)); err != nil {
+	if err := cmp.Or(cfg.check(), callargs.CheckContext(ctx)); err != nil {
 		j.disconnect()
 		return nil, err
 	}

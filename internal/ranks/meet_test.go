@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/rankstore"
+	"github.com/gpumem/gpumem/internal/ranks/rankstore"
 )
 
 // each joins with every config at once, and gives each rank's error.

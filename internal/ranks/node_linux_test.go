@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/testkit"
-	"github.com/gpumem/gpumem/internal/testranks"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
+	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
 // gatherFiles has rank n give n files, and checks what arrives.

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gpumem/gpumem/internal/unixsock"
+	"github.com/gpumem/gpumem/internal/sys/unixsock"
 )
 
 // thisNode is equal for processes that reach each other's abstract sockets. Host names prove nothing: containers

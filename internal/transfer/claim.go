@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 const (

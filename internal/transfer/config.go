@@ -3,7 +3,7 @@ package transfer
 import (
 	"runtime"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Config holds an engine's settings. Sizes are in bytes.

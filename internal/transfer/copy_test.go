@@ -12,11 +12,11 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/driver/faulty"
-	"github.com/gpumem/gpumem/internal/standin"
-	"github.com/gpumem/gpumem/internal/testdev"
-	"github.com/gpumem/gpumem/internal/testkit"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/testutil/faulty"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 func TestEverySizeAlignmentAndKind(t *testing.T) {

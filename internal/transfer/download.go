@@ -5,7 +5,7 @@ import (
 	"iter"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Download copies src to dst after the work queued so far, and reports the stream's fault.

@@ -12,9 +12,9 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"github.com/gpumem/gpumem/internal/backlog"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 // Engine makes one device's transfers. Any goroutine may use it.

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // lookAhead is how many loads Add may be ahead of the workers.

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/testdev"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 var longSize = defaults.ColdAbove + 3*mib + 5

@@ -6,10 +6,10 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/gpumem/gpumem/internal/backlog"
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 const (

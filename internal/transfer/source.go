@@ -6,7 +6,7 @@ import (
 	"io"
 	"math"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 // Runs are read together with the gaps between them where that costs less than a read for each: if the gaps are

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/timeline"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Upload copies src to dst. The copy may still be queued on return.

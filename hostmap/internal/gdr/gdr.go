@@ -8,7 +8,7 @@ import (
 	"syscall"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // PageSize is the unit in which GPU memory is pinned.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem/hostmap/internal/fence"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // info is gdr_info_v2_t. The first version lacks the last field, which then stays 0.

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 // Place binds fresh, untouched pages to a node, faults them in, and checks that they came from there.

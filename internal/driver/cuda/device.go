@@ -9,10 +9,10 @@ import (
 	"log/slog"
 	"runtime"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/ffi"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 const defaultPinPiece = 4 * bytesize.GiB

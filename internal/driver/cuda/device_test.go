@@ -9,11 +9,11 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/driver/drivertest"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/testutil/drivertest"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 func TestContract(t *testing.T) {

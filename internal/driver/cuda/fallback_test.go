@@ -4,8 +4,8 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/driver/drivertest"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/testutil/drivertest"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 var errForbidden = driver.Unsupported("the test forbids registration")

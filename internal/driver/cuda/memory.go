@@ -5,11 +5,11 @@ import (
 	"math"
 	"os"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/ffi"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // The driver packs requests of up to half a block into shared blocks, and gives whole blocks to larger ones.

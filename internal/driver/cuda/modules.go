@@ -12,7 +12,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 const compileLogSize = 16 << 10

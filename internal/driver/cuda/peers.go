@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // AsPeer implements driver.Peers.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/standin"
-	"github.com/gpumem/gpumem/internal/testkit"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 func (f fixture) awaitRetirement() {

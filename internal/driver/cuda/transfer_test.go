@@ -8,8 +8,8 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
-	"github.com/gpumem/gpumem/internal/ffi"
-	"github.com/gpumem/gpumem/internal/standin"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 // roundTrip copies through the GPU by the calls that try without a context.

@@ -7,10 +7,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/driver/drivertest"
-	"github.com/gpumem/gpumem/internal/must"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/testutil/drivertest"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 func errorOf[T any](_ T, err error) error { return err }

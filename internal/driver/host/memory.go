@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/hostmem"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 )
 
 // Available reports the capacity that nobody holds.

@@ -3,8 +3,8 @@ package host
 import (
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
 const blockAlignment = 256

@@ -5,9 +5,9 @@ import (
 	"runtime"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/bytesize"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/must"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 func TestPoolWaitsForTheFree(t *testing.T) {

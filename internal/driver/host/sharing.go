@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/shm"
+	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
 // CreateSharedPage makes a page that is a sealed file of its own.

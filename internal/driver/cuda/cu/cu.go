@@ -12,7 +12,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // Result is a CUresult.

@@ -2,7 +2,7 @@
 
 package cu
 
-import "github.com/gpumem/gpumem/internal/ffi"
+import "github.com/gpumem/gpumem/internal/sys/ffi"
 
 const (
 	_ Func = iota

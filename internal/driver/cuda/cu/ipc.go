@@ -4,7 +4,7 @@ import (
 	"runtime"
 	"unsafe"
 
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // IpcOpenMemHandle calls PFN_cuIpcOpenMemHandle_v11000, which takes its handle by value.

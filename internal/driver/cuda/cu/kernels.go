@@ -1,6 +1,6 @@
 package cu
 
-import "github.com/gpumem/gpumem/internal/ffi"
+import "github.com/gpumem/gpumem/internal/sys/ffi"
 
 // ModuleGetFunctionAt is ModuleGetFunction for a name outside the frame, which a mangled one may not fit.
 func (c Caller) ModuleGetFunctionAt(function *uintptr, module, name uintptr) Status {

@@ -3,7 +3,7 @@ package cu
 import (
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/ffi"
+	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
 // MinVersion is the oldest driver that Load accepts.

@@ -27,7 +27,7 @@ func (g *generator) files() map[string]string {
 			&g.constants, &g.results, &g.resultNames),
 		"structs_gen.go": fmt.Sprintf("import (\n\"structs\"\n\"unsafe\"\n)\n\n%s"+
 			"// These compile only while each size and offset is the C compiler's.\nvar (\n%s)\n", &g.structs, &g.layouts),
-		"functions_gen.go": fmt.Sprintf("import \"github.com/gpumem/gpumem/internal/ffi\"\n\n"+
+		"functions_gen.go": fmt.Sprintf("import \"github.com/gpumem/gpumem/internal/sys/ffi\"\n\n"+
 			"const (\n_ Func = iota\n%sfuncCount\n)\n\nvar symbols = [funcCount]symbol{\n%s}\n\n%s", &g.ids, &g.symbols, &g.methods),
 	}
 }

@@ -1,0 +1,34 @@
+package selfcheck
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/testutil/faulty"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+)
+
+// A check that meets a failing call must name it, and not report wrong bytes. These are the checks of one process.
+func TestEachDriverCallFails(t *testing.T) {
+	for _, c := range checks {
+		if c.ranks || c.name == "share" {
+			continue
+		}
+		t.Run(c.name, func(t *testing.T) {
+			testdev.SweepSample(t, func(dev *gpumem.Device) (err error) {
+				w := &worker{ctx: t.Context(), dev: dev}
+				if w.s, err = dev.NewStream(); err != nil {
+					return err
+				}
+				_, _, err = c.run(w)
+				// A worker that has failed exits with its buffers.
+				if closed := dev.Close(); !errors.Is(err, faulty.ErrInjected) || !errors.Is(closed, gpumem.ErrLeak) {
+					return errors.Join(err, closed)
+				}
+				return fmt.Errorf("%w: %v", faulty.ErrInjected, err) //nolint:errorlint // It may hold the leak too.
+			})
+		})
+	}
+}

@@ -1,2 +1,0 @@
-// Package faulttest has only tests: of what every package does when a driver call fails or the device is lost.
-package faulttest

@@ -1,0 +1,162 @@
+package timeline
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
+)
+
+// maxFences bounds the events queued on one stream. A full driver queue blocks its caller, and a crowd that waits
+// for a stalled stream must not fill it. Later tickets share a fence that is recorded when there is room.
+const maxFences = 128
+
+type fence struct {
+	ticket uint64
+	event  driver.Event
+	users  int // the timeline's list counts as one; under Timeline.mu
+}
+
+// Events recycles the fences of one device's timelines.
+type Events struct {
+	dev      driver.Device
+	spinners atomic.Int32 // goroutines that are spinning in a Sync
+
+	mu   sync.Mutex
+	idle []*fence
+}
+
+// NewEvents makes an empty cache.
+func NewEvents(dev driver.Device) *Events { return &Events{dev: dev} }
+
+func (e *Events) get() (*fence, error) {
+	e.mu.Lock()
+	if last := len(e.idle) - 1; last >= 0 {
+		f := e.idle[last]
+		e.idle = e.idle[:last]
+		e.mu.Unlock()
+		return f, nil
+	}
+	e.mu.Unlock()
+	event, err := e.dev.NewEvent(false)
+	return &fence{event: event}, err
+}
+
+func (e *Events) put(f *fence) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.idle = append(e.idle, f)
+}
+
+// Close destroys the events. Every timeline has been abandoned.
+func (e *Events) Close(releases *backlog.Backlog) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, f := range e.idle {
+		releases.Do(func() error { return e.dev.DestroyEvent(f.event) })
+	}
+	e.idle = nil
+}
+
+// record adds a fence, numbered ticket or, given 0, with the next number. The caller has entered and holds
+// t.recording, or excludes everybody.
+func (t *Timeline) record(ticket uint64) error {
+	if err := t.refuseCapture(); err != nil {
+		return err
+	}
+	f, err := t.events.get()
+	if err != nil {
+		return err
+	}
+	f.ticket, f.users = max(ticket, t.issued.Add(1)), 1
+	if err := t.dev.Record(f.event, t.stream); err != nil {
+		t.events.put(f)
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.fences = append(t.fences, f)
+	return nil
+}
+
+// cover records a fence for ticket unless it has one, or the stream has its share already and force is false. The
+// caller holds t.recording, which cover releases.
+func (t *Timeline) cover(ticket uint64, force bool) error {
+	defer func() { <-t.recording }()
+	if _, err := t.Enter(); err != nil {
+		return nil //nolint:nilerr // The last fence covers every ticket.
+	}
+	defer t.Exit()
+	t.mu.Lock()
+	needed := !t.covered(ticket) && (force || len(t.fences) < maxFences)
+	t.mu.Unlock()
+	if !needed {
+		return nil
+	}
+	return t.record(0)
+}
+
+// covered needs t.mu.
+func (t *Timeline) covered(ticket uint64) bool {
+	return t.Done() >= ticket || len(t.fences) > 0 && t.fences[len(t.fences)-1].ticket >= ticket
+}
+
+// borrow returns the first fence that covers ticket, or failing that the oldest, or nil. Its event is not recycled
+// before giveBack.
+func (t *Timeline) borrow(ticket uint64) *fence {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.fences) == 0 {
+		return nil
+	}
+	first := slices.IndexFunc(t.fences, func(f *fence) bool { return f.ticket >= ticket })
+	f := t.fences[max(first, 0)]
+	f.users++
+	return f
+}
+
+// giveBack ends a borrow, and retires the fences that are known to be reached.
+func (t *Timeline) giveBack(f *fence) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.drop(f)
+	reached, done := 0, t.Done()
+	for reached < len(t.fences) && t.fences[reached].ticket <= done {
+		reached++
+	}
+	t.retire(reached)
+}
+
+// retire needs t.mu.
+func (t *Timeline) retire(count int) {
+	for _, f := range t.fences[:count] {
+		t.drop(f)
+	}
+	t.fences = slices.Delete(t.fences, 0, count)
+}
+
+func (t *Timeline) drop(f *fence) {
+	if f.users--; f.users == 0 {
+		t.events.put(f)
+	}
+}
+
+// poll asks the driver about the oldest fences until it meets one that is not done.
+func (t *Timeline) poll() error {
+	for {
+		f := t.borrow(0)
+		if f == nil {
+			return nil
+		}
+		done, err := t.dev.EventDone(f.event)
+		if done {
+			t.advance(f.ticket)
+		}
+		t.giveBack(f)
+		if !done {
+			return err
+		}
+	}
+}

@@ -1,3 +1,0 @@
-// Package pooltest tests allocators through the public API, on the device that $GPUMEM_DEVICE names. It has only
-// tests.
-package pooltest

@@ -1,0 +1,139 @@
+// Package libnccl is NCCL's C interface. It knows the ABI and nothing of the order of calls.
+//
+// Every call but Load needs the device's context current on a locked thread.
+package libnccl
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/sys/ffi"
+)
+
+// Version is a release of NCCL, such as 22803.
+type Version int32
+
+// The releases that brought what is used here.
+const (
+	Oldest       Version = 21900 // ncclMemAlloc and ncclCommRegister
+	SinceFloat8  Version = 22400
+	SinceWindows Version = 22700
+	sinceOwnJobs Version = 22800 // at the latest: a background job no longer lives in its caller's thread
+)
+
+func (v Version) String() string {
+	if v < 10000 { // up to 2.8
+		return fmt.Sprintf("%d.%d.%d", v/1000, v/100%10, v%100)
+	}
+	return fmt.Sprintf("%d.%d.%d", v/10000, v/100%100, v%100)
+}
+
+// function is one of the library's, or has the address 0.
+type function struct {
+	name string
+	addr uintptr
+}
+
+// Library is a loaded NCCL.
+type Library struct {
+	Path    string
+	Version Version
+
+	started atomic.Bool
+	regions sync.Map // the size of each live MemAlloc, by address
+
+	getUniqueID, initRankConfig, initRankScalable, finalize, destroy, abort function
+	asyncError, count, errorString, lastError, groupStart, groupEnd         function
+	allReduce, allGather, reduceScatter, broadcast, send, recv              function
+	memAlloc, memFree, register, deregister                                 function
+	windowRegister, windowDeregister                                        function
+}
+
+var (
+	loading sync.Mutex
+	loaded  = map[uintptr]*Library{} // by the address of a function, since a library has many paths
+)
+
+// Load opens a library by path or by name. If it is missing or will not do, the error wraps errors.ErrUnsupported.
+func Load(path string) (*Library, error) {
+	if os.Getenv("NCCL_COMM_BLOCKING") == "1" { // It overrides a communicator's config.
+		return nil, fmt.Errorf("%w: $NCCL_COMM_BLOCKING is 1, so no context or failure could end a call; unset it", errors.ErrUnsupported)
+	}
+	lib, err := ffi.Load(path)
+	if errors.Is(err, ffi.ErrNotFound) {
+		return nil, unsupported("%s was not found", path)
+	} else if err != nil {
+		return nil, unsupported("%v", err)
+	}
+	getVersion := lib.Symbol("ncclGetVersion")
+	if getVersion == 0 {
+		return nil, unsupported("%s is not NCCL: it has no ncclGetVersion", path)
+	}
+	loading.Lock()
+	defer loading.Unlock()
+	if l := loaded[getVersion]; l != nil {
+		return l, nil
+	}
+	f := ffi.NewFrame()
+	defer f.Release()
+	version := ffi.New[Version](f)
+	f.Call(getVersion, ffi.Addr(f, version))
+	if *version < Oldest {
+		return nil, unsupported("%s is NCCL %v, which is too old", path, *version)
+	}
+	l := &Library{Path: path, Version: *version}
+	if err := l.bind(lib); err != nil {
+		return nil, err
+	}
+	loaded[getVersion] = l
+	return l, nil
+}
+
+func (l *Library) bind(lib ffi.Library) error {
+	for name, fn := range l.required() {
+		if *fn = (function{name, lib.Symbol(name)}); fn.addr == 0 {
+			return unsupported("%s lacks %s", l.Path, name)
+		}
+	}
+	for name, fn := range l.optional() {
+		*fn = function{name, lib.Symbol(name)}
+	}
+	return nil
+}
+
+func (l *Library) required() map[string]*function {
+	return map[string]*function{
+		"ncclGetUniqueId": &l.getUniqueID, "ncclCommInitRankConfig": &l.initRankConfig,
+		"ncclCommFinalize": &l.finalize, "ncclCommDestroy": &l.destroy, "ncclCommAbort": &l.abort,
+		"ncclCommGetAsyncError": &l.asyncError, "ncclGetErrorString": &l.errorString, "ncclGetLastError": &l.lastError,
+		"ncclGroupStart": &l.groupStart, "ncclGroupEnd": &l.groupEnd, "ncclCommCount": &l.count,
+		"ncclAllReduce": &l.allReduce, "ncclAllGather": &l.allGather, "ncclReduceScatter": &l.reduceScatter,
+		"ncclBroadcast": &l.broadcast, "ncclSend": &l.send, "ncclRecv": &l.recv,
+		"ncclMemAlloc": &l.memAlloc, "ncclMemFree": &l.memFree,
+		"ncclCommRegister": &l.register, "ncclCommDeregister": &l.deregister,
+	}
+}
+
+func (l *Library) optional() map[string]*function {
+	return map[string]*function{
+		"ncclCommInitRankScalable": &l.initRankScalable,
+		"ncclCommWindowRegister":   &l.windowRegister, "ncclCommWindowDeregister": &l.windowDeregister,
+	}
+}
+
+// HasWindows reports whether RegisterWindow may be called.
+func (l *Library) HasWindows() bool {
+	return l.Version >= SinceWindows && l.windowRegister.addr != 0 && l.windowDeregister.addr != 0
+}
+
+// Started reports whether a call from here may have made NCCL read the environment, which it does once.
+func (l *Library) Started() bool { return l.started.Load() }
+
+func unsupported(format string, args ...any) error {
+	return fmt.Errorf("%w: %s; install NCCL %v or newer, and if it is not on the loader's path, set $GPUMEM_NCCL to its libnccl.so.2 "+
+		"(PyTorch's CUDA wheels put one in site-packages/nvidia/nccl/lib)",
+		errors.ErrUnsupported, fmt.Sprintf(format, args...), Oldest)
+}

@@ -1,0 +1,81 @@
+package faults
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/testutil/faulty"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
+)
+
+// scenario plays a script. One that a fault has stopped must then succeed on the same device.
+func scenario(t *testing.T, script func(*rig)) testdev.Scenario {
+	play := func(dev *gpumem.Device) error {
+		ctx, cancel := context.WithTimeout(t.Context(), deadline)
+		defer cancel()
+		r := &rig{ctx: ctx, dev: dev}
+		err := errors.Join(attempt(func() { r.s = r.stream(); script(r) }), r.end())
+		if ctx.Err() != nil {
+			return fmt.Errorf("it ended only at the deadline, with %v", err) //nolint:errorlint // The sweep must not excuse it.
+		}
+		return err
+	}
+	return func(dev *gpumem.Device) error {
+		err := play(dev)
+		if errors.Is(err, faulty.ErrInjected) {
+			if again := play(dev); again != nil {
+				return fmt.Errorf("%v had a lasting effect: %v", err, again) //nolint:errorlint // Likewise.
+			}
+		}
+		return err
+	}
+}
+
+func sweep(t *testing.T, script func(*rig)) {
+	t.Helper()
+	testdev.Sweep(t, scenario(t, script))
+}
+
+// sweepStandIn is for what the host device lacks.
+func sweepStandIn(t *testing.T, lib *standin.Driver, script func(*rig)) {
+	t.Helper()
+	testdev.SweepWith(t, "cuda:0", core.Options{Library: lib.Path}, nil, scenario(t, script))
+}
+
+func noise(size int) []byte { return testkit.Noise(size, rand.Int()) }
+
+func same(value byte, size int) []byte { return bytes.Repeat([]byte{value}, size) }
+
+func (r *rig) keep(x gpumem.Tensor) gpumem.Tensor {
+	r.atEnd(x.Free)
+	return x
+}
+
+func (r *rig) scribble(x gpumem.Tensor) []byte {
+	data := noise(x.Buffer().Len())
+	must(x.Buffer().WriterAt(r.ctx, r.s).WriteAt(data, 0))
+	return data
+}
+
+func (r *rig) holds(s *gpumem.Stream, b gpumem.Buffer, want []byte) error {
+	got := make([]byte, b.Len())
+	if _, err := b.ReaderAt(r.ctx, s).ReadAt(got, 0); err != nil {
+		return err
+	}
+	return expect(bytes.Equal(got, want), "the wrong bytes came back")
+}
+
+func expect(right bool, otherwise string) error {
+	if !right {
+		return errors.New(otherwise)
+	}
+	return nil
+}

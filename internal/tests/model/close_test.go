@@ -1,0 +1,274 @@
+package model
+
+import (
+	"errors"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
+)
+
+// unless drops the errors that a race or an order of closing may rightly give.
+func unless(err error, allowed ...error) error {
+	for _, one := range allowed {
+		if errors.Is(err, one) {
+			return nil
+		}
+	}
+	return err
+}
+
+func orders(rest []int) (all [][]int) {
+	if len(rest) == 0 {
+		return [][]int{nil}
+	}
+	for i, last := range rest {
+		for _, order := range orders(append(append([]int(nil), rest[:i]...), rest[i+1:]...)) {
+			all = append(all, append(order, last))
+		}
+	}
+	return all
+}
+
+func TestCloseInEveryOrder(t *testing.T) {
+	for _, v := range []variant{paged, pinned, driverPool, direct} {
+		t.Run(v.name, func(t *testing.T) {
+			survivor := newRig(t, v)
+			s := survivor.stream()
+			kept := survivor.filled(s, kib, 7)
+			for i, order := range orders([]int{0, 1, 2, 3}) {
+				if survivor.onGPU() && i%5 != 0 {
+					continue
+				}
+				r := newRig(t, v)
+				s := r.stream()
+				b := r.filled(s, kib, 1)
+				steps := []func() error{b.Free, s.Close, r.pool.Close, r.dev.Close}
+				for _, step := range order {
+					r.ok(unless(steps[step](), gpumem.ErrLeak, gpumem.ErrClosed))
+				}
+				r.is(b.Free(), gpumem.ErrClosed)
+				r.is(b.Fill(s, 0), gpumem.ErrClosed)
+				r.ok(errors.Join(s.Close(), r.pool.Close(), r.dev.Close()))
+			}
+			runtime.GC()
+			survivor.expect(s, kept, 7)
+			survivor.free(kept)
+		})
+	}
+}
+
+func TestCloseWaitsForQueuedWork(t *testing.T) {
+	each(t, variants, func(r *rig) {
+		s, seen := r.stream(), r.witness(64*kib)
+		b := r.filled(s, seen.Len(), 1)
+		r.ok(s.Run(func([][]byte) error { time.Sleep(10 * time.Millisecond); return nil }))
+		r.ok(seen.CopyFrom(s, b))
+		r.is(r.pool.Close(), gpumem.ErrLeak)
+		r.expect(s, seen, 1)
+	})
+}
+
+// nested is a resource that draws on another allocator.
+type nested struct{ parent *gpumem.Allocator }
+
+func (n nested) Alloc(r gpumem.Request) (gpumem.Region, error) {
+	b, err := n.parent.Alloc(nil, r.Size)
+	if err != nil {
+		return gpumem.Region{}, err
+	}
+	addr, err := core.Handle(b).Buffer().Addr()
+	return gpumem.Region{Ptr: addr, Size: r.Size, Tag: b}, err
+}
+
+func (nested) Free(r gpumem.Region) error { return r.Tag.(gpumem.Buffer).Free() } //nolint:errcheck,forcetypeassert // Set above.
+
+func TestDeviceClosesAnAllocatorBeforeTheOneItDrawsOn(t *testing.T) {
+	r := newRig(t, paged)
+	parent, err := pinned.open(r.dev)
+	r.ok(err)
+	r.ok(r.pool.Close()) // The next allocator takes this one's place, ahead of its parent.
+	r.pool, err = r.dev.NewAllocator(config{Kind: gpumem.Pinned, Resource: nested{parent}})
+	r.ok(err)
+	r.free(r.alloc(nil, kib))
+	r.ok(r.dev.Close())
+}
+
+func TestWithoutTheCollector(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	r := newRig(t, paged.limited(8*page))
+	s := r.stream()
+	for range 10000 {
+		r.free(r.alloc(s, 2*page))
+	}
+	if stats := r.pool.Stats(); stats.PeakReserved != 2*page {
+		t.Errorf("use is not flat: %v", stats)
+	}
+	for range 4 {
+		r.alloc(s, 2*page)
+	}
+	runtime.GC()
+	if oom := r.outOfMemory(s, 2*page); oom.InUse != 8*page || oom.Pending != 0 {
+		t.Errorf("%+v", *oom)
+	}
+	err := r.pool.Close()
+	if r.is(err, gpumem.ErrLeak); !strings.Contains(err.Error(), "4 buffers") {
+		t.Errorf("the report does not count the leaks: %v", err)
+	}
+}
+
+// It uses the host device only, since CUDA would go on running the work that the latch gives up on.
+func TestLostDevice(t *testing.T) {
+	for _, v := range variants {
+		t.Run(v.name, func(t *testing.T) {
+			v.MaxWait = patience
+			r := openRig(t, v.limited(32*mib), "host", core.Options{})
+			a, b := r.stream(), r.stream()
+			kept, pending := r.filled(a, kib, 1), r.alloc(a, 24*mib)
+			resume := r.stall(b)
+			_, err := pending.Ptr(b)
+			r.ok(err)
+			r.free(pending)
+			time.AfterFunc(5*time.Millisecond, func() { _ = r.drv.Latch().Trip(errors.New("a kernel faulted")) })
+			_, err = r.pool.Alloc(a, 24*mib)
+			resume()
+			r.is(err, gpumem.ErrDeviceLost)
+			_, err = r.pool.Alloc(a, kib)
+			r.is(err, gpumem.ErrDeviceLost)
+			r.is(kept.Fill(a, 2), gpumem.ErrDeviceLost)
+			r.is(a.Sync(r.ctx), gpumem.ErrDeviceLost)
+			r.free(kept)
+			r.ok(errors.Join(a.Close(), r.pool.Close()))
+		})
+	}
+}
+
+func TestFreeRacesWithUseAndResize(t *testing.T) {
+	each(t, []variant{paged, chunked, pinned, driverPool, direct}, func(r *rig) {
+		a, b := r.stream(), r.stream()
+		for range 100 {
+			buf := r.alloc(a, 4*kib)
+			var next gpumem.Buffer
+			r.ok(together(
+				func() error { return unless(buf.Fill(b, 1), gpumem.ErrFreed) },
+				func() error { _, err := buf.Resize(b, 8*kib); return unless(err, gpumem.ErrFreed) },
+				func() error { _, err := buf.Resize(a, 16*kib); return unless(err, gpumem.ErrFreed) },
+				func() error {
+					other, err := buf.Retain()
+					return errors.Join(unless(err, gpumem.ErrFreed), other.Free())
+				},
+				func() (err error) {
+					runtime.Gosched()
+					if err = buf.Free(); err == nil {
+						next, err = r.pool.Alloc(a, 4*kib)
+					}
+					return errors.Join(err, next.Fill(a, 2))
+				}))
+			r.sync(b)
+			r.expect(a, next, 2)
+			r.free(next)
+		}
+		r.trimAll()
+	})
+}
+
+func together(steps ...func() error) error {
+	var group errgroup.Group
+	start := make(chan struct{})
+	for _, step := range steps {
+		group.Go(func() error { <-start; return step() })
+	}
+	close(start)
+	return group.Wait()
+}
+
+func TestCloseRacesWithEverything(t *testing.T) {
+	for _, v := range []variant{paged.limited(4 * page), chunked, pinned, driverPool, direct} {
+		t.Run(v.name, func(t *testing.T) {
+			for round := range 30 {
+				r := newRig(t, v)
+				a, b := r.stream(), r.stream()
+				var busy sync.WaitGroup
+				busy.Add(2)
+				late := func(step func() error) func() error {
+					return func() error { busy.Wait(); return unless(step(), gpumem.ErrLeak, gpumem.ErrClosed) }
+				}
+				trim := func() error { _, err := r.pool.Trim(r.ctx, 0); return err }
+				closers := []func() error{a.Close, r.pool.Close, trim}
+				r.ok(together(r.churnUntilClosed(a, b, &busy), r.churnUntilClosed(b, a, &busy),
+					late(closers[round%len(closers)]), late(r.dev.Close)))
+				if r.onGPU() && round == len(closers) {
+					break
+				}
+			}
+		})
+	}
+}
+
+func (r *rig) churnUntilClosed(home, user *gpumem.Stream, busy *sync.WaitGroup) func() error {
+	return func() (err error) {
+		started := sync.OnceFunc(busy.Done)
+		for ; err == nil; started() {
+			var b gpumem.Buffer
+			if b, err = r.pool.Alloc(home, kib); err == nil {
+				err = b.Fill(user, 1)
+			}
+			if err == nil {
+				b, err = b.Resize(home, 2*kib)
+			}
+			err = errors.Join(err, b.Free())
+			runtime.Gosched()
+		}
+		return unless(err, gpumem.ErrClosed)
+	}
+}
+
+// twoGPUs has the stand-in driver, which checks the context of every call, pose as two devices.
+func twoGPUs(t *testing.T) (*standin.Driver, [2]*rig) {
+	lib := standin.New(t, standin.Config{GPUs: 2})
+	opts := core.Options{Library: lib.Path}
+	return lib, [2]*rig{openRig(t, paged, "cuda:0", opts), openRig(t, paged, "cuda:1", opts)}
+}
+
+func TestTrimFromAnotherDevicesThread(t *testing.T) {
+	_, rigs := twoGPUs(t)
+	rigs[1].trimUnderQueuedWork(rigs[0].dev.Do)
+}
+
+func TestGoroutinesHopBetweenDevices(t *testing.T) {
+	lib, rigs := twoGPUs(t)
+	streams := [2]*gpumem.Stream{rigs[0].stream(), rigs[1].stream()}
+	var group errgroup.Group
+	for i := range byte(200) {
+		r, s, foreign := rigs[i%2], streams[i%2], 1-int(i%2)
+		work := func() error {
+			b, err := r.pool.Alloc(s, 64*kib)
+			runtime.Gosched()
+			err = errors.Join(err, b.Fill(s, i))
+			runtime.Gosched()
+			return errors.Join(err, holds(r.ctx, s, b, i), b.Free())
+		}
+		if i%4 < 2 {
+			group.Go(work)
+			continue
+		}
+		group.Go(func() error {
+			return rigs[foreign].dev.Do(func() error {
+				err := work()
+				if lib.CurrentGPU() != foreign {
+					t.Error("the foreign context was not restored")
+				}
+				return err
+			})
+		})
+	}
+	rigs[0].ok(group.Wait())
+}

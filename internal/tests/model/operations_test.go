@@ -1,0 +1,173 @@
+package model
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/gpumem/gpumem"
+)
+
+// operation is one step of the model test. To test a new feature, add its steps to operations.
+type operation struct {
+	name   string
+	weight int
+	needs  int // live owners
+	run    func(*world)
+}
+
+var operations = []operation{
+	{"alloc", 24, 0, (*world).allocOne},
+	{"free", 20, 1, (*world).freeOne},
+	{"fill", 10, 1, (*world).fillPart},
+	{"upload", 3, 1, (*world).uploadPart},
+	{"copy", 10, 2, (*world).copyPart},
+	{"sample", 6, 1, func(w *world) { w.sample(*w.anyOwner()) }},
+	{"retain", 4, 1, (*world).retain},
+	{"resize", 6, 1, (*world).resize},
+	{"stall", 4, 0, (*world).stallBriefly},
+	{"replace stream", 2, 0, (*world).replaceLane},
+	{"trim", 2, 0, (*world).trimSome},
+	{"settle", 1, 0, (*world).settle},
+}
+
+func (w *world) allocOne() {
+	if len(w.owners) >= maxOwners {
+		w.freeOne()
+	}
+	l, size := w.anyLane(), w.anySize()
+	w.note("%d for %d", size, l.number)
+	b, err := w.pool.Alloc(l.Stream, size)
+	if w.refused(err, size) {
+		return
+	}
+	o := &owner{Buffer: b, memory: &memory{data: make([]byte, size)}}
+	if w.IntN(3) > 0 {
+		o.last = l // Otherwise the first use is on any stream, with no event.
+	}
+	w.owners = append(w.owners, o)
+	w.fill(*o)
+}
+
+// freeOne leaves a read queued, which shows if the memory is reused too soon.
+func (w *world) freeOne() {
+	i := w.IntN(len(w.owners))
+	w.sample(*w.owners[i])
+	w.drop(i)
+}
+
+func (w *world) fillPart() {
+	o := w.anyOwner()
+	w.fill(w.anyPart(*o, w.IntN(o.Len()+1)))
+}
+
+func (w *world) uploadPart() {
+	o := w.anyOwner()
+	part := w.anyPart(*o, min(o.Len(), 4*kib))
+	for i := range part.model() {
+		part.model()[i] = byte(w.Uint32()) //nolint:gosec // Any byte will do.
+	}
+	_, err := part.WriterAt(w.ctx, w.use(o.memory)).WriteAt(part.model(), 0)
+	w.ok(err)
+}
+
+func (w *world) copyPart() {
+	to, from := w.anyOwner(), w.anyOwner()
+	if to.memory == from.memory {
+		return
+	}
+	size := min(to.Len(), from.Len())
+	dst, src := w.anyPart(*to, size), w.anyPart(*from, size)
+	w.ok(dst.CopyFrom(w.use(dst.memory, src.memory), src.Buffer))
+	copy(dst.model(), src.model())
+}
+
+func (w *world) retain() {
+	if len(w.owners) >= maxOwners {
+		return
+	}
+	o := *w.anyOwner()
+	if w.IntN(2) == 0 {
+		o = w.anyPart(o, w.IntN(o.Len()+1))
+	}
+	var err error
+	o.Buffer, err = o.Retain()
+	w.ok(err)
+	w.owners = append(w.owners, &o)
+}
+
+// resize uses no event: a move must order itself after every stream.
+func (w *world) resize() {
+	o, l, size := w.anyOwner(), w.anyLane(), w.anySize()
+	w.note("%#x+%d to %d on %d", w.addr(o.Buffer), o.Len(), size, l.number)
+	moves := size > o.Cap()
+	resized, err := o.Resize(l.Stream, size)
+	if moves && o.partial {
+		w.is(err, gpumem.ErrNotOwner)
+		return
+	}
+	if w.refused(err, size) {
+		return
+	}
+	o.Buffer = resized
+	if moves {
+		old := len(o.data)
+		o.data, o.last = append(o.data, make([]byte, size-old)...), nil
+		w.fill(w.part(*o, old, size-old))
+	}
+}
+
+// stallBriefly ends by itself, so any call may wait for it.
+func (w *world) stallBriefly() {
+	l := w.anyLane()
+	w.note("%d", l.number)
+	w.ok(l.Run(func([][]byte) error { time.Sleep(4 * time.Millisecond); return nil }))
+}
+
+func (w *world) replaceLane() {
+	i := w.IntN(laneCount)
+	old := w.lanes[i]
+	w.note("%d", old.number)
+	w.ok(old.Record(old.event))
+	w.ok(old.Close())
+	old.closed, w.closed = true, append(w.closed, old.event)
+	w.lanes[i] = w.newLane()
+}
+
+// trimSome may give up before the streams have caught up.
+func (w *world) trimSome() {
+	ctx, cancel := context.WithTimeout(w.ctx, time.Duration(w.IntN(3))*time.Millisecond)
+	defer cancel()
+	if _, err := w.pool.Trim(ctx, w.IntN(2)*w.largest); !errors.Is(err, context.DeadlineExceeded) {
+		w.ok(err)
+	}
+}
+
+// settle waits for every stream, and checks the samples and the counters.
+func (w *world) settle() {
+	for _, l := range w.lanes {
+		w.sync(l.Stream)
+	}
+	for _, event := range w.closed {
+		w.ok(event.Sync(w.ctx))
+	}
+	got, err := w.samples.Bytes()
+	w.ok(err)
+	w.same("the samples", got[:len(w.want)], w.want)
+
+	var live []*memory
+	inUse := 0
+	for _, o := range w.owners {
+		if !slices.Contains(live, o.memory) {
+			live, inUse = append(live, o.memory), inUse+len(o.data)
+		}
+	}
+	stats := w.pool.Stats()
+	if stats.InUse != inUse || stats.Allocs-stats.Frees != int64(len(live)) {
+		w.Fatalf("%d buffers hold %d bytes; the counters say %v", len(live), inUse, stats)
+	}
+	if stats.Strategy == gpumem.Pool {
+		w.checkSegments()
+	}
+}

@@ -1,0 +1,99 @@
+package model
+
+import (
+	"runtime"
+	"sync/atomic"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/testutil/faulty"
+)
+
+// Unlike the sweeps, this does not repeat the failed step, so Close meets whatever the failure left.
+func TestCloseStraightAfterGrowthFails(t *testing.T) {
+	for name, grow := range map[string]func(*rig, *gpumem.Stream, gpumem.Buffer) (gpumem.Buffer, error){
+		"pool":   func(r *rig, s *gpumem.Stream, _ gpumem.Buffer) (gpumem.Buffer, error) { return r.pool.Alloc(s, 4*page) },
+		"buffer": func(_ *rig, s *gpumem.Stream, b gpumem.Buffer) (gpumem.Buffer, error) { return b.Resize(s, 4*page) },
+	} {
+		for _, method := range []string{"CreatePage", "Map", "Grant"} {
+			t.Run(name+"/"+method, func(t *testing.T) {
+				for nth, fired := int64(1), true; fired; nth++ {
+					r := newRig(t, paged)
+					s := r.stream()
+					old := r.growable(s, page, 1)
+					var calls atomic.Int64
+					r.drv.FailWhen(func(called string) error {
+						if called == method && calls.Add(1) == nth {
+							return faulty.ErrInjected
+						}
+						return nil
+					})
+					grown, err := grow(r, s, old)
+					fired = r.drv.Fired()
+					r.drv.FailWhen(nil)
+					if fired {
+						r.is(err, faulty.ErrInjected)
+					} else if r.ok(err); nth == 1 {
+						t.Fatalf("growing never calls %s", method)
+					}
+					r.expect(s, r.view(old, 0, page), 1)
+					r.free(old)
+					r.ok(unless(grown.Free(), gpumem.ErrFreed))
+					r.ok(r.pool.Close())
+					r.ok(r.dev.Close())
+				}
+			})
+		}
+	}
+}
+
+func TestWakeSucceedsAfterRunningOutOfMemory(t *testing.T) {
+	r := openRig(t, paged, "host", core.Options{HostCapacity: 4 * page})
+	s, rival := r.stream(), r.with(paged)
+	first, dropped := r.filled(s, page, 1), r.filled(s, page, 2)
+	kept := []gpumem.Buffer{first, r.filled(s, 2*page, 3)}
+	addrs := []uintptr{r.addr(kept[0]), r.addr(kept[1])}
+	r.sleep()
+	r.sleep()
+	r.free(dropped)
+	held := rival.alloc(s, 2*page)
+	for range 2 {
+		r.is(r.pool.Wake(r.ctx), gpumem.ErrOutOfMemory)
+		r.reserves(0)
+	}
+	r.free(held)
+	rival.trimAll()
+	r.wake()
+	for i, b := range kept {
+		if r.expect(s, b, byte(1+2*i)); r.addr(b) != addrs[i] {
+			t.Errorf("buffer %d has moved", i)
+		}
+	}
+	r.free(kept...)
+	r.trimAll()
+}
+
+// No handle of the source is left while its copy is queued, so a finalizer, if there were one, would run.
+func TestCollectorLeavesTheSourceOfABlockedCopy(t *testing.T) {
+	each(t, []variant{paged, pinned, {name: "direct-pinned", config: config{Strategy: gpumem.Direct, Kind: gpumem.Pinned}}}, func(r *rig) {
+		s, seen := r.stream(), r.witness(64*kib)
+		resume := func() func() {
+			src := r.filled(s, seen.Len(), 1)
+			r.sync(s)
+			resume := r.stall(s)
+			r.ok(seen.CopyFrom(s, src))
+			return resume
+		}()
+		before := r.pool.Stats()
+		for range 5 {
+			runtime.GC()
+		}
+		if after := r.pool.Stats(); after.InUse != seen.Len() || after.Reserved != before.Reserved {
+			r.Errorf("collecting went from %v to %v", before, after)
+		}
+		resume()
+		r.expect(s, seen, 1)
+		r.is(r.pool.Close(), gpumem.ErrLeak)
+	})
+}

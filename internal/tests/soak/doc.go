@@ -1,0 +1,11 @@
+// Package soak is a test that mixes every feature from 64 goroutines on one device, and compares all that it reads with
+// plain Go slices.
+//
+//	go test ./internal/tests/soak -v -run 'Soak$' -timeout 0 -soak.duration 5m -soak.seed 7
+//
+// The seed sets each goroutine's choices, but not how they interleave, so a failure may take a few runs to come back.
+// -soak.skip narrows it down.
+//
+// On a GPU many calls wait for the whole device, and streams share the hardware's queues. So no work here ever waits
+// for a caller: a stall ends by itself, and a signal is queued before its wait.
+package soak

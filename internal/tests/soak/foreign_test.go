@@ -1,0 +1,65 @@
+package soak
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dlpack"
+	"github.com/gpumem/gpumem/internal/testutil/must"
+)
+
+var foreignOps = []operation{
+	{name: "foreign/wrap", weight: 4, run: withOne(holdable, wrap)},
+	{name: "foreign/dlpack", weight: 4, run: withOne(holdable, throughDLPack), require: onLinux},
+}
+
+func onLinux(*world) error {
+	if runtime.GOOS != "linux" {
+		return fmt.Errorf("%w: it needs Linux", errors.ErrUnsupported)
+	}
+	return nil
+}
+
+// holdable items may be held for long. That would keep the sleeper awake, and a guest from closing.
+func holdable(it *item) bool { return it.from.listed && it.from.name != "sleeper" }
+
+// replace frees an item in favour of another owner of the same bytes.
+func (w *worker) replace(it *item, b gpumem.Buffer, want []byte) *item {
+	w.free(it)
+	next := w.adopt(b, w.outside)
+	next.want, next.fixed = want, true
+	return next
+}
+
+// wrap leaves the memory to a hold, which the wrapper's release ends.
+func wrap(w *worker, it *item) bool {
+	ptr, release := w.hold(it.buf)
+	w.wrapped.Add(1)
+	b := must.Get(w.dev.Wrap(ptr, len(it.want), gpumem.WithKind(it.buf.Kind()), gpumem.WithRelease(func() {
+		release()
+		w.wrapped.Add(-1)
+	})))
+	w.fill(w.part(w.replace(it, b, it.want).piece))
+	return true
+}
+
+// throughDLPack leaves the memory to an export, which another stream imports with no event of ours between them.
+func throughDLPack(w *worker, it *item) bool {
+	p := w.part(it.piece)
+	if w.chance(2) {
+		w.stall(w.s)
+	}
+	w.fill(w.part(p))
+	var exported dlpack.Versioned
+	// The consumer's stream must outlive the deleter, so it is one that the world keeps.
+	consumer := pick(w, w.common)
+	w.do(func() (err error) {
+		exported, err = dlpack.Export(w.ctx, w.s, p.tensor(), dlpack.WithConsumerStream(dlpack.StreamOf(consumer)))
+		return err
+	})
+	imported := w.replace(it, must.Get(dlpack.Import(consumer, exported)).Buffer(), p.want)
+	w.on(consumer, func() { w.verify(imported.piece) })
+	return true
+}

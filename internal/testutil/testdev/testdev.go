@@ -1,0 +1,73 @@
+// Package testdev opens the device that tests run on: the one that $GPUMEM_DEVICE names, else the default.
+package testdev
+
+import (
+	"sync"
+	"testing"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/testutil/faulty"
+)
+
+// Open opens the device for one test, which fails if it leaks a buffer.
+func Open(tb testing.TB, opts ...gpumem.Option) *gpumem.Device {
+	tb.Helper()
+	keepContext()
+	dev, err := gpumem.Open("", opts...)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	tb.Cleanup(func() {
+		if err := dev.Close(); err != nil {
+			tb.Error(err)
+		}
+	})
+	return dev
+}
+
+// keepContext leaves one device open for the life of the process, because a GPU's context takes a good part of a
+// second to start again after its last user has closed.
+var keepContext = sync.OnceFunc(func() { _, _ = gpumem.Open("") })
+
+// OpenWrapped opens a device whose driver calls can be counted and made to fail.
+func OpenWrapped(name string) (*gpumem.Device, *faulty.Device, error) {
+	return OpenWith(name, core.Options{}, nil)
+}
+
+// OpenWith is OpenWrapped with settings. prepare, if any, sees the wrapper before the device does.
+func OpenWith(name string, opts core.Options, prepare func(*faulty.Device)) (*gpumem.Device, *faulty.Device, error) {
+	keepContext()
+	var wrapper *faulty.Device
+	opts.Wrap = func(drv driver.Device) driver.Device {
+		if wrapper = faulty.Wrap(drv); prepare != nil {
+			prepare(wrapper)
+		}
+		return wrapper
+	}
+	dev, err := core.Open(name, opts)
+	return (*gpumem.Device)(dev), wrapper, err
+}
+
+// NewStream makes a stream that closes with its device.
+func NewStream(tb testing.TB, dev *gpumem.Device) *gpumem.Stream {
+	tb.Helper()
+	s, err := dev.NewStream()
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return s
+}
+
+// Stall holds back the work queued on s from now until resume is called, or the test ends.
+func Stall(tb testing.TB, s *gpumem.Stream) (resume func()) {
+	tb.Helper()
+	gate := make(chan struct{})
+	resume = sync.OnceFunc(func() { close(gate) })
+	tb.Cleanup(resume)
+	if err := s.Run(func([][]byte) error { <-gate; return nil }); err != nil {
+		tb.Fatal(err)
+	}
+	return resume
+}
