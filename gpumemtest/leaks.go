@@ -17,12 +17,12 @@ import (
 // leaks remembers the blocks that were live when their allocator closed, whether or not the test looked at the error.
 type leaks struct {
 	mu     sync.Mutex
-	live   map[*core.Block]struct{}
-	leaked map[*core.Block]struct{}
+	live   map[*core.Allocation]struct{}
+	leaked map[*core.Allocation]struct{}
 }
 
 func newLeaks() *leaks {
-	return &leaks{live: map[*core.Block]struct{}{}, leaked: map[*core.Block]struct{}{}}
+	return &leaks{live: map[*core.Allocation]struct{}{}, leaked: map[*core.Allocation]struct{}{}}
 }
 
 func (l *leaks) see(c core.Change) {
@@ -30,9 +30,9 @@ func (l *leaks) see(c core.Change) {
 	defer l.mu.Unlock()
 	switch c.Op {
 	case core.Allocated, core.Found:
-		l.live[c.Block] = struct{}{}
+		l.live[c.Allocation] = struct{}{}
 	case core.Freed:
-		delete(l.live, c.Block)
+		delete(l.live, c.Allocation)
 	case core.Failed:
 	}
 }
@@ -77,7 +77,7 @@ type site struct {
 }
 
 // bySite puts the most bytes first.
-func bySite(blocks map[*core.Block]struct{}) []site {
+func bySite(blocks map[*core.Allocation]struct{}) []site {
 	type key struct {
 		allocator *core.Allocator
 		stack     string

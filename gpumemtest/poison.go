@@ -25,7 +25,7 @@ const poisonedEdge = 64 * bytesize.KiB
 type poisoner struct{ dev *core.Device }
 
 // fresh is a core.Preparer.
-func (p poisoner) fresh(b *core.Block, ready timeline.Mark) (queued bool) {
+func (p poisoner) fresh(b *core.Allocation, ready timeline.Mark) (queued bool) {
 	if b.Size == 0 || !b.Allocator.MayOverwrite() {
 		return false
 	}
@@ -37,7 +37,7 @@ func (p poisoner) fresh(b *core.Block, ready timeline.Mark) (queued bool) {
 }
 
 // freed has each stream that is still busy with the block count down, and the last to arrive poison it.
-func (p poisoner) freed(b *core.Block, marks []timeline.Mark) []timeline.Mark {
+func (p poisoner) freed(b *core.Allocation, marks []timeline.Mark) []timeline.Mark {
 	// GPU memory that no stream has used is poisoned already, and may still be its last owner's.
 	if b.Size == 0 || !b.Allocator.MayOverwrite() || len(marks) == 0 && b.Allocator.Kind() == driver.GPU {
 		return marks
@@ -80,10 +80,10 @@ func (p poisoner) after(m timeline.Mark, kind driver.Kind, fn func()) (timeline.
 }
 
 func (p poisoner) queue(line *timeline.Timeline, fn func()) error {
-	return line.QueueLive(func(s driver.Stream) error { return p.dev.Driver().Run(s, fn) })
+	return line.QueueUncaptured(func(s driver.Stream) error { return p.dev.Driver().Run(s, fn) })
 }
 
-func poison(b *core.Block) {
+func poison(b *core.Allocation) {
 	if b.Size <= 2*poisonedEdge {
 		fill(b.Addr, b.Size)
 		return

@@ -76,7 +76,7 @@ func (a *Allocator) alloc(size int) (*Block, error) {
 	if err := a.check(); err != nil {
 		return nil, err
 	}
-	owner, err := a.pool.AllocSettled(size)
+	owner, err := a.pool.AllocIdle(size)
 	if err != nil {
 		return nil, fmt.Errorf("%v: %w", a.pool, err)
 	}

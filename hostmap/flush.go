@@ -118,7 +118,7 @@ func (a *Allocator) exchange(ctx context.Context, ranges []Range, access core.Ac
 
 // batch is the working memory of one exchange.
 type batch struct {
-	pins   []core.Pin
+	pins   []core.Ref
 	copies []kernels.Range
 }
 
@@ -129,7 +129,7 @@ func (a *Allocator) queueCopies(ranges []Range, access core.Access) error {
 	defer work.recycle()
 	for i, r := range ranges {
 		if i == 0 || r.block != ranges[i-1].block {
-			pin, err := r.block.owner.Pin(a.stream, access)
+			pin, err := r.block.owner.Acquire(a.stream, access)
 			if err != nil {
 				return fmt.Errorf("range %d: %w", i, err)
 			}
@@ -157,7 +157,7 @@ func (a *Allocator) queueCopies(ranges []Range, access core.Access) error {
 
 func (b *batch) recycle() {
 	for _, pin := range b.pins {
-		pin.Done()
+		pin.Release()
 	}
 	clear(b.pins)
 	b.pins, b.copies = b.pins[:0], b.copies[:0]

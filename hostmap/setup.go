@@ -151,11 +151,11 @@ func (a *Allocator) prove(ctx context.Context) error {
 }
 
 func (a *Allocator) copyHalf(b *Block) error {
-	pin, err := b.owner.Pin(a.stream, core.Write)
+	pin, err := b.owner.Acquire(a.stream, core.Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
+	defer pin.Release()
 	var pieces []kernels.Range
 	for at := pin.Addr; at < pin.Addr+proofSize; at += proofPiece {
 		pieces = append(pieces, kernels.Range{Dst: at + proofSize, Src: at, Size: proofPiece})

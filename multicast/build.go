@@ -56,7 +56,7 @@ func (b *builder) finish() {
 }
 
 func (b *builder) releasePage(page driver.Page) {
-	b.dev.Release([]func() error{func() error { return b.driver().ReleasePage(page) }})
+	b.dev.Undo([]func() error{func() error { return b.driver().ReleasePage(page) }})
 }
 
 func (b *builder) agree(step string, outcome error) error {

@@ -78,11 +78,11 @@ func (c call) digest(history uint32) uint32 {
 
 func (m *Memory) onTensor(s *gpumem.Stream, x gpumem.Tensor, c call) error {
 	return fail(c.op.String(), m.queue(s, func(r *region, s *core.Stream) error {
-		pin, err := core.Handle(x.Buffer()).Buffer().Pin(s, core.Write)
+		pin, err := core.Handle(x.Buffer()).Buffer().Acquire(s, core.Write)
 		if err != nil {
 			return err
 		}
-		defer pin.Done()
+		defer pin.Release()
 		c.elem, c.count, c.size = x.DType(), x.Len(), pin.Size
 		if c.size > 0 {
 			c.offset = int(pin.Addr - r.block(r.rank))

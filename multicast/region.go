@@ -94,7 +94,7 @@ func (r *region) free() {
 	_ = r.owner.Free() // A device that has closed has done it already.
 }
 
-func (r *region) release() { r.dev.Release(r.undo) }
+func (r *region) release() { r.dev.Undo(r.undo) }
 
 // tally is what a rank has queued.
 type tally struct {

@@ -138,11 +138,11 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 		return err
 	}
 	// The pin comes first: a failure then either finds the stream on the record, or is found below.
-	pin, err := r.owner.Pin(s, core.Write)
+	pin, err := r.owner.Acquire(s, core.Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
+	defer pin.Release()
 	if err := r.err(); err != nil {
 		r.owner.Fail(err) // The group's callback may not have run yet.
 		return err
@@ -156,7 +156,7 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 func (r *region) checkStream(s *core.Stream) error {
 	err := s.Check()
 	if err == nil { // A graph would replay the same counts.
-		err = s.Timeline().QueueLive(func(driver.Stream) error { return nil })
+		err = s.Timeline().QueueUncaptured(func(driver.Stream) error { return nil })
 	}
 	if errors.Is(err, driver.ErrDeviceLost) && s.Device() == r.dev {
 		return r.fail(err) // The others would wait for this rank for ever.

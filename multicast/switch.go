@@ -26,7 +26,7 @@ func (b *builder) setUpSwitch() error {
 	}
 	// While the proof may still be running, the object has to stay until the region goes.
 	if b.stream.Sync(b.ctx) == nil {
-		b.dev.Release(slices.Clone(b.undo[before:]))
+		b.dev.Undo(slices.Clone(b.undo[before:]))
 		b.undo = b.undo[:before]
 	}
 	if err := b.fallBack(err); err != nil {

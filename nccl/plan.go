@@ -23,13 +23,13 @@ var reducible = map[dtype.Type]libnccl.DataType{
 type plan struct {
 	comm      *Comm
 	stream    *core.Stream
-	pins      []core.Pin
+	pins      []core.Ref
 	transfers []libnccl.Transfer
 }
 
 func (p *plan) unpin() {
 	for _, pin := range p.pins {
-		pin.Done()
+		pin.Release()
 	}
 }
 
@@ -65,7 +65,7 @@ func (p *plan) add(op Op) (err error) {
 	if op.peer < 0 || op.peer >= info.Size {
 		return fmt.Errorf("there is no rank %d among %d", op.peer, info.Size)
 	}
-	var dst, src core.Pin
+	var dst, src core.Ref
 	if op.kind != libnccl.Recv {
 		if src, err = p.pin(op.src, core.Read); err != nil {
 			return fmt.Errorf("the source: %w", err)
@@ -94,8 +94,8 @@ func (p *plan) add(op Op) (err error) {
 	return err
 }
 
-func (p *plan) pin(t gpumem.Tensor, access core.Access) (core.Pin, error) {
-	pin, err := core.Handle(t.Buffer()).Buffer().Pin(p.stream, access)
+func (p *plan) pin(t gpumem.Tensor, access core.Access) (core.Ref, error) {
+	pin, err := core.Handle(t.Buffer()).Buffer().Acquire(p.stream, access)
 	if err != nil {
 		return pin, err
 	}
@@ -106,7 +106,7 @@ func (p *plan) pin(t gpumem.Tensor, access core.Access) (core.Pin, error) {
 }
 
 // checkPair checks that one side of a collective is a rank's part of the other, or apart from it.
-func (p *plan) checkPair(op Op, dst, src core.Pin) error {
+func (p *plan) checkPair(op Op, dst, src core.Ref) error {
 	if op.dst.DType() != op.src.DType() {
 		return fmt.Errorf("the destination is %v, but the source is %v", op.dst.DType(), op.src.DType())
 	}

@@ -103,7 +103,7 @@ func (c *Comm) launch(ctx context.Context, s *core.Stream, queue func(stream uin
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		return s.Timeline().QueueLive(func(stream driver.Stream) (err error) {
+		return s.Timeline().QueueUncaptured(func(stream driver.Stream) (err error) {
 			if w, err = c.begin(ctx, s.Timeline()); err != nil {
 				return err
 			}

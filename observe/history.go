@@ -108,7 +108,7 @@ func (h *History) Close() error {
 var actionOf = [...]action{core.Allocated: allocated, core.Freed: freed, core.Failed: refused, core.Found: existing}
 
 func (h *History) keep(c core.Change) {
-	b, kind := c.Block, c.Block.Allocator.Kind()
+	b, kind := c.Allocation, c.Allocation.Allocator.Kind()
 	e := event{
 		Action: actionOf[c.Op], Kind: gpumem.Kind(kind), Time: time.Now(), Allocator: b.Allocator.Name(),
 		Addr: b.Addr, Stream: b.Stream.Handle(), Size: b.Size, Reserved: h.dev.Reserved(kind), stack: b.Stack,

@@ -19,8 +19,8 @@ func TestObserverSeesEachStepInOrder(t *testing.T) {
 	r := newRig(t)
 	var got []string
 	detach := must.Get((*core.Device)(r.dev).Observe(core.Observer{
-		See: func(c core.Change) { got = append(got, fmt.Sprint([]string{"+", "-", "=", "!"}[c.Op], c.Block.Size)) },
-		Release: func(b *core.Block, marks []timeline.Mark) []timeline.Mark {
+		See: func(c core.Change) { got = append(got, fmt.Sprint([]string{"+", "-", "=", "!"}[c.Op], c.Allocation.Size)) },
+		Release: func(b *core.Allocation, marks []timeline.Mark) []timeline.Mark {
 			got = append(got, fmt.Sprint("released", b.Size))
 			return marks
 		},

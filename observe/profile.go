@@ -99,7 +99,7 @@ func (p *Profile) Close() error {
 }
 
 func (p *Profile) see(c core.Change) {
-	b := c.Block
+	b := c.Allocation
 	sample := tally{1, b.Weight, b.Weight * float64(b.Size)}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -116,7 +116,7 @@ func (p *Profile) see(c core.Change) {
 	}
 }
 
-func (p *Profile) originOf(b *core.Block) *origin {
+func (p *Profile) originOf(b *core.Allocation) *origin {
 	stack := b.Stack
 	key := originKey{callsite.Key(stack), b.Allocator.Name(), gpumem.Kind(b.Allocator.Kind())}
 	o := p.origins[key]

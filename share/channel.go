@@ -192,7 +192,7 @@ func (c *Channel) begin(line *timeline.Timeline) *use {
 
 // queue ends what begin began. If the driver fails, it calls undo with c.mu held.
 func (c *Channel) queue(line *timeline.Timeline, u *use, ops []driver.WordOp, undo func()) error {
-	err := line.QueueLive(func(s driver.Stream) error { return c.dev.Driver().QueueWords(s, c.words, ops) })
+	err := line.QueueUncaptured(func(s driver.Stream) error { return c.dev.Driver().QueueWords(s, c.words, ops) })
 	passed := line.Now()
 	if err == nil {
 		passed.Fence() // now, so that closing does not wait for later work too

@@ -74,10 +74,10 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 	if err := p.group.Err(); err != nil {
 		return core.Buffer{}, err
 	}
-	index, kept := p.shelf.FirstVacant()
+	index, kept := p.slotTable.FirstFree()
 	err := cmp.Or(invalid, p.checkStream(s), p.checkSize(size))
 	if err == nil {
-		err = p.shelf.CheckBorrower(s)
+		err = p.slotTable.CheckStream(s)
 	}
 	if err == nil && kept {
 		index, err = p.outwaitHold(ctx)
@@ -95,7 +95,7 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 	if err != nil {
 		return core.Buffer{}, err
 	}
-	return p.shelf.Lend(index, s, size), nil
+	return p.slotTable.Assign(index, s, size), nil
 }
 
 func (p *Pool) checkSize(size int) error {
@@ -106,13 +106,13 @@ func (p *Pool) checkSize(size int) error {
 }
 
 func (p *Pool) describeAcquire(index, size int, layout string) string {
-	return fmt.Sprintf("an acquire of %d bytes%s at slot %d, with %d in use", size, layout, index, p.shelf.Counts().Lent)
+	return fmt.Sprintf("an acquire of %d bytes%s at slot %d, with %d in use", size, layout, index, p.slotTable.Counts().InUse)
 }
 
 // outwaitHold does not move on to a higher slot, because the other ranks would not.
 func (p *Pool) outwaitHold(ctx context.Context) (int, error) {
 	for waits, start := 0, time.Now(); ; waits++ {
-		index, kept := p.shelf.FirstVacant()
+		index, kept := p.slotTable.FirstFree()
 		if !kept {
 			return index, nil
 		}
@@ -130,7 +130,7 @@ func (p *Pool) outwaitHold(ctx context.Context) (int, error) {
 // follow orders s after the slot's earlier users. A collective ends with a barrier of its own, so only an exposed
 // slot has users on other ranks.
 func (p *Pool) follow(index int, s *core.Stream) error {
-	if err := p.shelf.Follow(index, s); err != nil {
+	if err := p.slotTable.Follow(index, s); err != nil {
 		return err
 	}
 	if slot := &p.slots[index]; slot.exposed {

@@ -39,12 +39,12 @@ func (p *Pool) Close(ctx context.Context) error {
 
 func (p *Pool) kept() bool {
 	viewKept := func(sl *slab) bool { return sl.memory != nil && sl.local.Kept() }
-	return p.shelf.Counts().Kept > 0 || slices.ContainsFunc(*p.slabs.Load(), viewKept)
+	return p.slotTable.Counts().Kept > 0 || slices.ContainsFunc(*p.slabs.Load(), viewKept)
 }
 
 // release needs the turn.
 func (p *Pool) release(ctx context.Context) error {
-	kept := p.shelf.Counts().Kept > 0
+	kept := p.slotTable.Counts().Kept > 0
 	slabs, leak := p.retire()
 	var err error
 	for _, sl := range slabs {
@@ -63,9 +63,9 @@ func (p *Pool) retire() (slabs []*slab, leak error) {
 	p.slots = nil
 	p.unhookDev()
 	if err := p.group.Err(); err != nil {
-		p.shelf.Fail(err) // The callback may not have run yet.
+		p.slotTable.Fail(err) // The callback may not have run yet.
 	}
-	if lent := p.shelf.Clear(); lent > 0 {
+	if lent := p.slotTable.Clear(); lent > 0 {
 		leak = fmt.Errorf("%w: %d of the pool's buffers", gpumem.ErrLeak, lent)
 	}
 	return slabs, leak
@@ -92,7 +92,7 @@ func (p *Pool) closeSlab(ctx context.Context, sl *slab) error {
 
 // closeWithDevice is not collective. The device goes on to close the multicast memory, or the communicator.
 func (p *Pool) closeWithDevice() error {
-	if p.shelf.Counts().Held > 0 {
+	if p.slotTable.Counts().Held > 0 {
 		return fail("close", fmt.Errorf("%w: a buffer is held; release each Hold and export first", gpumem.ErrBusy))
 	}
 	if p.group.Size() > 1 && p.slabs.Load() != nil {

@@ -79,7 +79,7 @@ func (p *Pool) expose(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([
 	}
 	views := make([]gpumem.Buffer, len(blocks))
 	for rank, block := range blocks {
-		view, err := p.shelf.Beside(slot.Index, block+uintptr(slot.Offset+offset), b.Len())
+		view, err := p.slotTable.ViewAt(slot.Index, block+uintptr(slot.Offset+offset), b.Len())
 		if err != nil {
 			return nil, err
 		}

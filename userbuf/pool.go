@@ -66,12 +66,12 @@ func (c Config) describe() string {
 
 // Pool is one rank's handle on a pool. Any goroutine may call its methods.
 type Pool struct {
-	cfg     Config
-	pitch   int
-	group   *ranks.Group // its own, so that its calls never mix with the user's
-	dev     *core.Device
-	windows *gpumem.Allocator // of NCCL's memory, if that is the back end
-	shelf   *core.Shelf
+	cfg       Config
+	pitch     int
+	group     *ranks.Group // its own, so that its calls never mix with the user's
+	dev       *core.Device
+	windows   *gpumem.Allocator // of NCCL's memory, if that is the back end
+	slotTable *core.SlotTable
 	// slabs is sorted by address, and replaced as a whole so that lookups never wait for growth. It is nil once closed.
 	slabs atomic.Pointer[[]*slab]
 
@@ -112,10 +112,10 @@ func New(ctx context.Context, g *group.Group, dev *gpumem.Device, cfg Config) (*
 }
 
 func (p *Pool) open(ctx context.Context) error {
-	p.pitch, p.shelf = pitchOf(p.cfg.BufferSize), p.dev.NewShelf()
+	p.pitch, p.slotTable = pitchOf(p.cfg.BufferSize), p.dev.NewSlotTable()
 	p.slabs.Store(new([]*slab))
 	// Before any slab's callback, so that streams are marked before their waits are released.
-	unhook, err := p.group.OnFailure(p.shelf.Fail)
+	unhook, err := p.group.OnFailure(p.slotTable.Fail)
 	if err != nil {
 		return err
 	}
@@ -164,7 +164,7 @@ func (p *Pool) Stats() Stats {
 	if err != nil {
 		return Stats{}
 	}
-	stats := Stats{InUse: p.shelf.Counts().Lent}
+	stats := Stats{InUse: p.slotTable.Counts().InUse}
 	for _, sl := range slabs {
 		if end := sl.first + sl.count; end > stats.Slots {
 			stats.Slots = end
@@ -175,7 +175,7 @@ func (p *Pool) Stats() Stats {
 }
 
 func (p *Pool) table() ([]*slab, error) {
-	if p == nil || p.shelf == nil {
+	if p == nil || p.table == nil {
 		return nil, errNoPool
 	}
 	if slabs := p.slabs.Load(); slabs != nil {

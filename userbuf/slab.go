@@ -82,7 +82,7 @@ func (p *Pool) shelve(sl *slab) (err error) {
 	if sl.addr, err = sl.local.Addr(); err != nil {
 		return err
 	}
-	if err := p.shelf.Add(sl.local, sl.count, p.pitch, p.cfg.BufferSize); err != nil {
+	if err := p.slotTable.Add(sl.local, sl.count, p.pitch, p.cfg.BufferSize); err != nil {
 		return err
 	}
 	for range sl.count {
@@ -121,7 +121,7 @@ func (p *Pool) openWindows() error {
 }
 
 func (p *Pool) makeWindow(ctx context.Context, sl *slab) (err error) {
-	sl.local, err = (*core.Allocator)(p.windows).AllocSettled(sl.count * p.pitch)
+	sl.local, err = (*core.Allocator)(p.windows).AllocIdle(sl.count * p.pitch)
 	if err = p.group.Agree(ctx, "userbuf memory", err); err == nil {
 		sl.window, err = p.cfg.Comm.RegisterWindow(ctx, gpumem.Buffer(sl.local.Handle()))
 	}

@@ -42,7 +42,7 @@ func (a *Allocator) Alloc(s *Stream, size int) (Buffer, error) {
 // Alloc is Allocator.Alloc for any need.
 func Alloc(s *Stream, need Need) (Buffer, error) {
 	a := need.From
-	if b := a.allocWatched(s, need); !b.IsZero() {
+	if b := a.allocObserved(s, need); !b.IsZero() {
 		return b, nil
 	}
 	if err := a.enter(); err != nil {
@@ -58,36 +58,36 @@ func Alloc(s *Stream, need Need) (Buffer, error) {
 
 // obtain gets memory that no record owns yet. The caller has entered a.
 func (a *Allocator) obtain(s *Stream, need Need) (*shard, memory, error) {
-	sh, err := a.admit(s, need)
+	sh, err := a.checkNeed(s, need)
 	if err == nil {
 		err = a.askObservers(need.Size)
 	}
 	if err != nil {
 		return nil, memory{}, err
 	}
-	m, err := a.takeOrPersist(sh, s, need)
+	m, err := a.takeOrRetry(sh, s, need)
 	return sh, m, err
 }
 
-func (a *Allocator) takeOrPersist(sh *shard, s *Stream, need Need) (memory, error) {
+func (a *Allocator) takeOrRetry(sh *shard, s *Stream, need Need) (memory, error) {
 	m, err := a.take(sh, s, need)
 	if _, short := errors.AsType[*pool.Shortage](err); short {
-		return a.takePersistently(sh, s, need)
+		return a.takeWithRetries(sh, s, need)
 	}
 	return m, err
 }
 
-// takePersistently is apart because its closure would make every slow allocation allocate.
-func (a *Allocator) takePersistently(sh *shard, s *Stream, need Need) (m memory, err error) {
-	err = a.persist(need.Size, func() (err error) {
+// takeWithRetries is apart because its closure would make every slow allocation allocate.
+func (a *Allocator) takeWithRetries(sh *shard, s *Stream, need Need) (m memory, err error) {
+	err = a.retry(need.Size, func() (err error) {
 		m, err = a.take(sh, s, need)
 		return err
 	})
 	return m, err
 }
 
-// admit checks a need, and finds the shard that its record will live in.
-func (a *Allocator) admit(s *Stream, need Need) (*shard, error) {
+// checkNeed checks a need, and finds the shard that its record will live in.
+func (a *Allocator) checkNeed(s *Stream, need Need) (*shard, error) {
 	err := CheckSize("the size", need.Size)
 	if err == nil && need.MaxSize != 0 {
 		err = a.checkGrowable(need)
@@ -123,13 +123,13 @@ func (a *Allocator) free(m memory, marks []timeline.Mark) {
 
 // Free gives up an owner's share. It never waits for a stream.
 func (b Buffer) Free() error {
-	r := b.rec
+	r := b.entry
 	if r == nil {
 		return nil
 	}
 	sh := r.shard
 	sh.Mu.Lock()
-	if r.gen != b.gen || b.place&ownerBit == 0 || !r.plain || r.pins != 0 || r.used && r.stream != sh.stream {
+	if r.gen != b.gen || b.place&ownerBit == 0 || !r.plain || r.refs != 0 || r.used && r.stream != sh.stream {
 		return b.freeAndUnlock()
 	}
 	r.gen++
@@ -144,7 +144,7 @@ func (b Buffer) Free() error {
 }
 
 func (b Buffer) freeAndUnlock() error {
-	r, sh := b.rec, b.rec.shard
+	r, sh := b.entry, b.entry.shard
 	if r.gen != b.gen {
 		sh.Mu.Unlock()
 		return b.errStale()
@@ -160,6 +160,6 @@ func (b Buffer) freeAndUnlock() error {
 		base.detail.keepers--
 		sh.unused = append(sh.unused, r)
 	}
-	base.unlockAndReap()
+	base.unlockAndRelease()
 	return nil
 }

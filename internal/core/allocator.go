@@ -18,11 +18,11 @@ import (
 
 // Allocator hands out buffers of one kind.
 type Allocator struct {
-	dev  *Device
-	slot int // in Device.allocators and Stream.shards
-	born int // how many the device had made before it; slots are reused
-	cfg  Config
-	role role
+	dev    *Device
+	slot   int // in Device.allocators and Stream.shards
+	serial int // how many the device had made before it; slots are reused
+	cfg    Config
+	role   role
 
 	strategy strategy
 	pool     *pool.Pool // nil unless the strategy is Pool
@@ -33,14 +33,14 @@ type Allocator struct {
 
 	_        [cacheLine]byte // the fields above are read on the fast path; those below are written
 	gate     gate
-	life     context.Context // ends at Close
-	end      context.CancelFunc
+	ctx      context.Context // ends at Close
+	cancel   context.CancelFunc
 	meter    quota.Meter
 	account  quota.Account
 	releases backlog.Backlog
-	queue    turnstile
-	sleep    sleeper
-	shedding sync.Mutex // held by the goroutine that trims down to a lowered limit
+	queue    waitQueue
+	sleep    sleepState
+	trimming sync.Mutex // held by the goroutine that trims down to a lowered limit
 
 	reason string // why the path is not a better one; never changes
 
@@ -70,7 +70,7 @@ type strategy interface {
 	// free takes m back once the marks are reached. It may reorder marks, and does not keep them.
 	free(m memory, marks []timeline.Mark)
 	// trim gives back up to size bytes that are idle now.
-	trim(size int) (pool.Outlook, error)
+	trim(size int) (pool.Forecast, error)
 	// marks covers the work that may still touch freed memory.
 	marks() []timeline.Mark
 	// close gives everything back, once all memory has been freed and the marks have been reached.
@@ -117,11 +117,11 @@ func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
 		err = a.usePool()
 	}
 	if err != nil {
-		a.end()
+		a.cancel()
 		return nil, err
 	}
 	d.register(a)
-	a.shared.updateWatch()
+	a.shared.updateObservation()
 	if cfg.Budget != nil {
 		cfg.Budget.join(a)
 	}
@@ -147,7 +147,7 @@ func (d *Device) blankAllocator(cfg Config, r role) *Allocator {
 	}
 	a := &Allocator{dev: d, cfg: cfg, role: r}
 	a.gate.init()
-	a.life, a.end = context.WithCancel(context.Background())
+	a.ctx, a.cancel = context.WithCancel(context.Background())
 	a.meter.SetLimit(cfg.Limit)
 	a.account = quota.Account{&a.meter}
 	if cfg.Budget != nil {
@@ -168,8 +168,8 @@ func (d *Device) register(a *Allocator) {
 		a.slot = len(d.allocators)
 		d.allocators = append(d.allocators, nil)
 	}
-	d.allocators[a.slot], a.born = a, d.born
-	d.born++
+	d.allocators[a.slot], a.serial = a, d.nextSerial
+	d.nextSerial++
 }
 
 // liveAllocators is oldest first.
@@ -177,7 +177,7 @@ func (d *Device) liveAllocators() []*Allocator {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	live := slices.DeleteFunc(slices.Clone(d.allocators), func(a *Allocator) bool { return a == nil })
-	slices.SortFunc(live, func(a, b *Allocator) int { return a.born - b.born })
+	slices.SortFunc(live, func(a, b *Allocator) int { return a.serial - b.serial })
 	return live
 }
 
@@ -189,7 +189,7 @@ func (a *Allocator) reserve() error {
 	if !ok {
 		return nil
 	}
-	if err := a.persist(a.cfg.Reserve, func() error { return reserver.reserve(a.cfg.Reserve) }); err != nil {
+	if err := a.retry(a.cfg.Reserve, func() error { return reserver.reserve(a.cfg.Reserve) }); err != nil {
 		return fmt.Errorf("reserve %s: %w", bytesize.Format(a.cfg.Reserve), err)
 	}
 	return nil
@@ -253,22 +253,22 @@ func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error
 func (a *Allocator) trim(ctx context.Context, keep int) error {
 	wake := make(chan struct{}, 1)
 	defer a.dev.freed.Watch(wake)()
-	defer a.notifyRivals()
+	defer a.notifyWaiters()
 	// Later frees are not waited for, or a busy allocator would keep Trim going for ever.
 	earlier := a.strategy.marks()
 	for {
 		earlier = slices.DeleteFunc(earlier, timeline.Mark.Known)
-		outlook, err := a.strategy.trim(a.meter.Used() - keep)
+		forecast, err := a.strategy.trim(a.meter.Used() - keep)
 		if err != nil {
 			return err
 		}
 		if len(earlier) == 0 {
-			outlook.Marks = nil
+			forecast.Marks = nil
 		}
-		if a.meter.Used() <= keep || !outlook.Hopeful() {
+		if a.meter.Used() <= keep || !forecast.WorthWaiting() {
 			return a.dev.latch.Err() // A loss ends all work, so the memory may have come free only by that.
 		}
-		if err := timeline.AwaitAny(ctx, outlook.Marks, wake); err != nil {
+		if err := timeline.AwaitAny(ctx, forecast.Marks, wake); err != nil {
 			return err
 		}
 	}

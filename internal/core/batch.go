@@ -34,7 +34,7 @@ var routes = [driver.KindCount][driver.KindCount]route{
 
 // batch is the working memory of one CopyBatch.
 type batch struct {
-	dst, src pinSet
+	dst, src RefSet
 	ranges   []kernels.Range // one for each copy; empty if there is nothing to do
 	routes   []route
 	mixed    bool // some route is not onDevice
@@ -63,7 +63,7 @@ func (s *Stream) CopyBatch(copies []Copy) error {
 	} else {
 		err = s.CopyRanges(b.ranges)
 	}
-	if err == nil && s.order != nil {
+	if err == nil && s.races != nil {
 		s.noteBatch(copies, b)
 	}
 	for way := range DirectionCount {
@@ -73,8 +73,8 @@ func (s *Stream) CopyBatch(copies []Copy) error {
 }
 
 func (b *batch) recycle() {
-	b.dst.done()
-	b.src.done()
+	b.dst.Release()
+	b.src.Release()
 	batches.Put(b)
 }
 
@@ -88,13 +88,13 @@ func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
 	to, from := &b.dst.recent[0], &b.src.recent[0]
 	for i := range copies {
 		dst, src := &copies[i].Dst.b, &copies[i].Src.b
-		if !to.covers(dst) || dst.ReadOnly() {
-			if to, err = b.dst.pin(s, *dst, Write); err != nil {
+		if !to.Covers(dst) || dst.ReadOnly() {
+			if to, err = b.dst.Acquire(s, *dst, Write); err != nil {
 				return fmt.Errorf("copy %d: destination: %w", i, err)
 			}
 		}
-		if !from.covers(src) {
-			if from, err = b.src.pin(s, *src, Read); err != nil {
+		if !from.Covers(src) {
+			if from, err = b.src.Acquire(s, *src, Read); err != nil {
 				return fmt.Errorf("copy %d: source: %w", i, err)
 			}
 		}
@@ -114,8 +114,8 @@ func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
 }
 
 func (b *batch) queueMixed(s *Stream) error {
-	inHost := func(p Pin) bool { return p.Kind == driver.Host }
-	if s.capturing() && (slices.ContainsFunc(b.dst.pins, inHost) || slices.ContainsFunc(b.src.pins, inHost)) {
+	inHost := func(p Ref) bool { return p.Kind == driver.Host }
+	if s.Capturing() && (slices.ContainsFunc(b.dst.refs, inHost) || slices.ContainsFunc(b.src.refs, inHost)) {
 		return errNeedsCPU
 	}
 	// The lists are new because queued functions keep them.
@@ -134,7 +134,7 @@ func (b *batch) queueMixed(s *Stream) error {
 	if err := s.bounceRanges(lists[gpuToHost], false); err != nil {
 		return err
 	}
-	if s.capturing() {
+	if s.Capturing() {
 		return s.copyByKernel(lists[onCPU])
 	}
 	return s.copyRangesOnCPU(lists[onCPU])

@@ -12,7 +12,7 @@ import (
 // Budget is a limit that allocators share, on one device or several. The zero value has no limit.
 type Budget struct {
 	meter quota.Meter
-	queue turnstile
+	queue waitQueue
 
 	mu      sync.Mutex
 	members []*Allocator
@@ -50,18 +50,18 @@ func setLimit(meter *quota.Meter, limit int, members func() []*Allocator) error 
 	meter.SetLimit(limit)
 	for _, a := range members() {
 		a.dev.freed.Notify()
-		a.shed()
+		a.trimToLimit()
 	}
 	return nil
 }
 
-// shed trims until the limits hold again: now as far as it can, and then in the background as buffers are freed.
-func (a *Allocator) shed() {
+// trimToLimit trims until the limits hold again: now as far as it can, and then in the background as buffers are freed.
+func (a *Allocator) trimToLimit() {
 	if a.account.Room() >= 0 || !a.gate.enter() {
 		return
 	}
 	_, _ = a.strategy.trim(-a.account.Room()) // The loop tries again.
-	if !a.shedding.TryLock() {
+	if !a.trimming.TryLock() {
 		a.exit()
 		return
 	}
@@ -69,16 +69,16 @@ func (a *Allocator) shed() {
 		defer a.exit()
 		wake := make(chan struct{}, 1)
 		defer a.dev.freed.Watch(wake)()
-		for round := 0; a.account.Room() < 0 && a.life.Err() == nil && a.dev.latch.Err() == nil; round++ {
-			outlook, _ := a.strategy.trim(-a.account.Room()) // Likewise.
+		for round := 0; a.account.Room() < 0 && a.ctx.Err() == nil && a.dev.latch.Err() == nil; round++ {
+			forecast, _ := a.strategy.trim(-a.account.Room()) // Likewise.
 			if a.account.Room() < 0 {
-				_ = awaitChange(a.life, round, outlook.Marks, wake) // The loop's condition covers its errors.
+				_ = awaitChange(a.ctx, round, forecast.Marks, wake) // The loop's condition covers its errors.
 			}
 		}
-		a.shedding.Unlock()
+		a.trimming.Unlock()
 		a.dev.freed.Notify()
 		if a.dev.latch.Err() == nil {
-			a.shed() // The limit may have been lowered again just now.
+			a.trimToLimit() // The limit may have been lowered again just now.
 		}
 	}()
 }

@@ -10,7 +10,7 @@ import (
 
 // Buffer is a checked handle to bytes. It is four words, so that it travels in registers.
 type Buffer struct {
-	rec   *record
+	entry *entry
 	gen   uint64
 	place uint64 // the offset in the memory, under the flag bits
 	size  int
@@ -23,7 +23,7 @@ const (
 )
 
 // IsZero reports whether b was never allocated.
-func (b Buffer) IsZero() bool { return b.rec == nil }
+func (b Buffer) IsZero() bool { return b.entry == nil }
 
 // IsOwner is false for a view.
 func (b Buffer) IsOwner() bool { return b.place&ownerBit != 0 }
@@ -39,18 +39,18 @@ func (b Buffer) Offset() int { return int(b.place &^ flagBits) }
 
 // Kind is GPU for the zero Buffer.
 func (b Buffer) Kind() driver.Kind {
-	if b.rec == nil {
+	if b.entry == nil {
 		return driver.GPU
 	}
-	return b.rec.shard.alloc.cfg.Kind
+	return b.entry.shard.alloc.cfg.Kind
 }
 
 // Allocator is where b came from; for wrapped memory, one that is internal.
 func (b Buffer) Allocator() *Allocator {
-	if b.rec == nil {
+	if b.entry == nil {
 		return nil
 	}
-	return b.rec.shard.alloc
+	return b.entry.shard.alloc
 }
 
 // AsReadOnly is the same owner or view, refusing writes.
@@ -66,15 +66,15 @@ func (b Buffer) Prefix(size int) Buffer {
 }
 
 func (b Buffer) errStale() error {
-	if a := b.rec.shard.alloc; a.gate.isShut() {
+	if a := b.entry.shard.alloc; a.gate.isShut() {
 		return a.errClosed()
 	}
 	return ErrFreed
 }
 
 // lockOwner checks that b's owner is live. On success the shard is locked.
-func (b Buffer) lockOwner() (base *record, err error) {
-	r := b.rec
+func (b Buffer) lockOwner() (base *entry, err error) {
+	r := b.entry
 	if r == nil {
 		return nil, errNoBuffer
 	}
@@ -93,11 +93,11 @@ func (b Buffer) lockOwner() (base *record, err error) {
 }
 
 // lock is lockOwner, and checks b's bounds too.
-func (b Buffer) lock() (base *record, err error) {
+func (b Buffer) lock() (base *entry, err error) {
 	if base, err = b.lockOwner(); err != nil {
 		return nil, err
 	}
-	if end, limit := b.Offset()+b.size, b.rec.end; end > limit {
+	if end, limit := b.Offset()+b.size, b.entry.end; end > limit {
 		b.unlock()
 		return nil, fmt.Errorf("the handle reaches byte %d of a buffer that has been resized to %d; use the result of Resize", end, limit)
 	}
@@ -105,7 +105,7 @@ func (b Buffer) lock() (base *record, err error) {
 }
 
 // lockAwake is lock, for a caller that is going to touch the memory.
-func (b Buffer) lockAwake() (base *record, err error) {
+func (b Buffer) lockAwake() (base *entry, err error) {
 	if base, err = b.lock(); err == nil && base.shard.alloc.asleep.Load() {
 		b.unlock()
 		return nil, ErrAsleep
@@ -113,7 +113,7 @@ func (b Buffer) lockAwake() (base *record, err error) {
 	return base, err
 }
 
-func (b Buffer) unlock() { b.rec.shard.Mu.Unlock() }
+func (b Buffer) unlock() { b.entry.shard.Mu.Unlock() }
 
 // Addr checks b and returns its present address, noting no use.
 func (b Buffer) Addr() (uintptr, error) {
@@ -125,7 +125,7 @@ func (b Buffer) Addr() (uintptr, error) {
 	return b.addrIn(base), nil
 }
 
-func (b Buffer) addrIn(base *record) uintptr {
+func (b Buffer) addrIn(base *entry) uintptr {
 	if b.size == 0 {
 		return 0
 	}
@@ -142,19 +142,19 @@ func (b Buffer) Cap() int {
 	return b.capIn(base)
 }
 
-func (b Buffer) capIn(base *record) int {
+func (b Buffer) capIn(base *entry) int {
 	switch {
 	case !b.IsOwner():
 		return b.size
 	case b.partial():
-		return b.rec.detail.window - b.Offset()
+		return b.entry.detail.window - b.Offset()
 	}
 	m := base.memory()
 	return max(m.size, m.most)
 }
 
 // partial reports whether b's owner came from retaining a view. The caller holds the lock.
-func (b Buffer) partial() bool { return !b.rec.plain && b.rec.detail.window >= 0 }
+func (b Buffer) partial() bool { return !b.entry.plain && b.entry.detail.window >= 0 }
 
 // Stream is the stream that allocated or last moved the memory, or nil.
 func (b Buffer) Stream() *Stream {
@@ -203,21 +203,21 @@ func (b Buffer) Retain() (Buffer, error) {
 	}
 	defer b.unlock()
 	base.expand().keepers++
-	r := base.shard.newRecord()
+	r := base.shard.newEntry()
 	r.end, r.live = b.Offset()+b.size, true
 	r.resetDetail().base = base
 	if !b.IsOwner() || b.partial() {
 		r.detail.window = r.end
 	}
-	return Buffer{rec: r, gen: r.gen, place: b.place | ownerBit, size: b.size}, nil
+	return Buffer{entry: r, gen: r.gen, place: b.place | ownerBit, size: b.size}, nil
 }
 
 // Hold keeps the memory where it is until release is called.
 func (b Buffer) Hold() (release func(), err error) {
-	if b.rec == nil {
+	if b.entry == nil {
 		return nil, errNoBuffer
 	}
-	a := b.rec.shard.alloc
+	a := b.entry.shard.alloc
 	a.addHolds(1) // before the check, so that a Close either sees the hold or fails the check
 	base, err := b.lockAwake()
 	if err != nil {
@@ -232,7 +232,7 @@ func (b Buffer) Hold() (release func(), err error) {
 		base.shard.Mu.Lock()
 		d.keepers--
 		d.holds--
-		base.unlockAndReap()
+		base.unlockAndRelease()
 		a.addHolds(-1)
 	}), nil
 }

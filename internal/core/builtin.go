@@ -27,7 +27,7 @@ func (d *Device) LoadBuiltin(list ...*kernels.Kernel) error {
 
 // LaunchBuiltin queues one of the library's kernels, or its twin. The caller has pinned the memory that it touches.
 func (s *Stream) LaunchBuiltin(k *kernels.Kernel, shape driver.Shape, args ...uint64) error {
-	if err := s.enter(); err != nil {
+	if err := s.Enter(); err != nil {
 		return err
 	}
 	defer s.dev.Exit()
@@ -39,8 +39,8 @@ func (s *Stream) LaunchBuiltin(k *kernels.Kernel, shape driver.Shape, args ...ui
 	return s.launch(l)
 }
 
-// enter is Check and the device's Enter.
-func (s *Stream) enter() error {
+// Enter is Check and the device's Enter.
+func (s *Stream) Enter() error {
 	if err := s.Check(); err != nil {
 		return err
 	}
@@ -48,5 +48,5 @@ func (s *Stream) enter() error {
 }
 
 func (s *Stream) launch(l *driver.Launch) error {
-	return s.line.Queue(func(handle driver.Stream) error { return s.dev.drv.Launch(handle, l) })
+	return s.timeline.Queue(func(handle driver.Stream) error { return s.dev.drv.Launch(handle, l) })
 }

@@ -33,33 +33,33 @@ type captureState struct {
 	graph atomic.Pointer[Graph] // being captured
 }
 
-// beginCall returns the graph, if any, that takes the stream's work until endCall. Calls may nest.
-func (s *Stream) beginCall() (*Graph, error) {
+// BeginCall returns the graph, if any, that takes the stream's work until endCall. Calls may nest.
+func (s *Stream) BeginCall() (*Graph, error) {
 	if s.capture.calls.Add(2)&1 != 0 {
-		s.endCall()
+		s.EndCall()
 		return nil, errMidCall
 	}
 	return s.capture.graph.Load(), nil
 }
 
-func (s *Stream) endCall() { s.capture.calls.Add(-2) }
+func (s *Stream) EndCall() { s.capture.calls.Add(-2) }
 
-// beginLiveCall is beginCall for work that a graph cannot hold. what names it.
-func (s *Stream) beginLiveCall(what string) error {
-	g, err := s.beginCall()
+// beginUncapturedCall is beginCall for work that a graph cannot hold. what names it.
+func (s *Stream) beginUncapturedCall(what string) error {
+	g, err := s.BeginCall()
 	if g != nil {
-		s.endCall()
+		s.EndCall()
 		return fmt.Errorf("%w, which cannot hold %s; do that before or after the capture", ErrCapturing, what)
 	}
 	return err
 }
 
-// capturing makes no driver call, so it misses a foreign capture that nobody has announced.
-func (s *Stream) capturing() bool { return s.capture.graph.Load() != nil }
+// Capturing makes no driver call, so it misses a foreign capture that nobody has announced.
+func (s *Stream) Capturing() bool { return s.capture.graph.Load() != nil }
 
 // Capture records the work that fn queues on s. The capture ends however fn does.
 func (s *Stream) Capture(fn func() error) (*Graph, error) {
-	if err := s.enter(); err != nil {
+	if err := s.Enter(); err != nil {
 		return nil, err
 	}
 	defer s.dev.Exit()
@@ -72,16 +72,16 @@ func (s *Stream) Capture(fn func() error) (*Graph, error) {
 	if err := s.beginCapture(g); err != nil {
 		return nil, err
 	}
-	if err := g.record(s, fn); err != nil {
+	if err := g.captureFrom(s, fn); err != nil {
 		return nil, err
 	}
 	return g, nil
 }
 
-func (g *Graph) record(s *Stream, fn func() error) (err error) {
+func (g *Graph) captureFrom(s *Stream, fn func() error) (err error) {
 	returned := false
 	defer func() {
-		s.holdCalls()
+		s.blockCalls()
 		var spoiled error
 		g.handle, spoiled = g.dev.drv.EndCapture(s.handle)
 		s.leaveCapture(g)
@@ -99,7 +99,7 @@ func (g *Graph) record(s *Stream, fn func() error) (err error) {
 
 // BeginForeignCapture has a graph with no work of its own keep what is used on s until EndForeignCapture.
 func (s *Stream) BeginForeignCapture() (*Graph, error) {
-	if err := s.enter(); err != nil {
+	if err := s.Enter(); err != nil {
 		return nil, err
 	}
 	defer s.dev.Exit()
@@ -115,8 +115,8 @@ func (g *Graph) EndForeignCapture() error {
 	if g == nil || g.dev == nil {
 		return errNoGraph
 	}
-	g.turn.Lock()
-	defer g.turn.Unlock()
+	g.driverCall.Lock()
+	defer g.driverCall.Unlock()
 	s := g.source.Load()
 	if s == nil {
 		return nil
@@ -131,7 +131,7 @@ func (g *Graph) EndForeignCapture() error {
 	case err != nil && !errors.Is(err, driver.ErrDeviceLost):
 		return err
 	}
-	s.holdCalls()
+	s.blockCalls()
 	s.leaveCapture(g)
 	return nil
 }
@@ -140,16 +140,16 @@ func (s *Stream) beginCapture(g *Graph) error {
 	if s.handle <= lastLegacyStream {
 		return errors.New("CUDA cannot capture its default stream; use another")
 	}
-	if err := s.awaitLull(); err != nil {
+	if err := s.awaitNoCalls(); err != nil {
 		return err
 	}
 	defer s.capture.calls.Add(-1)
-	if err := s.line.Freeze(); err != nil {
+	if err := s.timeline.Freeze(); err != nil {
 		return err
 	}
 	if !g.foreign {
 		if err := s.dev.drv.BeginCapture(s.handle); err != nil {
-			s.line.Thaw()
+			s.timeline.Thaw()
 			return err
 		}
 	}
@@ -159,10 +159,10 @@ func (s *Stream) beginCapture(g *Graph) error {
 	return nil
 }
 
-// awaitLull turns calls away from a moment when there are none, so that a long one is never cut short.
-func (s *Stream) awaitLull() error {
+// awaitNoCalls turns calls away from a moment when there are none, so that a long one is never cut short.
+func (s *Stream) awaitNoCalls() error {
 	deadline := time.Now().Add(beginPatience)
-	for waits := 0; !s.capturing(); waits++ {
+	for waits := 0; !s.Capturing(); waits++ {
 		if s.capture.calls.CompareAndSwap(0, 1) {
 			return nil
 		}
@@ -174,8 +174,8 @@ func (s *Stream) awaitLull() error {
 	return fmt.Errorf("%w already, and captures do not nest", ErrCapturing)
 }
 
-// holdCalls turns new calls away until leaveCapture, and waits for those under way. None of them waits for a stream.
-func (s *Stream) holdCalls() {
+// blockCalls turns new calls away until leaveCapture, and waits for those under way. None of them waits for a stream.
+func (s *Stream) blockCalls() {
 	for waits := 0; s.capture.calls.Or(1)&1 != 0; waits++ {
 		spin.BackOff(waits) // A second capture is about to find out that it cannot begin.
 	}
@@ -185,7 +185,7 @@ func (s *Stream) holdCalls() {
 }
 
 func (s *Stream) leaveCapture(g *Graph) {
-	s.line.Thaw()
+	s.timeline.Thaw()
 	s.capture.graph.Store(nil)
 	g.source.Store(nil)
 	s.capture.calls.Add(-1)

@@ -20,10 +20,10 @@ type Chunk struct {
 	ID   uint64 // never used again
 	Size int
 
-	drv     driver.Device
-	page    driver.Page
-	addr    uintptr
-	spoiled atomic.Bool // a piece of it has been retired
+	drv        driver.Device
+	page       driver.Page
+	addr       uintptr
+	hasRetired atomic.Bool // a piece of it has been retired
 }
 
 // File is a new descriptor for another process. The caller has an Export in the chunk.
@@ -70,8 +70,8 @@ func (d *Device) zero(addr uintptr, size int) error {
 		return err
 	}
 	const width = 4
-	err = s.line.Queue(func(handle driver.Stream) error { return d.drv.Fill(handle, addr, 0, width, size/width) })
-	if err = errors.Join(err, settle([]timeline.Mark{s.line.Now()}), insist(s.Close), d.latch.Err()); err != nil {
+	err = s.timeline.Queue(func(handle driver.Stream) error { return d.drv.Fill(handle, addr, 0, width, size/width) })
+	if err = errors.Join(err, AwaitAll([]timeline.Mark{s.timeline.Now()}), tryThrice(s.Close), d.latch.Err()); err != nil {
 		return fmt.Errorf("zero a new chunk: %w", err)
 	}
 	return nil

@@ -8,27 +8,27 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
-// claim is all that one request asks of one allocator, which the caller has entered.
-type claim struct {
+// demand is all that one request asks of one allocator, which the caller has entered.
+type demand struct {
 	from *Allocator
 	size int
 }
 
-// claims is a whole request. Its allocators are of one device.
-type claims []claim
+// demands is a whole request. Its allocators are of one device.
+type demands []demand
 
-func (cs claims) add(a *Allocator, size int) claims {
+func (cs demands) add(a *Allocator, size int) demands {
 	for i := range cs {
 		if cs[i].from == a {
 			cs[i].size = min(cs[i].size+size, 2*MaxSize)
 			return cs
 		}
 	}
-	return append(cs, claim{a, size})
+	return append(cs, demand{a, size})
 }
 
 // of is the bytes asked of a.
-func (cs claims) of(a *Allocator) int {
+func (cs demands) of(a *Allocator) int {
 	for _, c := range cs {
 		if c.from == a {
 			return c.size
@@ -37,8 +37,8 @@ func (cs claims) of(a *Allocator) int {
 	return 0
 }
 
-// beside is the bytes asked of a's budget and of the device's memory.
-func (cs claims) beside(a *Allocator) (onBudget, onDevice int) {
+// totals is the bytes asked of a's budget and of the device's memory.
+func (cs demands) totals(a *Allocator) (onBudget, onDevice int) {
 	for _, c := range cs {
 		if c.from.cfg.Budget == a.cfg.Budget {
 			onBudget += c.size
@@ -51,7 +51,7 @@ func (cs claims) beside(a *Allocator) (onBudget, onDevice int) {
 }
 
 // devices is those on which a free may help.
-func (cs claims) devices() (devices []*Device) {
+func (cs demands) devices() (devices []*Device) {
 	for _, c := range cs {
 		for _, a := range append(c.from.cfg.Budget.allocators(), c.from) {
 			if !slices.Contains(devices, a.dev) {
@@ -62,16 +62,16 @@ func (cs claims) devices() (devices []*Device) {
 	return devices
 }
 
-// refuseHopeless gives the error of a request that would not fit even if all else were freed.
-func (cs claims) refuseHopeless() error {
-	least := make(claims, len(cs))
+// refuseImpossible gives the error of a request that would not fit even if all else were freed.
+func (cs demands) refuseImpossible() error {
+	least := make(demands, len(cs))
 	for i, c := range cs {
-		least[i] = claim{c.from, c.from.footprint(c.size)}
+		least[i] = demand{c.from, c.from.footprint(c.size)}
 	}
 	over := func(size, limit int) bool { return limit > 0 && size > limit }
 	for i, c := range cs {
 		a := c.from
-		onBudget, onDevice := least.beside(a)
+		onBudget, onDevice := least.totals(a)
 		switch {
 		case over(least[i].size, a.meter.Limit()), over(onBudget, a.cfg.Budget.Meter().Limit()):
 			return a.outOfMemory(c.size, &pool.Shortage{})

@@ -51,7 +51,7 @@ func (a *Allocator) errIfHeld() error {
 
 func (a *Allocator) shut() {
 	a.gate.shut()
-	a.end()
+	a.cancel()
 }
 
 func (a *Allocator) close() error {
@@ -78,7 +78,7 @@ func (a *Allocator) close() error {
 }
 
 func (a *Allocator) release() error {
-	if err := settle(a.strategy.marks()); err != nil {
+	if err := AwaitAll(a.strategy.marks()); err != nil {
 		return err
 	}
 	a.strategy.close()
@@ -119,6 +119,6 @@ func (d *Device) unregister(a *Allocator) {
 	defer d.mu.Unlock()
 	d.allocators[a.slot] = nil
 	if a.role != roleInternal {
-		d.retired[a.cfg.Kind].addCounts(last)
+		d.closedUsage[a.cfg.Kind].addCounts(last)
 	}
 }

@@ -15,7 +15,7 @@ var errOverlap = errors.New("the source and the destination overlap; copy throug
 
 // CopyFrom queues a copy of all of src.
 func (b Buffer) CopyFrom(s *Stream, src Buffer) error {
-	return b.copyFrom(s, src, func(to, from Pin) (driver.Rows, error) {
+	return b.copyFrom(s, src, func(to, from Ref) (driver.Rows, error) {
 		if to.Size != from.Size {
 			return driver.Rows{}, fmt.Errorf("the source has %d bytes and the destination %d", from.Size, to.Size)
 		}
@@ -25,23 +25,23 @@ func (b Buffer) CopyFrom(s *Stream, src Buffer) error {
 
 // CopyRowsFrom queues a copy of a rectangle. In rows, Dst and Src are offsets, and the caller has checked the bounds.
 func (b Buffer) CopyRowsFrom(s *Stream, src Buffer, rows driver.Rows) error {
-	return b.copyFrom(s, src, func(Pin, Pin) (driver.Rows, error) { return rows, nil })
+	return b.copyFrom(s, src, func(Ref, Ref) (driver.Rows, error) { return rows, nil })
 }
 
-func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Pin) (driver.Rows, error)) error {
+func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Ref) (driver.Rows, error)) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
-	to, err := b.Pin(s, Write)
+	to, err := b.Acquire(s, Write)
 	if err != nil {
 		return fmt.Errorf("destination: %w", err)
 	}
-	defer to.Done()
-	from, err := src.Pin(s, Read)
+	defer to.Release()
+	from, err := src.Acquire(s, Read)
 	if err != nil {
 		return fmt.Errorf("source: %w", err)
 	}
-	defer from.Done()
+	defer from.Release()
 	rows, err := plan(to, from)
 	if err != nil {
 		return err
@@ -49,7 +49,7 @@ func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Pin) (driver.
 	inViews := rows
 	rows.Dst += to.Addr
 	rows.Src += from.Addr
-	if err = s.CopyRows(to.Kind, from.Kind, rows); err == nil && s.order != nil {
+	if err = s.CopyRows(to.Kind, from.Kind, rows); err == nil && s.races != nil {
 		s.noteCopy(b, src, inViews)
 	}
 	return s.dev.CountCopy(directions[to.Kind][from.Kind], rows.Width*rows.Count, err)
@@ -69,9 +69,9 @@ func (s *Stream) CopyRows(dst, src driver.Kind, r driver.Rows) error {
 		return nil
 	case overlaps(r):
 		return errOverlap
-	case s.capturing() && (dst == driver.Host || src == driver.Host):
+	case s.Capturing() && (dst == driver.Host || src == driver.Host):
 		return errNeedsCPU
-	case s.capturing() && dst == driver.Pinned && src == driver.Pinned:
+	case s.Capturing() && dst == driver.Pinned && src == driver.Pinned:
 		return s.copyRowsByKernel(r)
 	case dst == driver.GPU && src == driver.Host, dst == driver.Host && src == driver.GPU:
 		return s.bounce(r, dst == driver.GPU)
@@ -103,11 +103,11 @@ func overlaps(r driver.Rows) bool {
 }
 
 func (s *Stream) copyOnDevice(r driver.Rows) error {
-	handle, err := s.line.Enter()
+	handle, err := s.timeline.Enter()
 	if err != nil {
 		return err
 	}
-	defer s.line.Exit()
+	defer s.timeline.Exit()
 	if r.Count == 1 {
 		return s.dev.drv.Copy(handle, r.Dst, r.Src, r.Width)
 	}
@@ -115,7 +115,7 @@ func (s *Stream) copyOnDevice(r driver.Rows) error {
 }
 
 func (s *Stream) copyOnCPU(r driver.Rows) error {
-	return s.onCPU(func() {
+	return s.QueueOnCPU(func() {
 		for i := range r.Count {
 			copy(driver.Bytes(r.Dst+uintptr(i*r.DstPitch), r.Width), driver.Bytes(r.Src+uintptr(i*r.SrcPitch), r.Width))
 		}
@@ -131,11 +131,11 @@ func (s *Stream) bounce(r driver.Rows, toGPU bool) error {
 		return fmt.Errorf("pinned staging memory: %w", err)
 	}
 	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
-	pin, err := stage.Pin(s, Write)
+	pin, err := stage.Acquire(s, Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
+	defer pin.Release()
 	first, second := s.copyOnDevice, s.copyOnCPU
 	if toGPU {
 		first, second = second, first

@@ -38,7 +38,7 @@ func (d *deferred) after(marks []timeline.Mark, size int, release func()) {
 	d.jobs[job] = struct{}{}
 	d.workers.Go(func() {
 		d.owner.releases.Do(func() error {
-			err := settle(job.marks)
+			err := AwaitAll(job.marks)
 			if err == nil {
 				d.oneCall.Lock()
 				defer d.oneCall.Unlock()
@@ -53,14 +53,14 @@ func (d *deferred) after(marks []timeline.Mark, size int, release func()) {
 	})
 }
 
-func (d *deferred) outlook() (outlook pool.Outlook) {
+func (d *deferred) forecast() (forecast pool.Forecast) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for job := range d.jobs {
 		waiting := slices.DeleteFunc(slices.Clone(job.marks), timeline.Mark.Known)
-		outlook.Merge(pool.Outlook{Pending: job.size, Marks: waiting, Busy: len(waiting) == 0})
+		forecast.Merge(pool.Forecast{Pending: job.size, Marks: waiting, Busy: len(waiting) == 0})
 	}
-	return outlook
+	return forecast
 }
 
 func (d *deferred) marks() (marks []timeline.Mark) {

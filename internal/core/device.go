@@ -25,13 +25,13 @@ type Device struct {
 	defaults [driver.KindCount]*Allocator
 	freed    quota.Signal
 
-	drv      driver.Device
-	info     driver.Info
-	name     string
-	logger   *slog.Logger
-	fences   *timeline.Events
-	borrowed [driver.KindCount]*Allocator // the records of wrapped memory
-	staging  *Allocator                   // pinned memory for the device's own copies
+	drv     driver.Device
+	info    driver.Info
+	name    string
+	logger  *slog.Logger
+	fences  *timeline.Events
+	wrapped [driver.KindCount]*Allocator // the records of wrapped memory
+	staging *Allocator                   // pinned memory for the device's own copies
 
 	transfers *transfer.Engine
 
@@ -50,15 +50,15 @@ type Device struct {
 
 	closing sync.Mutex // held through Close
 
-	mu         sync.Mutex
-	allocators []*Allocator // by slot; nil where one has closed
-	born       int          // allocators so far
-	retired    [driver.KindCount]Usage
-	streams    map[*Stream]struct{}
-	draining   []*timeline.Timeline // of closed streams that may still have work
-	events     map[*Event]struct{}
-	graphs     map[*Graph]struct{}
-	children   []*child
+	mu          sync.Mutex
+	allocators  []*Allocator // by slot; nil where one has closed
+	nextSerial  int          // allocators so far
+	closedUsage [driver.KindCount]Usage
+	streams     map[*Stream]struct{}
+	draining    []*timeline.Timeline // of closed streams that may still have work
+	events      map[*Event]struct{}
+	graphs      map[*Graph]struct{}
+	children    []*child
 }
 
 // child is something that a feature package has made from the device.
@@ -77,7 +77,7 @@ func newDevice(drv driver.Device, logger *slog.Logger) *Device {
 		d.defaults[kind] = d.builtinPool(kind.String(), kind, roleDefault)
 	}
 	for kind := range driver.Kind(driver.KindCount) {
-		d.borrowed[kind] = d.borrower(kind)
+		d.wrapped[kind] = d.newWrapAllocator(kind)
 	}
 	d.staging = d.builtinPool("staging", driver.Pinned, roleInternal)
 	d.transfers = transfer.New(drv, transfer.Defaults())
@@ -156,7 +156,7 @@ func (d *Device) Close() error {
 	if refused {
 		return errors.Join(errs...)
 	}
-	if err := d.refuseIfAnyHeld(); err != nil {
+	if err := d.RefuseIfHeld(); err != nil {
 		return errors.Join(append(errs, err)...)
 	}
 
@@ -210,7 +210,7 @@ func (d *Device) closeStreams() error {
 	for _, owned := range []bool{false, true} {
 		for _, s := range streams {
 			if s.owned == owned {
-				errs = append(errs, insist(s.Close))
+				errs = append(errs, tryThrice(s.Close))
 			}
 		}
 	}
@@ -220,7 +220,7 @@ func (d *Device) closeStreams() error {
 		marks = append(marks, t.Now())
 	}
 	d.mu.Unlock()
-	return errors.Join(append(errs, settle(marks))...)
+	return errors.Join(append(errs, AwaitAll(marks))...)
 }
 
 func (d *Device) retryReleases() error {
@@ -243,10 +243,10 @@ func (d *Device) Lost() error {
 	return d.latch.Err()
 }
 
-// settle waits until no work before the marks can touch memory any more, which holds on a lost device too.
-func settle(marks []timeline.Mark) error {
+// AwaitAll waits until no work before the marks can touch memory any more, which holds on a lost device too.
+func AwaitAll(marks []timeline.Mark) error {
 	for _, m := range marks {
-		err := insist(func() error { return m.AwaitPastCapture(context.Background()) })
+		err := tryThrice(func() error { return m.AwaitPastCapture(context.Background()) })
 		if err != nil && !errors.Is(err, driver.ErrDeviceLost) {
 			return err
 		}
@@ -254,8 +254,8 @@ func settle(marks []timeline.Mark) error {
 	return nil
 }
 
-// insist is for a step of a release, where the caller has no way to try again.
-func insist(step func() error) (err error) {
+// tryThrice is for a step of a release, where the caller has no way to try again.
+func tryThrice(step func() error) (err error) {
 	for range 3 {
 		if err = step(); err == nil {
 			break

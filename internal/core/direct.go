@@ -24,16 +24,16 @@ func (a *Allocator) useDirect() {
 
 func (d *direct) alloc(_ *shard, _ *Stream, size int) (memory, error) {
 	// Taken first, so that a release which ends during the call has either shown here or made its room.
-	outlook := d.outlook()
+	forecast := d.forecast()
 	account, rounded := d.owner.account, d.source.Round(size)
 	if !account.Charge(rounded) {
-		return memory{}, &pool.Shortage{Outlook: outlook, Lack: rounded - account.Room()}
+		return memory{}, &pool.Shortage{Forecast: forecast, Lack: rounded - account.Room()}
 	}
 	addr, release, err := d.source.Alloc(rounded)
 	if err != nil {
 		account.Refund(rounded)
 		if errors.Is(err, driver.ErrOutOfMemory) {
-			err = &pool.Shortage{Outlook: outlook, Lack: rounded, Refusal: err}
+			err = &pool.Shortage{Forecast: forecast, Lack: rounded, Refusal: err}
 		}
 		return memory{}, err
 	}
@@ -53,4 +53,4 @@ func (d *direct) free(m memory, marks []timeline.Mark) {
 	}
 }
 
-func (d *direct) trim(int) (pool.Outlook, error) { return d.outlook(), nil }
+func (d *direct) trim(int) (pool.Forecast, error) { return d.forecast(), nil }

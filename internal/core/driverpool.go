@@ -52,16 +52,16 @@ func (a *Allocator) useDriverPool() error {
 }
 
 func (p *driverPool) alloc(_ *shard, s *Stream, size int) (memory, error) {
-	m, err := p.allocOn(s.line, size)
+	m, err := p.allocOn(s.timeline, size)
 	var short *pool.Shortage
 	if errors.As(err, &short) {
 		// What the pool has cached may be all that is in the way.
-		var outlook pool.Outlook
-		if outlook, err = p.trim(MaxSize); err != nil {
+		var forecast pool.Forecast
+		if forecast, err = p.trim(MaxSize); err != nil {
 			return memory{}, err
 		}
-		if m, err = p.allocOn(s.line, size); errors.As(err, &short) {
-			short.Outlook = outlook
+		if m, err = p.allocOn(s.timeline, size); errors.As(err, &short) {
+			short.Forecast = forecast
 			_, _ = p.trim(MaxSize) // Only undoes the attempt, whose error matters more.
 		}
 	}
@@ -77,7 +77,7 @@ func (p *driverPool) allocOn(line *timeline.Timeline, size int) (m memory, err e
 	if lack := a.usage().InUse + size - a.account.Limit(); lack > 0 {
 		return memory{}, &pool.Shortage{Lack: lack}
 	}
-	err = line.QueueLive(func(s driver.Stream) (err error) {
+	err = line.QueueUncaptured(func(s driver.Stream) (err error) {
 		m.addr, err = p.drv.PoolAlloc(p.handle, s, size)
 		return err
 	})
@@ -114,7 +114,7 @@ func (p *driverPool) account() error {
 	return nil
 }
 
-func (p *driverPool) free(m memory, marks []timeline.Mark) { p.freeAfter(m, m.home.line, marks) }
+func (p *driverPool) free(m memory, marks []timeline.Mark) { p.freeAfter(m, m.home.timeline, marks) }
 
 func (p *driverPool) freeAfter(m memory, home *timeline.Timeline, marks []timeline.Mark) {
 	foreign := slices.ContainsFunc(marks, func(mark timeline.Mark) bool { return mark.Timeline != home && !mark.Poll() })
@@ -124,14 +124,14 @@ func (p *driverPool) freeAfter(m memory, home *timeline.Timeline, marks []timeli
 	marks = append(marks, timeline.Mark{Timeline: home, Ticket: m.ready})
 	p.after(marks, m.size, func() {
 		release := func() error { return p.freeOn(p.service, m) }
-		if insist(release) != nil {
+		if tryThrice(release) != nil {
 			p.owner.releases.Add(release)
 		}
 	})
 }
 
 func (p *driverPool) freeOn(line *timeline.Timeline, m memory) error {
-	queue := line.QueueLive
+	queue := line.QueueUncaptured
 	if line == p.service {
 		queue = line.Queue // It never captures, and a lost device would refuse the question.
 	}
@@ -158,23 +158,23 @@ func (p *driverPool) queuedFrees() (marks []timeline.Mark) {
 
 func (p *driverPool) marks() []timeline.Mark { return append(p.deferred.marks(), p.queuedFrees()...) }
 
-func (p *driverPool) trim(size int) (pool.Outlook, error) {
-	outlook := p.outlook()
+func (p *driverPool) trim(size int) (pool.Forecast, error) {
+	forecast := p.forecast()
 	// Even an idle stream takes a moment to reach a free, and the driver trims only what it has seen finish.
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Millisecond)
 	defer cancel()
 	busy := slices.DeleteFunc(p.queuedFrees(), func(m timeline.Mark) bool { return m.Poll() || m.Await(ctx) == nil })
 	if err := p.drv.TrimPool(p.handle, max(p.owner.meter.Used()-max(size, 0), 0)); err != nil {
-		return outlook, err
+		return forecast, err
 	}
 	if err := p.account(); err != nil && !errors.Is(err, driver.ErrOutOfMemory) {
-		return outlook, err
+		return forecast, err
 	}
 	if len(busy) > 0 {
-		outlook.Marks = append(outlook.Marks, busy...)
-		outlook.Pending = max(outlook.Pending, p.owner.meter.Used()-p.owner.usage().InUse)
+		forecast.Marks = append(forecast.Marks, busy...)
+		forecast.Pending = max(forecast.Pending, p.owner.meter.Used()-p.owner.usage().InUse)
 	}
-	return outlook, nil
+	return forecast, nil
 }
 
 func (p *driverPool) reserve(size int) error {
@@ -207,7 +207,7 @@ func (p *driverPool) endService() error {
 	if err := p.service.Seal(); err != nil && !errors.Is(err, ErrClosed) {
 		return err
 	}
-	if err := settle(append(p.queuedFrees(), p.service.Now())); err != nil {
+	if err := AwaitAll(append(p.queuedFrees(), p.service.Now())); err != nil {
 		return err
 	}
 	p.service.Abandon()

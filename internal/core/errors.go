@@ -37,7 +37,7 @@ var (
 	errNoBuffer     = errors.New("the buffer is the zero value; it was never allocated")
 )
 
-func errOtherDevice(what string, its, ours *Device) error {
+func ErrOtherDevice(what string, its, ours *Device) error {
 	if its.name == ours.name {
 		return fmt.Errorf("the %s belongs to another device: a different Open of %s", what, its.name)
 	}

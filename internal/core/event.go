@@ -20,11 +20,11 @@ type Event struct {
 	handle driver.Event
 	timing bool
 
-	mu       sync.Mutex
-	users    int // calls under way; the last one out of a closed event destroys it
-	closed   bool
-	recorded *timeline.Timeline
-	order    streamrace.Moment
+	mu         sync.Mutex
+	users      int // calls under way; the last one out of a closed event destroys it
+	closed     bool
+	recorded   *timeline.Timeline
+	raceMoment streamrace.Moment
 }
 
 // NewEvent makes an event that reads as done.
@@ -105,14 +105,14 @@ func (e *Event) Handle() uintptr {
 func (s *Stream) Record(e *Event) error {
 	return s.withEvent(e, func(handle driver.Stream) error {
 		if e.dev != s.dev {
-			return errOtherDevice("event", e.dev, s.dev)
+			return ErrOtherDevice("event", e.dev, s.dev)
 		}
 		if err := s.dev.drv.Record(e.handle, handle); err != nil {
 			return err
 		}
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.recorded, e.order = s.line, s.order.Now()
+		e.recorded, e.raceMoment = s.timeline, s.races.Now()
 		return nil
 	})
 }
@@ -121,9 +121,9 @@ func (s *Stream) Record(e *Event) error {
 func (s *Stream) Wait(e *Event) error {
 	return s.withEvent(e, func(handle driver.Stream) error {
 		if e.dev != s.dev && (e.dev.info.Backend != "cuda" || s.dev.info.Backend != "cuda") {
-			return errOtherDevice("event", e.dev, s.dev)
+			return ErrOtherDevice("event", e.dev, s.dev)
 		}
-		s.order.Follow(e.moment())
+		s.races.Follow(e.moment())
 		return s.dev.drv.Wait(handle, e.handle)
 	})
 }
@@ -137,14 +137,14 @@ func (s *Stream) withEvent(e *Event, queue func(driver.Stream) error) error {
 	}
 	defer e.exit()
 	// A captured event would draw other streams into the graph, and a query of it would spoil the capture.
-	if err := s.beginLiveCall("an event"); err != nil {
+	if err := s.beginUncapturedCall("an event"); err != nil {
 		return err
 	}
-	defer s.endCall()
+	defer s.EndCall()
 	if s.adopted {
-		return s.line.QueueLive(queue)
+		return s.timeline.QueueUncaptured(queue)
 	}
-	return s.line.Queue(queue)
+	return s.timeline.Queue(queue)
 }
 
 // Done does not wait.
@@ -191,7 +191,7 @@ func (e *Event) Since(start *Event) (time.Duration, error) {
 		}
 	}
 	if start.dev != e.dev {
-		return 0, errOtherDevice("start event", start.dev, e.dev)
+		return 0, ErrOtherDevice("start event", start.dev, e.dev)
 	}
 	return e.dev.drv.Elapsed(start.handle, e.handle)
 }

@@ -27,7 +27,7 @@ func (b Buffer) Export(ctx context.Context) (*Export, error) {
 	if err != nil && b.size > 0 {
 		return nil, err
 	}
-	addr, release, err := b.holdSettled(ctx)
+	addr, release, err := b.holdAndWait(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -47,14 +47,14 @@ func (e *Export) Retire() {
 	if e.piece == nil {
 		return
 	}
-	e.Chunk.spoiled.Store(true)
+	e.Chunk.hasRetired.Store(true)
 	e.from.mu.Lock()
 	defer e.from.mu.Unlock()
 	e.piece.retired = true
 }
 
-// holdSettled is Hold, followed by a wait for every stream that has used the memory.
-func (b Buffer) holdSettled(ctx context.Context) (addr uintptr, release func(), err error) {
+// holdAndWait is Hold, followed by a wait for every stream that has used the memory.
+func (b Buffer) holdAndWait(ctx context.Context) (addr uintptr, release func(), err error) {
 	if release, err = b.Hold(); err != nil {
 		return 0, nil, err
 	}
@@ -71,7 +71,7 @@ func (b Buffer) holdSettled(ctx context.Context) (addr uintptr, release func(), 
 			return 0, nil, fmt.Errorf("wait for the work on it: %w", err)
 		}
 	}
-	b.noteSettled()
+	b.noteAwaited()
 	return addr, release, nil
 }
 
@@ -80,7 +80,7 @@ func (b Buffer) ExportIPC(ctx context.Context) (h driver.IPCHandle, offset int, 
 	if err := b.checkIPC(); err != nil {
 		return h, 0, nil, err
 	}
-	addr, release, err := b.holdSettled(ctx)
+	addr, release, err := b.holdAndWait(ctx)
 	if err != nil {
 		return h, 0, nil, err
 	}

@@ -10,27 +10,27 @@ import (
 // Fill queues writing the low width bytes of value over and over. The width is 1, 2, 4 or 8, and b's address and
 // length are multiples of it.
 func (b Buffer) Fill(s *Stream, value uint64, width int) error {
-	pin, err := b.Pin(s, Write)
+	pin, err := b.Acquire(s, Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
-	if s.order != nil {
-		s.noteWhole("fill", b, Write)
+	defer pin.Release()
+	if s.races != nil {
+		s.NoteWhole("fill", b, Write)
 	}
 	switch {
 	case pin.Size == 0:
 		return nil
-	case pin.Kind == driver.Pinned && s.capturing():
+	case pin.Kind == driver.Pinned && s.Capturing():
 		return s.fillByKernel(pin, value, width)
 	case pin.Kind == driver.Host || pin.Kind == driver.Pinned:
 		data := pin.Bytes()
-		return s.onCPU(func() { fillBytes(data, value, width) })
+		return s.QueueOnCPU(func() { fillBytes(data, value, width) })
 	case width == 8 && value>>32 != value&math.MaxUint32:
 		return s.fillWide(pin, value)
 	}
 	width = min(width, 4)
-	return s.line.Queue(func(handle driver.Stream) error {
+	return s.timeline.Queue(func(handle driver.Stream) error {
 		return s.dev.drv.Fill(handle, pin.Addr, uint32(value), width, pin.Size/width) //nolint:gosec // The low bytes are meant.
 	})
 }
@@ -43,8 +43,8 @@ func fillBytes(data []byte, value uint64, width int) {
 }
 
 // fillWide writes one element and doubles it, since the driver fills with at most four bytes.
-func (s *Stream) fillWide(pin Pin, value uint64) error {
-	return s.line.Queue(func(handle driver.Stream) error {
+func (s *Stream) fillWide(pin Ref, value uint64) error {
+	return s.timeline.Queue(func(handle driver.Stream) error {
 		drv := s.dev.drv
 		err := drv.Fill(handle, pin.Addr, uint32(value), 4, 1) //nolint:gosec // The low bytes are meant.
 		if err == nil {

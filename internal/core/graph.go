@@ -17,16 +17,16 @@ var (
 
 // Graph is recorded work, and a keeper of the memory and the modules that it uses.
 type Graph struct {
-	dev     *Device
-	foreign bool                   // another library has the work
-	handle  driver.Graph           // 0 if there is none
-	source  atomic.Pointer[Stream] // until the capture ends
-	turn    sync.Mutex             // held across the driver's calls about the graph
-	order   streamrace.Graph
+	dev        *Device
+	foreign    bool                   // another library has the work
+	handle     driver.Graph           // 0 if there is none
+	source     atomic.Pointer[Stream] // until the capture ends
+	driverCall sync.Mutex             // held across the driver's calls about the graph
+	races      streamrace.Graph
 
 	mu      sync.Mutex // taken before a shard's lock or a module's
-	kept    []*record  // bases; a launch reads its own copy of the slice, so elements are never overwritten
-	isKept  map[*record]bool
+	kept    []*entry   // bases; a launch reads its own copy of the slice, so elements are never overwritten
+	isKept  map[*entry]bool
 	modules []*Module
 	broken  error // an allocator has closed under the graph
 	users   int   // launches under way; the last one out of a closed graph releases it
@@ -38,20 +38,20 @@ func (g *Graph) Launch(s *Stream) error {
 	if g == nil || g.dev == nil {
 		return errNoGraph
 	}
-	if err := s.enter(); err != nil {
+	if err := s.Enter(); err != nil {
 		return err
 	}
 	defer s.dev.Exit()
 	switch {
 	case g.dev != s.dev:
-		return errOtherDevice("graph", g.dev, s.dev)
+		return ErrOtherDevice("graph", g.dev, s.dev)
 	case g.source.Load() != nil:
 		return fmt.Errorf("%w still; call End first", ErrCapturing)
 	}
-	if err := s.beginLiveCall("a launch of another"); err != nil {
+	if err := s.beginUncapturedCall("a launch of another"); err != nil {
 		return err
 	}
-	defer s.endCall()
+	defer s.EndCall()
 	if err := g.enter(); err != nil {
 		return err
 	}
@@ -60,17 +60,17 @@ func (g *Graph) Launch(s *Stream) error {
 }
 
 func (g *Graph) launch(s *Stream) error {
-	pinned, ready, err := g.pinAll(s)
+	pinned, ready, err := g.acquireAll(s)
 	defer func() {
 		for _, base := range pinned {
-			Pin{base: base}.Done()
+			Ref{base: base}.Release()
 		}
 	}()
 	if err != nil {
 		return err
 	}
 	for _, m := range ready {
-		if err := m.Precede(s.line); err != nil {
+		if err := m.Precede(s.timeline); err != nil {
 			return err
 		}
 	}
@@ -78,9 +78,9 @@ func (g *Graph) launch(s *Stream) error {
 	if g.foreign {
 		return nil
 	}
-	g.turn.Lock()
-	defer g.turn.Unlock()
-	return s.line.QueueLive(func(handle driver.Stream) error { return g.dev.drv.LaunchGraph(g.handle, handle) })
+	g.driverCall.Lock()
+	defer g.driverCall.Unlock()
+	return s.timeline.QueueUncaptured(func(handle driver.Stream) error { return g.dev.drv.LaunchGraph(g.handle, handle) })
 }
 
 func (g *Graph) enter() error {
@@ -168,7 +168,7 @@ func (d *Device) refuseIfCapturing() error {
 func (d *Device) closeGraphs() {
 	for _, g := range keys(&d.mu, d.graphs) {
 		if s := g.source.Load(); s != nil { // A foreign capture raced with Close.
-			s.holdCalls()
+			s.blockCalls()
 			s.leaveCapture(g)
 		}
 		g.shut()

@@ -8,7 +8,7 @@ import (
 )
 
 // keep makes the graph a keeper of a base that is pinned. Like a Hold it stops a move, but not Sleep or Close.
-func (g *Graph) keep(base *record) error {
+func (g *Graph) keep(base *entry) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if a := base.shard.alloc; a.gate.isShut() {
@@ -18,7 +18,7 @@ func (g *Graph) keep(base *record) error {
 		return nil
 	}
 	if g.isKept == nil {
-		g.isKept = map[*record]bool{}
+		g.isKept = map[*entry]bool{}
 	}
 	g.kept, g.isKept[base] = append(g.kept, base), true
 	base.shard.Mu.Lock()
@@ -29,11 +29,11 @@ func (g *Graph) keep(base *record) error {
 	return nil
 }
 
-func (r *record) unkeep() {
+func (r *entry) unkeep() {
 	r.shard.Mu.Lock()
 	r.detail.keepers--
 	r.detail.holds--
-	r.unlockAndReap()
+	r.unlockAndRelease()
 }
 
 // keepModule takes a module that the caller has entered.
@@ -46,16 +46,16 @@ func (g *Graph) keepModule(m *Module) {
 	}
 }
 
-// pinAll notes s on all that the graph keeps, and lists what s must wait for first. It returns what it has pinned
+// acquireAll notes s on all that the graph keeps, and lists what s must wait for first. It returns what it has pinned
 // even if it fails.
-func (g *Graph) pinAll(s *Stream) (pinned []*record, ready []timeline.Mark, err error) {
+func (g *Graph) acquireAll(s *Stream) (pinned []*entry, ready []timeline.Mark, err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.broken != nil {
 		return nil, nil, g.broken
 	}
 	for i, base := range g.kept {
-		m, err := base.pinKept(s)
+		m, err := base.acquireForLaunch(s)
 		if err != nil {
 			return g.kept[:i], nil, err
 		}
@@ -69,8 +69,8 @@ func (g *Graph) pinAll(s *Stream) (pinned []*record, ready []timeline.Mark, err 
 	return g.kept, ready, nil
 }
 
-// pinKept is Pin for a base whose owners may all have freed it.
-func (r *record) pinKept(s *Stream) (ready timeline.Mark, err error) {
+// acquireForLaunch is Pin for a base whose owners may all have freed it.
+func (r *entry) acquireForLaunch(s *Stream) (ready timeline.Mark, err error) {
 	r.shard.Mu.Lock()
 	defer r.shard.Mu.Unlock()
 	switch a := r.shard.alloc; {
@@ -79,7 +79,7 @@ func (r *record) pinKept(s *Stream) (ready timeline.Mark, err error) {
 	case a.asleep.Load():
 		return ready, fmt.Errorf("it uses memory of %v: %w", a, ErrAsleep)
 	}
-	r.pins++
+	r.refs++
 	return r.noteUse(s), nil
 }
 
@@ -90,16 +90,16 @@ func errClosedUnderGraph(a *Allocator) error {
 // revokeGraphs takes a shut allocator's memory from the graphs that keep it, which can never be launched again.
 func (a *Allocator) revokeGraphs() {
 	for _, g := range keys(&a.dev.mu, a.dev.graphs) {
-		for _, base := range g.surrender(a) {
+		for _, base := range g.dropEntriesOf(a) {
 			base.unkeep()
 		}
 	}
 }
 
-func (g *Graph) surrender(a *Allocator) (lost []*record) {
+func (g *Graph) dropEntriesOf(a *Allocator) (lost []*entry) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	var rest []*record
+	var rest []*entry
 	for _, base := range g.kept {
 		if base.shard.alloc == a {
 			lost = append(lost, base)

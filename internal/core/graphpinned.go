@@ -30,12 +30,12 @@ func (s *Stream) copyRowsByKernel(r driver.Rows) error {
 }
 
 // fillByKernel copies a pattern, which the graph keeps, all over dst.
-func (s *Stream) fillByKernel(dst Pin, value uint64, width int) error {
-	pattern, err := s.borrowStaging(min(dst.Size, kernels.MaxRange))
+func (s *Stream) fillByKernel(dst Ref, value uint64, width int) error {
+	pattern, err := s.acquireStaging(min(dst.Size, kernels.MaxRange))
 	if err != nil {
 		return err
 	}
-	defer pattern.Done()
+	defer pattern.Release()
 	fillBytes(pattern.Bytes(), value, width)
 	var ranges []kernels.Range
 	for done := 0; done < dst.Size; done += pattern.Size {

@@ -48,7 +48,7 @@ func (a *Allocator) takeSpan(need Need) (memory, error) {
 }
 
 // resizeSpanAndUnlock is Resize for a whole owner of memory that stays where it is.
-func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
+func (b Buffer) resizeSpanAndUnlock(base *entry, size int) error {
 	m, a := &base.detail.memory, base.shard.alloc
 	switch {
 	case size > m.most:
@@ -62,13 +62,13 @@ func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
 		b.unlock()
 		return b.grow(a, size, more)
 	}
-	b.rec.end = size
+	b.entry.end = size
 	// Other owners, holds, graphs and calls under way may reach beyond the new end.
 	owners := base.detail.keepers
 	if base.live {
 		owners++
 	}
-	if owners > 1 || base.pins > 0 || size == m.size {
+	if owners > 1 || base.refs > 0 || size == m.size {
 		b.unlock()
 		return nil
 	}
@@ -76,12 +76,12 @@ func (b Buffer) resizeSpanAndUnlock(base *record, size int) error {
 	span.Shrink(size, base.appendMarks(nil))
 	base.shard.inUse -= m.size - size
 	m.size = size
-	base.showResized()
-	base.pins++
+	base.reportResized()
+	base.refs++
 	b.unlock()
 
 	_ = span.Tidy() // A later call takes back what this one cannot.
-	Pin{base: base}.Done()
+	Ref{base: base}.Release()
 	a.dev.freed.Notify()
 	return nil
 }
@@ -96,7 +96,7 @@ func (b Buffer) grow(a *Allocator, size, more int) error {
 	}
 	err := b.tryToGrow(size)
 	if _, short := errors.AsType[*pool.Shortage](err); short {
-		return a.persist(more, func() error { return b.tryToGrow(size) })
+		return a.retry(more, func() error { return b.tryToGrow(size) })
 	}
 	return err
 }
@@ -109,7 +109,7 @@ func (b Buffer) tryToGrow(size int) error {
 	}
 	m := &base.detail.memory
 	span := m.span
-	base.pins++ // which also keeps the span from shrinking
+	base.refs++ // which also keeps the span from shrinking
 	b.unlock()
 
 	err = span.Grow(size)
@@ -118,12 +118,12 @@ func (b Buffer) tryToGrow(size int) error {
 	if err == nil {
 		base.shard.inUse += max(size-m.size, 0)
 		m.size = max(m.size, size)
-		base.showResized()
-		if b.rec.gen == b.gen {
-			b.rec.end = size
+		base.reportResized()
+		if b.entry.gen == b.gen {
+			b.entry.end = size
 		}
 	}
-	base.pins--
-	base.unlockAndReap()
+	base.refs--
+	base.unlockAndRelease()
 	return err
 }

@@ -42,7 +42,7 @@ func (k *Kernel) Name() string {
 type Arguments struct {
 	launch driver.Launch
 	stream *Stream
-	pins   []Pin
+	refs   []Ref
 }
 
 var argumentLists = sync.Pool{New: func() any { return new(Arguments) }}
@@ -50,11 +50,11 @@ var argumentLists = sync.Pool{New: func() any { return new(Arguments) }}
 // AddBuffer appends b's address, and keeps b pinned until the launch is queued.
 func (a *Arguments) AddBuffer(b Buffer) error {
 	// A kernel does not say which arguments it writes, so read-only buffers must be let through.
-	pin, err := b.Pin(a.stream, Read)
+	pin, err := b.Acquire(a.stream, Read)
 	if err != nil {
 		return err
 	}
-	a.pins = append(a.pins, pin)
+	a.refs = append(a.refs, pin)
 	if pin.Kind == driver.Host {
 		return errors.New("a kernel cannot reach Host memory; use a GPU, Pinned or Managed buffer")
 	}
@@ -66,11 +66,11 @@ func (a *Arguments) AddBuffer(b Buffer) error {
 func (a *Arguments) AddValue(size int) []byte { return a.launch.Args.Add(size) }
 
 func (a *Arguments) recycle() {
-	for _, pin := range a.pins {
-		pin.Done()
+	for _, pin := range a.refs {
+		pin.Release()
 	}
-	clear(a.pins)
-	a.stream, a.pins = nil, a.pins[:0]
+	clear(a.refs)
+	a.stream, a.refs = nil, a.refs[:0]
 	a.launch.Args.Reset()
 	argumentLists.Put(a)
 }
@@ -84,11 +84,11 @@ func (s *Stream) Launch(k *Kernel, shape driver.Shape, add func(*Arguments) erro
 		return err
 	}
 	defer k.module.exit()
-	graph, err := s.beginCall()
+	graph, err := s.BeginCall()
 	if err != nil {
 		return err
 	}
-	defer s.endCall()
+	defer s.EndCall()
 	if graph != nil {
 		graph.keepModule(k.module)
 	}
@@ -115,7 +115,7 @@ func (k *Kernel) checkLaunch(s *Stream, shape driver.Shape) error {
 	case k == nil || k.module == nil:
 		return errNoKernel
 	case k.module.dev != s.dev:
-		return errOtherDevice("kernel", k.module.dev, s.dev)
+		return ErrOtherDevice("kernel", k.module.dev, s.dev)
 	case shape.Shared < 0 || shape.Shared > math.MaxInt32:
 		return fmt.Errorf("the config's SharedMemory is %d bytes, which is out of range", shape.Shared)
 	}

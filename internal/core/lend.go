@@ -30,8 +30,8 @@ func (b Buffer) Fail(cause error) {
 	}
 }
 
-// Release runs steps from the last to the first. It stops at one that fails, and Close goes on from there.
-func (d *Device) Release(steps []func() error) {
+// Undo runs steps from the last to the first. It stops at one that fails, and Close goes on from there.
+func (d *Device) Undo(steps []func() error) {
 	undo := undoList(steps)
 	d.releases.Do(undo.run)
 }

@@ -8,18 +8,18 @@ import (
 
 // Prefetch queues a migration of managed memory.
 func (b Buffer) Prefetch(s *Stream, to driver.Kind) error {
-	pin, err := b.Pin(s, Read)
+	pin, err := b.Acquire(s, Read)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
+	defer pin.Release()
 	if to != driver.GPU && to != driver.Host {
 		return fmt.Errorf("memory migrates to GPU or Host, not to %v", to)
 	}
 	if err := b.requireManaged(); err != nil || pin.Size == 0 {
 		return err
 	}
-	return s.line.QueueLive(func(handle driver.Stream) error { return s.dev.drv.Prefetch(handle, pin.Addr, pin.Size, to) })
+	return s.timeline.QueueUncaptured(func(handle driver.Stream) error { return s.dev.drv.Prefetch(handle, pin.Addr, pin.Size, to) })
 }
 
 // Advise sets a hint on managed memory.
@@ -28,10 +28,10 @@ func (b Buffer) Advise(advice driver.Advice) error {
 	if err != nil {
 		return err
 	}
-	base.pins++
-	pin := Pin{Addr: b.addrIn(base), Size: b.size, base: base}
+	base.refs++
+	pin := Ref{Addr: b.addrIn(base), Size: b.size, base: base}
 	b.unlock()
-	defer pin.Done()
+	defer pin.Release()
 	if advice >= driver.AdviceCount {
 		return fmt.Errorf("%d is not a kind of advice", advice)
 	}

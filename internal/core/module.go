@@ -102,8 +102,8 @@ func (m *Module) exit() {
 
 // addStream needs m.mu.
 func (m *Module) addStream(s *Stream) {
-	if !slices.Contains(m.streams, s.line) {
-		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.line)
+	if !slices.Contains(m.streams, s.timeline) {
+		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.timeline)
 	}
 }
 
@@ -177,7 +177,7 @@ func (m *Module) unloadLater() {
 	delete(d.code.open, m)
 	d.code.mu.Unlock()
 	d.code.unloading.Go(func() {
-		if settle(marks) != nil {
+		if AwaitAll(marks) != nil {
 			d.releases.Add(m.unload) // for when the device has drained
 			return
 		}

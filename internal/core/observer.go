@@ -28,7 +28,7 @@ type Observer struct {
 	// Release is given a block that was seen, after its Freed and before its memory can be reused, with no lock held.
 	// The marks cover the work that may still touch it. It returns them, with one for any work that it queues.
 	// A block that is resized in place is not released.
-	Release func(b *Block, marks []timeline.Mark) []timeline.Mark
+	Release func(b *Allocation, marks []timeline.Mark) []timeline.Mark
 	// Holders says who holds the memory of some allocators, for an out-of-memory error or a leak report.
 	Holders func(among []*Allocator) string
 }
@@ -46,14 +46,14 @@ const (
 
 // Change is one thing that an observer sees.
 type Change struct {
-	Op    Op
-	Block *Block
+	Op         Op
+	Allocation *Allocation
 	// Resize marks the halves of a Resize: a move is Allocated and then Freed, and a change in place the reverse.
 	Resize bool
 }
 
-// Block is one observer's view of an allocation. The same pointer comes back when it is freed.
-type Block struct {
+// Allocation is one observer's view of an allocation. The same pointer comes back when it is freed.
+type Allocation struct {
 	Allocator *Allocator
 	Stream    *Stream // that allocated it; may be nil
 	Addr      uintptr // may be 0 if Size is
@@ -92,7 +92,7 @@ func (d *Device) changeObservers(change func([]*Observer) []*Observer) {
 	d.observers.list.Store(&list)
 	for _, a := range d.liveAllocators() {
 		for _, sh := range a.allShards() {
-			sh.updateWatch()
+			sh.updateObservation()
 		}
 	}
 }
@@ -147,8 +147,8 @@ func (a *Allocator) noteOutcome(size int, err error) {
 	a.mu.Unlock()
 	a.shared.Mu.Lock()
 	defer a.shared.Mu.Unlock()
-	if w := a.shared.watch; w != nil {
-		w.showFailure(a, size)
+	if w := a.shared.observation; w != nil {
+		w.reportFailure(a, size)
 	}
 }
 
@@ -165,7 +165,7 @@ func (a *Allocator) holders(rivals []*Allocator) string {
 }
 
 // releaseSeen is free for memory that observers have seen.
-func (a *Allocator) releaseSeen(seen []*Block, m memory, marks []timeline.Mark) {
+func (a *Allocator) releaseSeen(seen []*Allocation, m memory, marks []timeline.Mark) {
 	if Hooks {
 		for _, b := range seen {
 			if release := b.observer.Release; release != nil {

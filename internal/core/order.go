@@ -16,7 +16,7 @@ import (
 func (d *Device) CheckOrder(report func(streamrace.Race)) { d.checker = streamrace.New(report) }
 
 // history is that of a base's memory. The caller holds the lock.
-func (r *record) history() *streamrace.Memory {
+func (r *entry) history() *streamrace.Memory {
 	d := r.expand()
 	if d.history == nil {
 		d.history = new(streamrace.Memory)
@@ -29,8 +29,8 @@ func (r *record) history() *streamrace.Memory {
 	return d.history
 }
 
-// access describes spans of b's memory. It is empty if b has been freed since it was pinned.
-func (b Buffer) access(write bool, spans ...streamrace.Span) streamrace.Access {
+// RaceAccess describes spans of b's memory. It is empty if b has been freed since it was pinned.
+func (b Buffer) RaceAccess(write bool, spans ...streamrace.Span) streamrace.Access {
 	base, err := b.lockOwner()
 	if err != nil {
 		return streamrace.Access{}
@@ -39,32 +39,32 @@ func (b Buffer) access(write bool, spans ...streamrace.Span) streamrace.Access {
 	return streamrace.Access{Memory: base.history(), Spans: spans, Write: write}
 }
 
-func (b Buffer) span() streamrace.Span {
+func (b Buffer) RaceSpan() streamrace.Span {
 	return streamrace.Span{Start: b.Offset(), End: b.Offset() + b.size}
 }
 
-// touch needs a pin on s, which keeps a capture from beginning or ending.
-func (s *Stream) touch(operation string, accesses ...streamrace.Access) {
+// NoteAccess needs a pin on s, which keeps a capture from beginning or ending.
+func (s *Stream) NoteAccess(operation string, accesses ...streamrace.Access) {
 	if g := s.capture.graph.Load(); g != nil && !g.foreign {
-		g.order.Touch(operation, accesses...)
+		g.races.Touch(operation, accesses...)
 		return
 	}
-	s.order.Touch(operation, accesses...)
+	s.races.Touch(operation, accesses...)
 }
 
-// noteWhole notes an operation on all of b.
-func (s *Stream) noteWhole(operation string, b Buffer, access Access) {
-	s.touch(operation, b.access(access == Write, b.span()))
+// NoteWhole notes an operation on all of b.
+func (s *Stream) NoteWhole(operation string, b Buffer, access Access) {
+	s.NoteAccess(operation, b.RaceAccess(access == Write, b.RaceSpan()))
 }
 
 // noteCopy takes rows whose Dst and Src are offsets in the views.
 func (s *Stream) noteCopy(dst, src Buffer, r driver.Rows) {
 	r.Dst += uintptr(dst.Offset())
 	r.Src += uintptr(src.Offset())
-	to := dst.access(true, streamrace.Rows(int(r.Dst), r.Width, r.DstPitch, r.Count)...)
-	from := src.access(false, streamrace.Rows(int(r.Src), r.Width, r.SrcPitch, r.Count)...)
+	to := dst.RaceAccess(true, streamrace.Rows(int(r.Dst), r.Width, r.DstPitch, r.Count)...)
+	from := src.RaceAccess(false, streamrace.Rows(int(r.Src), r.Width, r.SrcPitch, r.Count)...)
 	if ontoItself := to.Memory == from.Memory && r.Dst == r.Src && r.DstPitch == r.SrcPitch; !ontoItself {
-		s.touch("copy", to, from)
+		s.NoteAccess("copy", to, from)
 	}
 }
 
@@ -85,46 +85,46 @@ func (s *Stream) noteBatch(copies []Copy, b *batch) {
 	}
 	for i, c := range copies {
 		if b.ranges[i].Size > 0 {
-			add(c.Dst.b.access(true, c.Dst.b.span()))
-			add(c.Src.b.access(false, c.Src.b.span()))
+			add(c.Dst.b.RaceAccess(true, c.Dst.b.RaceSpan()))
+			add(c.Src.b.RaceAccess(false, c.Src.b.RaceSpan()))
 		}
 	}
-	s.touch("batch", accesses...)
+	s.NoteAccess("batch", accesses...)
 }
 
 // notePeerCopy notes the start of a copy that is in the order of both streams. Their last meeting notes its end.
 func notePeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream) {
-	if dstStream.order == nil || srcStream.order == nil || dstStream.capturing() || srcStream.capturing() {
+	if dstStream.races == nil || srcStream.races == nil || dstStream.Capturing() || srcStream.Capturing() {
 		return
 	}
 	dstStream.NoteFollows(srcStream)
-	dstStream.touch("copy", dst.access(true, dst.span()), src.access(false, src.span()))
+	dstStream.NoteAccess("copy", dst.RaceAccess(true, dst.RaceSpan()), src.RaceAccess(false, src.RaceSpan()))
 }
 
 // noteRun counts every buffer that may be written as written.
 func (s *Stream) noteRun(buffers []Buffer) {
 	accesses := make([]streamrace.Access, len(buffers))
 	for i, b := range buffers {
-		accesses[i] = b.access(!b.ReadOnly(), b.span())
+		accesses[i] = b.RaceAccess(!b.ReadOnly(), b.RaceSpan())
 	}
-	s.touch("Run", accesses...)
+	s.NoteAccess("Run", accesses...)
 }
 
 // noteTransfer returns what the CPU has waited for once the transfer is over: nothing, for an upload to GPU memory.
 func (s *Stream) noteTransfer(b Buffer, access Access) streamrace.Moment {
-	if s.order == nil || b.size == 0 {
+	if s.races == nil || b.size == 0 {
 		return streamrace.Moment{}
 	}
-	s.noteWhole([...]string{Read: "download", Write: "upload"}[access], b, access)
+	s.NoteWhole([...]string{Read: "download", Write: "upload"}[access], b, access)
 	if access == Write && b.Kind() == driver.GPU {
 		return streamrace.Moment{}
 	}
-	return s.order.Now()
+	return s.races.Now()
 }
 
 // noteLoad is noteTransfer for an upload that ends with a call of done. It returns what to call instead.
 func (s *Stream) noteLoad(loader *transfer.Loader, b Buffer, done func()) func() {
-	if s.order == nil {
+	if s.races == nil {
 		return done
 	}
 	awaited := s.noteTransfer(b, Write)
@@ -136,9 +136,9 @@ func (s *Stream) noteLoad(loader *transfer.Loader, b Buffer, done func()) func()
 	}
 }
 
-// waited passes on the result of a wait for m. A stream's fault is reported only by a wait that has ended.
-func (s *Stream) waited(m streamrace.Moment, err error) error {
-	if s.order != nil && (err == nil || errors.Is(err, s.line.Fault())) {
+// NoteWaited passes on the result of a wait for m. A stream's fault is reported only by a wait that has ended.
+func (s *Stream) NoteWaited(m streamrace.Moment, err error) error {
+	if s.races != nil && (err == nil || errors.Is(err, s.timeline.Fault())) {
 		m.Reached()
 	}
 	return err
@@ -151,42 +151,42 @@ func (e *Event) moment() streamrace.Moment {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.order
+	return e.raceMoment
 }
 
 // noteMove says that a base's later users follow s, which follows its earlier ones. The caller holds the lock.
-func (r *record) noteMove(s *Stream) {
-	if s.order != nil {
-		s.order.Move(r.history())
+func (r *entry) noteMove(s *Stream) {
+	if s.races != nil {
+		s.races.Move(r.history())
 	}
 }
 
 // noteLaunch takes the bases that the graph keeps, pinned.
-func (g *Graph) noteLaunch(s *Stream, pinned []*record) {
-	if s.order == nil {
+func (g *Graph) noteLaunch(s *Stream, pinned []*entry) {
+	if s.races == nil {
 		return
 	}
 	for _, base := range pinned {
 		base.shard.Mu.Lock()
-		s.order.Use(base.history())
+		s.races.Use(base.history())
 		base.shard.Mu.Unlock()
 	}
 	if !g.foreign {
-		s.order.Launch(&g.order)
+		s.races.Launch(&g.races)
 	}
 }
 
 // NoteFollows tells the checker that s has been made to wait for the work queued on first, by some means of which it
 // knows nothing.
-func (s *Stream) NoteFollows(first *Stream) { s.order.Follow(first.order.Now()) }
+func (s *Stream) NoteFollows(first *Stream) { s.races.Follow(first.races.Now()) }
 
-// noteSettled says that the CPU has waited for the streams that use b.
-func (b Buffer) noteSettled() {
+// noteAwaited says that the CPU has waited for the streams that use b.
+func (b Buffer) noteAwaited() {
 	if b.Allocator().dev.checker == nil {
 		return
 	}
-	if m := b.access(false).Memory; m != nil {
-		m.Settled()
+	if m := b.RaceAccess(false).Memory; m != nil {
+		m.Awaited()
 	}
 }
 
@@ -197,9 +197,9 @@ func (a *Allocator) noteDrained() {
 	}
 	for _, sh := range a.allShards() {
 		sh.Mu.Lock()
-		for _, r := range sh.records {
+		for _, r := range sh.entries {
 			if r.base() == r && r.kept() {
-				r.history().Settled()
+				r.history().Awaited()
 			}
 		}
 		sh.Mu.Unlock()

@@ -19,9 +19,9 @@ func (b Buffer) CopyFromPeer(s *Stream, src Buffer, srcStream *Stream) error {
 	return withPeerCopy(b, s, src, srcStream, func(c peerCopy) error {
 		to, from := s.dev, srcStream.dev
 		switch {
-		case to.sameGPU(from), to.sharesDriver(from) && c.from.Kind != driver.GPU:
+		case to.sameGPU(from), to.SharesDriver(from) && c.from.Kind != driver.GPU:
 			return c.between(func() error { return s.CopyRows(c.to.Kind, c.from.Kind, c.rows()) })
-		case to.sharesDriver(from) && c.to.Kind != driver.GPU:
+		case to.SharesDriver(from) && c.to.Kind != driver.GPU:
 			return c.between(func() error { return srcStream.CopyRows(c.to.Kind, c.from.Kind, c.rows()) })
 		}
 		path, err := to.PeerPath(from)
@@ -37,24 +37,24 @@ func (b Buffer) CopyFromPeer(s *Stream, src Buffer, srcStream *Stream) error {
 
 // peerCopy is a copy whose devices have been entered and whose buffers are pinned, each on its own device's stream.
 type peerCopy struct {
-	to, from             Pin
+	to, from             Ref
 	dstStream, srcStream *Stream
 	paged                bool // the source is virtual memory of ours, which enabling a peer does not open to it
 }
 
 func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, queue func(peerCopy) error) error {
-	to, err := enterAndPin(dst, dstStream, Write)
+	to, err := enterAndAcquire(dst, dstStream, Write)
 	if err != nil {
 		return fmt.Errorf("destination: %w", err)
 	}
 	defer dstStream.dev.Exit()
-	defer to.Done()
-	from, err := enterAndPin(src, srcStream, Read)
+	defer to.Release()
+	from, err := enterAndAcquire(src, srcStream, Read)
 	if err != nil {
 		return fmt.Errorf("source: %w", err)
 	}
 	defer srcStream.dev.Exit()
-	defer from.Done()
+	defer from.Release()
 	if to.Size != from.Size {
 		return fmt.Errorf("the source has %d bytes and the destination %d", from.Size, to.Size)
 	}
@@ -70,11 +70,11 @@ func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, 
 	return dstStream.dev.CountCopy(way, to.Size, queue(peerCopy{to, from, dstStream, srcStream, cfg.PageSize > 0 || cfg.Shareable}))
 }
 
-func enterAndPin(b Buffer, s *Stream, access Access) (Pin, error) {
-	if err := s.enter(); err != nil {
-		return Pin{}, err
+func enterAndAcquire(b Buffer, s *Stream, access Access) (Ref, error) {
+	if err := s.Enter(); err != nil {
+		return Ref{}, err
 	}
-	pin, err := b.Pin(s, access)
+	pin, err := b.Acquire(s, access)
 	if err != nil {
 		s.dev.Exit()
 	}
@@ -94,7 +94,7 @@ func (c peerCopy) between(queue func() error) error {
 	err := queue()
 	if unmet := c.meet(); unmet != nil {
 		// Only the pins protect the memory now, so they must outlast the work.
-		return errors.Join(err, unmet, settle([]timeline.Mark{c.dstStream.line.Now(), c.srcStream.line.Now()}))
+		return errors.Join(err, unmet, AwaitAll([]timeline.Mark{c.dstStream.timeline.Now(), c.srcStream.timeline.Now()}))
 	}
 	return err
 }
@@ -115,7 +115,7 @@ func (c peerCopy) direct() error {
 		}
 	}
 	return c.between(func() error {
-		return c.dstStream.line.Queue(func(handle driver.Stream) error {
+		return c.dstStream.timeline.Queue(func(handle driver.Stream) error {
 			return to.CopyFromPeer(handle, c.to.Addr, from.AsPeer(), c.from.Addr, c.to.Size)
 		})
 	})
@@ -124,13 +124,13 @@ func (c peerCopy) direct() error {
 // staged has the source fill one half of some pinned memory while the destination empties the other.
 func (c peerCopy) staged() error {
 	size := c.to.Size
-	stage, err := c.srcStream.borrowStaging(min(size, 2*relayPiece))
+	stage, err := c.srcStream.acquireStaging(min(size, 2*relayPiece))
 	if err != nil {
 		return err
 	}
-	defer stage.Done()
+	defer stage.Release()
 	stageKind := driver.Host // as the destination sees it
-	if c.dstStream.dev.sharesDriver(c.srcStream.dev) {
+	if c.dstStream.dev.SharesDriver(c.srcStream.dev) {
 		stageKind = driver.Pinned
 	}
 	return c.between(func() (err error) {
@@ -150,7 +150,7 @@ func (c peerCopy) staged() error {
 
 // follow makes later work on s wait for the work queued so far on first, which may be any device's.
 func (s *Stream) follow(first *Stream) error {
-	if !s.dev.sharesDriver(first.dev) {
+	if !s.dev.SharesDriver(first.dev) {
 		s.NoteFollows(first)
 		return s.followOnCPU(first)
 	}
@@ -167,10 +167,10 @@ func (s *Stream) follow(first *Stream) error {
 
 func (s *Stream) followOnCPU(first *Stream) error {
 	reached := make(chan struct{})
-	if err := first.onCPU(func() { close(reached) }); err != nil {
+	if err := first.QueueOnCPU(func() { close(reached) }); err != nil {
 		return err
 	}
-	return s.onCPU(func() {
+	return s.QueueOnCPU(func() {
 		// A lost device never runs the function above.
 		for first.dev.latch.Err() == nil {
 			select {
@@ -179,6 +179,6 @@ func (s *Stream) followOnCPU(first *Stream) error {
 			case <-time.After(10 * time.Millisecond):
 			}
 		}
-		s.line.Fail(fmt.Errorf("a copy between devices failed on %s: %w", first.dev.name, first.dev.latch.Err()))
+		s.timeline.Fail(fmt.Errorf("a copy between devices failed on %s: %w", first.dev.name, first.dev.latch.Err()))
 	})
 }

@@ -25,13 +25,13 @@ type peerPaths struct {
 	known   sync.Map // PeerPath by weak.Pointer[Device]
 }
 
-// sharesDriver reports whether the devices can use each other's events and pinned memory.
-func (d *Device) sharesDriver(other *Device) bool {
+// SharesDriver reports whether the devices can use each other's events and pinned memory.
+func (d *Device) SharesDriver(other *Device) bool {
 	return d == other || d.info.Backend == "cuda" && other.info.Backend == "cuda"
 }
 
 func (d *Device) sameGPU(other *Device) bool {
-	return d.sharesDriver(other) && d.info.Ordinal == other.info.Ordinal
+	return d.SharesDriver(other) && d.info.Ordinal == other.info.Ordinal
 }
 
 // PeerPath sets up and proves peer access the first time, which may wait for the work on both devices.
@@ -45,7 +45,7 @@ func (d *Device) PeerPath(from *Device) (PeerPath, error) {
 	switch {
 	case d.sameGPU(from):
 		return PeerPath{true, "both are the same device"}, nil
-	case !d.sharesDriver(from):
+	case !d.SharesDriver(from):
 		return PeerPath{false, "the host device shares no memory with another device"}, nil
 	}
 	key := weak.Make(from)

@@ -14,55 +14,55 @@ const (
 	Write
 )
 
-// Pin keeps a buffer's memory from being released or moved while work on it is being queued.
-type Pin struct {
+// Ref keeps a buffer's memory from being released or moved while work on it is being queued.
+type Ref struct {
 	Addr uintptr // 0 for an empty buffer
 	Size int
 	Kind driver.Kind
 
-	base   *record
+	base   *entry
 	stream *Stream // whose call it counts as; may be nil
 }
 
-// Pin checks b, notes that s uses it, and orders s after whatever made the memory usable. On a capturing stream the
+// Acquire checks b, notes that s uses it, and orders s after whatever made the memory usable. On a capturing stream the
 // graph keeps the memory, and does both at each launch. Call Done once the work is queued, and do not call Pin
 // between a timeline's Enter and Exit.
-func (b Buffer) Pin(s *Stream, access Access) (Pin, error) {
+func (b Buffer) Acquire(s *Stream, access Access) (Ref, error) {
 	if err := b.checkStream(s); err != nil {
-		return Pin{}, err
+		return Ref{}, err
 	}
-	graph, err := s.beginCall()
+	graph, err := s.BeginCall()
 	if err != nil {
-		return Pin{}, err
+		return Ref{}, err
 	}
 	base, err := b.lockFor(access)
 	if err != nil {
-		s.endCall()
-		return Pin{}, err
+		s.EndCall()
+		return Ref{}, err
 	}
-	base.pins++
-	pin := Pin{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base, stream: s}
+	base.refs++
+	pin := Ref{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base, stream: s}
 	var ready timeline.Mark
 	if graph == nil || graph.foreign { // Another library may run some of the work that it was to capture.
 		ready = base.noteUse(s)
 	}
-	if s.order != nil && graph == nil {
-		s.order.Use(base.history())
+	if s.races != nil && graph == nil {
+		s.races.Use(base.history())
 	}
 	b.unlock()
 	if graph != nil {
 		err = graph.keep(base)
 	} else {
-		err = ready.Precede(s.line) // The block's last user may still be queued on the stream that allocated it.
+		err = ready.Precede(s.timeline) // The block's last user may still be queued on the stream that allocated it.
 	}
 	if err != nil {
-		pin.Done()
-		return Pin{}, err
+		pin.Release()
+		return Ref{}, err
 	}
 	return pin, nil
 }
 
-func (b Buffer) lockFor(access Access) (base *record, err error) {
+func (b Buffer) lockFor(access Access) (base *entry, err error) {
 	if base, err = b.lockAwake(); err == nil && access == Write && b.ReadOnly() {
 		b.unlock()
 		return nil, ErrReadOnly
@@ -74,31 +74,31 @@ func (b Buffer) checkStream(s *Stream) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
-	if b.rec != nil && b.rec.shard.alloc.dev != s.dev {
-		return errOtherDevice("buffer", b.rec.shard.alloc.dev, s.dev)
+	if b.entry != nil && b.entry.shard.alloc.dev != s.dev {
+		return ErrOtherDevice("buffer", b.entry.shard.alloc.dev, s.dev)
 	}
 	return nil
 }
 
-// Done ends the pin. A Free that came in the meantime takes effect now.
-func (p Pin) Done() {
+// Release ends the pin. A Free that came in the meantime takes effect now.
+func (p Ref) Release() {
 	if p.stream != nil {
-		p.stream.endCall()
+		p.stream.EndCall()
 	}
 	p.base.shard.Mu.Lock()
-	p.base.pins--
-	p.base.unlockAndReap()
+	p.base.refs--
+	p.base.unlockAndRelease()
 }
 
 // Bytes is the memory, for a caller that knows that the CPU may touch it.
-func (p Pin) Bytes() []byte { return driver.Bytes(p.Addr, p.Size) }
+func (p Ref) Bytes() []byte { return driver.Bytes(p.Addr, p.Size) }
 
 // Ptr is b's address, for use on s.
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {
-	pin, err := b.Pin(s, Read)
+	pin, err := b.Acquire(s, Read)
 	if err != nil {
 		return 0, err
 	}
-	pin.Done()
+	pin.Release()
 	return pin.Addr, nil
 }

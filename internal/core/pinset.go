@@ -6,33 +6,35 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
-// pinSet pins many views for one kind of access, taking no lock for those of an owner that it has met lately.
-type pinSet struct {
-	pins   []Pin
-	recent [1 << recentBits]pinnedOwner // by a hash of the record
+// RefSet pins many views for one kind of access, taking no lock for those of an owner that it has met lately.
+type RefSet struct {
+	refs   []Ref
+	recent [1 << recentBits]OwnerRange // by a hash of the record
 }
 
 const recentBits = 6
 
-// pinnedOwner is an owner whose memory is pinned.
-type pinnedOwner struct {
-	rec   *record
+// OwnerRange is an owner whose memory is pinned.
+type OwnerRange struct {
+	entry *entry
 	gen   uint64
 	start uintptr // the address of offset 0
 	end   int     // views that end by here are known to be in bounds
 	kind  driver.Kind
 }
 
-func (o *pinnedOwner) owns(b *Buffer) bool { return b.rec == o.rec && b.gen == o.gen && b.rec != nil }
+func (o *OwnerRange) owns(b *Buffer) bool {
+	return b.entry == o.entry && b.gen == o.gen && b.entry != nil
+}
 
-func (o *pinnedOwner) covers(b *Buffer) bool { return o.owns(b) && b.Offset()+b.size <= o.end }
+func (o *OwnerRange) Covers(b *Buffer) bool { return o.owns(b) && b.Offset()+b.size <= o.end }
 
-// pin checks and pins b. The result is valid until the next call.
-func (p *pinSet) pin(s *Stream, b Buffer, access Access) (*pinnedOwner, error) {
+// Acquire checks and pins b. The result is valid until the next call.
+func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error) {
 	const golden = 0x9e3779b97f4a7c15
-	o := &p.recent[uint64(uintptr(unsafe.Pointer(b.rec)))*golden>>(64-recentBits)]
+	o := &p.recent[uint64(uintptr(unsafe.Pointer(b.entry)))*golden>>(64-recentBits)]
 	if o.owns(&b) && (access == Read || !b.ReadOnly()) {
-		if o.covers(&b) {
+		if o.Covers(&b) {
 			return o, nil
 		}
 		// A second view makes it worth learning the owner's whole extent.
@@ -41,29 +43,29 @@ func (p *pinSet) pin(s *Stream, b Buffer, access Access) (*pinnedOwner, error) {
 			return nil, err
 		}
 		if b.size > 0 {
-			o.start, o.end = base.addr(), b.rec.end
+			o.start, o.end = base.addr(), b.entry.end
 		}
 		b.unlock()
 		return o, nil
 	}
-	pin, err := b.Pin(s, access)
+	pin, err := b.Acquire(s, access)
 	if err != nil {
 		return nil, err
 	}
-	p.pins = append(p.pins, pin)
-	*o = pinnedOwner{rec: b.rec, gen: b.gen, kind: pin.Kind}
+	p.refs = append(p.refs, pin)
+	*o = OwnerRange{entry: b.entry, gen: b.gen, kind: pin.Kind}
 	if b.size > 0 { // An empty view has no address to learn from.
 		o.start, o.end = pin.Addr-uintptr(b.Offset()), b.Offset()+b.size
 	}
 	return o, nil
 }
 
-// done ends the pins and empties the set.
-func (p *pinSet) done() {
-	for _, pin := range p.pins {
-		pin.Done()
+// Release ends the pins and empties the set.
+func (p *RefSet) Release() {
+	for _, pin := range p.refs {
+		pin.Release()
 	}
-	clear(p.pins)
+	clear(p.refs)
 	clear(p.recent[:])
-	p.pins = p.pins[:0]
+	p.refs = p.refs[:0]
 }

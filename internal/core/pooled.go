@@ -40,7 +40,7 @@ func (p pooled) alloc(sh *shard, s *Stream, size int) (memory, error) {
 	ready := piece.Ready()
 	switch {
 	case ready.Known():
-	case ready.Timeline == s.line:
+	case ready.Timeline == s.timeline:
 		m.ready = ready.Ticket
 	default:
 		// The stream was closed during the call, and another has taken its arena over.
@@ -54,7 +54,7 @@ func (pooled) free(m memory, marks []timeline.Mark) { m.piece.Release(marks) }
 
 func (p pooled) reserve(size int) error { return p.Reserve(size) }
 
-func (p pooled) trim(size int) (pool.Outlook, error) { return p.Trim(size) }
+func (p pooled) trim(size int) (pool.Forecast, error) { return p.Trim(size) }
 
 func (p pooled) marks() []timeline.Mark { return p.Marks() }
 

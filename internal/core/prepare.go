@@ -4,7 +4,7 @@ import "github.com/gpumem/gpumem/internal/mem/timeline"
 
 // Preparer is given memory before its new owner, with no lock held. Work of the last owner's may be queued on the
 // block's stream until ready. It reports whether it has queued work there too.
-type Preparer func(b *Block, ready timeline.Mark) (queued bool)
+type Preparer func(b *Allocation, ready timeline.Mark) (queued bool)
 
 // SetPreparer has prepare see every allocation that observers would. Call it before anything else uses the device.
 func (d *Device) SetPreparer(prepare Preparer) error {
@@ -32,20 +32,20 @@ func (a *Allocator) prepare(s *Stream, m memory) (queued bool) {
 	}
 	var ready timeline.Mark
 	if m.ready != 0 {
-		ready = timeline.Mark{Timeline: s.line, Ticket: m.ready}
+		ready = timeline.Mark{Timeline: s.timeline, Ticket: m.ready}
 	}
-	return a.dev.preparer(&Block{Allocator: a, Stream: s, Addr: m.addr, Size: m.size}, ready)
+	return a.dev.preparer(&Allocation{Allocator: a, Stream: s, Addr: m.addr, Size: m.size}, ready)
 }
 
 // prepare takes a base that has just been started. It lets go of the shard's lock for a while.
-func (r *record) prepare(s *Stream, m memory) {
+func (r *entry) prepare(s *Stream, m memory) {
 	sh := r.shard
-	r.pins++
+	r.refs++
 	sh.Mu.Unlock()
 	queued := sh.alloc.prepare(s, m)
 	sh.Mu.Lock()
-	r.pins--
+	r.refs--
 	if queued {
-		r.used, r.ready = true, s.line.Ticket()
+		r.used, r.ready = true, s.timeline.Ticket()
 	}
 }

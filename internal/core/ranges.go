@@ -56,14 +56,14 @@ func oneRow(r kernels.Range) driver.Rows {
 
 // launchCopies makes the copies below engineSize, which fill a table of that many entries.
 func (s *Stream) launchCopies(ranges []kernels.Range, entries, largest int) error {
-	pin, err := s.borrowStaging(entries * kernels.RangeSize)
+	pin, err := s.acquireStaging(entries * kernels.RangeSize)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
-	if !s.capturing() {
+	defer pin.Release()
+	if !s.Capturing() {
 		// A graph that nobody has announced would read the table after it had gone back to its pool.
-		if err := s.line.RefuseCapture(); err != nil {
+		if err := s.timeline.RefuseCapture(); err != nil {
 			return err
 		}
 	}
@@ -89,14 +89,14 @@ func cutRanges(table, ranges []kernels.Range) {
 	}
 }
 
-// borrowStaging returns pinned memory that is reused once the work queued on s before Done has finished.
-func (s *Stream) borrowStaging(size int) (Pin, error) {
+// acquireStaging returns pinned memory that is reused once the work queued on s before Done has finished.
+func (s *Stream) acquireStaging(size int) (Ref, error) {
 	stage, err := s.dev.staging.Alloc(s, size)
 	if err != nil {
-		return Pin{}, fmt.Errorf("pinned staging memory: %w", err)
+		return Ref{}, fmt.Errorf("pinned staging memory: %w", err)
 	}
 	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
-	return stage.Pin(s, Write)
+	return stage.Acquire(s, Write)
 }
 
 // copyRangesOnCPU keeps the slice.
@@ -104,7 +104,7 @@ func (s *Stream) copyRangesOnCPU(ranges []kernels.Range) error {
 	if len(ranges) == 0 {
 		return nil
 	}
-	return s.onCPU(func() { kernels.CopyOnCPU(ranges) })
+	return s.QueueOnCPU(func() { kernels.CopyOnCPU(ranges) })
 }
 
 // bounceRanges copies between Host and GPU memory, packing the small copies into pinned memory. It keeps the slice.
@@ -120,11 +120,11 @@ func (s *Stream) bounceRanges(ranges []kernels.Range, toGPU bool) error {
 	if len(small) == 0 {
 		return nil
 	}
-	stage, err := s.borrowStaging(min(total, packSize))
+	stage, err := s.acquireStaging(min(total, packSize))
 	if err != nil {
 		return err
 	}
-	defer stage.Done()
+	defer stage.Release()
 	first, second := s.CopyRanges, s.copyRangesOnCPU
 	if toGPU {
 		first, second = second, first
@@ -146,7 +146,7 @@ func (s *Stream) bounceRanges(ranges []kernels.Range, toGPU bool) error {
 const vectorSize = 16
 
 // pack splits as many of the ranges as fit into copies into stage and copies out of it.
-func pack(ranges []kernels.Range, stage Pin, toGPU bool) (in, out []kernels.Range) {
+func pack(ranges []kernels.Range, stage Ref, toGPU bool) (in, out []kernels.Range) {
 	at, end := stage.Addr, stage.Addr+uintptr(stage.Size)
 	for _, r := range ranges {
 		gpuSide := r.Src

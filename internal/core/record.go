@@ -10,13 +10,13 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
-// record is one owner of memory. All of it but shard is guarded by the shard's lock.
+// entry is one owner of memory. All of it but shard is guarded by the shard's lock.
 //
 // Most records stay plain: a block of their own shard, with one owner, used on one stream. Those fit one cache line.
 // Anything more moves into the detail, which stays with the record so that it is made only once.
 //
 // The record that was allocated is the base. Those from Retain point at it, and keep it out of the unused list.
-type record struct {
+type entry struct {
 	shard  *shard
 	gen    uint64      // raised by Free, which makes every handle stale
 	block  *tlsf.Block // while plain
@@ -24,7 +24,7 @@ type record struct {
 	ready  uint64      // the ticket of that stream from which others may use the memory
 	end    int         // no handle of this owner reaches further into the memory
 	detail *detail
-	pins   int32 // calls that have checked a handle and not yet queued their work
+	refs   int32 // calls that have checked a handle and not yet queued their work
 	class  pool.Class
 	used   bool // on stream
 	plain  bool
@@ -38,43 +38,43 @@ type detail struct {
 	keepers int                  // retained owners and holds
 	holds   int
 	moving  bool
-	fault   error    // why the contents cannot be trusted; every stream that uses them is marked with it
-	seen    []*Block // one for each observer that has seen the memory
+	fault   error         // why the contents cannot be trusted; every stream that uses them is marked with it
+	seen    []*Allocation // one for each observer that has seen the memory
 	history *streamrace.Memory
 
 	// Of a retained owner.
-	base   *record
+	base   *entry
 	window int // where the view that was retained ends; -1 if it was a whole buffer
 }
 
-// newRecord needs the shard's lock. The caller sets every field that its kind of record reads.
-func (sh *shard) newRecord() *record {
+// newEntry needs the shard's lock. The caller sets every field that its kind of record reads.
+func (sh *shard) newEntry() *entry {
 	last := len(sh.unused) - 1
 	if last < 0 {
-		return sh.addRecord()
+		return sh.addEntry()
 	}
 	r := sh.unused[last]
 	sh.unused = sh.unused[:last]
 	return r
 }
 
-func (sh *shard) addRecord() *record {
+func (sh *shard) addEntry() *entry {
 	r := sh.fresh.New()
 	r.shard = sh
-	sh.records = append(sh.records, r)
+	sh.entries = append(sh.entries, r)
 	// Room for all of them now, so that Free allocates nothing, and in lines that no other shard shares.
-	sh.unused = slices.Grow(sh.unused, max(len(sh.records), cacheLine/8))
+	sh.unused = slices.Grow(sh.unused, max(len(sh.entries), cacheLine/8))
 	return r
 }
 
 // startPlain makes a plain record own a piece of the shard's arena. The caller holds the lock.
 func (sh *shard) startPlain(s *Stream, piece pool.Piece, size int, ready uint64) Buffer {
-	r := sh.newRecord()
+	r := sh.newEntry()
 	r.block, r.class, r.stream, r.ready, r.end = piece.Block, piece.Class, s, ready, size
 	r.used, r.plain, r.live = false, true, true
 	sh.inUse += size
 	sh.allocs++
-	return Buffer{rec: r, gen: r.gen, place: ownerBit, size: size}
+	return Buffer{entry: r, gen: r.gen, place: ownerBit, size: size}
 }
 
 // start makes a record own any memory.
@@ -82,9 +82,9 @@ func (sh *shard) start(s *Stream, m memory) Buffer {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
 	b := sh.startLocked(s, m)
-	b.rec.showAllocated(m.size, false)
+	b.entry.reportAllocated(m.size, false)
 	if sh.alloc.prepares() {
-		b.rec.prepare(s, m)
+		b.entry.prepare(s, m)
 	}
 	return b
 }
@@ -93,7 +93,7 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	if m.piece.Arena == &sh.Arena {
 		return sh.startPlain(s, m.piece, m.size, m.ready)
 	}
-	r := sh.newRecord()
+	r := sh.newEntry()
 	r.stream, r.ready, r.end, r.used, r.live = s, m.ready, m.size, false, true
 	r.resetDetail().memory = m
 	sh.inUse += m.size
@@ -101,9 +101,9 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	return r.handle()
 }
 
-func (r *record) handle() Buffer { return Buffer{rec: r, gen: r.gen, place: ownerBit, size: r.end} }
+func (r *entry) handle() Buffer { return Buffer{entry: r, gen: r.gen, place: ownerBit, size: r.end} }
 
-func (r *record) resetDetail() *detail {
+func (r *entry) resetDetail() *detail {
 	if r.detail == nil {
 		r.detail = new(detail)
 	}
@@ -113,7 +113,7 @@ func (r *record) resetDetail() *detail {
 }
 
 // expand ends a record's plain state.
-func (r *record) expand() *detail {
+func (r *entry) expand() *detail {
 	if r.plain {
 		m := r.memory()
 		r.resetDetail().memory = m
@@ -121,7 +121,7 @@ func (r *record) expand() *detail {
 	return r.detail
 }
 
-func (r *record) base() *record {
+func (r *entry) base() *entry {
 	if !r.plain && r.detail.base != nil {
 		return r.detail.base
 	}
@@ -130,51 +130,51 @@ func (r *record) base() *record {
 
 // The methods below are for a base.
 
-func (r *record) memory() memory {
+func (r *entry) memory() memory {
 	if r.plain {
 		return memory{addr: r.block.Addr, size: r.end, piece: pool.Piece{Arena: &r.shard.Arena, Block: r.block, Class: r.class}}
 	}
 	return r.detail.memory
 }
 
-func (r *record) addr() uintptr {
+func (r *entry) addr() uintptr {
 	if r.plain {
 		return r.block.Addr
 	}
 	return r.detail.memory.addr
 }
 
-func (r *record) readyMark() timeline.Mark {
+func (r *entry) readyMark() timeline.Mark {
 	if r.ready == 0 {
 		return timeline.Mark{}
 	}
-	return timeline.Mark{Timeline: r.stream.line, Ticket: r.ready}
+	return timeline.Mark{Timeline: r.stream.timeline, Ticket: r.ready}
 }
 
 // noteUse remembers that s touches the memory, and returns what s must wait for first.
-func (r *record) noteUse(s *Stream) timeline.Mark {
+func (r *entry) noteUse(s *Stream) timeline.Mark {
 	if !r.plain && r.detail.fault != nil {
-		s.line.Fail(r.detail.fault)
+		s.timeline.Fail(r.detail.fault)
 	}
 	if s == r.stream {
 		r.used = true
 		return timeline.Mark{}
 	}
 	d := r.expand()
-	if !slices.Contains(d.uses, s.line) {
+	if !slices.Contains(d.uses, s.timeline) {
 		// A buffer that outlives many streams must not collect them all.
 		if len(d.uses) == cap(d.uses) {
 			d.uses = slices.DeleteFunc(d.uses, (*timeline.Timeline).Ended)
 		}
-		d.uses = append(d.uses, s.line)
+		d.uses = append(d.uses, s.timeline)
 	}
 	return r.readyMark()
 }
 
 // appendMarks adds the present moment of every stream that has used the memory.
-func (r *record) appendMarks(marks []timeline.Mark) []timeline.Mark {
+func (r *entry) appendMarks(marks []timeline.Mark) []timeline.Mark {
 	if r.used {
-		marks = append(marks, r.stream.line.Now())
+		marks = append(marks, r.stream.timeline.Now())
 	}
 	if !r.plain {
 		for _, line := range r.detail.uses {
@@ -185,7 +185,7 @@ func (r *record) appendMarks(marks []timeline.Mark) []timeline.Mark {
 }
 
 // fail marks every stream that has used the memory, and those that will. The first cause stays.
-func (r *record) fail(cause error) {
+func (r *entry) fail(cause error) {
 	d := r.expand()
 	d.fault = cmp.Or(d.fault, cause)
 	for _, mark := range r.appendMarks(nil) {
@@ -194,12 +194,12 @@ func (r *record) fail(cause error) {
 }
 
 // kept reports whether an owner, a hold or a graph keeps the memory.
-func (r *record) kept() bool { return r.live || !r.plain && r.detail.keepers > 0 }
+func (r *entry) kept() bool { return r.live || !r.plain && r.detail.keepers > 0 }
 
-// unlockAndReap unlocks the shard, and releases the memory if nothing keeps it any more.
-func (r *record) unlockAndReap() {
+// unlockAndRelease unlocks the shard, and releases the memory if nothing keeps it any more.
+func (r *entry) unlockAndRelease() {
 	sh := r.shard
-	if r.pins > 0 || r.kept() {
+	if r.refs > 0 || r.kept() {
 		sh.Mu.Unlock()
 		return
 	}
@@ -207,8 +207,8 @@ func (r *record) unlockAndReap() {
 	*scratch = r.appendMarks((*scratch)[:0])
 	sh.inUse -= m.size
 	sh.frees++
-	seen := sh.showFreed(r.takeSeen(), false)
-	r.pins = 1 // until the marks are with the strategy, where Sleep can see them
+	seen := sh.reportFreed(r.takeSeen(), false)
+	r.refs = 1 // until the marks are with the strategy, where Sleep can see them
 	sh.Mu.Unlock()
 
 	sh.alloc.releaseSeen(seen, m, *scratch)
@@ -216,7 +216,7 @@ func (r *record) unlockAndReap() {
 
 	// Only now is the record unused, which is what Close waits for.
 	sh.Mu.Lock()
-	r.expand().memory, r.pins = memory{}, 0
+	r.expand().memory, r.refs = memory{}, 0
 	sh.unused = append(sh.unused, r)
 	sh.Mu.Unlock()
 	sh.alloc.dev.freed.Notify()

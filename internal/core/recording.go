@@ -24,7 +24,7 @@ type recording struct {
 	keep  func(Change)
 
 	mu   sync.Mutex
-	live btree.Map[uintptr, *Block]
+	live btree.Map[uintptr, *Allocation]
 }
 
 // Record calls keep, one call at a time and with a shard's lock held, for each change to memory of the kinds. It
@@ -35,7 +35,7 @@ func (d *Device) Record(kinds []driver.Kind, stacks bool, keep func(Change)) (de
 }
 
 func (r *recording) see(c Change) {
-	b := c.Block
+	b := c.Allocation
 	if b.Size == 0 || !slices.Contains(r.kinds, b.Allocator.Kind()) {
 		return
 	}
@@ -57,8 +57,8 @@ func (r *recording) see(c Change) {
 	r.keep(c)
 }
 
-func (r *recording) overlaps(b *Block) (found bool) {
-	r.live.Descend(b.Addr+uintptr(b.Size)-1, func(addr uintptr, below *Block) bool {
+func (r *recording) overlaps(b *Allocation) (found bool) {
+	r.live.Descend(b.Addr+uintptr(b.Size)-1, func(addr uintptr, below *Allocation) bool {
 		found = addr+uintptr(below.Size) > b.Addr
 		return false
 	})
@@ -69,7 +69,7 @@ func (r *recording) overlaps(b *Block) (found bool) {
 func (d *Device) LogTo(log *tracelog.Live, kinds []driver.Kind) (stop func() error, err error) {
 	actions := [...]string{Allocated: tracelog.Allocate, Found: tracelog.Allocate, Freed: tracelog.Free, Failed: tracelog.AllocateFailure}
 	detach, err := d.Record(kinds, false, func(c Change) {
-		b := c.Block
+		b := c.Allocation
 		log.Add(tracelog.Row{Action: actions[c.Op], Pointer: uint64(b.Addr), Size: b.Size, Stream: uint64(b.Stream.Handle())})
 	})
 	if err != nil {
@@ -112,11 +112,11 @@ func (d *Device) traceIfAsked() error {
 		return nil
 	})
 	_, err = d.LogTo(tracelog.NewLive(file, tracelog.LiveConfig{Direct: direct, Failed: report}), []driver.Kind{driver.GPU})
-	d.OnClose(d.refuseIfAnyHeld) // A Close that is refused must not end the recording.
+	d.OnClose(d.RefuseIfHeld) // A Close that is refused must not end the recording.
 	return err
 }
 
-func (d *Device) refuseIfAnyHeld() error {
+func (d *Device) RefuseIfHeld() error {
 	for _, a := range d.liveAllocators() {
 		if err := a.refuseIfHeld(); err != nil {
 			return err

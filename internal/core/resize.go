@@ -29,7 +29,7 @@ func (b Buffer) Resize(s *Stream, size int) (Buffer, error) {
 }
 
 // lockToResize is lockOwner for an owner whose memory is there.
-func (b Buffer) lockToResize() (base *record, err error) {
+func (b Buffer) lockToResize() (base *entry, err error) {
 	if base, err = b.lockOwner(); err != nil {
 		return nil, err
 	}
@@ -59,19 +59,19 @@ func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
 	capacity := b.capIn(base)
 	switch {
 	case size <= capacity:
-		b.rec.end = b.Offset() + size
+		b.entry.end = b.Offset() + size
 		return true, nil
 	case b.partial():
 		return false, fmt.Errorf("%w, and a retained one cannot grow past its %d bytes", ErrNotOwner, capacity)
 	case b.ReadOnly():
 		return false, ErrReadOnly
-	case b.rec.shard.alloc.role == roleInternal:
+	case b.entry.shard.alloc.role == roleInternal:
 		return false, fmt.Errorf("%w: wrapped memory cannot grow past its %s", driver.ErrOutOfMemory, bytesize.Format(capacity))
 	}
 	return false, base.errIfHeld()
 }
 
-func (r *record) errIfHeld() error {
+func (r *entry) errIfHeld() error {
 	if r.detail.holds > 0 {
 		return fmt.Errorf("%w: a Hold, an export or a graph keeps the memory where it is", ErrBusy)
 	}
@@ -79,11 +79,11 @@ func (r *record) errIfHeld() error {
 }
 
 func (b Buffer) move(s *Stream, size int) error {
-	if err := s.beginLiveCall("a Resize that moves"); err != nil {
+	if err := s.beginUncapturedCall("a Resize that moves"); err != nil {
 		return err
 	}
-	defer s.endCall()
-	a := b.rec.shard.alloc
+	defer s.EndCall()
+	a := b.entry.shard.alloc
 	if err := a.enter(); err != nil {
 		return err
 	}
@@ -104,44 +104,44 @@ func (b Buffer) move(s *Stream, size int) error {
 		a.prepare(s, fresh)
 		err = s.copyAfter(append(users, base.readyMark()), a.cfg.Kind, fresh, old)
 	}
-	copied := s.line.Now()
+	copied := s.timeline.Now()
 
-	var seen []*Block
+	var seen []*Allocation
 	base.shard.Mu.Lock()
 	if err == nil && grows {
 		base.shard.inUse += size - old.size
 		base.detail.memory, base.detail.uses = fresh, base.detail.uses[:0]
 		base.stream, base.ready, base.used = s, copied.Ticket, true
-		seen = base.showMoved()
+		seen = base.reportMoved()
 		base.noteMove(s)
 	} else {
 		old, users = fresh, nil
 		base.noteUse(s)
 	}
-	if err == nil && b.rec.gen == b.gen {
-		b.rec.end = size
+	if err == nil && b.entry.gen == b.gen {
+		b.entry.end = size
 	}
 	base.detail.moving = false
 	b.unlock()
 
 	a.releaseSeen(seen, old, append(users, copied))
-	Pin{base: base}.Done()
+	Ref{base: base}.Release()
 	a.dev.freed.Notify()
 	return err
 }
 
 // beginMove waits for the calls that are still queueing work on the old address, and then keeps new ones out. It
 // does not keep them out while it waits, because two calls that each pin two buffers could then block each other.
-func (b Buffer) beginMove() (*record, error) {
-	deadline := time.Now().Add(max(b.rec.shard.alloc.cfg.MaxWait, 100*time.Millisecond))
+func (b Buffer) beginMove() (*entry, error) {
+	deadline := time.Now().Add(max(b.entry.shard.alloc.cfg.MaxWait, 100*time.Millisecond))
 	for waits := 0; ; waits++ {
 		base, err := b.lockToResize()
 		if err != nil {
 			return nil, err
 		}
-		if err = base.errIfHeld(); err == nil && base.pins == 0 {
+		if err = base.errIfHeld(); err == nil && base.refs == 0 {
 			base.detail.moving = true
-			base.pins++
+			base.refs++
 			b.unlock()
 			return base, nil
 		}
@@ -158,7 +158,7 @@ func (b Buffer) beginMove() (*record, error) {
 
 func (s *Stream) copyAfter(marks []timeline.Mark, kind driver.Kind, dst, src memory) error {
 	for _, m := range marks {
-		if err := m.Precede(s.line); err != nil {
+		if err := m.Precede(s.timeline); err != nil {
 			return err
 		}
 	}

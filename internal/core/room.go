@@ -33,8 +33,8 @@ func (a *Allocator) awakeInUse() int {
 
 func (a *Allocator) drawsOnDevice() bool { return a.cfg.Kind == driver.GPU && a.cfg.Resource == nil }
 
-// beyondTheMachine reports whether the driver has refused more host memory than there is.
-func (a *Allocator) beyondTheMachine(size int, short *pool.Shortage) bool {
+// exceedsHostMemory reports whether the driver has refused more host memory than there is.
+func (a *Allocator) exceedsHostMemory(size int, short *pool.Shortage) bool {
 	if short.Refusal == nil || a.cfg.Kind == driver.GPU || a.cfg.Resource != nil {
 		return false
 	}
@@ -54,11 +54,11 @@ func (a *Allocator) atOwnLimit(size int, short *pool.Shortage) bool {
 
 // couldFit reports whether a's part of a request would fit if all that has been freed, here and in other allocators,
 // were usable.
-func (a *Allocator) couldFit(request claims, short *pool.Shortage) bool {
+func (a *Allocator) couldFit(request demands, short *pool.Shortage) bool {
 	if limit := a.meter.Limit(); limit > 0 && a.awakeInUse()+request.of(a) > limit {
 		return false
 	}
-	total, onDevice := request.beside(a)
+	total, onDevice := request.totals(a)
 	if limit := a.cfg.Budget.Meter().Limit(); limit > 0 {
 		for _, member := range a.cfg.Budget.allocators() {
 			total += member.awakeInUse()
@@ -110,10 +110,10 @@ func (a *Allocator) deviceFree() int {
 }
 
 // reclaim trims the allocators that a competes with, and reports whether any gave memory back. What they will give
-// later goes into the shortage's outlook.
-func (a *Allocator) reclaim(request claims, short *pool.Shortage) bool {
+// later goes into the shortage's forecast.
+func (a *Allocator) reclaim(request demands, short *pool.Shortage) bool {
 	// Those that the request draws on come last, or they would only pass the same memory back and forth.
-	rivals := slices.SortedStableFunc(slices.Values(a.rivals(short)), func(x, y *Allocator) int { return request.of(x) - request.of(y) })
+	rivals := slices.SortedStableFunc(slices.Values(a.competitors(short)), func(x, y *Allocator) int { return request.of(x) - request.of(y) })
 	lack := short.Lack
 	for _, rival := range rivals {
 		if lack <= 0 {
@@ -123,15 +123,15 @@ func (a *Allocator) reclaim(request claims, short *pool.Shortage) bool {
 			continue
 		}
 		before := rival.meter.Used()
-		outlook, _ := rival.strategy.trim(lack) // Its failure is not this request's.
-		short.Merge(outlook)
+		forecast, _ := rival.strategy.trim(lack) // Its failure is not this request's.
+		short.Merge(forecast)
 		lack -= max(before-rival.meter.Used(), 0)
 		rival.exit()
 	}
 	return lack < short.Lack
 }
 
-func (a *Allocator) rivals(short *pool.Shortage) []*Allocator {
+func (a *Allocator) competitors(short *pool.Shortage) []*Allocator {
 	if short.Refusal != nil {
 		return slices.DeleteFunc(a.dev.liveAllocators(), func(other *Allocator) bool { return other.cfg.Kind != a.cfg.Kind })
 	}
@@ -147,20 +147,20 @@ func (a *Allocator) outOfMemory(size int, short *pool.Shortage) error {
 	}
 	usage, budget := a.usage(), a.cfg.Budget.Meter()
 	return &OutOfMemory{
-		Allocator: a.cfg.Name, never: a.adviseIfHopeless(size, short),
+		Allocator: a.cfg.Name, never: a.adviseIfImpossible(size, short),
 		Requested: size, InUse: usage.InUse, Reserved: usage.Reserved, Limit: a.meter.Limit(), Pending: short.Pending,
 		DeviceFree: a.deviceFree(), Buffers: usage.Allocs - usage.Frees, Refusal: short.Refusal, PageSize: a.cfg.PageSize,
-		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(), holders: a.holders(a.rivals(short)),
+		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(), holders: a.holders(a.competitors(short)),
 	}
 }
 
-// adviseIfHopeless says what would let size bytes in, if freeing would not.
-func (a *Allocator) adviseIfHopeless(size int, short *pool.Shortage) string {
+// adviseIfImpossible says what would let size bytes in, if freeing would not.
+func (a *Allocator) adviseIfImpossible(size int, short *pool.Shortage) string {
 	least := a.footprint(size)
 	switch limit, budget := a.meter.Limit(), a.cfg.Budget.Meter().Limit(); {
 	case a.drawsOnDevice() && least > a.dev.info.Memory:
 		return "the device has " + bytesize.Format(a.dev.info.Memory) + " in all; ask for less"
-	case a.beyondTheMachine(size, short):
+	case a.exceedsHostMemory(size, short):
 		return "the machine has " + bytesize.Format(hostmem.Total()) + " in all; ask for less"
 	case limit > 0 && least > limit:
 		return "raise the limit to at least " + bytesize.Format(least)
@@ -177,18 +177,18 @@ func (a *Allocator) CheckFit(size int) error {
 		return err
 	}
 	defer a.exit()
-	if err := (claims{{a, size}}).refuseHopeless(); err != nil {
+	if err := (demands{{a, size}}).refuseImpossible(); err != nil {
 		return err
 	}
 	// The system may promise more than it has, and end the process when it is written. Managed memory has the GPU's too.
-	if refused := (&pool.Shortage{Refusal: driver.ErrOutOfMemory}); a.cfg.Kind != driver.Managed && a.beyondTheMachine(size, refused) {
+	if refused := (&pool.Shortage{Refusal: driver.ErrOutOfMemory}); a.cfg.Kind != driver.Managed && a.exceedsHostMemory(size, refused) {
 		return a.outOfMemory(size, refused)
 	}
 	if a.evict.Load() != nil {
 		return nil // It may make room.
 	}
 	for _, short := range []*pool.Shortage{{}, {Refusal: driver.ErrOutOfMemory}} {
-		if !a.couldFit(claims{{a, size}}, short) {
+		if !a.couldFit(demands{{a, size}}, short) {
 			return a.outOfMemory(size, short)
 		}
 	}

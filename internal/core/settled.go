@@ -2,9 +2,9 @@ package core
 
 import "errors"
 
-// AllocSettled returns memory on which no work is queued, and that is reused only once its own work has finished.
+// AllocIdle returns memory on which no work is queued, and that is reused only once its own work has finished.
 // It is for GPU memory that the CPU writes too, where stream order is not enough.
-func (a *Allocator) AllocSettled(size int) (Buffer, error) {
+func (a *Allocator) AllocIdle(size int) (Buffer, error) {
 	if err := a.enter(); err != nil {
 		return Buffer{}, err
 	}
@@ -15,7 +15,7 @@ func (a *Allocator) AllocSettled(size int) (Buffer, error) {
 	if err := a.askObservers(size); err != nil {
 		return Buffer{}, err
 	}
-	m, err := a.takeOrPersist(a.shared, nil, Need{Size: size})
+	m, err := a.takeOrRetry(a.shared, nil, Need{Size: size})
 	if err != nil {
 		return Buffer{}, err
 	}

@@ -20,15 +20,15 @@ type shard struct {
 	alloc  *Allocator
 	stream *Stream // nil in the shared shard, and once the stream or the allocator has closed
 	warm   *Stream // stream, unless there is a watch
-	unused []*record
+	unused []*entry
 	inUse  int
 	allocs int64
 	frees  int64
 
-	watch   *watch // nil without observers
-	records []*record
-	fresh   slab.Slab[record]
-	_       [cacheLine]byte
+	observation *observation // nil without observers
+	entries     []*entry
+	fresh       slab.Slab[entry]
+	_           [cacheLine]byte
 }
 
 // orphan is the shard of a closed stream. A new stream takes it over, so that streams which come and go reuse one
@@ -57,7 +57,7 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 		return nil, err
 	}
 	if s.dev != a.dev {
-		return nil, errOtherDevice("stream", s.dev, a.dev)
+		return nil, ErrOtherDevice("stream", s.dev, a.dev)
 	}
 	// What the CPU can touch is reused only when its work has finished, so one arena serves every stream.
 	if a.pool == nil || a.cfg.Kind != driver.GPU {
@@ -81,18 +81,18 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 
 func (a *Allocator) newShard(s *Stream) *shard {
 	if sh := a.adoptOrphan(); sh != nil {
-		a.pool.Rebind(&sh.Arena, s.line)
+		a.pool.Rebind(&sh.Arena, s.timeline)
 		sh.Mu.Lock()
 		defer sh.Mu.Unlock()
 		sh.setStream(s)
 		return sh
 	}
 	sh := &shard{alloc: a, stream: s}
-	a.pool.Attach(&sh.Arena, s.line)
+	a.pool.Attach(&sh.Arena, s.timeline)
 	a.mu.Lock()
 	a.shards = append(a.shards, sh)
 	a.mu.Unlock()
-	sh.updateWatch()
+	sh.updateObservation()
 	return sh
 }
 
@@ -117,7 +117,7 @@ func (a *Allocator) orphan(sh *shard, closed *Stream) {
 	sh.Mu.Unlock()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.orphans = append(a.orphans, orphan{sh, closed.line})
+	a.orphans = append(a.orphans, orphan{sh, closed.timeline})
 }
 
 func (a *Allocator) allShards() []*shard {
@@ -131,7 +131,7 @@ func (sh *shard) detach() (owners []Buffer, size int) {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
 	sh.setStream(nil)
-	for _, r := range sh.records {
+	for _, r := range sh.entries {
 		if r.live {
 			owners = append(owners, r.handle())
 		}
@@ -142,5 +142,5 @@ func (sh *shard) detach() (owners []Buffer, size int) {
 func (sh *shard) idle() bool {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
-	return len(sh.unused) == len(sh.records)
+	return len(sh.unused) == len(sh.entries)
 }

@@ -57,10 +57,10 @@ func (a *Allocator) useShareable() error {
 }
 
 func (s *shareable) alloc(_ *shard, _ *Stream, size int) (memory, error) {
-	outlook := s.later.outlook()
+	forecast := s.later.forecast()
 	piece, err := s.Alloc(&s.owner.shared.Arena, size)
 	if short, ok := errors.AsType[*pool.Shortage](err); ok {
-		short.Merge(outlook)
+		short.Merge(forecast)
 	}
 	if err != nil {
 		return memory{}, err
@@ -88,7 +88,7 @@ func (s *shareable) free(m memory, marks []timeline.Mark) {
 	}
 	p.Release(marks)
 	// Read after the release, so that a retirement either shows here or finds this piece in the pool.
-	if p.chunk.spoiled.Load() {
+	if p.chunk.hasRetired.Load() {
 		s.dropSpentChunks()
 	}
 }
@@ -102,12 +102,12 @@ func (s *shareable) dropSpentChunks() {
 	}
 }
 
-func (s *shareable) trim(size int) (pool.Outlook, error) {
-	outlook := s.later.outlook()
+func (s *shareable) trim(size int) (pool.Forecast, error) {
+	forecast := s.later.forecast()
 	s.DropRetired()
 	trimmed, err := s.Trim(size)
-	outlook.Merge(trimmed)
-	return outlook, err
+	forecast.Merge(trimmed)
+	return forecast, err
 }
 
 func (s *shareable) marks() []timeline.Mark { return append(s.Marks(), s.later.marks()...) }

@@ -23,9 +23,9 @@ type SleepOptions struct {
 	KeepCopy bool
 }
 
-// sleeper is an allocator's state between Sleep and Wake.
-type sleeper struct {
-	turn turnstile // one Sleep or Wake at a time; it guards the rest
+// sleepState is an allocator's state between Sleep and Wake.
+type sleepState struct {
+	queue waitQueue // one Sleep or Wake at a time; it guards the rest
 
 	copy     uintptr // pinned memory, or 0
 	copySize atomic.Int64
@@ -40,8 +40,8 @@ type savedExtent struct {
 	offset int
 }
 
-// inSleepTurn runs change with the device and the allocator open, and no other Sleep or Wake under way.
-func (a *Allocator) inSleepTurn(ctx context.Context, change func(context.Context) error) error {
+// withSleepLock runs change with the device and the allocator open, and no other Sleep or Wake under way.
+func (a *Allocator) withSleepLock(ctx context.Context, change func(context.Context) error) error {
 	if err := a.enter(); err != nil {
 		return err
 	}
@@ -55,15 +55,15 @@ func (a *Allocator) inSleepTurn(ctx context.Context, change func(context.Context
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(a.life, cancel)()
-	var turn turnstiles
-	turn.add(&a.sleep.turn)
+	defer context.AfterFunc(a.ctx, cancel)()
+	var turn waitQueues
+	turn.add(&a.sleep.queue)
 	defer turn.leave()
 	_, err := turn.enter(ctx)
 	if err == nil {
 		err = change(ctx)
 	}
-	if errors.Is(err, context.Canceled) && a.life.Err() != nil {
+	if errors.Is(err, context.Canceled) && a.ctx.Err() != nil {
 		return a.errClosed()
 	}
 	return err
@@ -72,8 +72,8 @@ func (a *Allocator) inSleepTurn(ctx context.Context, change func(context.Context
 // Sleep waits for the work on the allocator's buffers, and gives all its pages back. If it fails before the first
 // page has gone, the allocator stays awake.
 func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
-	return a.inSleepTurn(ctx, func(ctx context.Context) error {
-		defer a.notifyRivals()
+	return a.withSleepLock(ctx, func(ctx context.Context) error {
+		defer a.notifyWaiters()
 		if a.asleep.Load() {
 			return a.dropPages()
 		}
@@ -84,7 +84,7 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 		err := a.drain(ctx)
 		if err == nil {
 			a.noteDrained()
-			err = a.evacuate(a.pool.Live(), opts)
+			err = a.saveAndDrop(a.pool.Live(), opts)
 		}
 		if err != nil {
 			a.pool.Thaw()
@@ -100,15 +100,15 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 
 // dropPages keeps the pages for as long as it cannot tell that the copies have landed.
 func (a *Allocator) dropPages() error {
-	if err := a.settleCopies(); err != nil {
+	if err := a.awaitCopies(); err != nil {
 		return err
 	}
-	return errors.Join(insist(a.pool.DropAll), a.releases.Retry())
+	return errors.Join(tryThrice(a.pool.DropAll), a.releases.Retry())
 }
 
-func (a *Allocator) settleCopies() error { return settle([]timeline.Mark{a.pool.Copying()}) }
+func (a *Allocator) awaitCopies() error { return AwaitAll([]timeline.Mark{a.pool.Copying()}) }
 
-func (a *Allocator) notifyRivals() {
+func (a *Allocator) notifyWaiters() {
 	a.dev.freed.Notify()
 	a.cfg.Budget.notify()
 }
@@ -155,8 +155,8 @@ func (a *Allocator) drain(ctx context.Context) error {
 func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
-	for _, r := range sh.records {
-		if r.pins > 0 {
+	for _, r := range sh.entries {
+		if r.refs > 0 {
 			return nil, false
 		}
 		if r.base() == r && r.kept() {
@@ -166,9 +166,9 @@ func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
 	return marks, true
 }
 
-// evacuate copies the live pages out, and drops each extent while the later ones are still being copied. It fails
+// saveAndDrop copies the live pages out, and drops each extent while the later ones are still being copied. It fails
 // only while every page is still there.
-func (a *Allocator) evacuate(live []pool.Extent, opts SleepOptions) error {
+func (a *Allocator) saveAndDrop(live []pool.Extent, opts SleepOptions) error {
 	z := &a.sleep
 	z.saved, z.keepCopy = nil, opts.KeepCopy
 	if opts.Discard || len(live) == 0 {
@@ -183,7 +183,7 @@ func (a *Allocator) evacuate(live []pool.Extent, opts SleepOptions) error {
 	}
 	defer done()
 	for i, extent := range live {
-		if settle(copied[i:i+1]) != nil || a.pool.Drop(extent) != nil {
+		if AwaitAll(copied[i:i+1]) != nil || a.pool.Drop(extent) != nil {
 			break // dropPages tries again.
 		}
 	}
@@ -201,7 +201,7 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 	if err := a.fitCopy(size); err != nil {
 		return nil, nil, fmt.Errorf("pinned memory for the contents: %w", err)
 	}
-	s, done, err := a.errand()
+	s, done, err := a.newCopyStream()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -213,7 +213,7 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 			done()
 			return nil, nil, err
 		}
-		if copied = append(copied, s.line.Now()); i%fenceEvery == 0 {
+		if copied = append(copied, s.timeline.Now()); i%fenceEvery == 0 {
 			copied[i].Fence()
 		}
 	}
@@ -221,7 +221,7 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 }
 
 // copyOf is where the copy has a saved address. Neighbouring pages are neighbours there too.
-func (z *sleeper) copyOf(addr uintptr) uintptr {
+func (z *sleepState) copyOf(addr uintptr) uintptr {
 	at, exact := slices.BinarySearchFunc(z.saved, addr, func(e savedExtent, addr uintptr) int { return int(e.addr - addr) }) //nolint:gosec // The difference is signed.
 	if !exact {
 		at--
@@ -229,17 +229,17 @@ func (z *sleeper) copyOf(addr uintptr) uintptr {
 	return z.copy + uintptr(z.saved[at].offset) + addr - z.saved[at].addr
 }
 
-// errand makes a stream for the copies of a sleep or a wake. done closes it, and waits for them if it can.
-func (a *Allocator) errand() (s *Stream, done func(), err error) {
-	if err := a.settleCopies(); err != nil {
+// newCopyStream makes a stream for the copies of a sleep or a wake. done closes it, and waits for them if it can.
+func (a *Allocator) newCopyStream() (s *Stream, done func(), err error) {
+	if err := a.awaitCopies(); err != nil {
 		return nil, nil, err
 	}
 	if s, err = a.dev.NewStream(0); err != nil {
 		return nil, nil, err
 	}
 	return s, func() {
-		a.pool.SetCopying(s.line.Now())
-		if err := errors.Join(a.settleCopies(), insist(s.Close)); err != nil {
+		a.pool.SetCopying(s.timeline.Now())
+		if err := errors.Join(a.awaitCopies(), tryThrice(s.Close)); err != nil {
 			a.dev.logger.Warn("could not finish with a stream", "error", err)
 		}
 	}, nil
@@ -275,7 +275,7 @@ func (a *Allocator) dropCopy() {
 	copying := []timeline.Mark{a.pool.Copying()}
 	z.freeing.Go(func() {
 		a.releases.Do(func() error {
-			if err := settle(copying); err != nil {
+			if err := AwaitAll(copying); err != nil {
 				return err
 			}
 			return a.dev.drv.Free(driver.Pinned, addr, size)

@@ -73,7 +73,7 @@ func (d *Device) Stats() (stats Stats) {
 	}
 	// One look at both, so that an allocator that is closing is counted once.
 	d.mu.Lock()
-	stats.Kinds = d.retired
+	stats.Kinds = d.closedUsage
 	allocators := append([]*Allocator(nil), d.allocators...)
 	d.mu.Unlock()
 	for _, a := range allocators {

@@ -19,12 +19,12 @@ type Stream struct {
 
 	dev      *Device
 	shards   atomic.Pointer[[]*shard] // by allocator slot; replaced under mu
-	line     *timeline.Timeline
+	timeline *timeline.Timeline
 	handle   driver.Stream
 	priority int
 	adopted  bool
 	owned    bool               // the handle is ours to destroy
-	order    *streamrace.Stream // nil unless the device has a checker
+	races    *streamrace.Stream // nil unless the device has a checker
 
 	mu     sync.Mutex
 	closed atomic.Bool // written under mu
@@ -63,8 +63,8 @@ func (d *Device) AdoptStream(handle uintptr, owned bool) (*Stream, error) {
 }
 
 func (d *Device) addStream(s *Stream) *Stream {
-	s.dev, s.line = d, timeline.New(d.fences, s.handle)
-	s.order = d.checker.Stream(uintptr(s.handle), s.adopted)
+	s.dev, s.timeline = d, timeline.New(d.fences, s.handle)
+	s.races = d.checker.Stream(uintptr(s.handle), s.adopted)
 	s.shards.Store(&[]*shard{})
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -94,7 +94,7 @@ func (s *Stream) Device() *Device {
 }
 
 // Timeline is how work is queued on a stream that has passed Check.
-func (s *Stream) Timeline() *timeline.Timeline { return s.line }
+func (s *Stream) Timeline() *timeline.Timeline { return s.timeline }
 
 // Handle is 0 for a stream that is nil.
 func (s *Stream) Handle() uintptr {
@@ -121,8 +121,8 @@ func (s *Stream) Sync(ctx context.Context) error {
 		return err
 	}
 	defer s.dev.Exit()
-	queued := s.order.Now()
-	return s.waited(queued, s.line.Sync(ctx))
+	queued := s.races.Now()
+	return s.NoteWaited(queued, s.timeline.Sync(ctx))
 }
 
 // Run calls fn in stream order with the bytes of the buffers. Its error becomes the stream's fault.
@@ -133,38 +133,38 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	if fn == nil {
 		return errors.New("the function is nil")
 	}
-	if err := s.beginLiveCall("a Go function"); err != nil {
+	if err := s.beginUncapturedCall("a Go function"); err != nil {
 		return err
 	}
-	defer s.endCall()
+	defer s.EndCall()
 	data := make([][]byte, len(buffers))
 	for i, b := range buffers {
-		pin, err := b.Pin(s, Read)
+		pin, err := b.Acquire(s, Read)
 		if err != nil {
 			return fmt.Errorf("buffer %d: %w", i, err)
 		}
-		defer pin.Done() //nolint:gocritic // Every pin must last until the function is queued.
+		defer pin.Release() //nolint:gocritic // Every pin must last until the function is queued.
 		if pin.Kind == driver.GPU && s.dev.info.Backend != "host" {
 			return fmt.Errorf("buffer %d: %w", i, ErrNotHostVisible)
 		}
 		data[i] = pin.Bytes()
 	}
-	if s.order != nil {
+	if s.races != nil {
 		s.noteRun(buffers)
 	}
-	return s.onCPU(func() {
+	return s.QueueOnCPU(func() {
 		if err := fn(data); err != nil {
-			s.line.Fail(fmt.Errorf("a function given to Run failed: %w", err))
+			s.timeline.Fail(fmt.Errorf("a function given to Run failed: %w", err))
 		}
 	})
 }
 
-func (s *Stream) onCPU(fn func()) error {
-	if err := s.beginLiveCall("work for the CPU"); err != nil {
+func (s *Stream) QueueOnCPU(fn func()) error {
+	if err := s.beginUncapturedCall("work for the CPU"); err != nil {
 		return err
 	}
-	defer s.endCall()
-	return s.line.Queue(func(handle driver.Stream) error { return s.dev.drv.Run(handle, fn) })
+	defer s.EndCall()
+	return s.timeline.Queue(func(handle driver.Stream) error { return s.dev.drv.Run(handle, fn) })
 }
 
 // Close does not wait: queued work still runs, and the stream's buffers stay valid.
@@ -177,7 +177,7 @@ func (s *Stream) Close() error {
 	if s.closed.Load() {
 		return nil
 	}
-	if err := s.line.Seal(); err != nil {
+	if err := s.timeline.Seal(); err != nil {
 		return err
 	}
 	s.closed.Store(true)
@@ -204,6 +204,6 @@ func (d *Device) forgetStream(s *Stream) {
 	const look = 4
 	oldest := min(len(d.draining), look)
 	busy := slices.DeleteFunc(slices.Clone(d.draining[:oldest]), (*timeline.Timeline).Finished)
-	d.draining = append(append(d.draining[oldest:], busy...), s.line)
+	d.draining = append(append(d.draining[oldest:], busy...), s.timeline)
 	delete(d.streams, s)
 }

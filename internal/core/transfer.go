@@ -26,19 +26,19 @@ func (b Buffer) transfer(ctx context.Context, s *Stream, data []byte, access Acc
 		return err
 	}
 	defer s.dev.Exit()
-	pin, err := b.Pin(s, access)
+	pin, err := b.Acquire(s, access)
 	if err != nil {
 		return err
 	}
-	defer pin.Done()
+	defer pin.Release()
 	if len(data) != pin.Size {
 		return fmt.Errorf("the slice has %d bytes and the buffer %d", len(data), pin.Size)
 	}
 	awaited := s.noteTransfer(b, access)
 	if access == Write {
-		return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, s.waited(awaited, s.dev.transfers.Upload(ctx, s.target(pin), data)))
+		return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, s.NoteWaited(awaited, s.dev.transfers.Upload(ctx, s.target(pin), data)))
 	}
-	return s.dev.CountCopy(directions[driver.Host][pin.Kind], pin.Size, s.waited(awaited, s.dev.transfers.Download(ctx, data, s.target(pin))))
+	return s.dev.CountCopy(directions[driver.Host][pin.Kind], pin.Size, s.NoteWaited(awaited, s.dev.transfers.Download(ctx, data, s.target(pin))))
 }
 
 // enterTransfer keeps the staging memory until the device's Exit.
@@ -49,14 +49,14 @@ func (s *Stream) enterTransfer(ctx context.Context) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
-	if s.capturing() {
+	if s.Capturing() {
 		return errNeedsCPU
 	}
 	return s.dev.Enter()
 }
 
-func (s *Stream) target(pin Pin) transfer.Target {
-	return transfer.Target{Line: s.line, Addr: pin.Addr, Kind: pin.Kind}
+func (s *Stream) target(pin Ref) transfer.Target {
+	return transfer.Target{Line: s.timeline, Addr: pin.Addr, Kind: pin.Kind}
 }
 
 // Load fills Dst from Src, starting at Offset. With a Width, it takes runs of that many bytes that start Pitch apart.
@@ -75,7 +75,7 @@ func (s *Stream) Load(ctx context.Context, loads iter.Seq2[Load, error], progres
 		return err
 	}
 	defer s.dev.Exit()
-	loader := s.dev.transfers.NewLoader(ctx, s.line, progress)
+	loader := s.dev.transfers.NewLoader(ctx, s.timeline, progress)
 	defer func() { err = loader.Wait() }() // also if the iterator panics
 	if loader.Failed() {
 		return nil
@@ -95,17 +95,17 @@ func (s *Stream) Load(ctx context.Context, loads iter.Seq2[Load, error], progres
 }
 
 func (s *Stream) startLoad(loader *transfer.Loader, l Load) error {
-	pin, err := l.Dst.Pin(s, Write)
+	pin, err := l.Dst.Acquire(s, Write)
 	if err != nil {
 		return err
 	}
 	src := transfer.Source{Reader: l.Src, Offset: l.Offset, Size: pin.Size, Width: l.Width, Pitch: l.Pitch}
-	loader.Add(s.target(pin), src, s.noteLoad(loader, l.Dst, pin.Done))
+	loader.Add(s.target(pin), src, s.noteLoad(loader, l.Dst, pin.Release))
 	return s.dev.CountCopy(directions[pin.Kind][driver.Host], pin.Size, nil)
 }
 
 func (d *Device) closeTransfers() error {
-	if err := settle(d.transfers.Marks()); err != nil {
+	if err := AwaitAll(d.transfers.Marks()); err != nil {
 		return err
 	}
 	d.transfers.Close(&d.releases)

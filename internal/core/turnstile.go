@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// turnstile lets waiters for memory try one at a time, in the order of their coming. The zero value is open.
-type turnstile struct {
+// waitQueue lets waiters for memory try one at a time, in the order of their coming. The zero value is open.
+type waitQueue struct {
 	present atomic.Int32 // waiting or through
 
 	setUp sync.Once
@@ -19,26 +19,26 @@ type turnstile struct {
 	rank  uint64 // several are always taken in this order, so that waiters cannot block each other
 }
 
-var turnstilesMade atomic.Uint64
+var waitQueuesMade atomic.Uint64
 
-func (t *turnstile) empty() bool { return t.present.Load() == 0 }
+func (t *waitQueue) empty() bool { return t.present.Load() == 0 }
 
-// turnstiles is a set that is entered and left together.
-type turnstiles struct {
-	list []*turnstile
+// waitQueues is a set that is entered and left together.
+type waitQueues struct {
+	list []*waitQueue
 	held int
 }
 
-func (ts *turnstiles) add(t *turnstile) {
-	t.setUp.Do(func() { t.turn, t.rank = semaphore.NewWeighted(1), turnstilesMade.Add(1) })
-	at, found := slices.BinarySearchFunc(ts.list, t, func(a, b *turnstile) int { return cmp.Compare(a.rank, b.rank) })
+func (ts *waitQueues) add(t *waitQueue) {
+	t.setUp.Do(func() { t.turn, t.rank = semaphore.NewWeighted(1), waitQueuesMade.Add(1) })
+	at, found := slices.BinarySearchFunc(ts.list, t, func(a, b *waitQueue) int { return cmp.Compare(a.rank, b.rank) })
 	if !found {
 		ts.list = slices.Insert(ts.list, at, t)
 	}
 }
 
 // enter takes those that are not held, and reports whether it had to queue. Even if it fails, call leave.
-func (ts *turnstiles) enter(ctx context.Context) (queued bool, err error) {
+func (ts *waitQueues) enter(ctx context.Context) (queued bool, err error) {
 	for _, t := range ts.list[ts.held:] {
 		t.present.Add(1)
 		if !t.turn.TryAcquire(1) {
@@ -53,7 +53,7 @@ func (ts *turnstiles) enter(ctx context.Context) (queued bool, err error) {
 	return queued, nil
 }
 
-func (ts *turnstiles) leave() {
+func (ts *waitQueues) leave() {
 	for _, t := range ts.list[:ts.held] {
 		t.turn.Release(1)
 		t.present.Add(-1)

@@ -21,7 +21,7 @@ func (a *Allocator) AllocInTurn(s *Stream, size int) Buffer {
 	if b := a.AllocWarm(s, size); !b.IsZero() {
 		return b
 	}
-	return a.allocWatched(s, Need{Size: size})
+	return a.allocObserved(s, Need{Size: size})
 }
 
 // AllocWait waits its turn, and then until all the needs fit at once.
@@ -29,14 +29,14 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 	if err := ctx.Err(); err != nil || len(needs) == 0 {
 		return nil, err
 	}
-	var request claims
+	var request demands
 	shards := make([]*shard, len(needs))
 	for i, need := range needs {
 		a := need.From
 		err := a.enter()
 		if err == nil {
 			defer a.exit() //nolint:gocritic // Each stays open for the whole call.
-			shards[i], err = a.admit(s, need)
+			shards[i], err = a.checkNeed(s, need)
 		}
 		if err == nil {
 			err = a.askObservers(need.Size)
@@ -51,7 +51,7 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 	}
 
 	taken, first := make([]memory, len(needs)), 0
-	p := pursuit{claims: request, patient: true, try: func() (_ *Allocator, err error) {
+	p := retrier{request: request, blocking: true, try: func() (_ *Allocator, err error) {
 		// Starting with the one that was refused spares the others being taken and put back at every try.
 		first, err = takeAll(s, needs, first, shards, taken)
 		return needs[first].From, err
@@ -71,7 +71,7 @@ func takeAll(s *Stream, needs []Need, first int, shards []*shard, taken []memory
 	for count := range needs {
 		i := (first + count) % len(needs)
 		// The stream may have been closed during the wait.
-		if shards[i], err = needs[i].From.admit(s, needs[i]); err == nil {
+		if shards[i], err = needs[i].From.checkNeed(s, needs[i]); err == nil {
 			taken[i], err = needs[i].From.take(shards[i], s, needs[i])
 		}
 		if err != nil {

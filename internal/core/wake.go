@@ -18,11 +18,11 @@ func (a *Allocator) Wake(ctx context.Context, patient bool) error {
 	if err := ctx.Err(); err != nil || !a.asleep.Load() {
 		return err
 	}
-	p := pursuit{claims: claims{{a, a.liveSize()}}, patient: patient}
+	p := retrier{request: demands{{a, a.liveSize()}}, blocking: patient}
 	// The turn is not held while waiting, where it would block an evictor that puts this allocator to sleep.
 	p.try = func() (*Allocator, error) {
-		p.claims[0].size = a.liveSize() // Buffers can be freed during the wait.
-		return a, a.inSleepTurn(ctx, func(context.Context) error { return a.wakeIfAsleep() })
+		p.request[0].size = a.liveSize() // Buffers can be freed during the wait.
+		return a, a.withSleepLock(ctx, func(context.Context) error { return a.wakeIfAsleep() })
 	}
 	return p.run(ctx)
 }
@@ -52,7 +52,7 @@ func (a *Allocator) liveSize() (size int) {
 func (a *Allocator) restore() error {
 	copyBack, done := func(pool.Extent) error { return nil }, func() {}
 	if len(a.sleep.saved) > 0 {
-		s, finish, err := a.errand()
+		s, finish, err := a.newCopyStream()
 		if err != nil {
 			return err
 		}
@@ -64,7 +64,7 @@ func (a *Allocator) restore() error {
 	err := a.pool.Refill(copyBack)
 	done()
 	if err == nil {
-		err = errors.Join(a.settleCopies(), a.dev.latch.Err())
+		err = errors.Join(a.awaitCopies(), a.dev.latch.Err())
 	}
 	if err != nil {
 		_ = a.dropPages() // What stays mapped is used by the next try, and the first error says more.

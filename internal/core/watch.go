@@ -9,11 +9,11 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
-// watch is a shard's side of its observers, under the shard's lock.
+// observation is a shard's side of its observers, under the shard's lock.
 //
 // A shard with no watch pays nothing for them. AllocWarm compares the stream with shard.warm, which a watch clears,
 // and a block that an observer has seen is not plain, which keeps it off Free's fast path.
-type watch struct {
+type observation struct {
 	_        [cacheLine]byte
 	samplers []sampler
 	refusing bool // so every request must take the slow path
@@ -54,54 +54,54 @@ func (o *Observer) see(c Change) {
 // setStream needs the lock.
 func (sh *shard) setStream(s *Stream) {
 	sh.stream, sh.warm = s, s
-	if sh.watch != nil {
+	if sh.observation != nil {
 		sh.warm = nil
 	}
 }
 
-// updateWatch brings the shard in line with the device's observers.
-func (sh *shard) updateWatch() {
+// updateObservation brings the shard in line with the device's observers.
+func (sh *shard) updateObservation() {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
-	before, list := sh.watch, sh.alloc.observers()
-	sh.watch = nil
+	before, list := sh.observation, sh.alloc.observers()
+	sh.observation = nil
 	if len(list) > 0 {
-		sh.watch = &watch{highest: sh.inUse}
-		sh.watch.samplers = sh.watch.room[:0]
+		sh.observation = &observation{highest: sh.inUse}
+		sh.observation.samplers = sh.observation.room[:0]
 	}
 	for _, o := range list {
 		s := sampler{Observer: o}
 		s.drawGap()
-		sh.watch.samplers = append(sh.watch.samplers, s)
-		sh.watch.refusing = sh.watch.refusing || o.Refuse != nil
+		sh.observation.samplers = append(sh.observation.samplers, s)
+		sh.observation.refusing = sh.observation.refusing || o.Refuse != nil
 		if !before.has(o) {
-			sh.showLive(o)
+			sh.reportLive(o)
 		}
 	}
 	sh.setStream(sh.stream)
 }
 
-func (w *watch) has(o *Observer) bool {
+func (w *observation) has(o *Observer) bool {
 	return w != nil && slices.ContainsFunc(w.samplers, func(s sampler) bool { return s.Observer == o })
 }
 
-func (sh *shard) showLive(o *Observer) {
-	for _, r := range sh.records {
+func (sh *shard) reportLive(o *Observer) {
+	for _, r := range sh.entries {
 		if r.kept() && r.base() == r {
-			o.see(Change{Op: Found, Block: r.newBlock(o, 1)})
+			o.see(Change{Op: Found, Allocation: r.newAllocation(o, 1)})
 		}
 	}
 }
 
-func (r *record) newBlock(o *Observer, weight float64) *Block {
+func (r *entry) newAllocation(o *Observer, weight float64) *Allocation {
 	d := r.expand()
-	b := &Block{Allocator: r.shard.alloc, Stream: r.stream, Addr: d.memory.addr, Size: d.memory.size, Weight: weight, observer: o}
+	b := &Allocation{Allocator: r.shard.alloc, Stream: r.stream, Addr: d.memory.addr, Size: d.memory.size, Weight: weight, observer: o}
 	d.seen = append(d.seen, b)
 	return b
 }
 
-// allocWatched is AllocWarm for a shard that has a watch. Calling it from there would cost the others 2%.
-func (a *Allocator) allocWatched(s *Stream, need Need) (b Buffer) {
+// allocObserved is AllocWarm for a shard that has a watch. Calling it from there would cost the others 2%.
+func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 	size := need.Size
 	if a == nil || s == nil || uint(size-1) >= MaxSize || need.MaxSize != 0 || len(a.observers()) == 0 {
 		return Buffer{}
@@ -111,20 +111,20 @@ func (a *Allocator) allocWatched(s *Stream, need Need) (b Buffer) {
 		return Buffer{}
 	}
 	sh.Mu.Lock()
-	if sh.stream == s && sh.watch != nil && !sh.watch.refusing {
+	if sh.stream == s && sh.observation != nil && !sh.observation.refusing {
 		if piece := sh.Take(pool.Round(size)); piece.Block != nil {
 			b = sh.startPlain(s, piece, size, piece.Block.Stamp)
-			b.rec.showAllocated(size, false)
+			b.entry.reportAllocated(size, false)
 		}
 	}
 	sh.Mu.Unlock()
 	return b
 }
 
-// showAllocated offers a base's memory to the observers. The caller holds the lock, and has counted it as in use.
-func (r *record) showAllocated(size int, resize bool) {
+// reportAllocated offers a base's memory to the observers. The caller holds the lock, and has counted it as in use.
+func (r *entry) reportAllocated(size int, resize bool) {
 	sh := r.shard
-	w := sh.watch
+	w := sh.observation
 	if !Hooks || w == nil {
 		return
 	}
@@ -139,56 +139,56 @@ func (r *record) showAllocated(size int, resize bool) {
 		if weight == 0 {
 			continue
 		}
-		b := r.newBlock(s.Observer, weight)
+		b := r.newAllocation(s.Observer, weight)
 		if s.Stacks {
 			if stack == nil {
 				stack = callsite.Capture()
 			}
 			b.Stack = stack
 		}
-		s.see(Change{Op: Allocated, Block: b, Resize: resize})
+		s.see(Change{Op: Allocated, Allocation: b, Resize: resize})
 	}
 }
 
 // takeSeen ends the observers' view of a base's memory. The caller holds the lock.
-func (r *record) takeSeen() (seen []*Block) {
+func (r *entry) takeSeen() (seen []*Allocation) {
 	if Hooks && !r.plain {
 		seen, r.detail.seen = r.detail.seen, nil
 	}
 	return seen
 }
 
-// showFreed returns the blocks whose observers are still attached. The caller holds the lock.
-func (sh *shard) showFreed(seen []*Block, resize bool) []*Block {
+// reportFreed returns the blocks whose observers are still attached. The caller holds the lock.
+func (sh *shard) reportFreed(seen []*Allocation, resize bool) []*Allocation {
 	if !Hooks {
 		return nil
 	}
-	seen = slices.DeleteFunc(seen, func(b *Block) bool { return !sh.watch.has(b.observer) })
+	seen = slices.DeleteFunc(seen, func(b *Allocation) bool { return !sh.observation.has(b.observer) })
 	for _, b := range seen {
-		b.observer.see(Change{Op: Freed, Block: b, Resize: resize})
+		b.observer.see(Change{Op: Freed, Allocation: b, Resize: resize})
 	}
 	return seen
 }
 
-// showMoved follows the change of a base's memory, and returns the blocks of the old. The caller holds the lock.
-func (r *record) showMoved() []*Block {
+// reportMoved follows the change of a base's memory, and returns the blocks of the old. The caller holds the lock.
+func (r *entry) reportMoved() []*Allocation {
 	old := r.takeSeen()
-	r.showAllocated(r.detail.memory.size, true)
-	return r.shard.showFreed(old, true)
+	r.reportAllocated(r.detail.memory.size, true)
+	return r.shard.reportFreed(old, true)
 }
 
-// showResized follows a change of size in place. The caller holds the lock.
-func (r *record) showResized() {
-	r.shard.showFreed(r.takeSeen(), true)
-	r.showAllocated(r.detail.memory.size, true)
+// reportResized follows a change of size in place. The caller holds the lock.
+func (r *entry) reportResized() {
+	r.shard.reportFreed(r.takeSeen(), true)
+	r.reportAllocated(r.detail.memory.size, true)
 }
 
-func (w *watch) showFailure(a *Allocator, size int) {
+func (w *observation) reportFailure(a *Allocator, size int) {
 	for _, s := range w.samplers {
-		b := &Block{Allocator: a, Size: size, Weight: 1, observer: s.Observer}
+		b := &Allocation{Allocator: a, Size: size, Weight: 1, observer: s.Observer}
 		if s.Stacks {
 			b.Stack = callsite.Capture()
 		}
-		s.see(Change{Op: Failed, Block: b})
+		s.see(Change{Op: Failed, Allocation: b})
 	}
 }

@@ -17,7 +17,7 @@ type Wrapping struct {
 	Release func()
 }
 
-func (d *Device) borrower(kind driver.Kind) *Allocator {
+func (d *Device) newWrapAllocator(kind driver.Kind) *Allocator {
 	a := d.blankAllocator(Config{Name: "wrapped", Kind: kind, Strategy: Direct}, roleInternal)
 	a.useDirect()
 	d.register(a)
@@ -38,7 +38,7 @@ func (d *Device) Wrap(addr uintptr, size int, w Wrapping) (Buffer, error) {
 	if w.Release != nil {
 		m.release = func() error { w.Release(); return nil }
 	}
-	b := d.borrowed[kind].shared.start(nil, m)
+	b := d.wrapped[kind].shared.start(nil, m)
 	if w.ReadOnly {
 		b = b.AsReadOnly()
 	}

@@ -26,7 +26,7 @@ func (e *Engine) isPinned(data []byte) bool {
 }
 
 func (e *Engine) isIdle(line *timeline.Timeline) (idle bool) {
-	err := line.QueueLive(func(s driver.Stream) (err error) {
+	err := line.QueueUncaptured(func(s driver.Stream) (err error) {
 		idle, err = e.drv.StreamIdle(s)
 		return err
 	})

@@ -65,7 +65,7 @@ func (e *Engine) Close(releases *backlog.Backlog) { e.pinned.close(releases) }
 // queueCopy refuses a capturing stream, whose graph would go on using a slot after its reuse.
 func (e *Engine) queueCopy(line *timeline.Timeline, dst, src uintptr, size int) error {
 	if e.live == nil {
-		return line.QueueLive(func(s driver.Stream) error { return e.drv.Copy(s, dst, src, size) })
+		return line.QueueUncaptured(func(s driver.Stream) error { return e.drv.Copy(s, dst, src, size) })
 	}
 	return line.Queue(func(s driver.Stream) error {
 		capturing, err := e.live.CopyUnlessCapturing(s, dst, src, size)
@@ -77,7 +77,7 @@ func (e *Engine) queueCopy(line *timeline.Timeline, dst, src uintptr, size int) 
 }
 
 func refuseCapture(line *timeline.Timeline) error {
-	return line.QueueLive(func(driver.Stream) error { return nil })
+	return line.QueueUncaptured(func(driver.Stream) error { return nil })
 }
 
 // catchUp waits for the work queued so far, whether or not that went well.

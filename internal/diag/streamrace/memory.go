@@ -82,8 +82,8 @@ func (s *Stream) Move(m *Memory) {
 	m.logs, m.users, m.moved = nil, map[*Stream]struct{}{s: {}}, s.Now()
 }
 
-// Settled says that the CPU has waited for every stream that uses m.
-func (m *Memory) Settled() {
+// Awaited says that the CPU has waited for every stream that uses m.
+func (m *Memory) Awaited() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for user := range m.users {

@@ -47,11 +47,11 @@ func (c *chunked) grow(a *Arena, size int) (Piece, error) {
 	if short := (*Shortage)(nil); errors.As(err, &short) {
 		// Leases that come back may be enough, and then what Reserve took is kept.
 		c.mu.Lock()
-		lack := c.giveBack(c.streamArenas(), short.Lack-int(c.releasing.Load()), &short.Outlook)
+		lack := c.giveBack(c.streamArenas(), short.Lack-int(c.releasing.Load()), &short.Forecast)
 		if r = c.lease(a, wanted, size); r != nil {
 			err = nil
 		} else {
-			c.giveBack([]*Arena{c.shared}, lack, &short.Outlook)
+			c.giveBack([]*Arena{c.shared}, lack, &short.Forecast)
 		}
 		c.mu.Unlock()
 		short.Busy = short.Busy || busy
@@ -162,13 +162,13 @@ func (c *chunked) reserve(size int) error {
 	return nil
 }
 
-func (c *chunked) trim(size int) (outlook Outlook, _ error) {
+func (c *chunked) trim(size int) (forecast Forecast, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// The shared arena comes last, so that leases are back in it.
-	size = c.giveBack(c.streamArenas(), size-int(c.releasing.Load()), &outlook)
-	c.giveBack([]*Arena{c.shared}, size, &outlook)
-	return outlook, nil
+	size = c.giveBack(c.streamArenas(), size-int(c.releasing.Load()), &forecast)
+	c.giveBack([]*Arena{c.shared}, size, &forecast)
+	return forecast, nil
 }
 
 // streamArenas leaves out the shared one, which is first.
@@ -176,32 +176,32 @@ func (c *chunked) streamArenas() []*Arena { return (*c.arenas.Load())[1:] }
 
 // giveBack releases idle regions until size bytes are on their way to the source, and returns what is still lacking.
 // The caller holds Pool.mu.
-func (c *chunked) giveBack(arenas []*Arena, size int, outlook *Outlook) (lack int) {
+func (c *chunked) giveBack(arenas []*Arena, size int, forecast *Forecast) (lack int) {
 	for i := len(arenas) - 1; i >= 0 && size > 0; i-- {
-		for _, r := range c.removeIdle(arenas[i], size, outlook) {
+		for _, r := range c.removeIdle(arenas[i], size, forecast) {
 			if r.lease.Block != nil {
 				r.lease.Release(nil)
 				continue
 			}
 			size -= r.size
-			outlook.Busy = true
+			forecast.Busy = true
 			c.releaseInBackground(r)
 		}
 	}
-	outlook.Busy = outlook.Busy || c.busy.Load() > 0
+	forecast.Busy = forecast.Busy || c.busy.Load() > 0
 	return size
 }
 
 // removeIdle takes wholly free, finished regions out of a, until those from the source add up to size.
-func (c *chunked) removeIdle(a *Arena, size int, outlook *Outlook) (removed []*region) {
+func (c *chunked) removeIdle(a *Arena, size int, forecast *Forecast) (removed []*region) {
 	a.Mu.Lock()
 	defer a.Mu.Unlock()
 	for h, r := range a.regions() {
 		switch {
 		case size <= 0 || !r.idle():
 		case !a.stampOf(r.first).Known():
-			outlook.await(a.stampOf(r.first))
-			outlook.Pending += r.size
+			forecast.await(a.stampOf(r.first))
+			forecast.Pending += r.size
 		default:
 			h.removeRegion(r)
 			removed = append(removed, r)

@@ -13,8 +13,8 @@ type place struct {
 	first, end int
 }
 
-// haul is pages that have been picked to be unmapped.
-type haul struct {
+// victimList is pages that have been picked to be unmapped.
+type victimList struct {
 	places []place
 	slots  int
 }
@@ -28,9 +28,9 @@ type idlePage struct {
 
 // move vacates at least count idle slots, or none.
 func (p *paged) move(count int, home *Arena, refusal error) error {
-	victims, outlook := p.findIdle(count, home)
+	victims, forecast := p.findIdle(count, home)
 	if victims.slots < count {
-		return &Shortage{Outlook: outlook, Lack: (count - victims.slots) * p.cfg.PageSize, Refusal: refusal}
+		return &Shortage{Forecast: forecast, Lack: (count - victims.slots) * p.cfg.PageSize, Refusal: refusal}
 	}
 	unmapped, err := p.unmap(victims)
 	p.pageMoves.Add(int64(unmapped))
@@ -38,8 +38,8 @@ func (p *paged) move(count int, home *Arena, refusal error) error {
 }
 
 // findIdle picks count slots' worth of pages whose work has finished, from home last. If those are too few, it also
-// sets aside pages whose work has not, and the outlook says when it will have.
-func (p *paged) findIdle(count int, home *Arena) (victims haul, outlook Outlook) {
+// sets aside pages whose work has not, and the forecast says when it will have.
+func (p *paged) findIdle(count int, home *Arena) (victims victimList, forecast Forecast) {
 	arenas := *p.arenas.Load()
 	for _, a := range arenas {
 		if a != home {
@@ -51,13 +51,13 @@ func (p *paged) findIdle(count int, home *Arena) (victims haul, outlook Outlook)
 	}
 	if lack := count - victims.slots; lack > 0 {
 		for _, a := range arenas {
-			p.setAside(a, lack, &outlook)
+			p.setAside(a, lack, &forecast)
 		}
 	}
-	return victims, outlook
+	return victims, forecast
 }
 
-func (p *paged) pickFinished(a *Arena, victims *haul, count int) {
+func (p *paged) pickFinished(a *Arena, victims *victimList, count int) {
 	if victims.slots >= count {
 		return
 	}
@@ -78,7 +78,7 @@ func (p *paged) pickFinished(a *Arena, victims *haul, count int) {
 
 // setAside marks count slots' worth of unfinished pages as leaving, so that a stream which keeps reusing its free
 // blocks cannot keep them busy for ever.
-func (p *paged) setAside(a *Arena, count int, outlook *Outlook) {
+func (p *paged) setAside(a *Arena, count int, forecast *Forecast) {
 	a.Mu.Lock()
 	defer a.Mu.Unlock()
 	for page := range p.idlePages(a) {
@@ -87,8 +87,8 @@ func (p *paged) setAside(a *Arena, count int, outlook *Outlook) {
 			continue
 		}
 		p.leave(page)
-		outlook.await(page.lastUse)
-		outlook.Pending += (page.end - page.first) * p.cfg.PageSize
+		forecast.await(page.lastUse)
+		forecast.Pending += (page.end - page.first) * p.cfg.PageSize
 		if count -= page.end - page.first; count <= 0 {
 			return
 		}
@@ -140,7 +140,7 @@ func (p *paged) yieldIdle(r *region, b *tlsf.Block, stamp timeline.Mark, yield f
 }
 
 // unmap vacates the victims, with one call for each run of neighbours, and counts the slots.
-func (p *paged) unmap(victims haul) (slots int, err error) {
+func (p *paged) unmap(victims victimList) (slots int, err error) {
 	for rest := victims.places; len(rest) > 0; {
 		run := rest[0]
 		for rest = rest[1:]; len(rest) > 0 && rest[0].region == run.region && rest[0].end == run.first; rest = rest[1:] {

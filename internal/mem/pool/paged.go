@@ -241,23 +241,23 @@ func (p *paged) reserve(size int) error {
 	return p.gather(p.pagesFor(size), nil)
 }
 
-func (p *paged) trim(size int) (Outlook, error) {
+func (p *paged) trim(size int) (Forecast, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.frozen {
-		return Outlook{}, nil
+		return Forecast{}, nil
 	}
 	if err := p.reapSpans(); err != nil {
-		return Outlook{}, err
+		return Forecast{}, err
 	}
 	count := p.pagesFor(max(size, 0))
-	victims, outlook := p.findIdle(count-len(p.spare), nil)
+	victims, forecast := p.findIdle(count-len(p.spare), nil)
 	had := len(p.spare)
 	unmapped, err := p.unmap(victims)
 	releasedWide := unmapped - (len(p.spare) - had)
 	p.releaseSpare(min(max(count-releasedWide, 0), len(p.spare)))
 	p.dropEmptyRanges()
-	return outlook, err
+	return forecast, err
 }
 
 func (p *paged) dropEmptyRanges() {
@@ -283,7 +283,7 @@ func (p *paged) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for r := range p.allRegions() {
-		p.demolish(r)
+		p.destroyRegion(r)
 	}
 	p.spansMu.Lock()
 	p.spans = nil
@@ -296,8 +296,8 @@ func (p *paged) close() {
 	p.releaseSpare(len(p.spare))
 }
 
-// demolish makes a region's pages spare and gives up its addresses. Nothing is using them.
-func (p *paged) demolish(r *region) {
+// destroyRegion makes a region's pages spare and gives up its addresses. Nothing is using them.
+func (p *paged) destroyRegion(r *region) {
 	var stuck [][2]int
 	for first, end := range r.runs(0, len(r.slots), (*slot).mapped) {
 		if p.cfg.Device.Unmap(p.span(r, first, end)) != nil {

@@ -82,7 +82,7 @@ type backing interface {
 	// reserve takes memory ahead of need.
 	reserve(size int) error
 	// trim gives back up to size idle bytes, and says what more would come free.
-	trim(size int) (Outlook, error)
+	trim(size int) (Forecast, error)
 	close()
 }
 
@@ -140,17 +140,17 @@ func (p *Pool) Alloc(a *Arena, size int) (Piece, error) {
 	// What looked busy may have finished with nobody asking.
 	p.poll(short.Marks)
 	// Another goroutine may collect a pending piece just after the next attempt has passed it by.
-	var earlier Outlook
+	var earlier Forecast
 	p.addPending(&earlier)
 	piece, err = p.takeOrGrow(a, size)
 	if short, ok = errors.AsType[*Shortage](err); !ok {
 		return piece, err
 	}
-	short.Merge(Outlook{Marks: earlier.Marks})
-	if piece, ok := p.borrow(a, size, &short.Outlook); ok {
+	short.Merge(Forecast{Marks: earlier.Marks})
+	if piece, ok := p.borrow(a, size, &short.Forecast); ok {
 		return piece, nil
 	}
-	p.addPending(&short.Outlook)
+	p.addPending(&short.Forecast)
 	return Piece{}, short
 }
 
@@ -179,7 +179,7 @@ func (p *Pool) poll(marks []timeline.Mark) (progress bool) {
 }
 
 // borrow is the last resort: any backed free block that home's stream may use now.
-func (p *Pool) borrow(home *Arena, size int, outlook *Outlook) (Piece, bool) {
+func (p *Pool) borrow(home *Arena, size int, forecast *Forecast) (Piece, bool) {
 	for _, a := range *p.arenas.Load() {
 		a.Mu.Lock()
 		piece, busy := a.takeAnyBacked(size, a == home)
@@ -193,23 +193,23 @@ func (p *Pool) borrow(home *Arena, size int, outlook *Outlook) (Piece, bool) {
 			return piece, true
 		}
 		if busy.Ticket != 0 {
-			outlook.await(busy)
-			outlook.Pending = max(outlook.Pending, size)
+			forecast.await(busy)
+			forecast.Pending = max(forecast.Pending, size)
 		}
 	}
 	return Piece{}, false
 }
 
-func (p *Pool) addPending(outlook *Outlook) {
+func (p *Pool) addPending(forecast *Forecast) {
 	if pages := p.pages(); pages != nil && !pages.isFrozen() {
-		outlook.Merge(pages.spanOutlook())
+		forecast.Merge(pages.spanForecast())
 	}
 	for _, a := range *p.arenas.Load() {
 		a.Mu.Lock()
-		outlook.Pending += a.pendingBytes
+		forecast.Pending += a.pendingBytes
 		for i := range a.pending {
 			if q := &a.pending[i]; !q.empty() {
-				outlook.await(q.oldest())
+				forecast.await(q.oldest())
 			}
 		}
 		a.Mu.Unlock()
@@ -220,22 +220,22 @@ func (p *Pool) addPending(outlook *Outlook) {
 func (p *Pool) Reserve(size int) error { return p.backing.reserve(size) }
 
 // Trim gives back up to size bytes that are idle now, and says what to wait for to get more.
-func (p *Pool) Trim(size int) (Outlook, error) {
+func (p *Pool) Trim(size int) (Forecast, error) {
 	p.poll(nil)
 	before := p.cfg.Account.Used()
-	outlook, err := p.backing.trim(size)
-	if err == nil && len(outlook.Marks) > 0 && p.poll(outlook.Marks) {
-		outlook, err = p.backing.trim(size - max(before-p.cfg.Account.Used(), 0))
+	forecast, err := p.backing.trim(size)
+	if err == nil && len(forecast.Marks) > 0 && p.poll(forecast.Marks) {
+		forecast, err = p.backing.trim(size - max(before-p.cfg.Account.Used(), 0))
 	}
-	p.addPending(&outlook)
-	return outlook, err
+	p.addPending(&forecast)
+	return forecast, err
 }
 
 // Marks covers all the work that may still touch freed memory.
 func (p *Pool) Marks() []timeline.Mark {
 	var marks []timeline.Mark
 	if pages := p.pages(); pages != nil {
-		marks = append(append(marks, p.Copying()), pages.spanOutlook().Marks...)
+		marks = append(append(marks, p.Copying()), pages.spanForecast().Marks...)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

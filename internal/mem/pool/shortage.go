@@ -5,8 +5,8 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
-// Outlook is the memory that will come free with nobody doing more than wait.
-type Outlook struct {
+// Forecast is the memory that will come free with nobody doing more than wait.
+type Forecast struct {
 	// Pending is freed bytes that queued work may still touch.
 	Pending int
 	// Marks has, for each stream in the way, the first moment that frees some of them.
@@ -15,11 +15,11 @@ type Outlook struct {
 	Busy bool
 }
 
-// Hopeful reports whether waiting can change anything.
-func (o *Outlook) Hopeful() bool { return o.Busy || len(o.Marks) > 0 }
+// WorthWaiting reports whether waiting can change anything.
+func (o *Forecast) WorthWaiting() bool { return o.Busy || len(o.Marks) > 0 }
 
-// Merge adds another outlook.
-func (o *Outlook) Merge(other Outlook) {
+// Merge adds another forecast.
+func (o *Forecast) Merge(other Forecast) {
 	o.Pending += other.Pending
 	o.Busy = o.Busy || other.Busy
 	for _, m := range other.Marks {
@@ -27,7 +27,7 @@ func (o *Outlook) Merge(other Outlook) {
 	}
 }
 
-func (o *Outlook) await(m timeline.Mark) {
+func (o *Forecast) await(m timeline.Mark) {
 	for i := range o.Marks {
 		if o.Marks[i].Timeline == m.Timeline {
 			o.Marks[i].Ticket = min(o.Marks[i].Ticket, m.Ticket)
@@ -39,7 +39,7 @@ func (o *Outlook) await(m timeline.Mark) {
 
 // Shortage is an allocation that does not fit now.
 type Shortage struct {
-	Outlook
+	Forecast
 	// Lack is how many more bytes would have to be reserved than could be.
 	Lack int
 	// Refusal is the device's or the source's error. It is nil when a limit was in the way.

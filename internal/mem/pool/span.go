@@ -52,7 +52,7 @@ func (s *Span) Grow(size int) error {
 		err = s.grow(size)
 	}
 	if short, ok = errors.AsType[*Shortage](err); ok {
-		p.addPending(&short.Outlook)
+		p.addPending(&short.Forecast)
 	}
 	return err
 }
@@ -128,21 +128,21 @@ func (p *paged) pagesFor(size int) int {
 	return bytesize.RoundUp(size, p.cfg.PageSize) / p.cfg.PageSize
 }
 
-// spanOutlook is the pages that spans have given up and that are not back yet.
-func (p *paged) spanOutlook() (outlook Outlook) {
+// spanForecast is the pages that spans have given up and that are not back yet.
+func (p *paged) spanForecast() (forecast Forecast) {
 	p.spansMu.Lock()
 	defer p.spansMu.Unlock()
 	for _, s := range p.spans {
 		if s.hasSlack() && len(s.marks) > 0 {
-			outlook.Pending += (s.mapped - s.pages) * p.cfg.PageSize
-			outlook.Marks = append(outlook.Marks, s.marks...)
+			forecast.Pending += (s.mapped - s.pages) * p.cfg.PageSize
+			forecast.Marks = append(forecast.Marks, s.marks...)
 		}
 	}
-	return outlook
+	return forecast
 }
 
 func (p *paged) pollSpans() (progress bool) {
-	for _, m := range p.spanOutlook().Marks {
+	for _, m := range p.spanForecast().Marks {
 		progress = m.Poll() || progress
 	}
 	return progress

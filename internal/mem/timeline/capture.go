@@ -11,7 +11,7 @@ func (t *Timeline) Freeze() error {
 		return errStreamClosed
 	}
 	// The fence raises the count by one, and is numbered as the ticket after that.
-	if err := t.record(t.Ticket() + 1); err != nil {
+	if err := t.recordFence(t.Ticket() + 1); err != nil {
 		return err
 	}
 	t.frozen = true

@@ -60,9 +60,9 @@ func (e *Events) Close(releases *backlog.Backlog) {
 	e.idle = nil
 }
 
-// record adds a fence, numbered ticket or, given 0, with the next number. The caller has entered and holds
+// recordFence adds a fence, numbered ticket or, given 0, with the next number. The caller has entered and holds
 // t.recording, or excludes everybody.
-func (t *Timeline) record(ticket uint64) error {
+func (t *Timeline) recordFence(ticket uint64) error {
 	if err := t.refuseCapture(); err != nil {
 		return err
 	}
@@ -84,7 +84,7 @@ func (t *Timeline) record(ticket uint64) error {
 // cover records a fence for ticket unless it has one, or the stream has its share already and force is false. The
 // caller holds t.recording, which cover releases.
 func (t *Timeline) cover(ticket uint64, force bool) error {
-	defer func() { <-t.recording }()
+	defer func() { <-t.fenceLock }()
 	if _, err := t.Enter(); err != nil {
 		return nil //nolint:nilerr // The last fence covers every ticket.
 	}
@@ -95,7 +95,7 @@ func (t *Timeline) cover(ticket uint64, force bool) error {
 	if !needed {
 		return nil
 	}
-	return t.record(0)
+	return t.recordFence(0)
 }
 
 // covered needs t.mu.
@@ -103,9 +103,9 @@ func (t *Timeline) covered(ticket uint64) bool {
 	return t.Done() >= ticket || len(t.fences) > 0 && t.fences[len(t.fences)-1].ticket >= ticket
 }
 
-// borrow returns the first fence that covers ticket, or failing that the oldest, or nil. Its event is not recycled
+// acquireFence returns the first fence that covers ticket, or failing that the oldest, or nil. Its event is not recycled
 // before giveBack.
-func (t *Timeline) borrow(ticket uint64) *fence {
+func (t *Timeline) acquireFence(ticket uint64) *fence {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.fences) == 0 {
@@ -117,8 +117,8 @@ func (t *Timeline) borrow(ticket uint64) *fence {
 	return f
 }
 
-// giveBack ends a borrow, and retires the fences that are known to be reached.
-func (t *Timeline) giveBack(f *fence) {
+// releaseFence ends a borrow, and retires the fences that are known to be reached.
+func (t *Timeline) releaseFence(f *fence) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.drop(f)
@@ -146,7 +146,7 @@ func (t *Timeline) drop(f *fence) {
 // poll asks the driver about the oldest fences until it meets one that is not done.
 func (t *Timeline) poll() error {
 	for {
-		f := t.borrow(0)
+		f := t.acquireFence(0)
 		if f == nil {
 			return nil
 		}
@@ -154,7 +154,7 @@ func (t *Timeline) poll() error {
 		if done {
 			t.advance(f.ticket)
 		}
-		t.giveBack(f)
+		t.releaseFence(f)
 		if !done {
 			return err
 		}

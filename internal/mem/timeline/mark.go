@@ -34,7 +34,7 @@ func (m Mark) Fence() {
 		_ = t.poll() // Await reports a failure that lasts.
 	}
 	select {
-	case t.recording <- struct{}{}:
+	case t.fenceLock <- struct{}{}:
 		_ = t.cover(m.Ticket, false) // Likewise.
 	default:
 	}
@@ -58,7 +58,7 @@ func (m Mark) Await(ctx context.Context) error {
 		if err := m.cover(ctx, false); err != nil {
 			return err
 		}
-		f := t.borrow(m.Ticket)
+		f := t.acquireFence(m.Ticket)
 		if f == nil {
 			continue
 		}
@@ -66,7 +66,7 @@ func (m Mark) Await(ctx context.Context) error {
 		if err == nil {
 			t.advance(f.ticket)
 		}
-		t.giveBack(f)
+		t.releaseFence(f)
 		if err != nil {
 			return err
 		}
@@ -83,7 +83,7 @@ func (m Mark) cover(ctx context.Context, force bool) error {
 		return nil
 	}
 	select {
-	case t.recording <- struct{}{}:
+	case t.fenceLock <- struct{}{}:
 		return t.cover(m.Ticket, force)
 	case <-ctx.Done():
 		return ctx.Err()
@@ -99,11 +99,11 @@ func (m Mark) Precede(next *Timeline) error {
 	if err := m.cover(context.Background(), true); err != nil {
 		return err
 	}
-	f := t.borrow(m.Ticket)
+	f := t.acquireFence(m.Ticket)
 	if f == nil {
 		return t.dev.Latch().Err()
 	}
-	defer t.giveBack(f)
+	defer t.releaseFence(f)
 	if m.Known() {
 		return nil
 	}
@@ -115,7 +115,7 @@ func (m Mark) Precede(next *Timeline) error {
 	if done || err != nil {
 		return err
 	}
-	return next.QueueLive(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
+	return next.QueueUncaptured(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
 }
 
 // AwaitAny blocks until one of the marks is reached or wake is closed. A mark on a capturing stream is looked at

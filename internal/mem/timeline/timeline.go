@@ -41,7 +41,7 @@ type Timeline struct {
 	sealed bool         // under use
 	frozen bool         // under use; see Freeze
 
-	recording chan struct{} // a lock that waits can give up on; it keeps fences in ticket order
+	fenceLock chan struct{} // a lock that waits can give up on; it keeps fences in ticket order
 
 	mu     sync.Mutex
 	fences []*fence // oldest first
@@ -49,7 +49,7 @@ type Timeline struct {
 
 // New starts to follow s.
 func New(events *Events, s driver.Stream) *Timeline {
-	return &Timeline{dev: events.dev, events: events, stream: s, recording: make(chan struct{}, 1)}
+	return &Timeline{dev: events.dev, events: events, stream: s, fenceLock: make(chan struct{}, 1)}
 }
 
 // Ticket covers all the work queued so far.
@@ -84,8 +84,8 @@ func (t *Timeline) Queue(queue func(driver.Stream) error) error {
 	return queue(s)
 }
 
-// QueueLive is Queue for work that must not go into a graph.
-func (t *Timeline) QueueLive(queue func(driver.Stream) error) error {
+// QueueUncaptured is Queue for work that must not go into a graph.
+func (t *Timeline) QueueUncaptured(queue func(driver.Stream) error) error {
 	return t.Queue(func(s driver.Stream) error {
 		if err := t.refuseCapture(); err != nil {
 			return err
@@ -117,7 +117,7 @@ func (t *Timeline) Seal() error {
 		return ErrCapturing
 	}
 	if t.dev.Latch().Err() == nil {
-		if err := t.record(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) {
+		if err := t.recordFence(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) {
 			return err
 		}
 	}
