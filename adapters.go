@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // ReaderAt reads the buffer as [Download] does, in the order of s, until ctx ends.
@@ -29,7 +31,7 @@ func (r reader) ReadAt(p []byte, offset int64) (int, error) {
 	n := min(len(p), r.buf.Len()-start)
 	view, err := r.buf.core().Slice(start, n)
 	if err == nil {
-		err = view.Download(r.ctx, r.stream.core(), p[:n])
+		err = ops.Download(r.ctx, view, r.stream.core(), p[:n])
 	}
 	switch {
 	case err != nil:
@@ -43,7 +45,7 @@ func (r reader) ReadAt(p []byte, offset int64) (int, error) {
 func (w writer) WriteAt(p []byte, offset int64) (int, error) {
 	view, err := w.buf.core().Slice(int(offset), len(p))
 	if err == nil {
-		err = view.Upload(w.ctx, w.stream.core(), p)
+		err = ops.Upload(w.ctx, view, w.stream.core(), p)
 	}
 	if err != nil {
 		return 0, fail("write", err)

@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -71,7 +72,7 @@ func (a *Allocator) allocCold(s *Stream, size int, opts []AllocOption) (Buffer, 
 	settings := callargs.Apply(allocSettings{}, opts)
 	b, err := core.Alloc(s.core(), core.Need{From: a.core(), Size: size, MaxSize: settings.maxSize})
 	if err == nil && settings.zeroed {
-		if err = b.Clear(s.core()); err != nil {
+		if err = ops.Clear(b, s.core()); err != nil {
 			_ = b.Free() // It was live a moment ago, and the first error says more.
 		}
 	}

@@ -7,11 +7,11 @@ import (
 	"math"
 	"reflect"
 
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
-func addArgument(list *core.Arguments, arg any) error {
+func addArgument(list *ops.Arguments, arg any) error {
 	switch arg := arg.(type) {
 	case nil:
 		return errors.New("it is nil; pass uintptr(0) for a null pointer")

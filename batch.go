@@ -3,14 +3,14 @@ package gpumem
 import (
 	"unsafe"
 
-	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // Copy is one copy of a batch. Its buffers have the same length. It will not gain fields.
 type Copy struct{ Dst, Src Buffer }
 
-// This compiles only while a Copy is as large as the core.Copy that CopyBatch reads it as.
-var _ [unsafe.Sizeof(core.Copy{})]byte = [unsafe.Sizeof(Copy{})]byte{}
+// This compiles only while a Copy is as large as the ops.Copy that CopyBatch reads it as.
+var _ [unsafe.Sizeof(ops.Copy{})]byte = [unsafe.Sizeof(Copy{})]byte{}
 
 // CopyBatch queues many copies, of any sizes, alignments and kinds, for far less than the cost of a CopyFrom each.
 // It does not keep the slice.
@@ -21,6 +21,6 @@ var _ [unsafe.Sizeof(core.Copy{})]byte = [unsafe.Sizeof(Copy{})]byte{}
 //
 // The first batch on a GPU loads a kernel. See [Device.Preload].
 func (s *Stream) CopyBatch(copies []Copy) error {
-	list := unsafe.Slice((*core.Copy)(unsafe.Pointer(unsafe.SliceData(copies))), len(copies))
-	return fail("copy batch", s.core().CopyBatch(list))
+	list := unsafe.Slice((*ops.Copy)(unsafe.Pointer(unsafe.SliceData(copies))), len(copies))
+	return fail("copy batch", ops.CopyBatch(s.core(), list))
 }

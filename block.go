@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // Block is a range of one dimension, with all of the others.
@@ -23,7 +24,7 @@ type Block struct {
 func (t Tensor) CopyBlock(s *Stream, src Tensor, block Block) error {
 	rows, err := blockRows(t, src, block)
 	if err == nil {
-		err = t.buf.core().CopyRowsFrom(s.core(), src.buf.core(), rows)
+		err = ops.CopyRowsFrom(t.buf.core(), s.core(), src.buf.core(), rows)
 	}
 	return fail("copy block", err)
 }

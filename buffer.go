@@ -6,6 +6,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // Buffer is bytes of any [Kind]: a small value, like a slice, that is checked at each use.
@@ -106,23 +107,23 @@ func (b Buffer) Bytes() ([]byte, error) {
 
 // CopyFrom queues a copy of src, which has the same length, is of any kind, and does not overlap b.
 func (b Buffer) CopyFrom(s *Stream, src Buffer) error {
-	return fail("copy", b.core().CopyFrom(s.core(), src.core()))
+	return fail("copy", ops.CopyFrom(b.core(), s.core(), src.core()))
 }
 
 // Fill queues setting every byte to value.
 func (b Buffer) Fill(s *Stream, value byte) error {
-	return fail("fill", b.core().Fill(s.core(), uint64(value), 1))
+	return fail("fill", ops.Fill(b.core(), s.core(), uint64(value), 1))
 }
 
 // Prefetch queues a migration of [Managed] memory to [GPU] or [Host], ahead of its use there.
 func (b Buffer) Prefetch(s *Stream, to Kind) error {
-	return fail("prefetch", b.core().Prefetch(s.core(), driver.Kind(to)))
+	return fail("prefetch", ops.Prefetch(b.core(), s.core(), driver.Kind(to)))
 }
 
 // Advise gives the driver a hint about [Managed] memory. Hints apply to whole pages of the system's, and a pool's
 // pages keep them after Free; a [Direct] allocator keeps each buffer's apart.
 func (b Buffer) Advise(advice Advice) error {
-	return fail("advise", b.core().Advise(driver.Advice(advice)))
+	return fail("advise", ops.Advise(b.core(), driver.Advice(advice)))
 }
 
 // Free gives up an owner's share. It does not wait: the memory is reused only after the work that has been queued on

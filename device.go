@@ -8,6 +8,8 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/backends"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -19,21 +21,25 @@ func (d *Device) core() *core.Device { return (*core.Device)(d) }
 // Option is a setting of [Open].
 type Option func(*openSettings)
 
-type openSettings struct{ core core.Options }
+type openSettings struct{ backend backends.Config }
 
 // WithLogger sends diagnostics to logger. By default there are none.
-func WithLogger(logger *slog.Logger) Option { return func(s *openSettings) { s.core.Logger = logger } }
+func WithLogger(logger *slog.Logger) Option {
+	return func(s *openSettings) { s.backend.Logger = logger }
+}
 
 // WithHostCapacity sets how many bytes of [GPU] memory the host device has; by default, the machine's memory. It may
 // be more than that, since memory costs nothing until it is touched. A GPU ignores it.
-func WithHostCapacity(bytes int) Option { return func(s *openSettings) { s.core.HostCapacity = bytes } }
+func WithHostCapacity(bytes int) Option {
+	return func(s *openSettings) { s.backend.HostCapacity = bytes }
+}
 
 // Open opens "cuda:N" or "host". Given "", it takes $GPUMEM_DEVICE, else cuda:0, else host if the machine has no
 // NVIDIA driver or no GPU. A GPU that is present but broken is an error, and a named device never falls back.
 //
 // A GPU is used through its primary context, so addresses and streams are valid in every CUDA library of the process.
 func Open(name string, opts ...Option) (*Device, error) {
-	dev, err := core.Open(name, callargs.Apply(openSettings{}, opts).core)
+	dev, err := ops.Open(name, callargs.Apply(openSettings{}, opts).backend)
 	if name == "" {
 		return (*Device)(dev), fail("open the default device", err)
 	}
@@ -54,7 +60,7 @@ type DeviceInfo struct {
 }
 
 func describe(info driver.Info) DeviceInfo {
-	if info.Backend == "" {
+	if info == (driver.Info{}) {
 		return DeviceInfo{}
 	}
 	return DeviceInfo{
@@ -65,7 +71,7 @@ func describe(info driver.Info) DeviceInfo {
 // Devices lists the machine's GPUs and then the host device, without opening any. If the NVIDIA driver is present
 // but broken, it returns the host device along with the error.
 func Devices() ([]DeviceInfo, error) {
-	found, err := core.Devices()
+	found, err := backends.List()
 	infos := make([]DeviceInfo, len(found))
 	for i, info := range found {
 		infos[i] = describe(info)

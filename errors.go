@@ -54,7 +54,7 @@ type OutOfMemoryError struct {
 	// DeviceFree is the device's free memory, or -1 if the allocator does not draw on it.
 	DeviceFree int
 
-	_ driver.PublicFormOf[core.OutOfMemory]
+	_ [0]func()
 }
 
 // Error gives the main figures.
@@ -75,7 +75,7 @@ type UnsupportedError struct {
 	// Reason says why it is missing, and Fix what to do. Both are for people to read.
 	Reason, Fix string
 
-	_ driver.PublicFormOf[driver.UnsupportedError]
+	_ [0]func()
 }
 
 // Error names the feature, the reason and the fix.
@@ -88,6 +88,27 @@ func (e *UnsupportedError) Error() string {
 
 // Unwrap is [errors.ErrUnsupported].
 func (e *UnsupportedError) Unwrap() error { return errors.ErrUnsupported }
+
+// Any package may pass on an internal error, so the conversions to the types above hang on the errors themselves.
+func init() {
+	core.OutOfMemoryAs = func(e *core.OutOfMemory, target any) bool {
+		public, wanted := target.(**OutOfMemoryError)
+		if wanted {
+			*public = &OutOfMemoryError{
+				Allocator: e.Allocator, Requested: e.Requested, InUse: e.InUse, Reserved: e.Reserved, Pending: e.Pending,
+				Limit: e.Limit, BudgetLimit: e.BudgetLimit, BudgetReserved: e.BudgetReserved, DeviceFree: e.DeviceFree,
+			}
+		}
+		return wanted
+	}
+	driver.UnsupportedAs = func(e *driver.UnsupportedError, target any) bool {
+		public, wanted := target.(**UnsupportedError)
+		if wanted {
+			*public = &UnsupportedError{Feature: Feature(e.Feature), Reason: e.Reason, Fix: e.Fix}
+		}
+		return wanted
+	}
+}
 
 // opError puts what was asked in front of what stood in the way.
 type opError struct {

@@ -4,16 +4,16 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // Module is compiled code on a GPU, with any number of kernels.
-type Module core.Module
+type Module ops.Module
 
 // Kernel is a function of a [Module], valid until that is closed.
-type Kernel core.Kernel
+type Kernel ops.Kernel
 
 // LoadModule loads the contents of a PTX, cubin or fatbin file, and does not keep the slice. A compile error carries
 // the driver's log. It needs [FeatureKernels], which the host device lacks.
@@ -21,7 +21,7 @@ type Kernel core.Kernel
 // CUDA may wait for all the work on the device in LoadModule and [Module.Kernel], so call them before queueing work
 // that waits for the caller.
 func (d *Device) LoadModule(image []byte) (*Module, error) {
-	m, err := d.core().LoadModule(image)
+	m, err := ops.LoadModule(d.core(), image)
 	return (*Module)(m), fail("load module", err)
 }
 
@@ -29,12 +29,12 @@ func (d *Device) LoadModule(image []byte) (*Module, error) {
 // time, and may wait for all the work on the device: if a stream is waiting for the caller by then, such as in a
 // function given to [Stream.Run], that is a deadlock.
 func (d *Device) Preload() error {
-	return fail("preload kernels", d.core().LoadBuiltin(kernels.Portable()...))
+	return fail("preload kernels", ops.LoadBuiltin(d.core(), kernels.Portable()...))
 }
 
 // Kernel finds a kernel by its name in the image, which is mangled unless it was declared extern "C".
 func (m *Module) Kernel(name string) (*Kernel, error) {
-	k, err := (*core.Module)(m).Kernel(name)
+	k, err := (*ops.Module)(m).Kernel(name)
 	if err != nil {
 		return nil, fail(fmt.Sprintf("find kernel %q", name), err)
 	}
@@ -44,12 +44,12 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 // Close returns without waiting. Launches that are queued still run, and later ones fail with [ErrClosed]. Closing
 // again does nothing, and a device closes the modules that are left.
 func (m *Module) Close() error {
-	(*core.Module)(m).Close()
+	(*ops.Module)(m).Close()
 	return nil
 }
 
 // Name is the name by which the kernel was found.
-func (k *Kernel) Name() string { return (*core.Kernel)(k).Name() }
+func (k *Kernel) Name() string { return (*ops.Kernel)(k).Name() }
 
 // Dim3 is the extents of a grid or a block. X is at least 1; a Y or Z that is 0 counts as 1. It will not gain fields.
 type Dim3 struct{ X, Y, Z int }
@@ -77,7 +77,7 @@ type LaunchConfig struct {
 // With a driver for CUDA 12.4 or newer, the count and the sizes of the arguments are checked against the kernel's.
 func (s *Stream) Launch(k *Kernel, cfg LaunchConfig, args ...any) error {
 	shape := driver.Shape{Grid: cfg.Grid.extents(), Block: cfg.Block.extents(), Shared: cfg.SharedMemory}
-	err := s.core().Launch((*core.Kernel)(k), shape, func(list *core.Arguments) error {
+	err := ops.Launch(s.core(), (*ops.Kernel)(k), shape, func(list *ops.Arguments) error {
 		for i, arg := range args {
 			if err := addArgument(list, arg); err != nil {
 				return fmt.Errorf("argument %d: %w", i, err)

@@ -13,7 +13,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/drivertest"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
@@ -22,15 +21,15 @@ import (
 
 var oneThread = gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 1}, Block: gpumem.Dim3{X: 1}}
 
-func rigOn(t *testing.T, name string, opts core.Options) rig {
-	dev := (*gpumem.Device)(need(core.Open(name, opts))(t))
+func rigOn(t *testing.T, name string, opts testdev.Options) rig {
+	dev := (*gpumem.Device)(need(testdev.OpenCore(name, opts))(t))
 	r := rig{t, dev, testdev.NewStream(t, dev), testdev.NewStream(t, dev)}
 	t.Cleanup(func() { r.ok(dev.Close()) })
 	return r
 }
 
 func standInRig(t *testing.T, lib *standin.Driver, ordinal byte) rig {
-	return rigOn(t, "cuda:"+string('0'+ordinal), core.Options{Library: lib.Path})
+	return rigOn(t, "cuda:"+string('0'+ordinal), testdev.Options{Library: lib.Path})
 }
 
 func gpuRig(t *testing.T) rig {
@@ -112,7 +111,7 @@ func TestLaunchRefusals(t *testing.T) {
 			{[]float32{1}, "Go memory"}, {new(int32), "Go memory"}, {"text", "Go memory"}, {[1]*int32{}, "Go memory"},
 			{struct{ B gpumem.Buffer }{out}, "store its Ptr"}, {struct{}{}, "0 bytes"}, {[4097]byte{}, "4097 bytes"},
 			{freed, gpumem.ErrFreed}, {gpumem.Buffer{}, "zero value"}, {gpumem.Tensor{}, "zero value"},
-			{r.alloc(gpumem.Host, 28), "Host memory"}, {rigOn(r.T, "host", core.Options{}).alloc(gpumem.GPU, 28), "another device"},
+			{r.alloc(gpumem.Host, 28), "Host memory"}, {rigOn(r.T, "host", testdev.Options{}).alloc(gpumem.GPU, 28), "another device"},
 		} {
 			r.refused(r.s.Launch(k, oneThread, c.arg), `launch "measure": argument 0`, c.cause)
 		}
@@ -130,7 +129,7 @@ func TestLaunchRefusals(t *testing.T) {
 		r.refused(r.s.Launch(k, oneThread, [4096]byte{}, true), "over the limit")
 		r.refused(r.s.Launch(nil, oneThread), "kernel is nil")
 		r.refused(r.s.Launch(new(gpumem.Kernel), oneThread), "kernel is nil")
-		r.refused(rigOn(r.T, "host", core.Options{}).s.Launch(k, oneThread, out), "kernel belongs to another device")
+		r.refused(rigOn(r.T, "host", testdev.Options{}).s.Launch(k, oneThread, out), "kernel belongs to another device")
 		r.ok(r.s.Launch(k, gpumem.LaunchConfig{Grid: one, Block: one, SharedMemory: 64 << 10}, out))
 		r.sync()
 	})
@@ -167,7 +166,7 @@ func TestLoadErrors(t *testing.T) {
 		r.refused(errorOf(m.Kernel("echo\x00")), "NUL")
 		r.refused(errorOf((*gpumem.Module)(nil).Kernel("echo")), "module is nil")
 	})
-	r := rigOn(t, "host", core.Options{})
+	r := rigOn(t, "host", testdev.Options{})
 	r.refused(errorOf(r.dev.LoadModule([]byte(drivertest.PTX))), errors.ErrUnsupported, "not a GPU")
 	r.refused(r.dev.Require(gpumem.FeatureKernels), errors.ErrUnsupported)
 }

@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -42,7 +41,7 @@ func TestOpenFallsBackOnlyWhenUnnamedAndThereIsNoGPU(t *testing.T) {
 			for _, c := range machine.attempts {
 				t.Setenv("GPUMEM_DEVICE", c.variable)
 				var log strings.Builder
-				dev, err := core.Open(c.name, core.Options{Library: library, Logger: slog.New(slog.NewTextHandler(&log, nil))})
+				dev, err := testdev.OpenCore(c.name, testdev.Options{Library: library, Logger: slog.New(slog.NewTextHandler(&log, nil))})
 				if got := (*gpumem.Device)(dev).Info().Name; got != c.opens || err != nil && !strings.Contains(err.Error(), c.refusal) {
 					t.Errorf("%+v: opened %q, %v", c, got, err)
 				}
@@ -84,7 +83,7 @@ func TestHostCapacityBoundsGPUMemory(t *testing.T) {
 
 func TestMissingFeatureSaysWhyAndHowToGetIt(t *testing.T) {
 	r := rig{T: t}
-	dev, _, err := testdev.OpenWith("", core.Options{}, func(d *faulty.Device) { d.Hide(driver.FeatureDriverPool) })
+	dev, _, err := testdev.OpenWith("", testdev.Options{}, func(d *faulty.Device) { d.Hide(driver.FeatureDriverPool) })
 	r.ok(err)
 	for _, err := range []error{dev.Require(gpumem.FeatureDriverPool), errorOf(dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.DriverPool}))} {
 		lack, ok := errors.AsType[*gpumem.UnsupportedError](err)
@@ -98,7 +97,7 @@ func TestMissingFeatureSaysWhyAndHowToGetIt(t *testing.T) {
 
 func TestOwnedStreamIsDestroyedByClose(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
-	inner := need(core.Open("cuda:0", core.Options{Library: lib.Path}))(t)
+	inner := need(testdev.OpenCore("cuda:0", testdev.Options{Library: lib.Path}))(t)
 	r, dev := rig{T: t}, (*gpumem.Device)(inner)
 	foreign := uintptr(need(inner.Driver().NewStream(0))(t))
 	r.ok(need(dev.AdoptStream(foreign))(t).Close())

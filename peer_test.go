@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -38,13 +37,13 @@ func oneGPUAsTwo(t *testing.T, unlinked error) (to, from rig) {
 	if from = newRig(t); from.dev.Info().Backend == "host" {
 		t.Skip("this needs a GPU")
 	}
-	to = rigOn(t, "", core.Options{Wrap: func(drv driver.Device) driver.Device { return twin{drv, unlinked} }})
+	to = rigOn(t, "", testdev.Options{Wrap: func(drv driver.Device) driver.Device { return twin{drv, unlinked} }})
 	to.equal("the path is direct", need(to.dev.PeerPath(from.dev))(t).Direct, unlinked == nil)
 	return to, from
 }
 
 func eachPairOfDevices(t *testing.T, test func(to, from rig)) {
-	host := func(t *testing.T) rig { return rigOn(t, "host", core.Options{}) }
+	host := func(t *testing.T) rig { return rigOn(t, "host", testdev.Options{}) }
 	for name, open := range map[string]func(t *testing.T) (to, from rig){
 		"two opens": func(t *testing.T) (rig, rig) { return newRig(t), newRig(t) },
 		"to host":   func(t *testing.T) (rig, rig) { return host(t), newRig(t) },
@@ -173,7 +172,7 @@ func failOneCall(t *testing.T, lib *standin.Driver, side, nth int) (fired bool) 
 	var rigs [2]rig
 	var wrappers [2]*faulty.Device
 	for i := range rigs {
-		dev, wrapper, err := testdev.OpenWith(fmt.Sprint("cuda:", i), core.Options{Library: lib.Path}, (*faulty.Device).ExpectPeers)
+		dev, wrapper, err := testdev.OpenWith(fmt.Sprint("cuda:", i), testdev.Options{Library: lib.Path}, (*faulty.Device).ExpectPeers)
 		rigs[i], wrappers[i] = rig{T: t, dev: need(dev, err)(t), s: testdev.NewStream(t, dev)}, wrapper
 	}
 	to, from := rigs[0], rigs[1]

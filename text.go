@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem/internal/format/elemtext"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -34,7 +35,7 @@ func (t Tensor) Text(ctx context.Context, s *Stream) (string, error) {
 		if err != nil {
 			return err
 		}
-		return view.Download(ctx, s.core(), into)
+		return ops.Download(ctx, view, s.core(), into)
 	}}
 	if err := p.walk(0, 0); err != nil {
 		return "", fail("print", err)

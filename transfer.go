@@ -4,7 +4,7 @@ import (
 	"context"
 	"io"
 
-	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // UploadFrom fills b with the bytes of src from offset, in the order of s. Several goroutines read src at once,
@@ -12,8 +12,8 @@ import (
 // use, cancelled or not. If src ends too soon the error wraps [io.ErrUnexpectedEOF]. After an error, some of b may
 // have been written.
 func (b Buffer) UploadFrom(ctx context.Context, s *Stream, src io.ReaderAt, offset int64) error {
-	one := func(yield func(core.Load, error) bool) {
-		yield(core.Load{Dst: b.core(), Src: src, Offset: offset}, nil)
+	one := func(yield func(ops.LoadItem, error) bool) {
+		yield(ops.LoadItem{Dst: b.core(), Src: src, Offset: offset}, nil)
 	}
-	return fail("upload", s.core().Load(ctx, one, nil))
+	return fail("upload", ops.Load(ctx, s.core(), one, nil))
 }

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // Upload copies src into dst in the order of s, and is done with src when it returns, cancelled or not. It does not
@@ -16,7 +17,7 @@ import (
 func Upload[T dtype.Element](ctx context.Context, s *Stream, dst Tensor, src []T) error {
 	err := checkSlice[T](dst, len(src))
 	if err == nil {
-		err = dst.buf.core().Upload(ctx, s.core(), bytesOf(src))
+		err = ops.Upload(ctx, dst.buf.core(), s.core(), bytesOf(src))
 	}
 	return fail("upload", err)
 }
@@ -26,7 +27,7 @@ func Upload[T dtype.Element](ctx context.Context, s *Stream, dst Tensor, src []T
 func Download[T dtype.Element](ctx context.Context, s *Stream, dst []T, src Tensor) error {
 	err := checkSlice[T](src, len(dst))
 	if err == nil {
-		err = src.buf.core().Download(ctx, s.core(), bytesOf(dst))
+		err = ops.Download(ctx, src.buf.core(), s.core(), bytesOf(dst))
 	}
 	return fail("download", err)
 }
@@ -53,7 +54,7 @@ func Fill[T dtype.Element](s *Stream, t Tensor, value T) error {
 	}
 	var word [8]byte
 	width := copy(word[:], bytesOf([]T{value}))
-	return fail("fill", t.buf.core().Fill(s.core(), binary.LittleEndian.Uint64(word[:]), width))
+	return fail("fill", ops.Fill(t.buf.core(), s.core(), binary.LittleEndian.Uint64(word[:]), width))
 }
 
 // sliceLen is the length of a []T that covers t.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -59,7 +60,7 @@ func waitFor(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 	buffers := make([]Buffer, len(taken))
 	for i, b := range taken {
 		if buffers[i] = bufferOf(b); err == nil && callargs.Apply(allocSettings{}, needs[i].Options).zeroed {
-			err = b.Clear(s.core())
+			err = ops.Clear(b, s.core())
 		}
 	}
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 func init() { register("batch", benchBatch) }
@@ -92,7 +93,7 @@ func verifyBatch(s *gpumem.Stream, copies []gpumem.Copy) error {
 	got := make([]byte, copies[0].Dst.Len())
 	for i, c := range copies {
 		want, err := c.Src.Bytes()
-		if err := errors.Join(err, core.Handle(c.Dst).Buffer().Download(context.Background(), (*core.Stream)(s), got)); err != nil {
+		if err := errors.Join(err, ops.Download(context.Background(), core.Handle(c.Dst).Buffer(), (*core.Stream)(s), got)); err != nil {
 			return err
 		}
 		if !bytes.Equal(got, want) {

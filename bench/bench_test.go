@@ -14,6 +14,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/trace"
 )
@@ -57,7 +58,7 @@ func TestEverySectionRunsOnTheHost(t *testing.T) {
 	testdev.NeedLinux(t, "the pools of pages that several sections measure")
 	folder := t.TempDir()
 	writeFile(t, filepath.Join(folder, "tiny.csv"), tinyLog)
-	table, rows, err := runTiny(t, "--traces", folder, "--no-peers")
+	table, rows, err := runTiny(t, "--traces", folder, "--no-peers", "--baseline", must.Get(os.Executable()))
 	if err != nil || !strings.Contains(table, "no GPU") {
 		t.Fatalf("got %v and a table that should say that this is no GPU:\n%s", err, table)
 	}
@@ -81,27 +82,12 @@ func TestEverySectionRunsOnTheHost(t *testing.T) {
 	}
 }
 
-func TestHooksAreTimedAgainstABuildWithoutThem(t *testing.T) {
-	if _, err := exec.LookPath("go"); err != nil || testing.Short() {
-		t.Skip("builds the benchmarks again")
-	}
+func TestBaselineThatIsNoBenchmarkFailsItsRows(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "tiny.csv")
 	writeFile(t, path, tinyLog)
-	table, rows, err := runTiny(t, "hooks", "--traces", path)
-	if r := rows["tiny, observers off"]; err != nil || r.Peer == nil || r.Peer.Who != "built without hooks" {
+	table, rows, err := runTiny(t, "baseline", "--traces", path, "--baseline", path)
+	if control := rows["tiny, control"]; err == nil || control.Peer == nil || control.Peer.Value <= 0 {
 		t.Errorf("got %v and:\n%s", err, table)
-	}
-}
-
-func TestTwinOfTheWrongBuildRefuses(t *testing.T) {
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	p := &peer{peerSpec: peerSpec{env: twinVariable + "=false"}, path: self, ordinal: "host"}
-	defer p.stop()
-	if err := p.load(churn(2, 10, 0)); err == nil || !strings.Contains(err.Error(), "built with hooks=true") {
-		t.Errorf("got %v", err)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/ranks"
 	"github.com/gpumem/gpumem/internal/sys/shm"
 	"github.com/gpumem/gpumem/multicast"
@@ -73,7 +74,7 @@ func (p *pair) shareWords() (words driver.Words, unmap func(), err error) {
 	ranks.CloseDescriptors(all[1])
 	first := os.NewFile(uintptr(all[0][0]), "gpumem-bench")
 	defer first.Close()
-	return (*core.Device)(p.dev).MapWords(first, size)
+	return ops.MapWords((*core.Device)(p.dev), first, size)
 }
 
 func (p *pair) sumSizes() (sizes []int) {

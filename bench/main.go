@@ -24,6 +24,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
 )
 
 type options struct {
@@ -35,6 +36,7 @@ type options struct {
 	BuiltinTraces bool     `default:"true" negatable:"" help:"Replay the traces of bench/traces."`
 	Peers         bool     `default:"true" negatable:"" help:"Measure the peers too, on a GPU."`
 	Python        string   `default:"python3" help:"The interpreter whose PyTorch is the peer."`
+	Baseline      string   `type:"existingfile" placeholder:"PROGRAM" help:"Another build of this program, for the baseline section to compare the warm path with."`
 	JSON          string   `name:"json" type:"path" placeholder:"FILE" help:"Also write the rows here."`
 	Chart         string   `type:"path" placeholder:"FILE" help:"Also draw the speed-ups here, as SVG."`
 	CPUProfile    string   `name:"cpuprofile" type:"path" placeholder:"FILE" help:"Write a CPU profile of our side here."`
@@ -171,7 +173,7 @@ func (b *bench) add(r row) {
 	b.report.add(r)
 }
 
-func (b *bench) onGPU() bool { return b.dev.Info().Backend != "host" }
+func (b *bench) onGPU() bool { return (*core.Device)(b.dev).Info().CUDA }
 
 func (b *bench) scaled(n int) int { return max(1, int(float64(n)*b.Scale)) }
 

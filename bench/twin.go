@@ -9,19 +9,17 @@ import (
 	"io"
 	"os"
 	"runtime"
-	"strconv"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 )
 
-// twinVariable makes this program a peer. Its value says whether it is expected to have the observers' hooks.
+// twinVariable makes this program a peer. Every release takes the value "true".
 const twinVariable = "GPUMEM_BENCH_TWIN"
 
 // twin is a build of this program as a peer. It is sent one workload, and then answers each request with two passes,
 // of which the first refills the caches.
-func (b *bench) twin(name, path string, hooks bool) *peer {
-	spec := peerSpec{name: name, env: fmt.Sprint(twinVariable, "=", hooks)}
+func (b *bench) twin(name, path string) *peer {
+	spec := peerSpec{name: name, env: twinVariable + "=true"}
 	return &peer{peerSpec: spec, ordinal: b.dev.Info().Name, path: path}
 }
 
@@ -32,16 +30,10 @@ func (p *peer) load(w *workload) error {
 
 // beTwin ends the process if it was started as one.
 func beTwin() {
-	hooks := os.Getenv(twinVariable)
-	if hooks == "" {
-		return
-	}
-	if hooks != strconv.FormatBool(core.Hooks) {
-		fmt.Fprintf(os.Stderr, "%s was built with hooks=%t\n", os.Args[0], core.Hooks)
-	} else {
+	if os.Getenv(twinVariable) != "" {
 		fmt.Fprintln(os.Stderr, serveTwin(os.Args[1], bufio.NewReader(os.Stdin), json.NewEncoder(os.Stdout)))
+		os.Exit(1)
 	}
-	os.Exit(1)
 }
 
 // serveTwin returns only with an error.

@@ -41,7 +41,7 @@ func DeviceOf(t gpumem.Tensor) (deviceType DeviceType, id int) {
 	return deviceType, deviceID(dev, deviceType)
 }
 
-func isCUDA(dev *gpumem.Device) bool { return (*core.Device)(dev).Info().Backend == "cuda" }
+func isCUDA(dev *gpumem.Device) bool { return (*core.Device)(dev).Info().CUDA }
 
 // labels lists the device types that are true of a kind of memory, the most exact first.
 func labels(dev *gpumem.Device, kind gpumem.Kind) []DeviceType {

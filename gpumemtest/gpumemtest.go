@@ -40,8 +40,8 @@ func Open(tb testing.TB, opts ...gpumem.Option) *gpumem.Device {
 	if err != nil {
 		tb.Fatal(err)
 	}
-	if info := dev.Info(); info.Backend != "host" {
-		keepContext.Do(func() { _, _ = gpumem.Open(info.Name) }) // Without it, later tests are only slower.
+	if info := (*core.Device)(dev).Info(); info.CUDA {
+		keepContext.Do(func() { _, _ = gpumem.Open(info.Name()) }) // Without it, later tests are only slower.
 	}
 	watch(tb, dev)
 	return dev
@@ -57,20 +57,15 @@ func watch(tb testing.TB, dev *gpumem.Device) {
 		}
 	})
 
-	var err error
 	d := (*core.Device)(dev)
 	observer := core.Observer{Stacks: true, See: leaks.see, Holders: leaks.noteClosing}
-	if dev.Info().Backend == "host" {
-		d.CheckOrder(races.add)
+	if d.Info().CPUAccess {
 		poison := poisoner{d}
-		observer.Release, err = poison.freed, d.SetPreparer(poison.fresh)
+		observer.Prepare, observer.Release, observer.Race = poison.fresh, poison.freed, races.add
 	} else {
 		tb.Logf("gpumemtest: on %v leaks are checked, but race detection and poisoning are off; set GPUMEM_DEVICE=host for those", dev)
 	}
-	if err == nil {
-		_, err = d.Observe(observer)
-	}
-	if err != nil {
+	if _, err := d.Observe(observer); err != nil {
 		tb.Fatalf("gpumemtest: %v", err)
 	}
 }

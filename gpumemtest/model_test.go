@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/gpumemtest"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 // node is a vertex of the happens-before graph. A nil node is the beginning of time.
@@ -211,7 +212,7 @@ func TestAgainstABruteForceModel(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			got := 0
 			m := &model{rig: &rig{TB: t, ctx: t.Context(), dev: gpumemtest.Open(t)}, rand: rand.New(rand.NewPCG(seed, 0))}
-			(*core.Device)(m.dev).CheckOrder(func(streamrace.Race) { got++ })
+			must.Get((*core.Device)(m.dev).Observe(core.Observer{Race: func(streamrace.Race) { got++ }}))
 			for range 2 + seed%3 {
 				m.lanes = append(m.lanes, &lane{Stream: m.stream()})
 				m.buffers = append(m.buffers, m.newCells())

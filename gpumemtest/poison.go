@@ -24,7 +24,7 @@ const poisonedEdge = 64 * bytesize.KiB
 // streams wait for another.
 type poisoner struct{ dev *core.Device }
 
-// fresh is a core.Preparer.
+// fresh is an observer's Prepare.
 func (p poisoner) fresh(b *core.Allocation, ready timeline.Mark) (queued bool) {
 	if b.Size == 0 || !b.Allocator.MayOverwrite() {
 		return false

@@ -7,12 +7,12 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func TestChecksUnderTheStandInDriver(t *testing.T) {
-	inner, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	inner, err := testdev.OpenCore("cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -7,13 +7,12 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // Poisoning makes driver calls of its own. One that fails must not spoil live data, or be reported as a race or a leak.
 func TestEachDriverCallFails(t *testing.T) {
-	testdev.SweepWith(t, "host", core.Options{}, nil, func(dev *gpumem.Device) error {
+	testdev.SweepWith(t, "host", testdev.Options{}, nil, func(dev *gpumem.Device) error {
 		tb := &early{TB: t}
 		gpumemtest.Watch(tb, dev)
 		defer tb.end()

@@ -4,11 +4,12 @@ import (
 	"context"
 	"testing"
 
-	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/driver"
 )
 
 func TestRanksTakeGPUsInTurn(t *testing.T) {
-	devices := []gpumem.DeviceInfo{{Name: "cuda:0", Backend: "cuda"}, {Name: "cuda:1", Backend: "cuda"}, {Name: "host", Backend: "host"}}
+	gpu := driver.Traits{CUDA: true}
+	devices := []driver.Info{{Backend: "cuda", Traits: gpu}, {Backend: "cuda", Ordinal: 1, Traits: gpu}, {Backend: "host"}}
 	for rank, want := range []string{"cuda:0", "cuda:1", "cuda:0"} {
 		if got := deviceOf(rank, devices); got != want {
 			t.Errorf("rank %d gets %q", rank, got)

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/backends"
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
@@ -40,19 +42,19 @@ func (g *Group) OpenDevice(opts ...gpumem.Option) (*gpumem.Device, error) {
 	if strings.TrimSpace(os.Getenv("GPUMEM_DEVICE")) != "" {
 		return gpumem.Open("", opts...)
 	}
-	devices, err := gpumem.Devices()
+	devices, err := backends.List()
 	if err != nil {
-		return nil, err
+		return nil, wrap("list devices", err)
 	}
 	return gpumem.Open(deviceOf(g.LocalRank(), devices), opts...)
 }
 
-func deviceOf(localRank int, devices []gpumem.DeviceInfo) string {
-	gpus := slices.DeleteFunc(slices.Clone(devices), func(d gpumem.DeviceInfo) bool { return d.Backend == "host" })
+func deviceOf(localRank int, devices []driver.Info) string {
+	gpus := slices.DeleteFunc(slices.Clone(devices), func(d driver.Info) bool { return !d.CUDA })
 	if len(gpus) == 0 {
 		return ""
 	}
-	return gpus[localRank%len(gpus)].Name
+	return gpus[localRank%len(gpus)].Name()
 }
 
 // Barrier returns once every rank has called it. It does not wait for any stream.

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/hostmap/internal/fence"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -152,7 +153,7 @@ func (a *Allocator) queueCopies(ranges []Range, access core.Access) error {
 	for _, c := range work.copies {
 		size += c.Size
 	}
-	return a.dev.CountCopy(way, size, a.stream.CopyRanges(work.copies))
+	return a.dev.CountCopy(way, size, ops.CopyRanges(a.stream, work.copies))
 }
 
 func (b *batch) recycle() {

@@ -7,6 +7,8 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
+const errNoGPUMemory = driver.Unsupported("the host device has no GPU memory to map")
+
 // gdrSource pins and maps whole chunks, so that small blocks share a page and never a second handle to it.
 type gdrSource struct {
 	drv     driver.Device
@@ -14,8 +16,8 @@ type gdrSource struct {
 }
 
 func openGDRCopy(dev *core.Device, cfg Config) (source, error) {
-	if dev.Info().Backend == "host" {
-		return nil, driver.Unsupported("the host device has no GPU memory to map")
+	if dev.Driver().Optional().HostMapping == nil {
+		return nil, errNoGPUMemory
 	}
 	session, err := gdr.Open(cfg.GDRCopyLibrary)
 	return gdrSource{dev.Driver(), session}, err
@@ -30,7 +32,7 @@ func (s gdrSource) fill(c *chunk, size int) (err error) {
 	if c.device, err = s.takeAligned(c, size); err != nil {
 		return err
 	}
-	if err := s.drv.SyncMemOps(c.device); err != nil {
+	if err := s.drv.Optional().SyncMemOps(c.device); err != nil {
 		return err
 	}
 	if c.mapping, err = s.session.Map(c.device, size); err != nil {

@@ -21,5 +21,5 @@ func (s managedSource) fill(c *chunk, size int) (err error) {
 		return err
 	}
 	c.host = c.device
-	return s.drv.Advise(c.device, size, driver.AdvisePreferGPU)
+	return s.drv.Optional().Advise(c.device, size, driver.AdvisePreferGPU)
 }

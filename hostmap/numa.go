@@ -40,7 +40,11 @@ type numaSource struct {
 }
 
 func openNUMA(dev *core.Device, _ Config) (source, error) {
-	node, err := dev.Driver().MemoryNode()
+	mapping := dev.Driver().Optional().HostMapping
+	if mapping == nil {
+		return nil, errNoGPUMemory
+	}
+	node, err := mapping.MemoryNode()
 	return numaSource{dev.Driver(), node}, err
 }
 

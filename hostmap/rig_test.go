@@ -12,7 +12,6 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/hostmap"
 	"github.com/gpumem/gpumem/hostmap/internal/numa"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/hostmem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
@@ -77,7 +76,7 @@ func (d misaligned) Free(kind driver.Kind, addr uintptr, size int) error {
 
 func openOn(t *testing.T, lib *standin.Driver, wrap func(driver.Device) driver.Device) *gpumem.Device {
 	t.Helper()
-	dev, err := core.Open("cuda:0", core.Options{Library: lib.Path, Wrap: wrap})
+	dev, err := testdev.OpenCore("cuda:0", testdev.Options{Library: lib.Path, Wrap: wrap})
 	must.Pass(t, err)
 	t.Cleanup(func() { must.Pass(t, dev.Close()) })
 	return (*gpumem.Device)(dev)

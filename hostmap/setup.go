@@ -14,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/hostmap/internal/gdr"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -60,7 +61,7 @@ func choose(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, erro
 	}
 	defer dev.Exit()
 	// Now, so that no Flush has to.
-	if err := dev.LoadBuiltin(kernels.CopyBatch); err != nil {
+	if err := ops.LoadBuiltin(dev, kernels.CopyBatch); err != nil {
 		return nil, err
 	}
 	candidates := []Path{cfg.Path}
@@ -160,5 +161,5 @@ func (a *Allocator) copyHalf(b *Block) error {
 	for at := pin.Addr; at < pin.Addr+proofSize; at += proofPiece {
 		pieces = append(pieces, kernels.Range{Dst: at + proofSize, Src: at, Size: proofPiece})
 	}
-	return a.stream.CopyRanges(pieces)
+	return ops.CopyRanges(a.stream, pieces)
 }

@@ -14,7 +14,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/hostmap"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -70,11 +69,11 @@ func TestEachDriverCallFailing(t *testing.T) {
 	t.Run("managed", func(t *testing.T) { testdev.Sweep(t, scenario(hostmap.Config{Path: hostmap.Managed})) })
 	t.Run("numa", func(t *testing.T) {
 		lib := numaMachine(t, standin.Config{})
-		testdev.SweepWith(t, "cuda:0", core.Options{Library: lib.Path}, nil, scenario(hostmap.Config{Path: hostmap.NUMA}))
+		testdev.SweepWith(t, "cuda:0", testdev.Options{Library: lib.Path}, nil, scenario(hostmap.Config{Path: hostmap.NUMA}))
 	})
 	t.Run("gdrcopy", func(t *testing.T) {
 		lib := standin.New(t, standin.Config{})
-		testdev.SweepWith(t, "cuda:0", core.Options{Library: lib.Path}, nil, scenario(forceGDR(lib.NewGDRCopy(standin.GDRConfig{}))))
+		testdev.SweepWith(t, "cuda:0", testdev.Options{Library: lib.Path}, nil, scenario(forceGDR(lib.NewGDRCopy(standin.GDRConfig{}))))
 	})
 }
 
@@ -191,7 +190,7 @@ func TestAllocatorsOnTwoGPUsAtOnce(t *testing.T) {
 	cfg := forceGDR(lib.NewGDRCopy(standin.GDRConfig{}))
 	var group sync.WaitGroup
 	for _, name := range []string{"cuda:0", "cuda:1"} {
-		dev := must.Get(core.Open(name, core.Options{Library: lib.Path}))
+		dev := must.Get(testdev.OpenCore(name, testdev.Options{Library: lib.Path}))
 		defer func() { must.Pass(t, dev.Close()) }()
 		for range 3 {
 			group.Go(func() { is(t, scenario(cfg)((*gpumem.Device)(dev)), nil) })

@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/ranks"
 	"github.com/gpumem/gpumem/internal/sys/shm"
 )
@@ -56,7 +57,7 @@ func (b *builder) finish() {
 }
 
 func (b *builder) releasePage(page driver.Page) {
-	b.dev.Undo([]func() error{func() error { return b.driver().ReleasePage(page) }})
+	b.dev.Undo([]func() error{func() error { return b.extensions().ReleasePage(page) }})
 }
 
 func (b *builder) agree(step string, outcome error) error {
@@ -86,7 +87,7 @@ func (b *builder) mapBlocks() error {
 // explainReach names the usual reason why the driver will not map another GPU's block.
 func (b *builder) explainReach(rank int, err error) error {
 	sameGPU := b.crew.workerOf[rank] == b.crew.workerOf[b.rank]
-	if err == nil || sameGPU || b.dev.Info().Backend == "host" || errors.Is(err, driver.ErrOutOfMemory) {
+	if err == nil || sameGPU || b.extensions().Peers == nil || errors.Is(err, driver.ErrOutOfMemory) {
 		return err
 	}
 	return fmt.Errorf("%w; its GPU needs peer access to that of rank %d (see nvidia-smi topo -p2p r); without that, use package nccl", err, rank)
@@ -96,9 +97,9 @@ func (b *builder) createBlock() (err error) {
 	if b.stride > core.MaxSize/(b.ranks+2) {
 		return fmt.Errorf("%w: a process has too few addresses for %d such blocks", driver.ErrOutOfMemory, b.ranks)
 	}
-	create := b.driver().CreateSharedPage
+	create := b.extensions().CreateSharedPage
 	if b.info.Handles == Fabric {
-		create = b.driver().CreateFabricPage
+		create = b.extensions().CreateFabricPage
 	}
 	if b.page, err = create(b.stride); err != nil {
 		return err
@@ -108,11 +109,11 @@ func (b *builder) createBlock() (err error) {
 		span += b.stride
 	}
 	reserved := span + b.unit - b.dev.Info().PageSize
-	start, err := b.driver().Reserve(reserved)
+	start, err := b.extensions().Reserve(reserved)
 	if err != nil {
 		return err
 	}
-	r.onRelease(func() error { return r.driver().Unreserve(start, reserved) })
+	r.onRelease(func() error { return r.extensions().Unreserve(start, reserved) })
 	r.base = uintptr(bytesize.RoundUp(int(start), b.unit))
 	if r.owner, err = r.dev.Wrap(r.base, span, core.Wrapping{Kind: driver.GPU, KindKnown: true, Release: r.release}); err != nil {
 		return err
@@ -123,11 +124,11 @@ func (b *builder) createBlock() (err error) {
 // mapAt places a page in a rank's slot, or in the one after the last.
 func (r *region) mapAt(slot int, page driver.Page) error {
 	addr := r.block(slot)
-	if err := r.driver().Map(addr, r.stride, page); err != nil {
+	if err := r.extensions().Map(addr, r.stride, page); err != nil {
 		return err
 	}
-	r.onRelease(func() error { return r.driver().Unmap(addr, r.stride) })
-	return r.driver().Grant(addr, r.stride)
+	r.onRelease(func() error { return r.extensions().Unmap(addr, r.stride) })
+	return r.extensions().Grant(addr, r.stride)
 }
 
 func (b *builder) setUpSignals() error {
@@ -148,7 +149,7 @@ func (b *builder) setUpSignals() error {
 }
 
 func (r *region) mapBoard(f *os.File) error {
-	words, unmap, err := r.dev.MapWords(f, boardSize(r.ranks))
+	words, unmap, err := ops.MapWords(r.dev, f, boardSize(r.ranks))
 	if err != nil {
 		return err
 	}
@@ -158,7 +159,7 @@ func (r *region) mapBoard(f *os.File) error {
 	switch {
 	case words.Refusal != nil:
 		r.info.Signals = fmt.Sprintf("the CPU, in stream order (the GPU cannot reach shared host memory: %v)", words.Refusal)
-	case r.dev.Info().Backend == "host":
+	case r.dev.Info().CPUStreams:
 		r.info.Signals = "shared host memory"
 	default:
 		r.info.Signals = "stream memory operations on shared host memory"
@@ -171,15 +172,15 @@ func (b *builder) fill() error { return b.agree("clear the memory", b.settle(b.q
 
 func (b *builder) queueFill() error {
 	block, err := b.partOf(b.rank, 0, b.end)
-	if err == nil && b.dev.Info().Backend != "host" { // The host's pages are zero, and cost nothing until touched.
-		err = block.Fill(b.stream, 0, 1)
+	if err == nil && !b.dev.Info().ZeroedPages {
+		err = ops.Fill(block, b.stream, 0, 1)
 	}
 	if err != nil {
 		return err
 	}
 	tail, err := b.partOf(b.rank, b.table, b.end-b.table)
 	if err == nil {
-		err = tail.Upload(b.ctx, b.stream, b.firstTail())
+		err = ops.Upload(b.ctx, tail, b.stream, b.firstTail())
 	}
 	if err != nil || b.old == nil {
 		return err
@@ -208,7 +209,7 @@ func (b *builder) keep(to, from, size int) error {
 	if err := errors.Join(dstErr, srcErr); err != nil {
 		return err
 	}
-	return dst.CopyFrom(b.stream, src)
+	return ops.CopyFrom(dst, b.stream, src)
 }
 
 // prepare loads the kernels now, because loading may wait for a stream that waits for another rank.
@@ -217,5 +218,5 @@ func (b *builder) prepare() (err error) {
 	if b.stream, err = b.dev.NewStream(0); err != nil {
 		return err
 	}
-	return b.dev.LoadBuiltin(b.kernels.All()...)
+	return ops.LoadBuiltin(b.dev, b.kernels.All()...)
 }

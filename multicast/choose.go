@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
@@ -42,7 +43,7 @@ func (b *builder) survey() error {
 	}
 	info := b.dev.Info()
 	own := site{info.UUID, info.PageSize}
-	if info.Backend == "host" {
+	if info.CPUStreams {
 		own.GPU = fmt.Sprint("the CPUs of rank ", b.rank)
 	}
 	sites, err := ranks.Gather(b.ctx, b.g, "multicast: load the kernels", own, b.prepare())
@@ -53,7 +54,7 @@ func (b *builder) survey() error {
 	b.siblings = make([]bool, b.ranks)
 	for rank, s := range sites {
 		gpus, b.unit = append(gpus, s.GPU), max(b.unit, s.PageSize)
-		b.siblings[rank] = info.Backend != "host" && b.g.OneNode() && b.g.Process(rank) == b.g.Process(b.rank)
+		b.siblings[rank] = !info.CPUStreams && b.g.OneNode() && b.g.Process(rank) == b.g.Process(b.rank)
 	}
 	b.crew = newCrew(gpus, b.rank)
 	for rank, worker := range b.crew.workerOf {
@@ -111,10 +112,10 @@ func (b *builder) switchUnit() (int, error) {
 	case b.crew.size < b.ranks:
 		return 0, driver.Unsupported("a switch needs a GPU for each rank, and some share one")
 	}
-	if err := b.dev.LoadBuiltin(kernels.Switch.All()...); err != nil {
+	if err := ops.LoadBuiltin(b.dev, kernels.Switch.All()...); err != nil {
 		return 0, fmt.Errorf("%w; it needs a driver for CUDA 12.2 or newer", err)
 	}
-	return b.driver().MulticastGranularity(b.team(bytesize.RoundUp(b.size, b.unit)))
+	return b.extensions().MulticastGranularity(b.team(bytesize.RoundUp(b.size, b.unit)))
 }
 
 // fallBack takes the peer path after an error that all ranks have, unless the switch was asked for.

@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
@@ -184,11 +185,11 @@ func (r *region) work(s *core.Stream, c call) error {
 }
 
 func (r *region) launch(s *core.Stream, k *kernels.Kernel, offset, size int) error {
-	return s.LaunchBuiltin(k, kernels.CollectiveShape(size),
+	return ops.LaunchBuiltin(s, k, kernels.CollectiveShape(size),
 		uint64(r.base)+uint64(offset), uint64(size), uint64(r.stride), uint64(r.ranks))
 }
 
 func (r *region) spread(s *core.Stream, offset, size, first, parts int) error {
-	return s.LaunchBuiltin(r.kernels.Spread, kernels.CollectiveShape(size),
+	return ops.LaunchBuiltin(s, r.kernels.Spread, kernels.CollectiveShape(size),
 		uint64(r.base)+uint64(offset), uint64(size), uint64(r.stride), uint64(r.ranks), uint64(first), uint64(parts))
 }

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
@@ -76,7 +75,7 @@ func TestARankStopsAtEachStep(t *testing.T) {
 		}}
 		var errs [2]error
 		struck = testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-			p, _ := audited(t, r, "host", core.Options{})
+			p, _ := audited(t, r, "host", testdev.Options{})
 			own := r.Ctx
 			if p.me != rank {
 				own = ctx

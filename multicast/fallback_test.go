@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
@@ -27,7 +27,7 @@ func TestSignalsThroughTheCPUOnAGPU(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			cfg := testranks.Config{Size: 2, Processes: processes, Timeout: 15 * time.Second}
 			testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-				dev := must.Get(core.Open("", core.Options{Wrap: func(d driver.Device) driver.Device { return unregistering{d} }}))
+				dev := must.Get(testdev.OpenCore("", testdev.Options{Wrap: func(d driver.Device) driver.Device { return unregistering{d} }}))
 				p := newPlayer(t, r, (*gpumem.Device)(dev))
 				t.Cleanup(func() { p.ok(dev.Close()) })
 				m := p.alloc(blockSize)

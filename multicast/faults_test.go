@@ -10,7 +10,6 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/ranks"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
@@ -20,7 +19,7 @@ import (
 )
 
 // audited is a player whose test fails if its device has not given everything back by the end.
-func audited(t *testing.T, r *testranks.Rank, name string, opts core.Options) (*player, *faulty.Device) {
+func audited(t *testing.T, r *testranks.Rank, name string, opts testdev.Options) (*player, *faulty.Device) {
 	dev, drv, err := testdev.OpenWith(name, opts, nil)
 	if err != nil {
 		t.Fatal(err)
@@ -62,7 +61,7 @@ func TestFaultAtEachStep(t *testing.T) {
 				failures.Store(0)
 				cfg.Fault = testranks.Fault{Rank: rank, Step: step, Kill: kill}
 				struck = testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-					if p, _ := audited(t, r, "", core.Options{}); p.life(!onGPU, WithPath(Peer)) != nil {
+					if p, _ := audited(t, r, "", testdev.Options{}); p.life(!onGPU, WithPath(Peer)) != nil {
 						failures.Add(1)
 					}
 				})
@@ -97,7 +96,7 @@ func TestProcessKilledAtEachStep(t *testing.T) {
 	testdev.NeedLinux(t, "memory that ranks share")
 	cfg := testranks.Config{Size: 2, Processes: true, Timeout: 15 * time.Second, Fault: testranks.Fault{Rank: 1, Step: 6, Kill: true}}
 	fn := func(t *testing.T, r *testranks.Rank) {
-		p, _ := audited(t, r, "", core.Options{})
+		p, _ := audited(t, r, "", testdev.Options{})
 		if err := p.life(false); err != nil || r.Fault.Step <= leastSteps {
 			p.fails(err, group.ErrFailed, fmt.Sprint("rank ", r.Fault.Rank))
 		}
@@ -138,7 +137,7 @@ func TestEachDriverCallFails(t *testing.T) {
 		stride = 17
 	}
 	sweepDriver(t, testranks.Config{Size: 2}, stride, func(t *testing.T, r *testranks.Rank) (*player, *faulty.Device) {
-		return audited(t, r, "", core.Options{})
+		return audited(t, r, "", testdev.Options{})
 	})
 }
 
@@ -224,7 +223,7 @@ func TestSlowRankHearsBeforeOthersRelease(t *testing.T) {
 func TestCapturingStreamIsRefused(t *testing.T) {
 	testdev.NeedLinux(t, "memory that ranks share")
 	testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
-		p, drv := audited(t, r, "", core.Options{})
+		p, drv := audited(t, r, "", testdev.Options{})
 		m := p.alloc(1000)
 		drv.SetCapturing(driver.Stream(p.s.Handle()), true)
 		p.fails(m.Signal(p.s, 0), nil, "capturing")

@@ -15,13 +15,13 @@ func (b *builder) passPage(step string, page driver.Page, made error, take func(
 	}
 	var f *os.File
 	if made == nil && page != 0 {
-		f, made = b.driver().ExportPage(page, true)
+		f, made = b.extensions().ExportPage(page, true)
 	}
 	return b.passFile(step, f, made, func(rank int, f *os.File) error {
 		if rank == b.rank {
 			return nil
 		}
-		imported, err := b.driver().ImportPage(f, b.stride)
+		imported, err := b.extensions().ImportPage(f, b.stride)
 		if err != nil {
 			return err
 		}
@@ -56,7 +56,7 @@ func (b *builder) passFabric(step string, page driver.Page, made error, take fun
 	var own *driver.FabricHandle
 	if made == nil && page != 0 {
 		own = new(driver.FabricHandle)
-		*own, made = b.driver().ExportFabric(page)
+		*own, made = b.extensions().ExportFabric(page)
 	}
 	all, err := ranks.Gather(b.ctx, b.g, "multicast: "+step, own, made)
 	if err != nil {
@@ -64,7 +64,7 @@ func (b *builder) passFabric(step string, page driver.Page, made error, take fun
 	}
 	for rank, handle := range all {
 		if err == nil && handle != nil && rank != b.rank {
-			if page, err = b.driver().ImportFabric(*handle); err == nil {
+			if page, err = b.extensions().ImportFabric(*handle); err == nil {
 				err = take(rank, page)
 			}
 		}

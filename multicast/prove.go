@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // The proofs are ordered by the group's agreements and queue no wait, so broken hardware cannot make them hang.
@@ -59,7 +60,7 @@ func (b *builder) readBack(route string, queueing error, want []byte) error {
 	got := make([]byte, len(want))
 	proof, err := b.partOf(b.rank, b.proof, len(want))
 	if err == nil {
-		err = proof.Download(b.ctx, b.stream, got)
+		err = ops.Download(b.ctx, proof, b.stream, got)
 	}
 	if err == nil && !bytes.Equal(got, want) {
 		err = fmt.Errorf("a test write through %s read back wrong; check the links between the GPUs", route)

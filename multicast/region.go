@@ -161,3 +161,5 @@ func (r *region) drain(ctx context.Context) error {
 
 // driver is valid until the release has ended.
 func (r *region) driver() driver.Device { return r.dev.Driver() }
+
+func (r *region) extensions() driver.Extensions { return r.driver().Optional() }

@@ -8,9 +8,9 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
@@ -37,7 +37,7 @@ func (c machine) build(t *testing.T) *standin.Driver {
 }
 
 func (c machine) open(t *testing.T, r *testranks.Rank, lib *standin.Driver) (*player, *faulty.Device) {
-	return audited(t, r, fmt.Sprint("cuda:", r.Rank()%c.GPUs), core.Options{Library: lib.Path})
+	return audited(t, r, fmt.Sprint("cuda:", r.Rank()%c.GPUs), testdev.Options{Library: lib.Path})
 }
 
 func (c machine) play(t *testing.T, lib *standin.Driver, fn func(*player)) {

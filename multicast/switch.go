@@ -43,20 +43,20 @@ func (b *builder) bindSwitch() error {
 	var object driver.Page
 	join := func(_ int, page driver.Page) error {
 		object = page
-		r.onRelease(func() error { return r.driver().ReleasePage(page) })
-		return r.driver().JoinMulticast(page)
+		r.onRelease(func() error { return r.extensions().ReleasePage(page) })
+		return r.extensions().JoinMulticast(page)
 	}
 	var err error
 	if b.rank == 0 {
-		if object, err = b.driver().CreateMulticast(b.team(b.stride)); err == nil {
+		if object, err = b.extensions().CreateMulticast(b.team(b.stride)); err == nil {
 			err = join(0, object)
 		}
 	}
 	if err := b.passPage("join the multicast object", object, err, join); err != nil {
 		return err
 	}
-	if err = b.driver().BindMulticast(object, b.page, b.stride); err == nil {
-		r.onRelease(func() error { return r.driver().UnbindMulticast(object, r.stride) })
+	if err = b.extensions().BindMulticast(object, b.page, b.stride); err == nil {
+		r.onRelease(func() error { return r.extensions().UnbindMulticast(object, r.stride) })
 		err = b.mapAt(b.ranks, object)
 	}
 	return b.agree("bind the multicast object", err)

@@ -33,8 +33,8 @@ func (s settings) load(dev *gpumem.Device) (*libnccl.Library, error) {
 	if err := (*core.Device)(dev).Call(func(drv driver.Device) error { return drv.Latch().Err() }); err != nil {
 		return nil, err
 	}
-	if info := dev.Info(); info.Backend != "cuda" {
-		return nil, fmt.Errorf("%w: NCCL needs a GPU, and this is the %s device; package multicast works on both", errors.ErrUnsupported, info.Name)
+	if info := (*core.Device)(dev).Info(); !info.CUDA {
+		return nil, fmt.Errorf("%w: NCCL needs a GPU, and this is the %s device; package multicast works on both", errors.ErrUnsupported, info.Name())
 	}
 	return libnccl.Load(cmp.Or(s.library, strings.TrimSpace(os.Getenv("GPUMEM_NCCL")), "libnccl.so.2"))
 }
@@ -59,7 +59,7 @@ func NewResource(dev *gpumem.Device, opts ...Option) (gpumem.Resource, error) {
 type resource struct{ lib *libnccl.Library }
 
 func (r resource) Alloc(request gpumem.Request) (gpumem.Region, error) {
-	if request.Kind != gpumem.GPU || request.Device.Info().Backend != "cuda" {
+	if request.Kind != gpumem.GPU || !(*core.Device)(request.Device).Info().CUDA {
 		return gpumem.Region{}, fmt.Errorf("ncclMemAlloc gives a GPU's own memory, not %v memory of %s", request.Kind, request.Device.Info().Name)
 	}
 	addr, err := r.lib.MemAlloc(request.Size)

@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -38,7 +37,7 @@ func newMachine(t *testing.T, cfg ncclstandin.Config) machine {
 
 func (m machine) open(t *testing.T, gpu int) *gpumem.Device {
 	t.Helper()
-	dev, err := core.Open(fmt.Sprint("cuda:", gpu), core.Options{Library: m.cuda.Path})
+	dev, err := testdev.OpenCore(fmt.Sprint("cuda:", gpu), testdev.Options{Library: m.cuda.Path})
 	must.Pass(t, err)
 	t.Cleanup(func() { must.Pass(t, dev.Close()) })
 	return (*gpumem.Device)(dev)

@@ -14,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/diag/tracelog"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/ops/alloclog"
 )
 
 const defaultHistoryEvents = 100_000
@@ -81,7 +82,7 @@ func StartHistory(dev *gpumem.Device, config HistoryConfig) (*History, error) {
 		return nil, fail(op, fmt.Errorf("the number of events, %d, is negative", config.Events))
 	}
 	h := &History{dev: (*core.Device)(dev), kinds: kinds, limit: cmp.Or(config.Events, defaultHistoryEvents), before: map[uintptr]event{}}
-	detach, err := h.dev.Record(kinds, !config.NoStacks, h.keep)
+	detach, err := h.dev.Observe(core.Observer{Stacks: !config.NoStacks, See: alloclog.Replayable(kinds, h.keep)})
 	if err != nil {
 		return nil, fail(op, err)
 	}

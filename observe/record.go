@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/diag/tracelog"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/ops/alloclog"
 )
 
 // LogConfig holds the settings of [StartLog].
@@ -49,7 +50,7 @@ func StartLog(dev *gpumem.Device, w io.Writer, config LogConfig) (*Log, error) {
 	l := &Log{live: tracelog.NewLive(w, tracelog.LiveConfig{
 		Failed: func(err error) { d.Logger().Error("the allocation log has stopped", "error", err) },
 	})}
-	if l.stop, err = d.LogTo(l.live, kinds); err != nil {
+	if l.stop, err = alloclog.Start(d, l.live, kinds); err != nil {
 		return nil, fail(op, err)
 	}
 	return l, nil

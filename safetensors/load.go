@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -99,7 +100,7 @@ func (m *Model) loadError(err error) error {
 }
 
 func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination func(*item) (gpumem.Tensor, error)) error {
-	loads := func(yield func(core.Load, error) bool) {
+	loads := func(yield func(ops.LoadItem, error) bool) {
 		for i := range p.items {
 			it := &p.items[i]
 			t, err := destination(it)
@@ -109,7 +110,7 @@ func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination
 			}
 		}
 	}
-	if err := (*core.Stream)(s).Load(ctx, loads, p.startProgress()); err != nil {
+	if err := ops.Load(ctx, (*core.Stream)(s), loads, p.startProgress()); err != nil {
 		return err
 	}
 	// A file that was written to meanwhile has given a mix of old and new.

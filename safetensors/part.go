@@ -5,6 +5,7 @@ import (
 	"io"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // Part is what to load of one tensor. The zero Part is all of it.
@@ -93,12 +94,12 @@ func (p Part) cut(e *entry) ([]int, runs, error) {
 func (r runs) size() int { return (r.width*r.count + 7) / 8 }
 
 // load reads the runs of a tensor that starts at offset in src.
-func (r runs) load(dst core.Buffer, src io.ReaderAt, offset int64) core.Load {
+func (r runs) load(dst core.Buffer, src io.ReaderAt, offset int64) ops.LoadItem {
 	switch {
 	case (r.first|r.width|r.pitch)%8 != 0:
-		return core.Load{Dst: dst, Src: repacker{r, src, offset}}
+		return ops.LoadItem{Dst: dst, Src: repacker{r, src, offset}}
 	case r.count == 1:
-		return core.Load{Dst: dst, Src: src, Offset: offset + int64(r.first/8)}
+		return ops.LoadItem{Dst: dst, Src: src, Offset: offset + int64(r.first/8)}
 	}
-	return core.Load{Dst: dst, Src: src, Offset: offset + int64(r.first/8), Width: r.width / 8, Pitch: r.pitch / 8}
+	return ops.LoadItem{Dst: dst, Src: src, Offset: offset + int64(r.first/8), Width: r.width / 8, Pitch: r.pitch / 8}
 }

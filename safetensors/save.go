@@ -17,6 +17,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/elemtext"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -163,7 +164,7 @@ func (job *saving) writeData(ctx context.Context, w io.Writer, data core.Buffer,
 		if err != nil {
 			return err
 		}
-		if err := cmp.Or(ctx.Err(), view.Download(ctx, job.stream, piece)); err != nil {
+		if err := cmp.Or(ctx.Err(), ops.Download(ctx, view, job.stream, piece)); err != nil {
 			return err
 		}
 		if _, err := w.Write(piece); err != nil {

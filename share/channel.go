@@ -64,7 +64,7 @@ func (c *Channel) Path() string {
 		return ""
 	case c.words.Refusal != nil:
 		return "the CPU, in stream order"
-	case c.dev.Info().Backend == "host":
+	case c.dev.Info().CPUStreams:
 		return "shared host memory"
 	}
 	return "stream memory operations"

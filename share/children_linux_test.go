@@ -19,6 +19,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
@@ -102,7 +103,7 @@ func scribble(ctx context.Context, path string) {
 		for at := uintptr(0); at < scribbleSize; at += piece {
 			pieces = append(pieces, kernels.Range{Dst: dst + at, Src: src + at, Size: piece})
 		}
-		err := errors.Join((*core.Stream)(s).CopyRanges(pieces), s.Sync(ctx))
+		err := errors.Join(ops.CopyRanges((*core.Stream)(s), pieces), s.Sync(ctx))
 		fmt.Printf("%s: failed %t, device lost %t: %q\n", name, err != nil, errors.Is(err, gpumem.ErrDeviceLost), fmt.Sprint(err))
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -61,13 +60,13 @@ func TestEachDriverCallFails(t *testing.T) {
 	}
 	t.Run("device", func(t *testing.T) { testdev.Sweep(t, scenario) })
 	t.Run("standin", func(t *testing.T) {
-		testdev.SweepWith(t, "cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path}, nil, scenario)
+		testdev.SweepWith(t, "cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path}, nil, scenario)
 	})
 }
 
 func openStandIn(t *testing.T, cfg standin.Config) (*rig, *standin.Driver) {
 	lib := standin.New(t, cfg)
-	dev := (*gpumem.Device)(must.Get(core.Open("cuda:0", core.Options{Library: lib.Path})))
+	dev := (*gpumem.Device)(must.Get(testdev.OpenCore("cuda:0", testdev.Options{Library: lib.Path})))
 	r := &rig{T: t, ctx: t.Context(), dev: dev, path: socketPath(t)}
 	t.Cleanup(func() { r.ok(dev.Close()) })
 	return r, lib

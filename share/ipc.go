@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -46,6 +47,6 @@ func OpenIPC(dev *gpumem.Device, h IPCHandle) (gpumem.Buffer, error) {
 	if err := dev.Require(gpumem.FeatureLegacyIPC); err != nil {
 		return gpumem.Buffer{}, fail(err, op)
 	}
-	b, err := (*core.Device)(dev).OpenIPC(h.Handle, h.Offset, h.Size)
+	b, err := ops.OpenIPC((*core.Device)(dev), h.Handle, h.Offset, h.Size)
 	return gpumem.Buffer(b.Handle()), fail(err, op)
 }

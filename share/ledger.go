@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // leasesPerFrame keeps a release far below maxFrame.
@@ -65,7 +66,7 @@ func (l *ledger) mapChunk(chunk chunkInfo, file *os.File) (*mapping, error) {
 	if chunk.Size <= 0 || chunk.Size > core.MaxSize || chunk.Size%l.dev.Info().PageSize != 0 {
 		return nil, fmt.Errorf("the owner sent a chunk of %d bytes, which is not a whole number of pages", chunk.Size)
 	}
-	addr, unmap, err := l.dev.MapShared(file, chunk.Size, chunk.Writable)
+	addr, unmap, err := ops.MapShared(l.dev, file, chunk.Size, chunk.Writable)
 	if err != nil {
 		return nil, fmt.Errorf("map %s of the owner's memory: %w", bytesize.Format(chunk.Size), err)
 	}

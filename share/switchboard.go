@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/ops"
 )
 
 // maxSpent is how many pages of ended channels wait for a quiet moment.
@@ -45,7 +46,7 @@ func (b *switchboard) open(name string, layout pageLayout, page, lifeline *os.Fi
 	}
 	b.pages.Lock()
 	defer b.pages.Unlock()
-	words, unmap, err := b.dev.MapWords(page, layout.Size)
+	words, unmap, err := ops.MapWords(b.dev, page, layout.Size)
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}

@@ -13,7 +13,6 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/nccl"
@@ -197,7 +196,7 @@ func TestTheDeviceClosesItsPools(t *testing.T) {
 	library, start := standIns(t)
 	for _, overNCCL := range []bool{false, true} {
 		testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
-			g := newRig(t, r, open(t, "host", core.Options{}))
+			g := newRig(t, r, open(t, "host", testdev.Options{}))
 			if overNCCL {
 				g = start(t, r)
 				g.connect(library.Path)
@@ -220,7 +219,7 @@ func TestEachProcessIsKilledAtEachStep(t *testing.T) {
 	t.Parallel()
 	cfg := testranks.Config{Size: 2, Processes: true, Timeout: 10 * time.Second, Fault: testranks.Fault{Kill: true}}
 	faults := testranks.Sweep(t, cfg, func(t *testing.T, r *testranks.Rank) {
-		err := newRig(t, r, open(t, "host", core.Options{})).live()
+		err := newRig(t, r, open(t, "host", testdev.Options{})).live()
 		if rank, named := group.FailedRank(err); err != nil && (!named || rank != r.Fault.Rank || r.Ctx.Err() != nil) {
 			t.Errorf("got %v", err)
 		}

@@ -12,7 +12,6 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/nccl"
 	"github.com/gpumem/gpumem/userbuf"
@@ -47,7 +46,7 @@ func TestABadConfigOnOneRankFailsOnAll(t *testing.T) {
 func TestBadCallsTakeNothing(t *testing.T) {
 	onHost(t, 2, func(g *rig) {
 		p := g.pool(userbuf.Config{BufferSize: 64, MaxSlots: 1})
-		foreign := testdev.NewStream(g.t, open(g.t, "host", core.Options{}))
+		foreign := testdev.NewStream(g.t, open(g.t, "host", testdev.Options{}))
 		g.refused(errOf(p.Acquire(g.Ctx, g.s, 65)), nil, "BufferSize of 64")
 		g.refused(errOf(p.Acquire(g.Ctx, g.s, -1)), nil, "-1 bytes")
 		g.refused(errOf(p.Acquire(g.Ctx, nil, 1)), nil, "stream")

@@ -175,7 +175,7 @@ func (p *Pool) Stats() Stats {
 }
 
 func (p *Pool) table() ([]*slab, error) {
-	if p == nil || p.table == nil {
+	if p == nil || p.slotTable == nil {
 		return nil, errNoPool
 	}
 	if slabs := p.slabs.Load(); slabs != nil {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
@@ -63,7 +62,7 @@ func standIns(t *testing.T) (*ncclstandin.Library, func(*testing.T, *testranks.R
 	}
 	cuda := standin.New(t, standin.Config{GPUs: 4})
 	return ncclstandin.New(t, cuda, ncclstandin.Config{}), func(t *testing.T, r *testranks.Rank) *rig {
-		return newRig(t, r, open(t, "cuda:"+string(rune('0'+r.Rank())), core.Options{Library: cuda.Path}))
+		return newRig(t, r, open(t, "cuda:"+string(rune('0'+r.Rank())), testdev.Options{Library: cuda.Path}))
 	}
 }
 

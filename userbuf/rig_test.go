@@ -37,12 +37,12 @@ func newRig(t *testing.T, r *testranks.Rank, dev *gpumem.Device) *rig {
 // onHost runs goroutine ranks on the host device, for what does not depend on the device.
 func onHost(t *testing.T, size int, fn func(*rig)) {
 	testranks.Run(t, testranks.Config{Size: size}, func(t *testing.T, r *testranks.Rank) {
-		fn(newRig(t, r, open(t, "host", core.Options{})))
+		fn(newRig(t, r, open(t, "host", testdev.Options{})))
 	})
 }
 
-func open(t *testing.T, name string, opts core.Options) *gpumem.Device {
-	dev, err := core.Open(name, opts)
+func open(t *testing.T, name string, opts testdev.Options) *gpumem.Device {
+	dev, err := testdev.OpenCore(name, opts)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
@@ -45,7 +44,7 @@ func TestProgram(t *testing.T) {
 
 // The stand-in driver's memory is the CPU's, and its work is done once it is queued.
 func TestCallsOnStandIns(t *testing.T) {
-	dev, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	dev, err := testdev.OpenCore("cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
-	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/quota"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
@@ -25,7 +24,6 @@ type Allocator struct {
 	role   role
 
 	strategy strategy
-	pool     *pool.Pool // nil unless the strategy is Pool
 	path     string
 	shared   *shard      // for every buffer that is not reused in stream order
 	asleep   atomic.Bool // set under mu
@@ -62,33 +60,6 @@ const (
 	roleDefault       // closes only with the device
 	roleInternal      // and is left out of its statistics too
 )
-
-// strategy is where an allocator's memory comes from and goes back to.
-type strategy interface {
-	// alloc never waits for a stream. Its error is a *pool.Shortage when memory is all that it lacks.
-	alloc(sh *shard, s *Stream, size int) (memory, error)
-	// free takes m back once the marks are reached. It may reorder marks, and does not keep them.
-	free(m memory, marks []timeline.Mark)
-	// trim gives back up to size bytes that are idle now.
-	trim(size int) (pool.Forecast, error)
-	// marks covers the work that may still touch freed memory.
-	marks() []timeline.Mark
-	// close gives everything back, once all memory has been freed and the marks have been reached.
-	close()
-}
-
-// memory is what a strategy hands out.
-type memory struct {
-	addr  uintptr
-	size  int    // as requested
-	ready uint64 // the ticket of the allocating stream from which others may use it
-
-	piece   pool.Piece   // Pool
-	span    *pool.Span   // Pool, for a buffer that grows in place
-	most    int          // and how far
-	home    *Stream      // DriverPool
-	release func() error // Direct, and wrapped memory
-}
 
 // NewAllocator makes an allocator.
 func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
@@ -129,6 +100,12 @@ func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
 		return nil, errors.Join(err, a.close())
 	}
 	return a, nil
+}
+
+// NewInternalPool makes a pool for the library's own use. Statistics and observers leave it out, and it closes with
+// the device.
+func (d *Device) NewInternalPool(name string, kind driver.Kind) *Allocator {
+	return d.builtinPool(name, kind, roleInternal)
 }
 
 func (d *Device) builtinPool(name string, kind driver.Kind, r role) *Allocator {
@@ -185,11 +162,11 @@ func (a *Allocator) reserve() error {
 	if a.cfg.Reserve == 0 {
 		return nil
 	}
-	reserver, ok := a.strategy.(interface{ reserve(int) error })
+	r, ok := a.strategy.(reserver)
 	if !ok {
 		return nil
 	}
-	if err := a.retry(a.cfg.Reserve, func() error { return reserver.reserve(a.cfg.Reserve) }); err != nil {
+	if err := a.retry(a.cfg.Reserve, func() error { return r.reserve(a.cfg.Reserve) }); err != nil {
 		return fmt.Errorf("reserve %s: %w", bytesize.Format(a.cfg.Reserve), err)
 	}
 	return nil

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/spin"
 )
 
@@ -252,5 +253,36 @@ type Handle struct {
 // Handle wraps b.
 func (b Buffer) Handle() Handle { return Handle{b: b} }
 
+// Pointer unwraps h without a copy.
+func (h *Handle) Pointer() *Buffer { return &h.b }
+
 // Buffer unwraps h.
 func (h Handle) Buffer() Buffer { return h.b }
+
+// Kept reports whether a Hold or a retained owner would keep b's memory alive past b's Free.
+func (b Buffer) Kept() bool {
+	base, err := b.lockOwner()
+	if err != nil {
+		return false
+	}
+	defer b.unlock()
+	return !base.plain && base.detail.keepers > 0
+}
+
+// Marks is the present moment of every stream that has used b's memory. It makes no driver call.
+func (b Buffer) Marks() []timeline.Mark {
+	base, err := b.lockOwner()
+	if err != nil {
+		return nil
+	}
+	defer b.unlock()
+	return base.appendMarks(nil)
+}
+
+// Fail marks every stream that has used b's memory, or that uses it later.
+func (b Buffer) Fail(cause error) {
+	if base, err := b.lockOwner(); err == nil {
+		defer b.unlock()
+		base.fail(cause)
+	}
+}

@@ -15,10 +15,10 @@ import (
 // ErrCapturing is documented in the root package.
 var ErrCapturing = timeline.ErrCapturing
 
-var (
-	errNeedsCPU = fmt.Errorf("%w, which cannot hold work for the CPU; capture copies of GPU, Pinned or Managed buffers instead", ErrCapturing)
-	errMidCall  = fmt.Errorf("%w, and another goroutine began or ended that during this call", ErrCapturing)
-)
+// ErrNeedsCPU refuses work that the CPU would have to do during a capture.
+var ErrNeedsCPU = fmt.Errorf("%w, which cannot hold work for the CPU; capture copies of GPU, Pinned or Managed buffers instead", ErrCapturing)
+
+var errMidCall = fmt.Errorf("%w, and another goroutine began or ended that during this call", ErrCapturing)
 
 // lastLegacyStream is the greater of the two handles of CUDA's default stream.
 const lastLegacyStream = 1

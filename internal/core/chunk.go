@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 // lastChunkID only makes names, which must differ between the chunks of any two allocators.
@@ -20,7 +21,7 @@ type Chunk struct {
 	ID   uint64 // never used again
 	Size int
 
-	drv        driver.Device
+	drv        driver.Sharing
 	page       driver.Page
 	addr       uintptr
 	hasRetired atomic.Bool // a piece of it has been retired
@@ -36,17 +37,17 @@ func (c chunkSource) Round(size int) int { return bytesize.RoundUp(size, c.s.own
 
 func (c chunkSource) Alloc(size int) (uintptr, func() error, error) {
 	s, d := c.s, c.s.owner.dev
-	page, err := d.drv.CreateSharedPage(size)
+	page, err := d.drv.Optional().CreateSharedPage(size)
 	if err != nil {
 		return 0, nil, err
 	}
-	chunk := &Chunk{ID: lastChunkID.Add(1), Size: size, drv: d.drv, page: page}
-	undo := &undoList{func() error { return d.drv.ReleasePage(page) }}
-	if chunk.addr, err = d.mapPage(page, size, d.drv.Grant, undo); err == nil {
+	chunk := &Chunk{ID: lastChunkID.Add(1), Size: size, drv: d.drv.Optional().Sharing, page: page}
+	undo := &backlog.Steps{func() error { return d.drv.Optional().ReleasePage(page) }}
+	if chunk.addr, err = d.MapPage(page, size, d.drv.Optional().Grant, undo); err == nil {
 		err = d.zero(chunk.addr, size)
 	}
 	if err != nil {
-		s.owner.releases.Do(undo.run)
+		s.owner.releases.Do(undo.Run)
 		return 0, nil, err
 	}
 	s.mu.Lock()
@@ -56,14 +57,14 @@ func (c chunkSource) Alloc(size int) (uintptr, func() error, error) {
 		s.mu.Lock()
 		s.chunks = slices.DeleteFunc(s.chunks, func(other *Chunk) bool { return other == chunk })
 		s.mu.Unlock()
-		return undo.run()
+		return undo.Run()
 	}, nil
 }
 
 // zero keeps what a GPU's page held before from the processes that will map it.
 func (d *Device) zero(addr uintptr, size int) error {
-	if d.info.Backend == "host" {
-		return nil // Its pages are zero, and stay sparse if left alone.
+	if d.info.ZeroedPages {
+		return nil
 	}
 	s, err := d.NewStream(0)
 	if err != nil {
@@ -75,4 +76,18 @@ func (d *Device) zero(addr uintptr, size int) error {
 		return fmt.Errorf("zero a new chunk: %w", err)
 	}
 	return nil
+}
+
+// MapPage gives a page addresses of its own. Whether or not it fails, undo has what it did.
+func (d *Device) MapPage(page driver.Page, size int, grant func(uintptr, int) error, undo *backlog.Steps) (uintptr, error) {
+	addr, err := d.drv.Optional().Reserve(size)
+	if err != nil {
+		return 0, err
+	}
+	undo.Add(func() error { return d.drv.Optional().Unreserve(addr, size) })
+	if err := d.drv.Optional().Map(addr, size, page); err != nil {
+		return 0, err
+	}
+	undo.Add(func() error { return d.drv.Optional().Unmap(addr, size) })
+	return addr, grant(addr, size)
 }

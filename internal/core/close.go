@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // Close waits for the work on the allocator's memory, releases it, and reports buffers that were still live.
@@ -46,7 +47,7 @@ func (a *Allocator) errIfHeld() error {
 	if a.holds == 0 {
 		return nil
 	}
-	return fmt.Errorf("%w: %v has %s on its memory; release each Hold and export, and withdraw what is published, first", ErrBusy, a, plural(int64(a.holds), "hold"))
+	return fmt.Errorf("%w: %v has %s on its memory; release each Hold and export, and withdraw what is published, first", ErrBusy, a, display.Count(a.holds, "hold"))
 }
 
 func (a *Allocator) shut() {
@@ -110,7 +111,7 @@ func (a *Allocator) revokeAll() (leak error) {
 	if a.role == roleInternal {
 		what = "wrapped memory on " + a.dev.name
 	}
-	return fmt.Errorf("%w: %s of %s in %s%s", ErrLeak, plural(int64(owners), "buffer"), bytesize.Format(bytes), what, holders)
+	return fmt.Errorf("%w: %s of %s in %s%s", ErrLeak, display.Count(owners, "buffer"), bytesize.Format(bytes), what, holders)
 }
 
 func (d *Device) unregister(a *Allocator) {
@@ -121,4 +122,14 @@ func (d *Device) unregister(a *Allocator) {
 	if a.role != roleInternal {
 		d.closedUsage[a.cfg.Kind].addCounts(last)
 	}
+}
+
+// RefuseIfHeld gives the error of a Close that a Hold would refuse.
+func (d *Device) RefuseIfHeld() error {
+	for _, a := range d.liveAllocators() {
+		if err := a.refuseIfHeld(); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/quota"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
-	"github.com/gpumem/gpumem/internal/transfer"
 )
 
 // Device is an open device and everything made from it.
@@ -30,17 +29,11 @@ type Device struct {
 	name    string
 	logger  *slog.Logger
 	fences  *timeline.Events
-	wrapped [driver.KindCount]*Allocator // the records of wrapped memory
-	staging *Allocator                   // pinned memory for the device's own copies
-
-	transfers *transfer.Engine
-
-	code  loadedCode
-	peers peerPaths
+	wrapped [driver.KindCount]*Allocator // they own the entries of wrapped memory
+	ops     Operations
 
 	observers observers
-	checker   *streamrace.Checker // nil unless a test checks for races
-	preparer  Preparer
+	checker   *streamrace.Checker // nil unless an observer asks for races
 	copied    copyCounts
 
 	gate      gate
@@ -64,7 +57,16 @@ type Device struct {
 // child is something that a feature package has made from the device.
 type child struct{ close func() error }
 
-func newDevice(drv driver.Device, logger *slog.Logger) *Device {
+// Operations is the state that package ops keeps for a device.
+type Operations interface {
+	// StagingBytes is the pinned memory that copies have reserved.
+	StagingBytes() int
+	// Close is called once the device takes no more calls and its streams have finished, before its allocators close.
+	Close() error
+}
+
+// NewDevice takes over an open driver. newOps may make internal pools.
+func NewDevice(drv driver.Device, logger *slog.Logger, newOps func(*Device) Operations) *Device {
 	info := drv.Info()
 	d := &Device{
 		drv: drv, info: info, name: info.Name(), latch: drv.Latch(), logger: logger.With("device", info.Name()),
@@ -72,15 +74,13 @@ func newDevice(drv driver.Device, logger *slog.Logger) *Device {
 		streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{}, graphs: map[*Graph]struct{}{},
 	}
 	d.gate.init()
-	d.initCode()
 	for kind := range driver.Kind(driver.KindCount) {
 		d.defaults[kind] = d.builtinPool(kind.String(), kind, roleDefault)
 	}
 	for kind := range driver.Kind(driver.KindCount) {
 		d.wrapped[kind] = d.newWrapAllocator(kind)
 	}
-	d.staging = d.builtinPool("staging", driver.Pinned, roleInternal)
-	d.transfers = transfer.New(drv, transfer.Defaults())
+	d.ops = newOps(d)
 	return d
 }
 
@@ -100,6 +100,12 @@ func (d *Device) Exit() { d.gate.exit() }
 
 // Driver may be called between Enter and Exit, or while one of the device's buffers is pinned or held.
 func (d *Device) Driver() driver.Device { return d.drv }
+
+// Operations is what newOps returned.
+func (d *Device) Operations() Operations { return d.ops }
+
+// Releases keeps the releases that failed, for Close to try again.
+func (d *Device) Releases() *backlog.Backlog { return &d.releases }
 
 // Logger is never nil.
 func (d *Device) Logger() *slog.Logger { return d.logger }
@@ -166,8 +172,7 @@ func (d *Device) Close() error {
 	}
 	<-d.gate.empty
 	d.closeGraphs()
-	errs = append(errs, d.closeStreams(), d.closeTransfers())
-	d.unloadCode()
+	errs = append(errs, d.closeStreams(), d.ops.Close())
 	// Newest first, since an allocator's Resource may draw on an older one.
 	for _, a := range slices.Backward(d.liveAllocators()) {
 		errs = append(errs, a.close())
@@ -262,4 +267,15 @@ func tryThrice(step func() error) (err error) {
 		}
 	}
 	return err
+}
+
+// SharesDriver reports whether the devices can use each other's events and pinned memory.
+func (d *Device) SharesDriver(other *Device) bool {
+	return d == other || d.info.CUDA && other.info.CUDA
+}
+
+// Undo runs steps from the last to the first. It stops at one that fails, and Close goes on from there.
+func (d *Device) Undo(steps []func() error) {
+	undo := backlog.Steps(steps)
+	d.releases.Do(undo.Run)
 }

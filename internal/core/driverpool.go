@@ -19,7 +19,7 @@ import (
 // after each allocation and undoing one that went over.
 type driverPool struct {
 	deferred
-	drv     driver.Device
+	drv     driver.Pools
 	handle  driver.Pool
 	service *timeline.Timeline // frees what its own stream cannot
 
@@ -34,18 +34,18 @@ func (a *Allocator) useDriverPool() error {
 	if err := d.drv.Supports(driver.FeatureDriverPool); err != nil {
 		return err
 	}
-	handle, err := d.drv.NewPool()
+	handle, err := d.drv.Optional().NewPool()
 	if err != nil {
 		return err
 	}
 	service, err := d.drv.NewStream(0)
 	if err != nil {
-		d.releases.Do(func() error { return d.drv.DestroyPool(handle) })
+		d.releases.Do(func() error { return d.drv.Optional().DestroyPool(handle) })
 		return err
 	}
 	a.path = "the driver's stream-ordered pool"
 	a.strategy = &driverPool{
-		deferred: deferred{owner: a}, drv: d.drv, handle: handle,
+		deferred: deferred{owner: a}, drv: d.drv.Optional().Pools, handle: handle,
 		service: timeline.New(d.fences, service), lastFrees: map[*timeline.Timeline]uint64{},
 	}
 	return nil
@@ -211,5 +211,5 @@ func (p *driverPool) endService() error {
 		return err
 	}
 	p.service.Abandon()
-	return p.drv.DestroyStream(driver.Stream(p.service.Handle()))
+	return p.owner.dev.drv.DestroyStream(driver.Stream(p.service.Handle()))
 }

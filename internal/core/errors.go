@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
@@ -69,12 +70,15 @@ func (e *OutOfMemory) Unwrap() error {
 	return driver.ErrOutOfMemory
 }
 
-// As serves errors.As.
-func (e *OutOfMemory) As(target any) bool { return driver.AsPublic(e, target) }
+// As lets errors.As find the root package's form of the error.
+func (e *OutOfMemory) As(target any) bool { return OutOfMemoryAs != nil && OutOfMemoryAs(e, target) }
+
+// OutOfMemoryAs is set by the root package, whose types this one cannot import.
+var OutOfMemoryAs func(e *OutOfMemory, target any) bool
 
 func (e *OutOfMemory) Error() string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "out of memory: %s is in use by %s", bytesize.Format(e.InUse), plural(e.Buffers, "buffer"))
+	fmt.Fprintf(&text, "out of memory: %s is in use by %s", bytesize.Format(e.InUse), display.Count(e.Buffers, "buffer"))
 	if e.Limit > 0 {
 		fmt.Fprintf(&text, ", and %s of the %s limit is free", bytesize.Format(max(e.Limit-e.InUse, 0)), bytesize.Format(e.Limit))
 	} else {
@@ -109,11 +113,4 @@ func (e *OutOfMemory) Error() string {
 		text.WriteString("; free some or ask for less")
 	}
 	return text.String() + e.holders
-}
-
-func plural(count int64, noun string) string {
-	if count == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", count, noun)
 }

@@ -120,7 +120,7 @@ func (s *Stream) Record(e *Event) error {
 // Wait makes later work wait for e, which may be another GPU's.
 func (s *Stream) Wait(e *Event) error {
 	return s.withEvent(e, func(handle driver.Stream) error {
-		if e.dev != s.dev && (e.dev.info.Backend != "cuda" || s.dev.info.Backend != "cuda") {
+		if !s.dev.SharesDriver(e.dev) {
 			return ErrOtherDevice("event", e.dev, s.dev)
 		}
 		s.races.Follow(e.moment())

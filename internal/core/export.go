@@ -14,8 +14,7 @@ type Export struct {
 	// Release ends the hold.
 	Release func()
 
-	from  *shareable
-	piece *sharedPiece
+	retire func() // nil for an empty buffer
 }
 
 // Export holds b, and waits for the work that has been queued on its memory.
@@ -23,20 +22,17 @@ func (b Buffer) Export(ctx context.Context) (*Export, error) {
 	if _, err := b.Addr(); err != nil {
 		return nil, err
 	}
-	from, err := b.Allocator().asShareable()
-	if err != nil && b.size > 0 {
-		return nil, err
+	from, ok := b.Allocator().strategy.(exporter)
+	if !ok && b.size > 0 {
+		return nil, b.Allocator().errNotShareable()
 	}
 	addr, release, err := b.holdAndWait(ctx)
 	if err != nil {
 		return nil, err
 	}
-	e := &Export{Release: release, from: from}
+	e := &Export{Release: release}
 	if b.size > 0 {
-		from.mu.Lock()
-		defer from.mu.Unlock()
-		e.piece = from.pieces[addr-uintptr(b.Offset())]
-		e.Chunk, e.Offset = e.piece.chunk, int(addr-e.piece.chunk.addr)
+		from.export(e, addr, addr-uintptr(b.Offset()))
 	}
 	return e, nil
 }
@@ -44,13 +40,9 @@ func (b Buffer) Export(ctx context.Context) (*Export, error) {
 // Retire keeps the whole allocation from ever being handed out again, because a process that may still touch it can
 // no longer say when it has stopped. Call it before Release.
 func (e *Export) Retire() {
-	if e.piece == nil {
-		return
+	if e.retire != nil {
+		e.retire()
 	}
-	e.Chunk.hasRetired.Store(true)
-	e.from.mu.Lock()
-	defer e.from.mu.Unlock()
-	e.piece.retired = true
 }
 
 // holdAndWait is Hold, followed by a wait for every stream that has used the memory.
@@ -84,7 +76,7 @@ func (b Buffer) ExportIPC(ctx context.Context) (h driver.IPCHandle, offset int, 
 	if err != nil {
 		return h, 0, nil, err
 	}
-	if h, offset, err = b.Allocator().dev.drv.ExportIPC(addr); err != nil {
+	if h, offset, err = b.Allocator().dev.drv.Optional().ExportIPC(addr); err != nil {
 		release()
 		return h, 0, nil, err
 	}
@@ -104,27 +96,5 @@ func (b Buffer) checkIPC() error {
 	case b.ReadOnly():
 		return fmt.Errorf("%w, and whoever opens a handle can write", ErrReadOnly)
 	}
-	return nil
-}
-
-// OpenIPC wraps size bytes at offset in another process's allocation.
-func (d *Device) OpenIPC(h driver.IPCHandle, offset, size int) (Buffer, error) {
-	if err := d.Enter(); err != nil {
-		return Buffer{}, err
-	}
-	defer d.Exit()
-	base, length, err := d.drv.OpenIPC(h)
-	if err != nil {
-		return Buffer{}, fmt.Errorf("%w; a handle must come from another process, which still holds the memory", err)
-	}
-	closeHandle := func() { d.releases.Do(func() error { return d.drv.CloseIPC(base) }) }
-	if offset < 0 || size < 0 || offset > length || size > length-offset {
-		closeHandle()
-		return Buffer{}, fmt.Errorf("%d bytes at offset %d are outside its allocation of %d", size, offset, length)
-	}
-	b, err := d.Wrap(base+uintptr(offset), size, Wrapping{Kind: driver.GPU, KindKnown: true, Release: closeHandle})
-	if err != nil {
-		closeHandle()
-	}
-	return b, err
+	return b.Allocator().dev.drv.Supports(driver.FeatureLegacyIPC)
 }

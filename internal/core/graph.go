@@ -24,13 +24,13 @@ type Graph struct {
 	driverCall sync.Mutex             // held across the driver's calls about the graph
 	races      streamrace.Graph
 
-	mu      sync.Mutex // taken before a shard's lock or a module's
-	kept    []*entry   // bases; a launch reads its own copy of the slice, so elements are never overwritten
-	isKept  map[*entry]bool
-	modules []*Module
-	broken  error // an allocator has closed under the graph
-	users   int   // launches under way; the last one out of a closed graph releases it
-	closed  bool
+	mu        sync.Mutex // taken before a shard's lock or a module's
+	kept      []*entry   // bases; a launch reads its own copy of the slice, so elements are never overwritten
+	isKept    map[*entry]bool
+	residents []Resident
+	broken    error // an allocator has closed under the graph
+	users     int   // launches under way; the last one out of a closed graph releases it
+	closed    bool
 }
 
 // Launch queues the graph's work. For a foreign graph it does all but that.
@@ -134,14 +134,14 @@ func (g *Graph) release() {
 		d.releases.Do(func() error { return d.drv.DestroyGraph(g.handle) })
 	}
 	g.mu.Lock()
-	kept, modules := g.kept, g.modules
-	g.kept, g.isKept, g.modules = nil, nil, nil
+	kept, residents := g.kept, g.residents
+	g.kept, g.isKept, g.residents = nil, nil, nil
 	g.mu.Unlock()
 	for _, base := range kept {
 		base.unkeep()
 	}
-	for _, m := range modules {
-		m.drop()
+	for _, m := range residents {
+		m.Release()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

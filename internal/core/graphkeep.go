@@ -36,13 +36,21 @@ func (r *entry) unkeep() {
 	r.unlockAndRelease()
 }
 
-// keepModule takes a module that the caller has entered.
-func (g *Graph) keepModule(m *Module) {
+// Resident is something besides memory that a graph's work needs, such as the module of a kernel.
+type Resident interface {
+	Retain()
+	Release()
+	// NoteLaunch says that work which needs it is being queued on s.
+	NoteLaunch(s *Stream)
+}
+
+// KeepResident retains r until the graph is closed.
+func (g *Graph) KeepResident(r Resident) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if !slices.Contains(g.modules, m) {
-		g.modules = append(g.modules, m)
-		m.retain()
+	if !slices.Contains(g.residents, r) {
+		g.residents = append(g.residents, r)
+		r.Retain()
 	}
 }
 
@@ -63,8 +71,8 @@ func (g *Graph) acquireAll(s *Stream) (pinned []*entry, ready []timeline.Mark, e
 			ready = append(ready, m)
 		}
 	}
-	for _, m := range g.modules {
-		m.noteLaunch(s)
+	for _, m := range g.residents {
+		m.NoteLaunch(s)
 	}
 	return g.kept, ready, nil
 }

@@ -5,20 +5,21 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
 // requirePages refuses an allocator that cannot map and unmap its memory.
 func (a *Allocator) requirePages(purpose string) error {
-	if a.cfg.PageSize > 0 {
+	if _, ok := a.strategy.(pager); ok {
 		return nil
 	}
-	path := a.path
-	if a.reason != "" {
-		path += " (" + a.reason + ")"
-	}
-	return fmt.Errorf("%w: only a GPU pool made of pages can %s, and this one has %v memory in %s", errors.ErrUnsupported, purpose, a.cfg.Kind, path)
+	return fmt.Errorf("%w: only a GPU pool made of pages can %s, and this one has %v memory in %s",
+		errors.ErrUnsupported, purpose, a.cfg.Kind, display.WithReason(a.path, a.reason))
 }
+
+// pages is for an allocator that has passed requirePages.
+func (a *Allocator) pages() pager { return a.strategy.(pager) }
 
 func (a *Allocator) checkGrowable(need Need) error {
 	if err := CheckSize("the maximum size", need.MaxSize); err != nil {
@@ -31,7 +32,7 @@ func (a *Allocator) checkGrowable(need Need) error {
 }
 
 func (a *Allocator) takeSpan(need Need) (memory, error) {
-	span, err := a.pool.NewSpan(need.MaxSize)
+	span, err := a.pages().NewSpan(need.MaxSize)
 	if short, ok := errors.AsType[*pool.Shortage](err); ok {
 		// No free makes more addresses.
 		return memory{}, fmt.Errorf("reserve addresses for the maximum size of %s: %w", bytesize.Format(need.MaxSize), short.Refusal)
@@ -80,6 +81,7 @@ func (b Buffer) resizeSpanAndUnlock(base *entry, size int) error {
 	base.refs++
 	b.unlock()
 
+	a.afterSee()
 	_ = span.Tidy() // A later call takes back what this one cannot.
 	Ref{base: base}.Release()
 	a.dev.freed.Notify()
@@ -125,5 +127,6 @@ func (b Buffer) tryToGrow(size int) error {
 	}
 	base.refs--
 	base.unlockAndRelease()
+	b.Allocator().afterSee()
 	return err
 }

@@ -6,31 +6,41 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
-// Observer watches every allocator of a device but the internal ones. Any of its functions may be nil, and each is
-// called on many goroutines at once.
+// Observer is the one way to attach to a device: profiles, logs, leak checks, poisoning and the race checker all use
+// it. It watches every allocator but the internal ones. Any of its functions may be nil, and each is called on many
+// goroutines at once. Only See is called with a lock held.
 type Observer struct {
-	// SampleRate is the mean number of bytes between the blocks that the observer sees. With 0 it sees them all.
+	// SampleRate is the mean number of bytes between the allocations that See is told of. With 0 it is told of all.
 	SampleRate int
 	// Stacks asks for the call stack of each allocation and failure that it sees.
 	Stacks bool
 
-	// See is called with a shard's lock held, so it must be quick and must not call the device. A block's Freed comes
-	// before any later Allocated of its addresses. It is never called once detach has returned.
+	// See is called with a shard's spin lock held, so it must be quick, and must neither block nor call the device. An
+	// allocation's Freed comes before any later Allocated of its addresses. See is never called once detach has returned.
 	See func(Change)
+	// AfterSee is called once that lock is free again, for work that may block. It may be called needlessly.
+	AfterSee func()
 	// Refuse is asked once for each allocation, and each Resize that needs memory. An error fails the request as out
-	// of memory, and is quoted in the message. No lock is held.
+	// of memory, and is quoted in the message.
 	Refuse func(a *Allocator, size int) error
-	// Release is given a block that was seen, after its Freed and before its memory can be reused, with no lock held.
-	// The marks cover the work that may still touch it. It returns them, with one for any work that it queues.
-	// A block that is resized in place is not released.
-	Release func(b *Allocation, marks []timeline.Mark) []timeline.Mark
+	// Prepare is given memory before its new owner is. Work of the last owner's may be queued on the allocating stream
+	// until ready. Prepare reports whether it has queued work there too.
+	Prepare func(a *Allocation, ready timeline.Mark) (queued bool)
+	// Release is given an allocation that was seen, after its Freed and before its memory can be reused. The marks
+	// cover the work that may still touch it. It returns them, with one more for any work that it queues. An allocation
+	// that is resized in place is not released.
+	Release func(a *Allocation, marks []timeline.Mark) []timeline.Mark
 	// Holders says who holds the memory of some allocators, for an out-of-memory error or a leak report.
 	Holders func(among []*Allocator) string
+	// Race is told of each race between streams. The checker must see all work, so such an observer is attached before
+	// anything else uses the device, and goes on being told after detach.
+	Race func(streamrace.Race)
 }
 
 // Op is what happened to a block.
@@ -77,6 +87,9 @@ func (d *Device) Observe(o Observer) (detach func(), err error) {
 		return nil, err
 	}
 	defer d.Exit()
+	if o.Race != nil {
+		d.checker = streamrace.New(o.Race)
+	}
 	d.changeObservers(func(list []*Observer) []*Observer { return append(list, &o) })
 	return sync.OnceFunc(func() {
 		d.changeObservers(func(list []*Observer) []*Observer {
@@ -105,7 +118,7 @@ func (o *observers) now() []*Observer {
 }
 
 func (a *Allocator) observers() []*Observer {
-	if !Hooks || a.role == roleInternal || a.dev == nil {
+	if a.role == roleInternal {
 		return nil
 	}
 	return a.dev.observers.now()
@@ -146,10 +159,11 @@ func (a *Allocator) noteOutcome(size int, err error) {
 	a.failures++
 	a.mu.Unlock()
 	a.shared.Mu.Lock()
-	defer a.shared.Mu.Unlock()
 	if w := a.shared.observation; w != nil {
 		w.reportFailure(a, size)
 	}
+	a.shared.Mu.Unlock()
+	a.afterSee()
 }
 
 // holders is "" unless an observer knows who holds the memory of a and its rivals.
@@ -164,14 +178,46 @@ func (a *Allocator) holders(rivals []*Allocator) string {
 	return ""
 }
 
-// releaseSeen is free for memory that observers have seen.
+// afterSee follows every unlocking of a shard under which observers may have seen something.
+func (a *Allocator) afterSee() {
+	for _, o := range a.observers() {
+		if o.AfterSee != nil {
+			o.AfterSee()
+		}
+	}
+}
+
+// releaseSeen is free for memory whose Freed observers have just seen.
 func (a *Allocator) releaseSeen(seen []*Allocation, m memory, marks []timeline.Mark) {
-	if Hooks {
-		for _, b := range seen {
-			if release := b.observer.Release; release != nil {
-				marks = release(b, marks)
-			}
+	a.afterSee()
+	for _, allocation := range seen {
+		if release := allocation.observer.Release; release != nil {
+			marks = release(allocation, marks)
 		}
 	}
 	a.free(m, marks)
+}
+
+// prepare gives new memory to the observers' Prepare. The caller holds a ref on one of a's entries, which keeps a from
+// going to sleep.
+func (a *Allocator) prepare(s *Stream, m memory) (queued bool) {
+	var ready timeline.Mark
+	if m.ready != 0 {
+		ready = timeline.Mark{Timeline: s.timeline, Ticket: m.ready}
+	}
+	for _, o := range a.observers() {
+		if o.Prepare != nil && o.Prepare(&Allocation{Allocator: a, Stream: s, Addr: m.addr, Size: m.size}, ready) {
+			queued = true
+		}
+	}
+	return queued
+}
+
+// Closed reports whether a's Close, or its device's, has begun.
+func (a *Allocator) Closed() bool { return a.gate.isShut() }
+
+// MayOverwrite reports whether an observer's Prepare or Release may write to a's memory: it is there, it is not
+// the user's own, and no other process can see it.
+func (a *Allocator) MayOverwrite() bool {
+	return !a.asleep.Load() && a.cfg.Resource == nil && !a.cfg.Shareable
 }

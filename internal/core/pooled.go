@@ -4,13 +4,35 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
-// pooled is the Pool strategy.
-type pooled struct{ *pool.Pool }
+// pooled is what all forms of the Pool strategy share.
+type pooled struct{ pool *pool.Pool }
+
+// pagedPool is the Pool strategy over GPU pages.
+type pagedPool struct {
+	pooled
+	streamCacher
+	pager
+}
+
+// chunkedGPUPool is the Pool strategy over chunks of GPU memory.
+type chunkedGPUPool struct {
+	pooled
+	streamCacher
+	chunker
+}
+
+// chunkedPool is the Pool strategy over memory that the CPU or another process can touch. Those are in no stream's
+// order, so the memory is reused only once its work has finished, and one arena serves every stream.
+type chunkedPool struct {
+	pooled
+	chunker
+}
 
 func (a *Allocator) usePool() error {
 	pageSize, whyChunks, err := a.cfg.pageSize(a.dev.drv)
@@ -22,17 +44,24 @@ func (a *Allocator) usePool() error {
 	if pageSize > 0 {
 		a.path = "pages of " + bytesize.Format(pageSize)
 	}
-	a.pool = pool.New(pool.Config{
+	p := pool.New(pool.Config{
 		Device: a.dev.drv, Account: a.account, Freed: &a.dev.freed, Releases: &a.releases,
 		PageSize: pageSize, Addresses: &a.dev.addresses, Source: a.source(),
 	}, &a.shared.Arena)
-	a.pool.SetChunkSize(a.cfg.ChunkSize)
-	a.strategy = pooled{a.pool}
+	p.SetChunkSize(a.cfg.ChunkSize)
+	switch {
+	case pageSize > 0:
+		a.strategy = pagedPool{pooled{p}, p, p}
+	case a.cfg.Kind == driver.GPU:
+		a.strategy = chunkedGPUPool{pooled{p}, p, p}
+	default:
+		a.strategy = chunkedPool{pooled{p}, p}
+	}
 	return nil
 }
 
 func (p pooled) alloc(sh *shard, s *Stream, size int) (memory, error) {
-	piece, err := p.Alloc(&sh.Arena, size)
+	piece, err := p.pool.Alloc(&sh.Arena, size)
 	if err != nil {
 		return memory{}, err
 	}
@@ -52,13 +81,15 @@ func (p pooled) alloc(sh *shard, s *Stream, size int) (memory, error) {
 
 func (pooled) free(m memory, marks []timeline.Mark) { m.piece.Release(marks) }
 
-func (p pooled) reserve(size int) error { return p.Reserve(size) }
+func (p pooled) reserve(size int) error { return p.pool.Reserve(size) }
 
-func (p pooled) trim(size int) (pool.Forecast, error) { return p.Trim(size) }
+func (p pooled) trim(size int) (pool.Forecast, error) { return p.pool.Trim(size) }
 
-func (p pooled) marks() []timeline.Mark { return p.Marks() }
+func (p pooled) marks() []timeline.Mark { return p.pool.Marks() }
 
-func (p pooled) close() { p.Close() }
+func (p pooled) close() { p.pool.Close() }
+
+func (p pooled) Segments() []pool.Segment { return p.pool.Segments() }
 
 // Segments lists a pool's memory.
 func (a *Allocator) Segments() ([]pool.Segment, error) {
@@ -66,18 +97,21 @@ func (a *Allocator) Segments() ([]pool.Segment, error) {
 		return nil, err
 	}
 	defer a.exit()
-	if a.pool == nil {
+	lister, ok := a.strategy.(segmentLister)
+	if !ok {
 		return nil, fmt.Errorf("%w: only the Pool strategy has segments", errors.ErrUnsupported)
 	}
-	return a.pool.Segments(), nil
+	return lister.Segments(), nil
 }
 
 // ChunkSize is 0 unless a chunk size is set.
 func (a *Allocator) ChunkSize() int {
-	if a == nil || a.pool == nil {
-		return 0
+	if a != nil {
+		if chunks, ok := a.strategy.(chunker); ok {
+			return chunks.ChunkSize()
+		}
 	}
-	return a.pool.ChunkSize()
+	return 0
 }
 
 // SetChunkSize sets the least size of later chunks.
@@ -86,12 +120,16 @@ func (a *Allocator) SetChunkSize(size int) error {
 		return err
 	}
 	defer a.exit()
-	if a.pool == nil || a.cfg.PageSize > 0 {
+	chunks, ok := a.strategy.(chunker)
+	if !ok {
 		return fmt.Errorf("%w: it is made of %s, not chunks", errors.ErrUnsupported, a.path)
 	}
 	if err := CheckSize("the chunk size", size); err != nil {
 		return err
 	}
-	a.pool.SetChunkSize(size)
+	chunks.SetChunkSize(size)
 	return nil
 }
+
+// UsesVirtualMemory reports whether the allocator maps its memory itself, rather than take whole allocations.
+func (a *Allocator) UsesVirtualMemory() bool { return a.cfg.PageSize > 0 || a.cfg.Shareable }

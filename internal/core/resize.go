@@ -162,6 +162,5 @@ func (s *Stream) copyAfter(marks []timeline.Mark, kind driver.Kind, dst, src mem
 			return err
 		}
 	}
-	err := s.CopyRows(kind, kind, driver.Rows{Dst: dst.addr, Src: src.addr, Width: src.size, Count: 1})
-	return s.dev.CountCopy(directions[kind][kind], src.size, err)
+	return s.copyBytes(dst.addr, src.addr, src.size, DirectionOf(kind, kind))
 }

@@ -59,8 +59,8 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 	if s.dev != a.dev {
 		return nil, ErrOtherDevice("stream", s.dev, a.dev)
 	}
-	// What the CPU can touch is reused only when its work has finished, so one arena serves every stream.
-	if a.pool == nil || a.cfg.Kind != driver.GPU {
+	cacher, ok := a.strategy.(streamCacher)
+	if !ok {
 		return a.shared, nil
 	}
 	s.mu.Lock()
@@ -71,7 +71,7 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 	if sh := s.shardOf(a); sh != nil {
 		return sh, nil
 	}
-	sh := a.newShard(s)
+	sh := a.newShard(cacher, s)
 	list := make([]*shard, max(len(*s.shards.Load()), a.slot+1))
 	copy(list, *s.shards.Load())
 	list[a.slot] = sh
@@ -79,16 +79,16 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 	return sh, nil
 }
 
-func (a *Allocator) newShard(s *Stream) *shard {
+func (a *Allocator) newShard(cacher streamCacher, s *Stream) *shard {
 	if sh := a.adoptOrphan(); sh != nil {
-		a.pool.Rebind(&sh.Arena, s.timeline)
+		cacher.Rebind(&sh.Arena, s.timeline)
 		sh.Mu.Lock()
 		defer sh.Mu.Unlock()
 		sh.setStream(s)
 		return sh
 	}
 	sh := &shard{alloc: a, stream: s}
-	a.pool.Attach(&sh.Arena, s.timeline)
+	cacher.Attach(&sh.Arena, s.timeline)
 	a.mu.Lock()
 	a.shards = append(a.shards, sh)
 	a.mu.Unlock()

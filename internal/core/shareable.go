@@ -15,7 +15,7 @@ import (
 // streams use the shared arena, where memory is reused only once its work has finished. It keeps its pieces from
 // the records, which sends every free through here.
 type shareable struct {
-	pooled
+	chunkedPool
 	owner  *Allocator
 	later  deferred // retires pieces when their work has finished
 	sweeps deferred // looks for spent chunks when pending frees have come back
@@ -48,17 +48,17 @@ func (a *Allocator) useShareable() error {
 	}
 	s := &shareable{owner: a, later: deferred{owner: a}, sweeps: deferred{owner: a}, pieces: map[uintptr]*sharedPiece{}}
 	a.path = "chunks that other processes can map"
-	a.pool = pool.New(pool.Config{
+	p := pool.New(pool.Config{
 		Device: a.dev.drv, Account: a.account, Freed: &a.dev.freed, Releases: &a.releases, Source: chunkSource{s}, FewChunks: true,
 	}, &a.shared.Arena)
-	a.pool.SetChunkSize(a.cfg.ChunkSize)
-	s.pooled, a.strategy = pooled{a.pool}, s
+	p.SetChunkSize(a.cfg.ChunkSize)
+	s.chunkedPool, a.strategy = chunkedPool{pooled{p}, p}, s
 	return nil
 }
 
 func (s *shareable) alloc(_ *shard, _ *Stream, size int) (memory, error) {
 	forecast := s.later.forecast()
-	piece, err := s.Alloc(&s.owner.shared.Arena, size)
+	piece, err := s.pool.Alloc(&s.owner.shared.Arena, size)
 	if short, ok := errors.AsType[*pool.Shortage](err); ok {
 		short.Merge(forecast)
 	}
@@ -81,7 +81,7 @@ func (s *shareable) free(m memory, marks []timeline.Mark) {
 	s.mu.Unlock()
 	if retired {
 		s.later.after(marks, 0, func() {
-			s.Retire(p.Piece)
+			s.pool.Retire(p.Piece)
 			s.dropSpentChunks()
 		})
 		return
@@ -95,37 +95,47 @@ func (s *shareable) free(m memory, marks []timeline.Mark) {
 
 // dropSpentChunks acts now, and again when the frees that are pending now have come back.
 func (s *shareable) dropSpentChunks() {
-	pending := s.Marks()
-	s.DropRetired()
+	pending := s.pool.Marks()
+	s.pool.DropRetired()
 	if len(pending) > 0 {
-		s.sweeps.after(pending, 0, s.DropRetired)
+		s.sweeps.after(pending, 0, s.pool.DropRetired)
 	}
 }
 
 func (s *shareable) trim(size int) (pool.Forecast, error) {
 	forecast := s.later.forecast()
-	s.DropRetired()
-	trimmed, err := s.Trim(size)
+	s.pool.DropRetired()
+	trimmed, err := s.pool.Trim(size)
 	forecast.Merge(trimmed)
 	return forecast, err
 }
 
-func (s *shareable) marks() []timeline.Mark { return append(s.Marks(), s.later.marks()...) }
+func (s *shareable) marks() []timeline.Mark { return append(s.pool.Marks(), s.later.marks()...) }
 
 func (s *shareable) close() {
 	s.later.close()
 	s.sweeps.close()
-	s.Close()
+	s.pool.Close()
 }
 
-func (a *Allocator) asShareable() (*shareable, error) {
-	if s, ok := a.strategy.(*shareable); ok {
-		return s, nil
+func (s *shareable) export(e *Export, addr, allocation uintptr) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	piece := s.pieces[allocation]
+	e.Chunk, e.Offset = piece.chunk, int(addr-piece.chunk.addr)
+	e.retire = func() {
+		piece.chunk.hasRetired.Store(true)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		piece.retired = true
 	}
+}
+
+func (a *Allocator) errNotShareable() error {
 	source := a.String()
 	if a.role == roleInternal {
 		source = "Wrap or another process"
 	}
-	return nil, fmt.Errorf("its memory is from %s and cannot be shared; allocate it from, or Clone it to, an allocator made with "+
+	return fmt.Errorf("its memory is from %s and cannot be shared; allocate it from, or Clone it to, an allocator made with "+
 		"AllocatorConfig{Shareable: true}", source)
 }

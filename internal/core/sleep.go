@@ -80,14 +80,14 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 		if err := a.refuseNewUses(); err != nil {
 			return err
 		}
-		a.pool.Freeze()
+		a.pages().Freeze()
 		err := a.drain(ctx)
 		if err == nil {
 			a.noteDrained()
-			err = a.saveAndDrop(a.pool.Live(), opts)
+			err = a.saveAndDrop(a.pages().Live(), opts)
 		}
 		if err != nil {
-			a.pool.Thaw()
+			a.pages().Thaw()
 			a.asleep.Store(false)
 			return err
 		}
@@ -103,10 +103,10 @@ func (a *Allocator) dropPages() error {
 	if err := a.awaitCopies(); err != nil {
 		return err
 	}
-	return errors.Join(tryThrice(a.pool.DropAll), a.releases.Retry())
+	return errors.Join(tryThrice(a.pages().DropAll), a.releases.Retry())
 }
 
-func (a *Allocator) awaitCopies() error { return AwaitAll([]timeline.Mark{a.pool.Copying()}) }
+func (a *Allocator) awaitCopies() error { return AwaitAll([]timeline.Mark{a.pages().Copying()}) }
 
 func (a *Allocator) notifyWaiters() {
 	a.dev.freed.Notify()
@@ -143,7 +143,7 @@ func (a *Allocator) drain(ctx context.Context) error {
 		}
 	}
 	// The pool's come last: a buffer that was freed after its shard was looked at shows there.
-	for _, m := range append(users, a.pool.Marks()...) {
+	for _, m := range append(users, a.strategy.marks()...) {
 		if err := m.AwaitPastCapture(ctx); err != nil {
 			return err
 		}
@@ -183,7 +183,7 @@ func (a *Allocator) saveAndDrop(live []pool.Extent, opts SleepOptions) error {
 	}
 	defer done()
 	for i, extent := range live {
-		if AwaitAll(copied[i:i+1]) != nil || a.pool.Drop(extent) != nil {
+		if AwaitAll(copied[i:i+1]) != nil || a.pages().Drop(extent) != nil {
 			break // dropPages tries again.
 		}
 	}
@@ -208,8 +208,7 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 	// A stream takes only so many fences at once.
 	fenceEvery := len(live)/48 + 1
 	for i, extent := range live {
-		rows := driver.Rows{Dst: z.copyOf(extent.Addr), Src: extent.Addr, Width: extent.Size, Count: 1}
-		if err := a.dev.CountCopy(DeviceToHost, extent.Size, s.copyOnDevice(rows)); err != nil {
+		if err := s.copyBytes(z.copyOf(extent.Addr), extent.Addr, extent.Size, DeviceToHost); err != nil {
 			done()
 			return nil, nil, err
 		}
@@ -238,7 +237,7 @@ func (a *Allocator) newCopyStream() (s *Stream, done func(), err error) {
 		return nil, nil, err
 	}
 	return s, func() {
-		a.pool.SetCopying(s.timeline.Now())
+		a.pages().SetCopying(s.timeline.Now())
 		if err := errors.Join(a.awaitCopies(), tryThrice(s.Close)); err != nil {
 			a.dev.logger.Warn("could not finish with a stream", "error", err)
 		}
@@ -272,7 +271,7 @@ func (a *Allocator) dropCopy() {
 	if z.copy = 0; addr == 0 {
 		return
 	}
-	copying := []timeline.Mark{a.pool.Copying()}
+	copying := []timeline.Mark{a.pages().Copying()}
 	z.freeing.Go(func() {
 		a.releases.Do(func() error {
 			if err := AwaitAll(copying); err != nil {

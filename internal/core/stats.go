@@ -46,8 +46,8 @@ func (a *Allocator) usage() Usage {
 		sh.Mu.Unlock()
 	}
 	u.Reserved, u.PeakReserved = a.meter.Used(), a.meter.Peak()
-	if a.pool != nil {
-		u.PageMoves = a.pool.PageMoves()
+	if pages, ok := a.strategy.(pager); ok {
+		u.PageMoves = pages.PageMoves()
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -86,9 +86,12 @@ func (d *Device) Stats() (stats Stats) {
 	for kind := range stats.Kinds {
 		stats.Kinds[kind].Reserved, stats.Kinds[kind].PeakReserved = d.reserved[kind].Used(), d.reserved[kind].Peak()
 	}
-	stats.Staging = d.staging.meter.Used() + d.transfers.Pinned()
+	stats.Staging = d.ops.StagingBytes()
 	return stats
 }
+
+// Reserved is the bytes that the allocator has taken from the system.
+func (a *Allocator) Reserved() int { return a.meter.Used() }
 
 // Reserved takes no lock, so an observer may call it.
 func (d *Device) Reserved(kind driver.Kind) int { return d.reserved[kind].Used() }

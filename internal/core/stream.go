@@ -139,15 +139,15 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	defer s.EndCall()
 	data := make([][]byte, len(buffers))
 	for i, b := range buffers {
-		pin, err := b.Acquire(s, Read)
+		ref, err := b.Acquire(s, Read)
 		if err != nil {
 			return fmt.Errorf("buffer %d: %w", i, err)
 		}
-		defer pin.Release() //nolint:gocritic // Every pin must last until the function is queued.
-		if pin.Kind == driver.GPU && s.dev.info.Backend != "host" {
+		defer ref.Release() //nolint:gocritic // Every pin must last until the function is queued.
+		if ref.Kind == driver.GPU && !s.dev.info.CPUAccess {
 			return fmt.Errorf("buffer %d: %w", i, ErrNotHostVisible)
 		}
-		data[i] = pin.Bytes()
+		data[i] = ref.Bytes()
 	}
 	if s.races != nil {
 		s.noteRun(buffers)
@@ -206,4 +206,24 @@ func (d *Device) forgetStream(s *Stream) {
 	busy := slices.DeleteFunc(slices.Clone(d.draining[:oldest]), (*timeline.Timeline).Finished)
 	d.draining = append(append(d.draining[oldest:], busy...), s.timeline)
 	delete(d.streams, s)
+}
+
+// Enter is Check and the device's Enter. End it with the device's Exit.
+func (s *Stream) Enter() error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	return s.dev.Enter()
+}
+
+// copyBytes queues a copy between two allocations of one allocator, or between GPU and pinned memory.
+func (s *Stream) copyBytes(dst, src uintptr, size int, way Direction) (err error) {
+	switch {
+	case size == 0:
+	case way == HostToHost: // The driver would make it during the call, out of stream order.
+		err = s.QueueOnCPU(func() { copy(driver.Bytes(dst, size), driver.Bytes(src, size)) })
+	default:
+		err = s.timeline.Queue(func(handle driver.Stream) error { return s.dev.drv.Copy(handle, dst, src, size) })
+	}
+	return s.dev.CountCopy(way, size, err)
 }

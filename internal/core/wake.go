@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 )
 
@@ -36,13 +35,13 @@ func (a *Allocator) wakeIfAsleep() error {
 	}
 	a.sleep.saved = nil
 	a.dropCopyUnlessKept()
-	a.pool.Thaw()
+	a.pages().Thaw()
 	a.asleep.Store(false)
 	return nil
 }
 
 func (a *Allocator) liveSize() (size int) {
-	for _, extent := range a.pool.Live() {
+	for _, extent := range a.pages().Live() {
 		size += extent.Size
 	}
 	return size
@@ -57,11 +56,10 @@ func (a *Allocator) restore() error {
 			return err
 		}
 		done, copyBack = finish, func(extent pool.Extent) error {
-			rows := driver.Rows{Dst: extent.Addr, Src: a.sleep.copyOf(extent.Addr), Width: extent.Size, Count: 1}
-			return a.dev.CountCopy(HostToDevice, extent.Size, s.copyOnDevice(rows))
+			return s.copyBytes(extent.Addr, a.sleep.copyOf(extent.Addr), extent.Size, HostToDevice)
 		}
 	}
-	err := a.pool.Refill(copyBack)
+	err := a.pages().Refill(copyBack)
 	done()
 	if err == nil {
 		err = errors.Join(a.awaitCopies(), a.dev.latch.Err())

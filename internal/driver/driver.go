@@ -1,5 +1,6 @@
 // Package driver is the one interface to a device. Everything above it is written once and runs on both
-// implementations, cuda and host.
+// implementations, cuda and host. That code never asks which one it has. It asks what the device can do: its [Traits],
+// the features that it Supports, and the [Extensions] that it implements.
 //
 // Any goroutine may call any method. A method that fails has changed nothing. Callers check sizes and handles
 // first, and never pass a zero size.
@@ -29,25 +30,20 @@ func (s Stream) IsDefault() bool {
 	return s <= lastDefaultStream
 }
 
-// Device is an open device.
+// Device is an open device: what every back end can do.
 type Device interface {
 	Memory
-	VirtualMemory
-	Pools
 	Streams
 	Events
 	Work
-	Kernels
 	Graphs
-	Peers
-	Sharing
 	Signals
-	Multicast
-	HostMapping
 
 	Info() Info
 	// Supports returns nil, or an *UnsupportedError.
 	Supports(Feature) error
+	// Optional gives the interfaces that not every back end has.
+	Optional() Extensions
 	// Latch holds the device's first fatal error. Once it is set, calls that would start or wait for work return
 	// that error, and calls that release something still give back what they can.
 	Latch() *Latch
@@ -55,6 +51,21 @@ type Device interface {
 	Do(fn func() error) error
 	// Close ends the device's goroutines. The caller has released everything else, and calls nothing afterwards.
 	Close() error
+}
+
+// Extensions is a device's optional interfaces. One that the back end does not implement is nil. Where a feature is
+// named, ask Supports instead: it also knows the hardware, says why not, and allows no feature whose interface is nil.
+type Extensions struct {
+	VirtualMemory // FeatureVirtualMemory
+	Pools         // FeatureDriverPool
+	ManagedMemory // FeatureManagedMemory
+	Modules       // FeatureKernels
+	Sharing       // FeatureSharing
+	LegacyIPC     // FeatureLegacyIPC
+	Multicast     // FeatureMulticast
+	Fabric        // FeatureFabric
+	Peers
+	HostMapping
 }
 
 // Memory allocates with one driver call each time.
@@ -71,6 +82,10 @@ type Memory interface {
 	// KindOf classifies any address; one that the device does not know is Host. GPU memory of another device is an
 	// error.
 	KindOf(addr uintptr) (Kind, error)
+}
+
+// ManagedMemory steers memory of the Managed kind.
+type ManagedMemory interface {
 	// Prefetch queues a migration of managed memory to the GPU or to the Host.
 	Prefetch(s Stream, addr uintptr, size int, to Kind) error
 	// Advise sets a hint on managed memory.
@@ -151,6 +166,8 @@ type Work interface {
 	CopyRows(s Stream, r Rows) error
 	// Fill writes count elements of width 1, 2 or 4 bytes to GPU or Managed memory aligned to that width.
 	Fill(s Stream, dst uintptr, value uint32, width, count int) error
+	// Launch queues a kernel and does not keep l. A GPU runs l.Function, and a device with CPUStreams l.Twin.
+	Launch(s Stream, l *Launch) error
 	// Run calls fn on an ordinary goroutine once earlier work on s has finished, and holds later work back until fn
 	// returns. Functions on different streams run independently. If the device is lost first, fn is never called.
 	Run(s Stream, fn func()) error

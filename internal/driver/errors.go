@@ -29,8 +29,13 @@ func (e *UnsupportedError) Error() string {
 
 func (e *UnsupportedError) Unwrap() error { return errors.ErrUnsupported }
 
-// As serves errors.As.
-func (e *UnsupportedError) As(target any) bool { return AsPublic(e, target) }
+// As lets errors.As find the root package's form of the error.
+func (e *UnsupportedError) As(target any) bool {
+	return UnsupportedAs != nil && UnsupportedAs(e, target)
+}
+
+// UnsupportedAs is set by the root package, whose types this one cannot import.
+var UnsupportedAs func(e *UnsupportedError, target any) bool
 
 // Latch keeps a device's first fatal error. Reading it is one load, so fast paths can afford it.
 type Latch struct {

@@ -18,11 +18,27 @@ type Info struct {
 	NUMANode int    // the nearest node of CPUs and memory; -1 when unknown
 
 	ComputeMajor int // the compute capability before its point; 0 on the host
+
+	Traits
+}
+
+// Traits is how a device behaves, where code above the driver must know.
+type Traits struct {
+	// CUDA says that addresses, streams and events are the CUDA driver's own. Other CUDA libraries take them, and so
+	// do the other devices that have this trait.
+	CUDA bool
+	// CPUStreams says that goroutines do the streams' work. Kernels run as their twins in Go, and no two streams
+	// share a hardware queue.
+	CPUStreams bool
+	// CPUAccess says that the CPU can touch memory of the GPU kind.
+	CPUAccess bool
+	// ZeroedPages says that a new page reads as zeros, and takes no memory until it is written.
+	ZeroedPages bool
 }
 
 // Name is what opens the device: "cuda:0" or "host".
 func (i Info) Name() string {
-	if i.Backend == "host" {
+	if !i.CUDA {
 		return i.Backend
 	}
 	return fmt.Sprintf("%s:%d", i.Backend, i.Ordinal)

@@ -22,8 +22,8 @@ type (
 	Function uintptr
 )
 
-// Kernels runs code on the device. All but Launch need FeatureKernels.
-type Kernels interface {
+// Modules loads code for Launch.
+type Modules interface {
 	// LoadModule takes PTX, a cubin or a fatbin, and does not keep it. It may wait for unrelated work.
 	LoadModule(image []byte) (Module, error)
 	// UnloadModule takes a module whose launches have finished. It may wait for unrelated work.
@@ -32,8 +32,6 @@ type Kernels interface {
 	FindFunction(m Module, name string) (FunctionInfo, error)
 	// AllowShared sets the most dynamic shared memory that launches of f may ask for.
 	AllowShared(f Function, size int) error
-	// Launch queues a kernel and does not keep l. A GPU runs l.Function, and the host device l.Twin.
-	Launch(s Stream, l *Launch) error
 }
 
 // FunctionInfo describes a kernel.

@@ -18,14 +18,17 @@ type Team struct {
 	Fabric bool
 }
 
-// Multicast makes fabric pages and multicast objects. Both are exported, mapped and released as pages are.
-type Multicast interface {
+// Fabric makes pages that other nodes can import. They are mapped and released as other pages are.
+type Fabric interface {
 	// CreateFabricPage is CreatePage for a page that ExportFabric takes.
 	CreateFabricPage(size int) (Page, error)
 	// ExportFabric gives a name that is valid while the page's handle is.
 	ExportFabric(Page) (FabricHandle, error)
 	ImportFabric(FabricHandle) (Page, error)
+}
 
+// Multicast makes multicast objects, which are exported, mapped and released as pages are.
+type Multicast interface {
 	// MulticastGranularity is the unit of an object's size, and of the address that it is mapped at.
 	MulticastGranularity(Team) (int, error)
 	CreateMulticast(Team) (Page, error)

@@ -8,7 +8,6 @@ type Peer struct {
 
 // Peers copies between two different GPUs without passing through host memory.
 type Peers interface {
-	// AsPeer is the zero value on the host device.
 	AsPeer() Peer
 	// EnablePeer lets this device reach what the peer's Alloc returns, or says why it cannot. It is never undone,
 	// since other libraries of the process share the setting.

@@ -15,7 +15,7 @@ type IPCHandle [64]byte
 
 // Sharing hands GPU memory to other processes. Its pages are mapped and released as those of VirtualMemory are.
 type Sharing interface {
-	// CreateSharedPage is CreatePage for a page that can be exported. Only on the host device is it known to be zero.
+	// CreateSharedPage is CreatePage for a page that can be exported. See Traits.ZeroedPages.
 	CreateSharedPage(size int) (Page, error)
 	// ExportPage returns a new close-on-exec descriptor, which keeps the memory alive until it is closed. Only the
 	// host device can make one that refuses writing.
@@ -24,7 +24,10 @@ type Sharing interface {
 	ImportPage(f *os.File, size int) (Page, error)
 	// GrantRead is Grant for reading alone. Work that writes there is refused, or loses the device.
 	GrantRead(addr uintptr, size int) error
+}
 
+// LegacyIPC shares whole allocations by CUDA's IPC handles.
+type LegacyIPC interface {
 	// ExportIPC names the allocation of GPU memory that holds addr, and says how far into it addr lies.
 	ExportIPC(addr uintptr) (h IPCHandle, offset int, err error)
 	// OpenIPC maps another process's allocation. Each success needs a CloseIPC, and may give the same base.

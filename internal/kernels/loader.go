@@ -22,7 +22,7 @@ type Loader struct {
 // NewLoader makes no driver call.
 func NewLoader(dev driver.Device, info driver.Info) *Loader {
 	return &Loader{
-		dev: dev, twins: info.Backend == "host",
+		dev: dev, twins: info.CPUStreams,
 		functions: make([]atomic.Uintptr, len(all)), modules: map[string]driver.Module{},
 	}
 }
@@ -56,12 +56,12 @@ func (l *Loader) find(k *Kernel) (driver.Function, error) {
 		if err != nil {
 			return 0, err
 		}
-		if module, err = l.dev.LoadModule(image); err != nil {
+		if module, err = l.dev.Optional().LoadModule(image); err != nil {
 			return 0, err
 		}
 		l.modules[k.source] = module
 	}
-	info, err := l.dev.FindFunction(module, k.name)
+	info, err := l.dev.Optional().FindFunction(module, k.name)
 	return info.Function, err
 }
 
@@ -82,6 +82,6 @@ func (l *Loader) Prepare(launch *driver.Launch, k *Kernel, shape driver.Shape, a
 // Close unloads everything. All launches have finished.
 func (l *Loader) Close(releases *backlog.Backlog) {
 	for _, module := range l.modules {
-		releases.Do(func() error { return l.dev.UnloadModule(module) })
+		releases.Do(func() error { return l.dev.Optional().UnloadModule(module) })
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/measure/plain"
 )
 
@@ -25,7 +26,7 @@ type Rig struct {
 // NewRig takes each median over runs samples. It measures the driver too if asked to and the device is a GPU.
 func NewRig(dev *gpumem.Device, runs int, withDriver bool) (r *Rig, err error) {
 	r = &Rig{dev: dev, runs: runs}
-	if withDriver && dev.Info().Backend == "cuda" {
+	if withDriver && (*core.Device)(dev).Info().CUDA {
 		if r.plain, err = plain.Load("libcuda.so.1"); err != nil {
 			return nil, err
 		}

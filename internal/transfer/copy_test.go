@@ -10,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
@@ -55,7 +54,7 @@ func checkSizes(r rig, kind gpumem.Kind) {
 }
 
 func TestAgainstTheStandInDriver(t *testing.T) {
-	dev, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	dev, err := testdev.OpenCore("cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -110,7 +109,7 @@ func TestSmallTransfersMakeNoGarbage(t *testing.T) {
 	if raceDetector {
 		t.Skip("the race detector makes sync.Pool drop what it is given")
 	}
-	dev, err := core.Open("cuda:0", core.Options{Library: standin.New(t, standin.Config{}).Path})
+	dev, err := testdev.OpenCore("cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
@@ -33,7 +34,7 @@ func TestLoadRuns(t *testing.T) {
 		for _, kind := range kinds {
 			var reads atomic.Int64
 			b := r.alloc(kind, len(want))
-			r.ok(r.load(nil, core.Load{Dst: inner(b), Offset: offset, Width: c.width, Pitch: c.pitch,
+			r.ok(r.load(nil, ops.LoadItem{Dst: inner(b), Offset: offset, Width: c.width, Pitch: c.pitch,
 				Src: readerFunc(func(p []byte, at int64) (int, error) {
 					reads.Add(1)
 					return source.ReadAt(p, at)
@@ -52,9 +53,9 @@ func TestManyTinyLoadsAndTheirProgress(t *testing.T) {
 	const count, size = 10_000, 7
 	want := testkit.Noise(count*size+3*mib, 1)
 	b, file := r.alloc(gpumem.GPU, len(want)), bytes.NewReader(want)
-	loads := []core.Load{{Dst: inner(r.slice(b, count*size, 3*mib)), Src: file, Offset: count * size}, {Dst: inner(r.slice(b, 0, 0)), Src: file}}
+	loads := []ops.LoadItem{{Dst: inner(r.slice(b, count*size, 3*mib)), Src: file, Offset: count * size}, {Dst: inner(r.slice(b, 0, 0)), Src: file}}
 	for i := range count {
-		loads = append(loads, core.Load{Dst: inner(r.slice(b, i*size, size)), Src: file, Offset: int64(i * size)})
+		loads = append(loads, ops.LoadItem{Dst: inner(r.slice(b, i*size, size)), Src: file, Offset: int64(i * size)})
 	}
 	total := 0 // The race detector watches it.
 	r.ok(r.load(func(bytes int) { total += bytes }, loads...))
@@ -74,14 +75,14 @@ func TestTheIteratorRunsAlongsideReads(t *testing.T) {
 		case <-r.ctx.Done():
 		}
 	}
-	load := core.Load{Dst: inner(r.alloc(gpumem.GPU, 8)), Src: readerFunc(func(p []byte, _ int64) (int, error) {
+	load := ops.LoadItem{Dst: inner(r.alloc(gpumem.GPU, 8)), Src: readerFunc(func(p []byte, _ int64) (int, error) {
 		meet(reading, pulled)
 		return len(p), nil
 	})}
-	r.fails((*core.Stream)(r.s).Load(r.ctx, func(yield func(core.Load, error) bool) {
+	r.fails(ops.Load(r.ctx, (*core.Stream)(r.s), func(yield func(ops.LoadItem, error) bool) {
 		yield(load, nil)
 		meet(pulled, reading)
-		if yield(core.Load{}, stop) {
+		if yield(ops.LoadItem{}, stop) {
 			t.Error("more was asked for after an error")
 		}
 	}, nil), stop)
@@ -94,22 +95,22 @@ func TestBadSources(t *testing.T) {
 		return readerFunc(func([]byte, int64) (int, error) { return n, err })
 	}
 	for _, c := range []struct {
-		load core.Load
+		load ops.LoadItem
 		is   error
 		says string
 	}{
-		{core.Load{Src: file, Offset: 950}, io.ErrUnexpectedEOF, "offset 1000"},
-		{core.Load{Src: file, Width: 10, Pitch: 200}, io.ErrUnexpectedEOF, "offset 1000"},
-		{core.Load{Src: answer(3, broken), Offset: 5}, broken, "offset 8"},
-		{core.Load{Src: answer(0, nil)}, io.ErrNoProgress, "offset 0"},
-		{core.Load{Src: answer(-1, nil)}, nil, "reported -1 bytes"},
-		{core.Load{Src: answer(101, nil)}, nil, "reported 101 bytes"},
-		{core.Load{}, nil, "is nil"},
-		{core.Load{Src: file, Offset: -1}, nil, "negative"},
-		{core.Load{Src: file, Offset: math.MaxInt64 - 5}, nil, "greatest offset"},
-		{core.Load{Src: file, Width: 10, Pitch: math.MaxInt / 2}, nil, "greatest offset"},
-		{core.Load{Src: file, Width: 10, Pitch: 9}, nil, "whole runs"},
-		{core.Load{Src: file, Width: 7, Pitch: 9}, nil, "whole runs"},
+		{ops.LoadItem{Src: file, Offset: 950}, io.ErrUnexpectedEOF, "offset 1000"},
+		{ops.LoadItem{Src: file, Width: 10, Pitch: 200}, io.ErrUnexpectedEOF, "offset 1000"},
+		{ops.LoadItem{Src: answer(3, broken), Offset: 5}, broken, "offset 8"},
+		{ops.LoadItem{Src: answer(0, nil)}, io.ErrNoProgress, "offset 0"},
+		{ops.LoadItem{Src: answer(-1, nil)}, nil, "reported -1 bytes"},
+		{ops.LoadItem{Src: answer(101, nil)}, nil, "reported 101 bytes"},
+		{ops.LoadItem{}, nil, "is nil"},
+		{ops.LoadItem{Src: file, Offset: -1}, nil, "negative"},
+		{ops.LoadItem{Src: file, Offset: math.MaxInt64 - 5}, nil, "greatest offset"},
+		{ops.LoadItem{Src: file, Width: 10, Pitch: math.MaxInt / 2}, nil, "greatest offset"},
+		{ops.LoadItem{Src: file, Width: 10, Pitch: 9}, nil, "whole runs"},
+		{ops.LoadItem{Src: file, Width: 7, Pitch: 9}, nil, "whole runs"},
 	} {
 		for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Host} {
 			c.load.Dst = inner(r.alloc(kind, 100))

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/transfer"
 )
@@ -94,15 +95,15 @@ func (r rig) slice(b gpumem.Buffer, offset, size int) gpumem.Buffer {
 func inner(b gpumem.Buffer) core.Buffer { return core.Handle(b).Buffer() }
 
 func (r rig) upload(b gpumem.Buffer, data []byte) error {
-	return inner(b).Upload(r.ctx, (*core.Stream)(r.s), data)
+	return ops.Upload(r.ctx, inner(b), (*core.Stream)(r.s), data)
 }
 
 func (r rig) download(data []byte, b gpumem.Buffer) error {
-	return inner(b).Download(r.ctx, (*core.Stream)(r.s), data)
+	return ops.Download(r.ctx, inner(b), (*core.Stream)(r.s), data)
 }
 
-func (r rig) load(progress func(int), loads ...core.Load) error {
-	return (*core.Stream)(r.s).Load(r.ctx, func(yield func(core.Load, error) bool) {
+func (r rig) load(progress func(int), loads ...ops.LoadItem) error {
+	return ops.Load(r.ctx, (*core.Stream)(r.s), func(yield func(ops.LoadItem, error) bool) {
 		for _, l := range loads {
 			if !yield(l, nil) {
 				return

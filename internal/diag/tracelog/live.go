@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -19,22 +20,28 @@ const (
 // Live is a log of a running program, which may exit at any moment. It writes whole rows, promptly. Its first error
 // is final. Any goroutine may use it.
 type Live struct {
-	mu     sync.Mutex
-	out    io.Writer
-	spool  *spool // out, if it is one
-	failed func(error)
+	writing sync.Mutex // held across a write, and taken before mu
+	out     io.Writer
+	spool   *spool // out, if it is one
+	failed  func(error)
+	batch   []byte // the rows being written
+
+	mu     sync.Mutex // never held across a write, so Add does not wait for one
 	clock  Clock
 	paid   time.Duration // the time up to which the steady rate has been used
 	rows   []byte
 	count  int
+	added  uint64 // rows so far
 	timer  *time.Timer
 	closed bool
 	err    error
+
+	due, written atomic.Uint64 // counted as added is
 }
 
 // LiveConfig holds the settings of a Live.
 type LiveConfig struct {
-	// Direct writes on the goroutine that adds a row, so that an exit loses nothing. It suits a file. Otherwise
+	// Direct writes on the goroutine that calls WriteDue, so that an exit loses nothing. It suits a file. Otherwise
 	// a goroutine writes, from a bounded queue.
 	Direct bool
 	// Patience is how long a full queue, or Close, waits for that goroutine before the log fails.
@@ -50,14 +57,12 @@ func NewLive(w io.Writer, cfg LiveConfig) *Live {
 		l.spool = newSpool(l.out, cfg.Patience)
 		l.out = l.spool
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.timer = time.AfterFunc(batchDelay, func() { _ = l.Flush() }) // The error is kept.
-	l.flush()
+	_ = l.Flush()
 	return l
 }
 
-// Add stamps r with the time and logs it.
+// Add stamps r with the time and queues it. It never writes, so it may be called under a lock. Call WriteDue soon after.
 func (l *Live) Add(r Row) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -67,53 +72,81 @@ func (l *Live) Add(r Row) {
 	r.Time = l.clock.At(time.Now())
 	l.rows = appendRow(l.rows, r)
 	l.count++
+	l.added++
 	l.paid = max(l.paid, r.Time-burstRows*rowEvery)
 	switch {
 	case l.paid < r.Time:
 		l.paid += rowEvery
-		l.flush()
+		l.due.Store(l.added)
 	case l.count >= batchRows:
-		l.flush()
+		l.due.Store(l.added)
 	case l.count == 1:
 		l.timer.Reset(batchDelay)
 	}
 }
 
-// Flush hands over the rows of an unfinished batch, and returns the error that has stopped the log, if any.
-func (l *Live) Flush() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.flush()
-	return l.err
-}
-
-func (l *Live) flush() {
-	if l.err == nil && !l.closed && (len(l.rows) > 0 || l.spool != nil) {
-		_, err := l.out.Write(l.rows) // A spool answers even an empty write with its error.
-		l.fail(err)
-	}
-	l.rows, l.count = l.rows[:0], 0
-}
-
-func (l *Live) fail(err error) {
-	if err != nil && l.err == nil {
-		if l.err = err; l.failed != nil {
-			l.failed(err)
+// WriteDue hands over the rows that should not wait for a batch to fill.
+func (l *Live) WriteDue() {
+	if due := l.due.Load(); due > l.written.Load() {
+		l.writing.Lock()
+		defer l.writing.Unlock()
+		if due > l.written.Load() {
+			_ = l.write() // The error is kept.
 		}
 	}
 }
 
+// Flush hands over all the rows, and returns the error that has stopped the log, if any.
+func (l *Live) Flush() error {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	return l.write()
+}
+
+// write needs l.writing.
+func (l *Live) write() error {
+	l.mu.Lock()
+	l.batch, l.rows, l.count = l.rows, l.batch[:0], 0
+	added, closed, err := l.added, l.closed, l.err
+	l.mu.Unlock()
+	defer l.written.Store(added)
+	if err != nil || closed || len(l.batch) == 0 && l.spool == nil {
+		return err
+	}
+	_, err = l.out.Write(l.batch) // A spool answers even an empty write with its error.
+	return l.fail(err)
+}
+
+// fail needs l.writing, and a log that has not failed before.
+func (l *Live) fail(err error) error {
+	if err == nil {
+		return nil
+	}
+	l.mu.Lock()
+	l.err = err
+	l.mu.Unlock()
+	if l.failed != nil {
+		l.failed(err)
+	}
+	return err
+}
+
 // Close writes what is left. It does not close the writer.
 func (l *Live) Close() error {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	err := l.write()
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.flush()
-	if l.spool != nil && !l.closed {
-		l.fail(l.spool.close())
-	}
+	wasClosed := l.closed
 	l.closed = true
 	l.timer.Stop()
-	return l.err
+	l.mu.Unlock()
+	if l.spool != nil && !wasClosed {
+		if unwritten := l.spool.close(); err == nil {
+			err = l.fail(unwritten)
+		}
+	}
+	return err
 }
 
 // wholeRows takes back the part of a row that a full disk let through, so that the file can still be read.

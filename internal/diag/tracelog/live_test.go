@@ -25,7 +25,7 @@ func TestStuckWriterStopsOnlyTheLog(t *testing.T) {
 	l := NewLive(writerFunc(func(p []byte) (int, error) { <-unstick; return len(p), nil }),
 		LiveConfig{Patience: 10 * time.Millisecond, Failed: func(error) { reports++ }})
 	for range 100_000 {
-		l.Add(someRow)
+		addRow(l)
 	}
 	if err := l.Close(); err == nil || !strings.Contains(err.Error(), "faster disk") || reports != 1 {
 		t.Errorf("got %v, reported %d times", err, reports)
@@ -43,7 +43,7 @@ func TestSlowWriterLosesNothing(t *testing.T) {
 		return len(p), nil
 	}), LiveConfig{Patience: time.Minute})
 	for range 100_000 {
-		l.Add(someRow)
+		addRow(l)
 	}
 	if err := l.Close(); err != nil || lines != 100_001 || largest > 2*spoolSize {
 		t.Errorf("got %v after %d lines, and a write of %d bytes", err, lines, largest)
@@ -59,7 +59,7 @@ func TestBusyLogKeepsBackLessThanABatchAndNotForLong(t *testing.T) {
 	defer l.Close()
 	const rows = 5*burstRows + 1
 	for i := range int64(rows) {
-		if l.Add(someRow); i-lines.Load() >= batchRows {
+		if addRow(l); i-lines.Load() >= batchRows {
 			t.Fatalf("%d of %d rows are written", lines.Load(), i)
 		}
 	}
@@ -94,7 +94,7 @@ func TestFullDiskLeavesWholeRows(t *testing.T) {
 	defer file.Close()
 	l := NewLive(&smallDisk{file, len(Header) + 1 + 2*len(appendRow(nil, someRow)) + 9}, LiveConfig{})
 	for range 5 {
-		l.Add(someRow)
+		addRow(l)
 	}
 	if err := l.Close(); !errors.Is(err, errFull) {
 		t.Errorf("got %v", err)
@@ -121,5 +121,32 @@ func TestLogsMadeAtOnceGetAFileEach(t *testing.T) {
 	makers.Wait()
 	if files, _ := os.ReadDir(folder); len(files) != 16 {
 		t.Errorf("there are %d files", len(files))
+	}
+}
+
+func addRow(l *Live) {
+	l.Add(someRow)
+	l.WriteDue()
+}
+
+func TestAddDoesNotWaitForAWrite(t *testing.T) {
+	var stuck atomic.Bool
+	writing, resume := make(chan struct{}), make(chan struct{})
+	var lines int
+	l := NewLive(writerFunc(func(p []byte) (int, error) {
+		if stuck.Swap(false) {
+			close(writing)
+			<-resume
+		}
+		lines += bytes.Count(p, []byte("\n"))
+		return len(p), nil
+	}), LiveConfig{Direct: true})
+	stuck.Store(true)
+	go addRow(l)
+	<-writing
+	l.Add(someRow)
+	close(resume)
+	if err := l.Close(); err != nil || lines != 3 {
+		t.Errorf("got %v after %d lines, want the header and two rows", err, lines)
 	}
 }

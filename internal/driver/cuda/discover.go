@@ -96,7 +96,7 @@ type gpu struct {
 }
 
 func describe(api *cu.API, ordinal int) (*gpu, error) {
-	g := &gpu{api: api, info: driver.Info{Backend: "cuda", Ordinal: ordinal, Driver: api.Version.String()}}
+	g := &gpu{api: api, info: driver.Info{Backend: "cuda", Ordinal: ordinal, Driver: api.Version.String(), Traits: driver.Traits{CUDA: true}}}
 	c := api.Caller()
 	defer c.Release()
 	err := g.identify(c)

@@ -113,3 +113,10 @@ func (g *gpu) findPageSize(c cu.Caller) {
 func (g *gpu) lack(feature driver.Feature, reason, fix string) {
 	g.lacks[feature] = &driver.UnsupportedError{Feature: feature, Reason: reason, Fix: fix}
 }
+
+// Optional implements driver.Device.
+func (d *Device) Optional() driver.Extensions {
+	return driver.Extensions{
+		VirtualMemory: d, Pools: d, ManagedMemory: d, Modules: d, Sharing: d, LegacyIPC: d, Multicast: d, Fabric: d, Peers: d, HostMapping: d,
+	}
+}

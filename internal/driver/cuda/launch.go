@@ -20,14 +20,14 @@ type argBlock struct {
 
 var argBlocks = sync.Pool{New: func() any { return new(argBlock) }}
 
-// AllowShared implements driver.Kernels.
+// AllowShared implements driver.Modules.
 func (d *Device) AllowShared(f driver.Function, size int) error {
 	return d.manage(func(c cu.Caller) cu.Status {
 		return c.FuncSetAttribute(uintptr(f), cu.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, int32(size))
 	})
 }
 
-// Launch implements driver.Kernels.
+// Launch implements driver.Modules.
 func (d *Device) Launch(s driver.Stream, l *driver.Launch) error {
 	block := argBlocks.Get().(*argBlock)
 	defer argBlocks.Put(block)

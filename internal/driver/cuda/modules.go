@@ -17,7 +17,7 @@ import (
 
 const compileLogSize = 16 << 10
 
-// LoadModule implements driver.Kernels.
+// LoadModule implements driver.Modules.
 func (d *Device) LoadModule(image []byte) (driver.Module, error) {
 	image = bytes.TrimPrefix(image, []byte("\uFEFF"))
 	if err := checkImage(image); err != nil {
@@ -91,12 +91,12 @@ func (d *Device) explainLoad(err error, log string) error {
 	return fmt.Errorf("%w; the driver's log:\n%s", err, log)
 }
 
-// UnloadModule implements driver.Kernels.
+// UnloadModule implements driver.Modules.
 func (d *Device) UnloadModule(m driver.Module) error {
 	return d.release(func(c cu.Caller) cu.Status { return c.ModuleUnload(uintptr(m)) })
 }
 
-// FindFunction implements driver.Kernels.
+// FindFunction implements driver.Modules.
 func (d *Device) FindFunction(m driver.Module, name string) (driver.FunctionInfo, error) {
 	var pins runtime.Pinner
 	defer pins.Unpin()

@@ -31,8 +31,6 @@ var errClosed = errors.New("the host device is closed")
 type Config struct {
 	// Capacity limits GPU-kind memory; 0 is the machine's memory. It may be far more, since memory is sparse.
 	Capacity int
-	// Portable turns virtual memory off, as it is on macOS and Windows.
-	Portable bool
 }
 
 // Device implements driver.Device.
@@ -73,7 +71,10 @@ var _ driver.Device = (*Device)(nil)
 
 // Describe reports what Open gives with the zero Config.
 func Describe() driver.Info {
-	info := driver.Info{Backend: "host", Model: "host memory (not a GPU)", UUID: "host", Memory: hostmem.Total(), NUMANode: -1}
+	info := driver.Info{
+		Backend: "host", Model: "host memory (not a GPU)", UUID: "host", Memory: hostmem.Total(), NUMANode: -1,
+		Traits: driver.Traits{CPUStreams: true, CPUAccess: true, ZeroedPages: true},
+	}
 	if hasVirtualMemory {
 		info.PageSize = pageSize
 	}
@@ -102,7 +103,7 @@ func Open(cfg Config) (*Device, error) {
 	if d.info.Memory == 0 {
 		return nil, errors.New("open host: the system does not say how much memory it has; give a capacity")
 	}
-	if cfg.Portable || !hasVirtualMemory {
+	if !hasVirtualMemory {
 		d.info.PageSize = 0
 		return d, nil
 	}
@@ -117,6 +118,11 @@ func Open(cfg Config) (*Device, error) {
 
 // Info describes the device, with its capacity as its memory.
 func (d *Device) Info() driver.Info { return d.info }
+
+// Optional gives the extensions that host memory can imitate.
+func (d *Device) Optional() driver.Extensions {
+	return driver.Extensions{VirtualMemory: d, Pools: d, ManagedMemory: d, Sharing: d}
+}
 
 // Latch holds the first fatal error.
 func (d *Device) Latch() *driver.Latch { return &d.latch }

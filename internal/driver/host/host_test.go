@@ -51,17 +51,29 @@ func wantError(t *testing.T, err error, text string) {
 	}
 }
 
-func TestContract(t *testing.T) {
-	for name, cfg := range map[string]Config{"default": {}, "portable": {Portable: true}} {
-		t.Run(name, func(t *testing.T) {
-			drivertest.Run(t, func(*testing.T) driver.Device { return must.Get(Open(cfg)) })
-		})
+// openWithoutVirtualMemory opens the device as it is on macOS and Windows.
+func openWithoutVirtualMemory() *Device {
+	d := must.Get(Open(Config{}))
+	if d.file != nil {
+		must.Do(d.file.close())
 	}
+	d.file, d.info.PageSize = nil, 0
+	return d
+}
+
+func TestContract(t *testing.T) {
+	t.Run("default", func(t *testing.T) {
+		drivertest.Run(t, func(*testing.T) driver.Device { return must.Get(Open(Config{})) })
+	})
+	t.Run("portable", func(t *testing.T) {
+		drivertest.Run(t, func(*testing.T) driver.Device { return openWithoutVirtualMemory() })
+	})
 }
 
 func TestConfig(t *testing.T) {
 	wantError(t, errorOf(Open(Config{Capacity: -1})), "negative")
-	d, _ := open(t, Config{Portable: true})
+	d := openWithoutVirtualMemory()
+	defer d.Close()
 	if err := errorOf(d.Reserve(pageSize)); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("Reserve on a portable device: %v", err)
 	}

@@ -72,16 +72,3 @@ func (d *Device) ImportPage(f *os.File, size int) (driver.Page, error) {
 
 // GrantRead makes whole mappings readable. Work that writes to them faults.
 func (d *Device) GrantRead(addr uintptr, size int) error { return d.grant(addr, size, false) }
-
-// ExportIPC is unsupported.
-func (d *Device) ExportIPC(uintptr) (driver.IPCHandle, int, error) {
-	return driver.IPCHandle{}, 0, d.Supports(driver.FeatureLegacyIPC)
-}
-
-// OpenIPC is unsupported.
-func (d *Device) OpenIPC(driver.IPCHandle) (uintptr, int, error) {
-	return 0, 0, d.Supports(driver.FeatureLegacyIPC)
-}
-
-// CloseIPC is unsupported.
-func (d *Device) CloseIPC(uintptr) error { return d.Supports(driver.FeatureLegacyIPC) }

@@ -21,6 +21,7 @@ const (
 // paged backs addresses with pages that can move. Its pages are under Pool.mu.
 type paged struct {
 	*Pool
+	vm     driver.VirtualMemory
 	spare  []driver.Page // reserved, and mapped nowhere
 	frozen bool
 	// copying is the end of the last copies that a sleep or a wake queued.
@@ -132,10 +133,10 @@ func (p *paged) rangeSize(a *Arena, class Class, need int) int {
 // reserveRange settles for the least size where the process is short of addresses.
 func (p *paged) reserveRange(wanted, least int) (*region, error) {
 	size := bytesize.RoundUp(wanted, p.cfg.PageSize)
-	addr, err := p.cfg.Device.Reserve(size)
+	addr, err := p.vm.Reserve(size)
 	if least = bytesize.RoundUp(least, p.cfg.PageSize); errors.Is(err, driver.ErrOutOfMemory) && least < size {
 		size = least
-		addr, err = p.cfg.Device.Reserve(size)
+		addr, err = p.vm.Reserve(size)
 	}
 	if errors.Is(err, driver.ErrOutOfMemory) {
 		return nil, &Shortage{Lack: size, Refusal: err}
@@ -148,7 +149,7 @@ func (p *paged) reserveRange(wanted, least int) (*region, error) {
 }
 
 func (p *paged) unreserveRange(r *region) {
-	p.cfg.Releases.Do(func() error { return p.cfg.Device.Unreserve(r.addr, r.size) })
+	p.cfg.Releases.Do(func() error { return p.vm.Unreserve(r.addr, r.size) })
 	p.cfg.Addresses.Add(-int64(r.size))
 }
 
@@ -209,7 +210,7 @@ func (p *paged) create(count int) error {
 		if !p.cfg.Account.Charge(p.cfg.PageSize) {
 			return &Shortage{Lack: lack}
 		}
-		page, err := p.cfg.Device.CreatePage(p.cfg.PageSize)
+		page, err := p.vm.CreatePage(p.cfg.PageSize)
 		if err != nil {
 			p.cfg.Account.Refund(p.cfg.PageSize)
 			if errors.Is(err, driver.ErrOutOfMemory) {
@@ -223,7 +224,7 @@ func (p *paged) create(count int) error {
 }
 
 func (p *paged) releasePage(page driver.Page) {
-	p.cfg.Releases.Do(func() error { return p.cfg.Device.ReleasePage(page) })
+	p.cfg.Releases.Do(func() error { return p.vm.ReleasePage(page) })
 }
 
 func (p *paged) releaseSpare(count int) {
@@ -300,7 +301,7 @@ func (p *paged) close() {
 func (p *paged) destroyRegion(r *region) {
 	var stuck [][2]int
 	for first, end := range r.runs(0, len(r.slots), (*slot).mapped) {
-		if p.cfg.Device.Unmap(p.span(r, first, end)) != nil {
+		if p.vm.Unmap(p.span(r, first, end)) != nil {
 			stuck = append(stuck, [2]int{first, end})
 		}
 		p.vacate(r, first, end)
@@ -308,11 +309,11 @@ func (p *paged) destroyRegion(r *region) {
 	// Addresses may be given up only once nothing is mapped at them.
 	p.cfg.Releases.Do(func() error {
 		for ; len(stuck) > 0; stuck = stuck[1:] {
-			if err := p.cfg.Device.Unmap(p.span(r, stuck[0][0], stuck[0][1])); err != nil {
+			if err := p.vm.Unmap(p.span(r, stuck[0][0], stuck[0][1])); err != nil {
 				return err
 			}
 		}
-		return p.cfg.Device.Unreserve(r.addr, r.size)
+		return p.vm.Unreserve(r.addr, r.size)
 	})
 	p.cfg.Addresses.Add(-int64(r.size))
 }

@@ -94,13 +94,13 @@ func (p *paged) populate(r *region, first, end int) error {
 		}
 		// Oldest first: pages mapped in the order of their making merge into one mapping on the host device.
 		addr, size := p.span(r, i, i+1)
-		if err := p.cfg.Device.Map(addr, size, p.spare[0]); err != nil {
+		if err := p.vm.Map(addr, size, p.spare[0]); err != nil {
 			return err
 		}
 		*s, p.spare = slot{page: p.spare[0], state: noAccess}, p.spare[1:]
 	}
 	for start, stop := range r.runs(first, end, func(s *slot) bool { return s.state == noAccess }) {
-		if err := p.cfg.Device.Grant(p.span(r, start, stop)); err != nil {
+		if err := p.vm.Grant(p.span(r, start, stop)); err != nil {
 			return err
 		}
 		for i := start; i < stop; i++ {
@@ -113,7 +113,7 @@ func (p *paged) populate(r *region, first, end int) error {
 // clear unmaps and vacates whatever is in the slots, which cut no wide page.
 func (p *paged) clear(r *region, first, end int) error {
 	for start, stop := range r.runs(first, min(end, len(r.slots)), (*slot).mapped) {
-		if err := p.cfg.Device.Unmap(p.span(r, start, stop)); err != nil {
+		if err := p.vm.Unmap(p.span(r, start, stop)); err != nil {
 			return err
 		}
 		p.vacate(r, start, stop)

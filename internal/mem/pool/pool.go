@@ -91,7 +91,7 @@ func New(cfg Config, shared *Arena) *Pool {
 	p := &Pool{cfg: cfg, shared: shared}
 	p.arenas.Store(&[]*Arena{})
 	if cfg.PageSize > 0 {
-		p.backing = &paged{Pool: p}
+		p.backing = &paged{Pool: p, vm: cfg.Device.Optional().VirtualMemory}
 	} else {
 		p.backing = &chunked{Pool: p}
 	}

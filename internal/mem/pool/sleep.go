@@ -178,7 +178,7 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 			}
 		}
 		for range e.region.countAbsent(e.first, e.end) {
-			page, err := p.cfg.Device.CreatePage(p.cfg.PageSize)
+			page, err := pages.vm.CreatePage(p.cfg.PageSize)
 			if errors.Is(err, driver.ErrOutOfMemory) {
 				return &Shortage{Lack: unmade * p.cfg.PageSize, Refusal: err}
 			}

@@ -41,14 +41,14 @@ func (p *paged) mapWide(r *region, first, end, most int) (filled int, err error)
 	for start, stop := range r.runs(first, end, func(s *slot) bool { return !s.mapped() }) {
 		for i := start; i+wideSlots <= stop && filled+wideSlots <= most; i += wideSlots {
 			addr, size := p.span(r, i, i+wideSlots)
-			page, err := p.cfg.Device.CreatePage(size)
+			page, err := p.vm.CreatePage(size)
 			if errors.Is(err, driver.ErrOutOfMemory) {
 				return filled, nil
 			}
 			if err != nil {
 				return filled, err
 			}
-			if err := p.cfg.Device.Map(addr, size, page); err != nil {
+			if err := p.vm.Map(addr, size, page); err != nil {
 				p.releasePage(page)
 				return filled, err
 			}

@@ -34,7 +34,7 @@ type takenMark struct {
 }
 
 func withBench(t rapid.TB, test func(*bench)) {
-	inner, err := host.Open(host.Config{Portable: true})
+	inner, err := host.Open(host.Config{})
 	if err != nil {
 		t.Fatal(err)
 	}

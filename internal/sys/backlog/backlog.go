@@ -42,3 +42,20 @@ func (b *Backlog) Retry() error {
 	}
 	return errors.Join(errs...)
 }
+
+// Steps is releases that depend on one another, in the order in which their objects were made.
+type Steps []func() error
+
+// Add appends the release of a newer object.
+func (s *Steps) Add(step func() error) { *s = append(*s, step) }
+
+// Run works from the newest and stops at a failure, from which it can be run again.
+func (s *Steps) Run() error {
+	for last := len(*s) - 1; last >= 0; last-- {
+		if err := (*s)[last](); err != nil {
+			return err
+		}
+		*s = (*s)[:last]
+	}
+	return nil
+}

@@ -48,8 +48,8 @@ type machine struct {
 
 // cudaMachine gives all its devices one stream, on which a kernel faults once the CPU sets a flag. Nothing but the
 // driver tells them of that.
-func cudaMachine(t *testing.T, name string, opts core.Options) machine {
-	open := func() *gpumem.Device { return (*gpumem.Device)(must(core.Open(name, opts))) }
+func cudaMachine(t *testing.T, name string, opts testdev.Options) machine {
+	open := func() *gpumem.Device { return (*gpumem.Device)(must(testdev.OpenCore(name, opts))) }
 	dev := open()
 	s, module := must(dev.NewStream()), must(dev.LoadModule(faultPTX))
 	kernel, flag := must(module.Kernel("store_when_set")), must(dev.Allocator(gpumem.Pinned).Alloc(s, 4))
@@ -78,14 +78,14 @@ func TestLossOnAGPU(t *testing.T) {
 		t.Skip("$GPUMEM_DEVICE names no GPU")
 	}
 	child := testranks.Config{Size: 1, Processes: true, Env: testdev.NCCLEnv(), Timeout: 80 * time.Second}
-	testranks.Run(t, child, func(t *testing.T, _ *testranks.Rank) { loseUnderWaiters(t, cudaMachine(t, "", core.Options{})) })
+	testranks.Run(t, child, func(t *testing.T, _ *testranks.Rank) { loseUnderWaiters(t, cudaMachine(t, "", testdev.Options{})) })
 }
 
 func TestLossOnTheStandIn(t *testing.T) {
 	const illegalAddress = 700
 	lib := standin.New(t, standin.Config{})
 	collectives := ncclstandin.New(t, lib, ncclstandin.Config{})
-	m := cudaMachine(t, "cuda:0", core.Options{Library: lib.Path})
+	m := cudaMachine(t, "cuda:0", testdev.Options{Library: lib.Path})
 	m.nccl = []nccl.Option{nccl.WithLibrary(collectives.Path)}
 	loseUnderWaiters(t, m)
 	lib.Fault(illegalAddress) // It has happened; this excuses what a lost context keeps.

@@ -10,7 +10,6 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -30,9 +29,9 @@ func fromText(err error) error {
 
 // pair runs a script as rank 0 on the swept device, and as rank 1 on a sound one. A rank that stops fails the group.
 // Neither may stop for any other reason than the fault.
-func pair(peerName string, peerOptions core.Options, script func(*rig, *group.Group)) func(*rig) {
+func pair(peerName string, peerOptions testdev.Options, script func(*rig, *group.Group)) func(*rig) {
 	return func(r *rig) {
-		peer := (*gpumem.Device)(must(core.Open(peerName, peerOptions)))
+		peer := (*gpumem.Device)(must(testdev.OpenCore(peerName, peerOptions)))
 		r.atEnd(peer.Close)
 		groups, rigs := r.join(2), []*rig{{ctx: r.ctx, dev: r.dev, s: r.s}, {ctx: r.ctx, dev: peer, s: must(peer.NewStream())}}
 		errs := together(2, func(rank int) {
@@ -57,7 +56,7 @@ func pair(peerName string, peerOptions core.Options, script func(*rig, *group.Gr
 func sweepOnHost(t *testing.T, script func(*rig, *group.Group)) {
 	t.Helper()
 	testdev.NeedLinux(t, "these features")
-	testdev.SweepWith(t, "host", core.Options{}, nil, scenario(t, pair("host", core.Options{}, script)))
+	testdev.SweepWith(t, "host", testdev.Options{}, nil, scenario(t, pair("host", testdev.Options{}, script)))
 }
 
 // sum has each rank contribute its number plus one.
@@ -108,7 +107,7 @@ func TestSweepUserBuffers(t *testing.T) {
 func TestSweepNCCL(t *testing.T) {
 	lib := standin.New(t, standin.Config{GPUs: 2})
 	library := nccl.WithLibrary(ncclstandin.New(t, lib, ncclstandin.Config{}).Path)
-	sweepStandIn(t, lib, pair("cuda:1", core.Options{Library: lib.Path}, func(r *rig, g *group.Group) {
+	sweepStandIn(t, lib, pair("cuda:1", testdev.Options{Library: lib.Path}, func(r *rig, g *group.Group) {
 		comm := must(nccl.New(r.ctx, g, r.dev, library))
 		r.atEnd(func() error { return comm.Close(r.ctx) })
 		x := r.keep(must(r.s.NewTensor(dtype.Float32, 8)))

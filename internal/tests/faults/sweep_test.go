@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
@@ -47,7 +46,7 @@ func sweep(t *testing.T, script func(*rig)) {
 // sweepStandIn is for what the host device lacks.
 func sweepStandIn(t *testing.T, lib *standin.Driver, script func(*rig)) {
 	t.Helper()
-	testdev.SweepWith(t, "cuda:0", core.Options{Library: lib.Path}, nil, scenario(t, script))
+	testdev.SweepWith(t, "cuda:0", testdev.Options{Library: lib.Path}, nil, scenario(t, script))
 }
 
 func noise(size int) []byte { return testkit.Noise(size, rand.Int()) }

@@ -14,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // unless drops the errors that a race or an order of closing may rightly give.
@@ -130,7 +131,7 @@ func TestLostDevice(t *testing.T) {
 	for _, v := range variants {
 		t.Run(v.name, func(t *testing.T) {
 			v.MaxWait = patience
-			r := openRig(t, v.limited(32*mib), "host", core.Options{})
+			r := openRig(t, v.limited(32*mib), "host", testdev.Options{})
 			a, b := r.stream(), r.stream()
 			kept, pending := r.filled(a, kib, 1), r.alloc(a, 24*mib)
 			resume := r.stall(b)
@@ -234,7 +235,7 @@ func (r *rig) churnUntilClosed(home, user *gpumem.Stream, busy *sync.WaitGroup) 
 // twoGPUs has the stand-in driver, which checks the context of every call, pose as two devices.
 func twoGPUs(t *testing.T) (*standin.Driver, [2]*rig) {
 	lib := standin.New(t, standin.Config{GPUs: 2})
-	opts := core.Options{Library: lib.Path}
+	opts := testdev.Options{Library: lib.Path}
 	return lib, [2]*rig{openRig(t, paged, "cuda:0", opts), openRig(t, paged, "cuda:1", opts)}
 }
 

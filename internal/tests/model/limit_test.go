@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func TestPagesMoveBetweenStreams(t *testing.T) {
@@ -154,7 +155,7 @@ func TestFullDevice(t *testing.T) {
 	const capacity = 32 * page
 	for _, v := range []variant{paged, chunked, noVirtual, resourced, driverPool, direct} {
 		t.Run(v.name, func(t *testing.T) {
-			r := openRig(t, v, "host", core.Options{HostCapacity: capacity, Portable: v.noVirtualMemory})
+			r := openRig(t, v, "host", testdev.Options{HostCapacity: capacity})
 			a, b := r.stream(), r.stream()
 			_ = r.outOfMemory(a, 2*capacity)
 			all := r.alloc(a, capacity)

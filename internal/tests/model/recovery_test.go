@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // Unlike the sweeps, this does not repeat the failed step, so Close meets whatever the failure left.
@@ -49,7 +49,7 @@ func TestCloseStraightAfterGrowthFails(t *testing.T) {
 }
 
 func TestWakeSucceedsAfterRunningOutOfMemory(t *testing.T) {
-	r := openRig(t, paged, "host", core.Options{HostCapacity: 4 * page})
+	r := openRig(t, paged, "host", testdev.Options{HostCapacity: 4 * page})
 	s, rival := r.stream(), r.with(paged)
 	first, dropped := r.filled(s, page, 1), r.filled(s, page, 2)
 	kept := []gpumem.Buffer{first, r.filled(s, 2*page, 3)}

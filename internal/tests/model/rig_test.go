@@ -105,9 +105,9 @@ func each(t *testing.T, list []variant, test func(*rig)) {
 	}
 }
 
-func newRig(t *testing.T, v variant) *rig { return openRig(t, v, "", core.Options{}) }
+func newRig(t *testing.T, v variant) *rig { return openRig(t, v, "", testdev.Options{}) }
 
-func openRig(t *testing.T, v variant, name string, opts core.Options) *rig {
+func openRig(t *testing.T, v variant, name string, opts testdev.Options) *rig {
 	t.Helper()
 	if v.name == paged.name || v.PageSize != 0 {
 		testdev.NeedLinux(t, "pools of pages")

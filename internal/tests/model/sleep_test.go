@@ -15,7 +15,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/share"
 )
@@ -190,7 +190,7 @@ func TestWakeThatDoesNotFit(t *testing.T) {
 			var r *rig
 			v := paged
 			if obstacle == "device" {
-				r = openRig(t, v, "host", core.Options{HostCapacity: 4 * page})
+				r = openRig(t, v, "host", testdev.Options{HostCapacity: 4 * page})
 			} else {
 				r = newRig(t, v)
 				v = v.on(r.budget(4 * page))

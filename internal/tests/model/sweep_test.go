@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
@@ -29,7 +28,7 @@ func TestEveryDriverCallMayFail(t *testing.T) {
 	warmed := variant{name: "driver-reserve", config: config{Strategy: gpumem.DriverPool, Reserve: mib}}
 	for _, v := range []variant{paged.limited(8 * mib), noVirtual.limited(12 * mib), reserved, resourced, pinned, warmed, direct} {
 		t.Run(v.name, func(t *testing.T) {
-			testdev.SweepWith(t, "", core.Options{}, v.prepare, func(dev *gpumem.Device) error {
+			testdev.SweepWith(t, "", testdev.Options{}, v.prepare, func(dev *gpumem.Device) error {
 				ctx, cancel := context.WithTimeout(t.Context(), patience)
 				defer cancel()
 				return lifeOfAPool(ctx, dev, v)

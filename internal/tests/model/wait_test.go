@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/mem/hostmem"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
@@ -246,7 +246,7 @@ func TestFullDeviceReclaimsBeforeItEvicts(t *testing.T) {
 	const capacity = 32 * page
 	for _, v := range []variant{paged, chunked, resourced, driverPool, direct} {
 		t.Run(v.name, func(t *testing.T) {
-			r := openRig(t, v, "host", core.Options{HostCapacity: capacity})
+			r := openRig(t, v, "host", testdev.Options{HostCapacity: capacity})
 			s, idler, cache := r.stream(), r.with(v), r.with(paged)
 			cached := cache.alloc(s, capacity/2)
 			idler.free(idler.alloc(s, capacity/2))

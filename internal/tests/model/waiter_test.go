@@ -66,11 +66,11 @@ func (r *rig) queueCall(fn func(context.Context) ([]gpumem.Buffer, error)) *call
 func waiters() (parked, all int) {
 	stacks := make([]byte, 256*kib)
 	for stack := range bytes.SplitSeq(stacks[:runtime.Stack(stacks, true)], []byte("\n\n")) {
-		if !bytes.Contains(stack, []byte("core.(*pursuit).run(")) {
+		if !bytes.Contains(stack, []byte("core.(*retrier).run(")) {
 			continue
 		}
 		all++
-		queued := bytes.Contains(stack, []byte("(*turnstiles).enter(")) || bytes.Contains(stack, []byte("core.awaitChange("))
+		queued := bytes.Contains(stack, []byte("(*waitQueues).enter(")) || bytes.Contains(stack, []byte("core.awaitChange("))
 		if queued && bytes.Contains(stack, []byte(" [select")) {
 			parked++
 		}

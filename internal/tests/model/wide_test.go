@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
@@ -89,7 +88,7 @@ func TestSleepKeepsAWidePageThatTwoRunsShare(t *testing.T) {
 
 func TestEveryCallOnAWidePageMayFail(t *testing.T) {
 	testdev.NeedLinux(t, "pools of pages")
-	testdev.SweepWith(t, "host", core.Options{}, nil, func(dev *gpumem.Device) error {
+	testdev.SweepWith(t, "host", testdev.Options{}, nil, func(dev *gpumem.Device) error {
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		defer cancel()
 		return lifeOfAWidePage(ctx, dev)

@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -76,7 +75,7 @@ type world struct {
 
 func (w *world) open(one *worker) {
 	var err error
-	w.dev, w.driver, err = testdev.OpenWith(w.device, core.Options{HostCapacity: hostCapacity, Library: w.cuda}, nil)
+	w.dev, w.driver, err = testdev.OpenWith(w.device, testdev.Options{HostCapacity: hostCapacity, Library: w.cuda}, nil)
 	one.ok(err)
 	w.onHost, w.scale = w.dev.Info().Backend == "host", hostScale
 	if w.onGPU = !w.onHost && w.cuda == ""; w.onGPU {

@@ -29,6 +29,7 @@ func Run(t *testing.T, open func(t *testing.T) driver.Device) {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {
 				f := &fixture{T: t, dev: open(t)}
+				f.optional = f.dev.Optional()
 				f.later(f.dev.Close)
 				f.main = f.stream()
 				c.run(f)
@@ -45,9 +46,10 @@ type testCase struct {
 // fixture makes objects that are released when the test ends, and ends the test at any error.
 type fixture struct {
 	*testing.T
-	dev     driver.Device
-	main    driver.Stream
-	tripped bool // the test has lost the device on purpose
+	dev      driver.Device
+	optional driver.Extensions
+	main     driver.Stream
+	tripped  bool // the test has lost the device on purpose
 }
 
 func (f *fixture) ok(err error) {

@@ -82,20 +82,20 @@ func earlierEventServes(f *fixture) {
 func graphFollowsNewPages(f *fixture) {
 	f.need(driver.FeatureVirtualMemory)
 	size := f.dev.Info().PageSize
-	addr, err := f.dev.Reserve(2 * size)
+	addr, err := f.optional.Reserve(2 * size)
 	f.ok(err)
-	f.later(func() error { return f.dev.Unreserve(addr, 2*size) })
+	f.later(func() error { return f.optional.Unreserve(addr, 2*size) })
 	back := func() {
 		for _, at := range []uintptr{addr, addr + uintptr(size)} {
-			page, err := f.dev.CreatePage(size)
+			page, err := f.optional.CreatePage(size)
 			f.ok(err)
-			f.ok(f.dev.Map(at, size, page))
-			f.ok(f.dev.ReleasePage(page))
+			f.ok(f.optional.Map(at, size, page))
+			f.ok(f.optional.ReleasePage(page))
 		}
-		f.ok(f.dev.Grant(addr, 2*size))
+		f.ok(f.optional.Grant(addr, 2*size))
 	}
 	back()
-	f.later(func() error { return f.dev.Unmap(addr, 2*size) })
+	f.later(func() error { return f.optional.Unmap(addr, 2*size) })
 	seam := addr + uintptr(size) - 32
 	g := f.capture(func() {
 		f.ok(f.dev.Fill(f.main, seam, 7, 1, 64))
@@ -106,7 +106,7 @@ func graphFollowsNewPages(f *fixture) {
 		f.write(addr, repeated(1, 64))
 		f.ok(f.dev.LaunchGraph(g, f.main))
 		f.wantBytes("the copy", addr, repeated(7, 64))
-		f.ok(f.dev.Unmap(addr, 2*size))
+		f.ok(f.optional.Unmap(addr, 2*size))
 		back()
 	}
 }

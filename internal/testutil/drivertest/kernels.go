@@ -48,10 +48,10 @@ func launchInOrder(f *fixture) {
 
 func (f *fixture) function(name string, params []int) driver.Function {
 	f.Helper()
-	module, err := f.dev.LoadModule([]byte(PTX))
+	module, err := f.optional.LoadModule([]byte(PTX))
 	f.ok(err)
-	f.later(func() error { return f.dev.UnloadModule(module) })
-	info, err := f.dev.FindFunction(module, name)
+	f.later(func() error { return f.optional.UnloadModule(module) })
+	info, err := f.optional.FindFunction(module, name)
 	f.ok(err)
 	if info.ParamsKnown && !slices.Equal(info.Params, params) {
 		f.Errorf("%s has parameters of %v bytes, want %v", name, info.Params, params)

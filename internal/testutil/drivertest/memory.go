@@ -123,12 +123,12 @@ func testManagedMemory(f *fixture) {
 	addr, want := f.alloc(driver.Managed, size), pattern(size)
 	copy(driver.Bytes(addr, size), want)
 	for advice := range driver.Advice(driver.AdviceCount) {
-		f.ok(f.dev.Advise(addr, size, advice))
+		f.ok(f.optional.Advise(addr, size, advice))
 	}
-	f.ok(f.dev.Advise(addr, size, driver.AdviseNone))
-	f.ok(f.dev.Prefetch(f.main, addr, size, driver.GPU))
+	f.ok(f.optional.Advise(addr, size, driver.AdviseNone))
+	f.ok(f.optional.Prefetch(f.main, addr, size, driver.GPU))
 	f.ok(f.dev.Fill(f.main, addr, 0, 1, size/2))
-	f.ok(f.dev.Prefetch(f.main, addr, size, driver.Host))
+	f.ok(f.optional.Prefetch(f.main, addr, size, driver.Host))
 	f.sync(f.main)
 	clear(want[:size/2])
 	f.wantHostBytes("after migrating", addr, want)

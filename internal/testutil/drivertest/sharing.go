@@ -17,19 +17,19 @@ var sharingCases = []testCase{
 
 func (f *fixture) imported(page driver.Page, size int, writable bool) uintptr {
 	f.Helper()
-	file, err := f.dev.ExportPage(page, writable)
+	file, err := f.optional.ExportPage(page, writable)
 	f.ok(err)
 	defer file.Close()
-	twin, err := f.dev.ImportPage(file, size)
+	twin, err := f.optional.ImportPage(file, size)
 	f.ok(err)
 	addr := f.reserve(size)
-	f.ok(f.dev.Map(addr, size, twin))
-	f.later(func() error { return f.dev.Unmap(addr, size) })
-	f.ok(f.dev.ReleasePage(twin))
+	f.ok(f.optional.Map(addr, size, twin))
+	f.later(func() error { return f.optional.Unmap(addr, size) })
+	f.ok(f.optional.ReleasePage(twin))
 	if writable {
-		f.ok(f.dev.Grant(addr, size))
+		f.ok(f.optional.Grant(addr, size))
 	} else {
-		f.ok(f.dev.GrantRead(addr, size))
+		f.ok(f.optional.GrantRead(addr, size))
 	}
 	return addr
 }
@@ -37,10 +37,10 @@ func (f *fixture) imported(page driver.Page, size int, writable bool) uintptr {
 func testImportOutlivesExport(f *fixture) {
 	f.need(driver.FeatureSharing)
 	size := 2 * f.pageSize()
-	page, err := f.dev.CreateSharedPage(size)
+	page, err := f.optional.CreateSharedPage(size)
 	f.ok(err)
 	writer, reader := f.imported(page, size, true), f.imported(page, size, false)
-	f.ok(f.dev.ReleasePage(page))
+	f.ok(f.optional.ReleasePage(page))
 	data := pattern(size)
 	f.write(writer, data)
 	f.wantBytes("the read-only mapping", reader, data)

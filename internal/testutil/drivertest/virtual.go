@@ -24,9 +24,9 @@ func (f *fixture) pageSize() int {
 
 func (f *fixture) reserve(size int) uintptr {
 	f.Helper()
-	addr, err := f.dev.Reserve(size)
+	addr, err := f.optional.Reserve(size)
 	f.ok(err)
-	f.later(func() error { return f.dev.Unreserve(addr, size) })
+	f.later(func() error { return f.optional.Unreserve(addr, size) })
 	if addr%uintptr(f.pageSize()) != 0 {
 		f.Fatalf("the reservation at %#x is not aligned to a page", addr)
 	}
@@ -35,9 +35,9 @@ func (f *fixture) reserve(size int) uintptr {
 
 func (f *fixture) page(size int) driver.Page {
 	f.Helper()
-	page, err := f.dev.CreatePage(size)
+	page, err := f.optional.CreatePage(size)
 	f.ok(err)
-	f.later(func() error { return f.dev.ReleasePage(page) })
+	f.later(func() error { return f.optional.ReleasePage(page) })
 	return page
 }
 
@@ -51,11 +51,11 @@ func (f *fixture) mapped(sizes ...int) uintptr {
 	base := f.reserve(total)
 	next := base
 	for _, size := range sizes {
-		f.ok(f.dev.Map(next, size, f.page(size)))
+		f.ok(f.optional.Map(next, size, f.page(size)))
 		next += uintptr(size)
 	}
-	f.later(func() error { return f.dev.Unmap(base, total) })
-	f.ok(f.dev.Grant(base, total))
+	f.later(func() error { return f.optional.Unmap(base, total) })
+	f.ok(f.optional.Grant(base, total))
 	return base
 }
 
@@ -88,26 +88,26 @@ func testMovedPageKeepsBytes(f *fixture) {
 	size := f.pageSize()
 	here, elsewhere, page, want := f.reserve(2*size), f.reserve(size), f.page(size), pattern(size)
 	for i, addr := range []uintptr{here, here + uintptr(size), elsewhere, here} {
-		f.ok(f.dev.Map(addr, size, page))
-		f.ok(f.dev.Grant(addr, size))
+		f.ok(f.optional.Map(addr, size, page))
+		f.ok(f.optional.Grant(addr, size))
 		if i == 0 {
 			f.write(addr, want)
 		}
 		f.wantBytes("the moved page", addr, want)
-		f.ok(f.dev.Unmap(addr, size))
+		f.ok(f.optional.Unmap(addr, size))
 	}
 }
 
 func testMappingOutlivesPageHandle(f *fixture) {
 	size := f.pageSize()
 	addr := f.reserve(size)
-	page, err := f.dev.CreatePage(size)
+	page, err := f.optional.CreatePage(size)
 	f.ok(err)
-	f.ok(f.dev.Map(addr, size, page))
-	f.later(func() error { return f.dev.Unmap(addr, size) })
-	f.ok(f.dev.Grant(addr, size))
+	f.ok(f.optional.Map(addr, size, page))
+	f.later(func() error { return f.optional.Unmap(addr, size) })
+	f.ok(f.optional.Grant(addr, size))
 	f.write(addr, pattern(size))
-	f.ok(f.dev.ReleasePage(page))
+	f.ok(f.optional.ReleasePage(page))
 	f.wantBytes("the released page", addr, pattern(size))
 }
 
@@ -116,16 +116,16 @@ func testPagesOfSeveralSizes(f *fixture) {
 	base, want := f.mapped(size, 2*size, size), pattern(4*size)
 	f.write(base, want)
 	middle := base + uintptr(size)
-	f.ok(f.dev.Unmap(middle, 2*size))
-	f.ok(f.dev.Map(middle, size, f.page(size)))
-	f.ok(f.dev.Map(middle+uintptr(size), size, f.page(size)))
-	f.ok(f.dev.Grant(middle, 2*size))
+	f.ok(f.optional.Unmap(middle, 2*size))
+	f.ok(f.optional.Map(middle, size, f.page(size)))
+	f.ok(f.optional.Map(middle+uintptr(size), size, f.page(size)))
+	f.ok(f.optional.Grant(middle, 2*size))
 	f.ok(f.dev.Fill(f.main, middle, 0, 1, 2*size))
 	clear(want[size : 3*size])
 	f.wantBytes("after replacing the middle", base, want)
 }
 
 func testAbsurdPage(f *fixture) {
-	_, err := f.dev.CreatePage(bytesize.RoundUp(2*f.dev.Info().Memory, f.pageSize()))
+	_, err := f.optional.CreatePage(bytesize.RoundUp(2*f.dev.Info().Memory, f.pageSize()))
 	f.wantError("a page of twice the device's memory", err, driver.ErrOutOfMemory)
 }

@@ -7,6 +7,7 @@ package faulty
 import (
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -18,7 +19,8 @@ var ErrInjected = errors.New("injected fault")
 
 // Device is a driver.Device that passes calls on to another.
 type Device struct {
-	inner driver.Device
+	inner    driver.Device
+	optional driver.Extensions // inner's
 
 	mu         sync.Mutex // never held across a call to inner or to failWhen
 	calls      int
@@ -40,6 +42,7 @@ var _ driver.Device = (*Device)(nil)
 func Wrap(inner driver.Device) *Device {
 	return &Device{
 		inner:     inner,
+		optional:  inner.Optional(),
 		hidden:    map[driver.Feature]bool{},
 		capturing: map[driver.Stream]bool{},
 		held:      map[object]int{},
@@ -47,7 +50,20 @@ func Wrap(inner driver.Device) *Device {
 	}
 }
 
-// Calls counts the fallible calls so far: all but Info, Supports, Latch, Granularity and Close.
+// Optional wraps each extension that the inner device has.
+func (d *Device) Optional() driver.Extensions {
+	e := d.optional
+	for _, field := range []any{
+		&e.VirtualMemory, &e.Pools, &e.ManagedMemory, &e.Modules, &e.Sharing, &e.LegacyIPC, &e.Multicast, &e.Fabric, &e.Peers, &e.HostMapping,
+	} {
+		if extension := reflect.ValueOf(field).Elem(); !extension.IsNil() {
+			extension.Set(reflect.ValueOf(d))
+		}
+	}
+	return e
+}
+
+// Calls counts the fallible calls so far: all but Info, Supports, Optional, Latch, Granularity and Close.
 func (d *Device) Calls() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -68,32 +68,32 @@ func (d *Device) KindOf(addr uintptr) (driver.Kind, error) {
 }
 
 func (d *Device) Prefetch(s driver.Stream, addr uintptr, size int, to driver.Kind) error {
-	return d.call("Prefetch", func() error { return d.inner.Prefetch(s, addr, size, to) }, managedMemory, stream(s))
+	return d.call("Prefetch", func() error { return d.optional.Prefetch(s, addr, size, to) }, managedMemory, stream(s))
 }
 
 func (d *Device) Advise(addr uintptr, size int, advice driver.Advice) error {
-	return d.call("Advise", func() error { return d.inner.Advise(addr, size, advice) }, managedMemory)
+	return d.call("Advise", func() error { return d.optional.Advise(addr, size, advice) }, managedMemory)
 }
 
 func (d *Device) Reserve(size int) (uintptr, error) {
 	name := func(addr uintptr) object { return reservation(addr, size) }
-	return create(d, "Reserve", func() (uintptr, error) { return d.inner.Reserve(size) }, name, virtualMemory)
+	return create(d, "Reserve", func() (uintptr, error) { return d.optional.Reserve(size) }, name, virtualMemory)
 }
 
 func (d *Device) Unreserve(addr uintptr, size int) error {
-	return d.release("Unreserve", reservation(addr, size), func() error { return d.inner.Unreserve(addr, size) }, vacant{addr, size})
+	return d.release("Unreserve", reservation(addr, size), func() error { return d.optional.Unreserve(addr, size) }, vacant{addr, size})
 }
 
 func (d *Device) CreatePage(size int) (driver.Page, error) {
-	return create(d, "CreatePage", func() (driver.Page, error) { return d.inner.CreatePage(size) }, page, virtualMemory)
+	return create(d, "CreatePage", func() (driver.Page, error) { return d.optional.CreatePage(size) }, page, virtualMemory)
 }
 
 func (d *Device) ReleasePage(p driver.Page) error {
-	return d.release("ReleasePage", page(p), func() error { return d.inner.ReleasePage(p) })
+	return d.release("ReleasePage", page(p), func() error { return d.optional.ReleasePage(p) })
 }
 
 func (d *Device) Map(addr uintptr, size int, p driver.Page) error {
-	err := d.call("Map", func() error { return d.inner.Map(addr, size, p) }, page(p))
+	err := d.call("Map", func() error { return d.optional.Map(addr, size, p) }, page(p))
 	if err == nil {
 		d.addMapping(addr, size)
 	}
@@ -101,7 +101,7 @@ func (d *Device) Map(addr uintptr, size int, p driver.Page) error {
 }
 
 func (d *Device) Grant(addr uintptr, size int) error {
-	return d.call("Grant", func() error { return d.inner.Grant(addr, size) }, mapped{addr, size})
+	return d.call("Grant", func() error { return d.optional.Grant(addr, size) }, mapped{addr, size})
 }
 
 func (d *Device) Unmap(addr uintptr, size int) error {
@@ -109,7 +109,7 @@ func (d *Device) Unmap(addr uintptr, size int) error {
 		return err
 	}
 	taken := d.takeMappings(addr, size)
-	err := d.inner.Unmap(addr, size)
+	err := d.optional.Unmap(addr, size)
 	if err != nil {
 		for addr, size := range taken {
 			d.addMapping(addr, size)
@@ -119,27 +119,27 @@ func (d *Device) Unmap(addr uintptr, size int) error {
 }
 
 func (d *Device) NewPool() (driver.Pool, error) {
-	return create(d, "NewPool", d.inner.NewPool, pool, driverPool)
+	return create(d, "NewPool", d.optional.NewPool, pool, driverPool)
 }
 
 func (d *Device) DestroyPool(p driver.Pool) error {
-	return d.release("DestroyPool", pool(p), func() error { return d.inner.DestroyPool(p) })
+	return d.release("DestroyPool", pool(p), func() error { return d.optional.DestroyPool(p) })
 }
 
 func (d *Device) PoolAlloc(p driver.Pool, s driver.Stream, size int) (uintptr, error) {
-	return create(d, "PoolAlloc", func() (uintptr, error) { return d.inner.PoolAlloc(p, s, size) }, block, pool(p), stream(s))
+	return create(d, "PoolAlloc", func() (uintptr, error) { return d.optional.PoolAlloc(p, s, size) }, block, pool(p), stream(s))
 }
 
 func (d *Device) PoolFree(p driver.Pool, s driver.Stream, addr uintptr) error {
-	return d.release("PoolFree", block(addr), func() error { return d.inner.PoolFree(p, s, addr) }, pool(p), stream(s))
+	return d.release("PoolFree", block(addr), func() error { return d.optional.PoolFree(p, s, addr) }, pool(p), stream(s))
 }
 
 func (d *Device) PoolUsage(p driver.Pool) (driver.PoolUsage, error) {
-	return query(d, "PoolUsage", func() (driver.PoolUsage, error) { return d.inner.PoolUsage(p) }, pool(p))
+	return query(d, "PoolUsage", func() (driver.PoolUsage, error) { return d.optional.PoolUsage(p) }, pool(p))
 }
 
 func (d *Device) TrimPool(p driver.Pool, keep int) error {
-	return d.call("TrimPool", func() error { return d.inner.TrimPool(p, keep) }, pool(p))
+	return d.call("TrimPool", func() error { return d.optional.TrimPool(p, keep) }, pool(p))
 }
 
 func (d *Device) NewStream(priority int) (driver.Stream, error) {

@@ -12,31 +12,31 @@ const (
 func binding(p driver.Page, size int) object { return object{"multicast binding", uint64(p), size} }
 
 func (d *Device) CreateFabricPage(size int) (driver.Page, error) {
-	return create(d, "CreateFabricPage", func() (driver.Page, error) { return d.inner.CreateFabricPage(size) }, page, fabric)
+	return create(d, "CreateFabricPage", func() (driver.Page, error) { return d.optional.CreateFabricPage(size) }, page, fabric)
 }
 
 func (d *Device) ExportFabric(p driver.Page) (driver.FabricHandle, error) {
-	return query(d, "ExportFabric", func() (driver.FabricHandle, error) { return d.inner.ExportFabric(p) }, page(p))
+	return query(d, "ExportFabric", func() (driver.FabricHandle, error) { return d.optional.ExportFabric(p) }, page(p))
 }
 
 func (d *Device) ImportFabric(h driver.FabricHandle) (driver.Page, error) {
-	return create(d, "ImportFabric", func() (driver.Page, error) { return d.inner.ImportFabric(h) }, page, fabric)
+	return create(d, "ImportFabric", func() (driver.Page, error) { return d.optional.ImportFabric(h) }, page, fabric)
 }
 
 func (d *Device) MulticastGranularity(t driver.Team) (int, error) {
-	return query(d, "MulticastGranularity", func() (int, error) { return d.inner.MulticastGranularity(t) }, multicast)
+	return query(d, "MulticastGranularity", func() (int, error) { return d.optional.MulticastGranularity(t) }, multicast)
 }
 
 func (d *Device) CreateMulticast(t driver.Team) (driver.Page, error) {
-	return create(d, "CreateMulticast", func() (driver.Page, error) { return d.inner.CreateMulticast(t) }, page, multicast)
+	return create(d, "CreateMulticast", func() (driver.Page, error) { return d.optional.CreateMulticast(t) }, page, multicast)
 }
 
 func (d *Device) JoinMulticast(team driver.Page) error {
-	return d.call("JoinMulticast", func() error { return d.inner.JoinMulticast(team) }, page(team))
+	return d.call("JoinMulticast", func() error { return d.optional.JoinMulticast(team) }, page(team))
 }
 
 func (d *Device) BindMulticast(team, p driver.Page, size int) error {
-	err := d.call("BindMulticast", func() error { return d.inner.BindMulticast(team, p, size) }, page(team), page(p))
+	err := d.call("BindMulticast", func() error { return d.optional.BindMulticast(team, p, size) }, page(team), page(p))
 	if err == nil {
 		d.count(binding(team, size), 1)
 	}
@@ -44,5 +44,5 @@ func (d *Device) BindMulticast(team, p driver.Page, size int) error {
 }
 
 func (d *Device) UnbindMulticast(team driver.Page, size int) error {
-	return d.release("UnbindMulticast", binding(team, size), func() error { return d.inner.UnbindMulticast(team, size) }, page(team))
+	return d.release("UnbindMulticast", binding(team, size), func() error { return d.optional.UnbindMulticast(team, size) }, page(team))
 }

@@ -21,16 +21,16 @@ func (e awaited) problem(d *Device) string {
 
 //revive:disable:exported driver.Device documents these methods.
 
-func (d *Device) AsPeer() driver.Peer { return d.inner.AsPeer() }
+func (d *Device) AsPeer() driver.Peer { return d.optional.AsPeer() }
 
 func (d *Device) EnablePeer(p driver.Peer) error {
-	return d.call("EnablePeer", func() error { return d.inner.EnablePeer(p) })
+	return d.call("EnablePeer", func() error { return d.optional.EnablePeer(p) })
 }
 
 func (d *Device) GrantPeer(p driver.Peer, addr uintptr, size int) error {
-	return d.call("GrantPeer", func() error { return d.inner.GrantPeer(p, addr, size) }, virtualMemory)
+	return d.call("GrantPeer", func() error { return d.optional.GrantPeer(p, addr, size) }, virtualMemory)
 }
 
 func (d *Device) CopyFromPeer(s driver.Stream, dst uintptr, p driver.Peer, src uintptr, size int) error {
-	return d.call("CopyFromPeer", func() error { return d.inner.CopyFromPeer(s, dst, p, src, size) }, stream(s))
+	return d.call("CopyFromPeer", func() error { return d.optional.CopyFromPeer(s, dst, p, src, size) }, stream(s))
 }

@@ -17,38 +17,38 @@ func opened(base uintptr) object  { return object{what: "opened IPC handle", id:
 func words(w driver.Words) object { return object{"registered words", uint64(w.Host), w.Size} }
 
 func (d *Device) CreateSharedPage(size int) (driver.Page, error) {
-	return create(d, "CreateSharedPage", func() (driver.Page, error) { return d.inner.CreateSharedPage(size) }, page, sharing)
+	return create(d, "CreateSharedPage", func() (driver.Page, error) { return d.optional.CreateSharedPage(size) }, page, sharing)
 }
 
 func (d *Device) ExportPage(p driver.Page, writable bool) (*os.File, error) {
-	return query(d, "ExportPage", func() (*os.File, error) { return d.inner.ExportPage(p, writable) }, page(p))
+	return query(d, "ExportPage", func() (*os.File, error) { return d.optional.ExportPage(p, writable) }, page(p))
 }
 
 func (d *Device) ImportPage(f *os.File, size int) (driver.Page, error) {
-	return create(d, "ImportPage", func() (driver.Page, error) { return d.inner.ImportPage(f, size) }, page, sharing)
+	return create(d, "ImportPage", func() (driver.Page, error) { return d.optional.ImportPage(f, size) }, page, sharing)
 }
 
 func (d *Device) GrantRead(addr uintptr, size int) error {
-	return d.call("GrantRead", func() error { return d.inner.GrantRead(addr, size) }, mapped{addr, size})
+	return d.call("GrantRead", func() error { return d.optional.GrantRead(addr, size) }, mapped{addr, size})
 }
 
 func (d *Device) ExportIPC(addr uintptr) (h driver.IPCHandle, offset int, err error) {
 	if err := d.enter("ExportIPC", legacyIPC); err != nil {
 		return h, 0, err
 	}
-	return d.inner.ExportIPC(addr)
+	return d.optional.ExportIPC(addr)
 }
 
 func (d *Device) OpenIPC(h driver.IPCHandle) (base uintptr, size int, err error) {
 	base, err = create(d, "OpenIPC", func() (base uintptr, err error) {
-		base, size, err = d.inner.OpenIPC(h)
+		base, size, err = d.optional.OpenIPC(h)
 		return base, err
 	}, opened, legacyIPC)
 	return base, size, err
 }
 
 func (d *Device) CloseIPC(base uintptr) error {
-	return d.release("CloseIPC", opened(base), func() error { return d.inner.CloseIPC(base) })
+	return d.release("CloseIPC", opened(base), func() error { return d.optional.CloseIPC(base) })
 }
 
 func (d *Device) RegisterWords(addr uintptr, size int) (driver.Words, error) {

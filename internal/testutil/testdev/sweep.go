@@ -25,11 +25,11 @@ type Scenario func(dev *gpumem.Device) error
 // or descriptor behind. It counts those of the whole process, so no test may run in parallel with it.
 func Sweep(t *testing.T, scenario Scenario) {
 	t.Helper()
-	SweepWith(t, "", core.Options{}, nil, scenario)
+	SweepWith(t, "", Options{}, nil, scenario)
 }
 
 // SweepWith is Sweep on a device that OpenWith opens.
-func SweepWith(t *testing.T, name string, opts core.Options, prepare func(*faulty.Device), scenario Scenario) {
+func SweepWith(t *testing.T, name string, opts Options, prepare func(*faulty.Device), scenario Scenario) {
 	t.Helper()
 	sweep(t, name, opts, prepare, scenario, testing.Short())
 }
@@ -37,10 +37,10 @@ func SweepWith(t *testing.T, name string, opts core.Options, prepare func(*fault
 // SweepSample is Sweep over only some of the calls, for a slow scenario whose parts have sweeps of their own.
 func SweepSample(t *testing.T, scenario Scenario) {
 	t.Helper()
-	sweep(t, "", core.Options{}, nil, scenario, true)
+	sweep(t, "", Options{}, nil, scenario, true)
 }
 
-func sweep(t *testing.T, name string, opts core.Options, prepare func(*faulty.Device), scenario Scenario, sample bool) {
+func sweep(t *testing.T, name string, opts Options, prepare func(*faulty.Device), scenario Scenario, sample bool) {
 	t.Helper()
 	stride, calls := 1, 0
 	run := func(nth int) (fired bool, err error) {
@@ -56,7 +56,7 @@ func sweep(t *testing.T, name string, opts core.Options, prepare func(*faulty.De
 		if nth == 0 {
 			calls = drv.Calls()
 		}
-		if nth == 0 && (sample || dev.Info().Backend != "host" && opts.Library == "") {
+		if nth == 0 && (sample || (*core.Device)(dev).Info().CUDA && opts.Library == "") {
 			stride += calls / sampledRuns
 		}
 		return drv.Fired(), err

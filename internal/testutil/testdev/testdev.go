@@ -2,12 +2,16 @@
 package testdev
 
 import (
+	"cmp"
+	"log/slog"
 	"sync"
 	"testing"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/driver/backends"
+	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 )
 
@@ -33,11 +37,11 @@ var keepContext = sync.OnceFunc(func() { _, _ = gpumem.Open("") })
 
 // OpenWrapped opens a device whose driver calls can be counted and made to fail.
 func OpenWrapped(name string) (*gpumem.Device, *faulty.Device, error) {
-	return OpenWith(name, core.Options{}, nil)
+	return OpenWith(name, Options{}, nil)
 }
 
 // OpenWith is OpenWrapped with settings. prepare, if any, sees the wrapper before the device does.
-func OpenWith(name string, opts core.Options, prepare func(*faulty.Device)) (*gpumem.Device, *faulty.Device, error) {
+func OpenWith(name string, opts Options, prepare func(*faulty.Device)) (*gpumem.Device, *faulty.Device, error) {
 	keepContext()
 	var wrapper *faulty.Device
 	opts.Wrap = func(drv driver.Device) driver.Device {
@@ -46,8 +50,31 @@ func OpenWith(name string, opts core.Options, prepare func(*faulty.Device)) (*gp
 		}
 		return wrapper
 	}
-	dev, err := core.Open(name, opts)
+	dev, err := OpenCore(name, opts)
 	return (*gpumem.Device)(dev), wrapper, err
+}
+
+// Options are the settings of a test's device.
+type Options struct {
+	Logger       *slog.Logger
+	HostCapacity int
+	// Library is the path of a stand-in to load instead of the CUDA driver.
+	Library string
+	// Wrap puts a layer around the driver.
+	Wrap func(driver.Device) driver.Device
+}
+
+// OpenCore is gpumem.Open with those settings.
+func OpenCore(name string, opts Options) (*core.Device, error) {
+	logger := cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	drv, err := backends.Open(name, backends.Config{Logger: logger, HostCapacity: opts.HostCapacity, Library: opts.Library})
+	if err != nil {
+		return nil, err
+	}
+	if opts.Wrap != nil {
+		drv = opts.Wrap(drv)
+	}
+	return ops.NewDevice(drv, logger)
 }
 
 // NewStream makes a stream that closes with its device.

@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
@@ -31,7 +30,7 @@ func (d *tiring) Launch(s driver.Stream, l *driver.Launch) error {
 }
 
 func TestHostmapCheckNoticesLostBytes(t *testing.T) {
-	dev, err := core.Open("host", core.Options{Wrap: func(d driver.Device) driver.Device { return &tiring{Device: d} }})
+	dev, err := testdev.OpenCore("host", testdev.Options{Wrap: func(d driver.Device) driver.Device { return &tiring{Device: d} }})
 	if err != nil {
 		t.Fatal(err)
 	}

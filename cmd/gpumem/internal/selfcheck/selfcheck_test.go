@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
@@ -91,8 +91,8 @@ func (d spoiling) Copy(s driver.Stream, dst, src uintptr, size int) error {
 
 func spoil(d driver.Device) driver.Device { return spoiling{d} }
 
-func (w *worker) openWith(name string, opts core.Options) error {
-	dev, err := core.Open(name, opts)
+func (w *worker) openWith(name string, opts testdev.Options) error {
+	dev, err := testdev.OpenCore(name, opts)
 	if w.dev = (*gpumem.Device)(dev); err == nil {
 		w.s, err = w.dev.NewStream()
 	}
@@ -104,7 +104,7 @@ func spoiled() (table []check) {
 	for _, c := range checks {
 		if c.name != "hostmap" && c.name != "nccl" {
 			table = append(table, check{c.name, c.ranks, func(w *worker) (string, string, error) {
-				if err := w.openWith("host", core.Options{Wrap: spoil}); err != nil {
+				if err := w.openWith("host", testdev.Options{Wrap: spoil}); err != nil {
 					return "", "", err
 				}
 				return c.run(w)
@@ -132,7 +132,7 @@ func TestNCCLCheckOnTheStandIn(t *testing.T) {
 	t.Setenv("GPUMEM_NCCL", ncclstandin.New(t, cuda, ncclstandin.Config{}).Path)
 	for _, sound := range []bool{true, false} {
 		testranks.Run(t, testranks.Config{Size: 3}, func(t *testing.T, r *testranks.Rank) {
-			w, name, opts := &worker{ctx: r.Ctx, g: r.Group}, fmt.Sprint("cuda:", r.Rank()), core.Options{Library: cuda.Path}
+			w, name, opts := &worker{ctx: r.Ctx, g: r.Group}, fmt.Sprint("cuda:", r.Rank()), testdev.Options{Library: cuda.Path}
 			if !sound {
 				opts.Wrap = spoil
 			}

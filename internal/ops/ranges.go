@@ -1,8 +1,9 @@
-package core
+package ops
 
 import (
 	"fmt"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
@@ -20,7 +21,7 @@ const (
 // CopyRanges queues copies of GPU, Pinned or Managed memory in no particular order, and does not keep the slice.
 // The caller has pinned or held the memory, and has seen to it that no copy has two Pinned sides and that no
 // destination overlaps another range. See LoadBuiltin about the first use of kernels.CopyBatch.
-func (s *Stream) CopyRanges(ranges []kernels.Range) error {
+func CopyRanges(s *core.Stream, ranges []kernels.Range) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
@@ -36,13 +37,13 @@ func (s *Stream) CopyRanges(ranges []kernels.Range) error {
 		}
 	}
 	if entries > 0 {
-		if err := s.launchCopies(ranges, entries, largest); err != nil || largest < threshold {
+		if err := launchCopies(s, ranges, entries, largest); err != nil || largest < threshold {
 			return err
 		}
 	}
 	for _, r := range ranges {
 		if r.Size >= threshold && r.Size > 0 {
-			if err := s.copyOnDevice(oneRow(r)); err != nil {
+			if err := copyOnDevice(s, oneRow(r)); err != nil {
 				return err
 			}
 		}
@@ -55,24 +56,24 @@ func oneRow(r kernels.Range) driver.Rows {
 }
 
 // launchCopies makes the copies below engineSize, which fill a table of that many entries.
-func (s *Stream) launchCopies(ranges []kernels.Range, entries, largest int) error {
-	pin, err := s.acquireStaging(entries * kernels.RangeSize)
+func launchCopies(s *core.Stream, ranges []kernels.Range, entries, largest int) error {
+	ref, err := acquireStaging(s, entries*kernels.RangeSize)
 	if err != nil {
 		return err
 	}
-	defer pin.Release()
+	defer ref.Release()
 	if !s.Capturing() {
 		// A graph that nobody has announced would read the table after it had gone back to its pool.
-		if err := s.timeline.RefuseCapture(); err != nil {
+		if err := s.Timeline().RefuseCapture(); err != nil {
 			return err
 		}
 	}
-	if table := kernels.Table(pin.Addr, entries); entries == len(ranges) && largest <= kernels.MaxRange {
+	if table := kernels.Table(ref.Addr, entries); entries == len(ranges) && largest <= kernels.MaxRange {
 		copy(table, ranges)
 	} else {
 		cutRanges(table, ranges)
 	}
-	return s.LaunchBuiltin(kernels.CopyBatch, kernels.CopyBatchShape(entries), uint64(pin.Addr), uint64(entries))
+	return LaunchBuiltin(s, kernels.CopyBatch, kernels.CopyBatchShape(entries), uint64(ref.Addr), uint64(entries))
 }
 
 func cutRanges(table, ranges []kernels.Range) {
@@ -90,17 +91,17 @@ func cutRanges(table, ranges []kernels.Range) {
 }
 
 // acquireStaging returns pinned memory that is reused once the work queued on s before Done has finished.
-func (s *Stream) acquireStaging(size int) (Ref, error) {
-	stage, err := s.dev.staging.Alloc(s, size)
+func acquireStaging(s *core.Stream, size int) (core.Ref, error) {
+	stage, err := stateOf(s.Device()).staging.Alloc(s, size)
 	if err != nil {
-		return Ref{}, fmt.Errorf("pinned staging memory: %w", err)
+		return core.Ref{}, fmt.Errorf("pinned staging memory: %w", err)
 	}
 	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
-	return stage.Acquire(s, Write)
+	return stage.Acquire(s, core.Write)
 }
 
 // copyRangesOnCPU keeps the slice.
-func (s *Stream) copyRangesOnCPU(ranges []kernels.Range) error {
+func copyRangesOnCPU(s *core.Stream, ranges []kernels.Range) error {
 	if len(ranges) == 0 {
 		return nil
 	}
@@ -108,33 +109,33 @@ func (s *Stream) copyRangesOnCPU(ranges []kernels.Range) error {
 }
 
 // bounceRanges copies between Host and GPU memory, packing the small copies into pinned memory. It keeps the slice.
-func (s *Stream) bounceRanges(ranges []kernels.Range, toGPU bool) error {
+func bounceRanges(s *core.Stream, ranges []kernels.Range, toGPU bool) error {
 	small, total := ranges[:0], 0
 	for _, r := range ranges {
 		if r.Size < engineSize {
 			small, total = append(small, r), total+r.Size+vectorSize
-		} else if err := s.bounce(oneRow(r), toGPU); err != nil {
+		} else if err := bounce(s, oneRow(r), toGPU); err != nil {
 			return err
 		}
 	}
 	if len(small) == 0 {
 		return nil
 	}
-	stage, err := s.acquireStaging(min(total, packSize))
+	stage, err := acquireStaging(s, min(total, packSize))
 	if err != nil {
 		return err
 	}
 	defer stage.Release()
-	first, second := s.CopyRanges, s.copyRangesOnCPU
+	first, second := CopyRanges, copyRangesOnCPU
 	if toGPU {
 		first, second = second, first
 	}
 	for len(small) > 0 {
 		in, out := pack(small, stage, toGPU)
-		if err := first(in); err != nil {
+		if err := first(s, in); err != nil {
 			return err
 		}
-		if err := second(out); err != nil {
+		if err := second(s, out); err != nil {
 			return err
 		}
 		small = small[len(in):]
@@ -146,7 +147,7 @@ func (s *Stream) bounceRanges(ranges []kernels.Range, toGPU bool) error {
 const vectorSize = 16
 
 // pack splits as many of the ranges as fit into copies into stage and copies out of it.
-func pack(ranges []kernels.Range, stage Ref, toGPU bool) (in, out []kernels.Range) {
+func pack(ranges []kernels.Range, stage core.Ref, toGPU bool) (in, out []kernels.Range) {
 	at, end := stage.Addr, stage.Addr+uintptr(stage.Size)
 	for _, r := range ranges {
 		gpuSide := r.Src

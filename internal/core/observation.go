@@ -16,7 +16,7 @@ import (
 type observation struct {
 	_        [cacheLine]byte
 	samplers []sampler
-	refusing bool // so every request must take the slow path
+	slow     bool // so every request must take the slow path
 	// A block that takes the shard above its highest use so far is always seen. Such blocks are few, and they are
 	// what lasts. The choice depends only on the past, so estimates stay unbiased.
 	highest int
@@ -61,6 +61,7 @@ func (sh *shard) setStream(s *Stream) {
 
 // updateObservation brings the shard in line with the device's observers.
 func (sh *shard) updateObservation() {
+	defer sh.alloc.afterSee()
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
 	before, list := sh.observation, sh.alloc.observers()
@@ -73,7 +74,7 @@ func (sh *shard) updateObservation() {
 		s := sampler{Observer: o}
 		s.drawGap()
 		sh.observation.samplers = append(sh.observation.samplers, s)
-		sh.observation.refusing = sh.observation.refusing || o.Refuse != nil
+		sh.observation.slow = sh.observation.slow || o.Refuse != nil || o.Prepare != nil
 		if !before.has(o) {
 			sh.reportLive(o)
 		}
@@ -103,21 +104,22 @@ func (r *entry) newAllocation(o *Observer, weight float64) *Allocation {
 // allocObserved is AllocWarm for a shard that has a watch. Calling it from there would cost the others 2%.
 func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 	size := need.Size
-	if a == nil || s == nil || uint(size-1) >= MaxSize || need.MaxSize != 0 || len(a.observers()) == 0 {
+	if a == nil || s == nil || uint(size-1) >= MaxSize || need.MaxSize != 0 {
 		return Buffer{}
 	}
 	sh := s.shardOf(a)
-	if sh == nil || a.dev.latch.Err() != nil {
+	if sh == nil || len(a.observers()) == 0 || a.dev.latch.Err() != nil {
 		return Buffer{}
 	}
 	sh.Mu.Lock()
-	if sh.stream == s && sh.observation != nil && !sh.observation.refusing {
+	if sh.stream == s && sh.observation != nil && !sh.observation.slow {
 		if piece := sh.Take(pool.Round(size)); piece.Block != nil {
 			b = sh.startPlain(s, piece, size, piece.Block.Stamp)
 			b.entry.reportAllocated(size, false)
 		}
 	}
 	sh.Mu.Unlock()
+	a.afterSee()
 	return b
 }
 
@@ -125,7 +127,7 @@ func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 func (r *entry) reportAllocated(size int, resize bool) {
 	sh := r.shard
 	w := sh.observation
-	if !Hooks || w == nil {
+	if w == nil {
 		return
 	}
 	certain := sh.inUse > w.highest
@@ -152,7 +154,7 @@ func (r *entry) reportAllocated(size int, resize bool) {
 
 // takeSeen ends the observers' view of a base's memory. The caller holds the lock.
 func (r *entry) takeSeen() (seen []*Allocation) {
-	if Hooks && !r.plain {
+	if !r.plain {
 		seen, r.detail.seen = r.detail.seen, nil
 	}
 	return seen
@@ -160,9 +162,6 @@ func (r *entry) takeSeen() (seen []*Allocation) {
 
 // reportFreed returns the blocks whose observers are still attached. The caller holds the lock.
 func (sh *shard) reportFreed(seen []*Allocation, resize bool) []*Allocation {
-	if !Hooks {
-		return nil
-	}
 	seen = slices.DeleteFunc(seen, func(b *Allocation) bool { return !sh.observation.has(b.observer) })
 	for _, b := range seen {
 		b.observer.see(Change{Op: Freed, Allocation: b, Resize: resize})

@@ -1,15 +1,16 @@
-package core
+package ops
 
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"time"
 	"weak"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
@@ -25,51 +26,46 @@ type peerPaths struct {
 	known   sync.Map // PeerPath by weak.Pointer[Device]
 }
 
-// SharesDriver reports whether the devices can use each other's events and pinned memory.
-func (d *Device) SharesDriver(other *Device) bool {
-	return d == other || d.info.Backend == "cuda" && other.info.Backend == "cuda"
+func sameGPU(d *core.Device, other *core.Device) bool {
+	return d.SharesDriver(other) && d.Info().Ordinal == other.Info().Ordinal
 }
 
-func (d *Device) sameGPU(other *Device) bool {
-	return d.SharesDriver(other) && d.info.Ordinal == other.info.Ordinal
-}
-
-// PeerPath sets up and proves peer access the first time, which may wait for the work on both devices.
-func (d *Device) PeerPath(from *Device) (PeerPath, error) {
-	for _, dev := range [...]*Device{d, from} {
+// FindPeerPath sets up and proves peer access the first time, which may wait for the work on both devices.
+func FindPeerPath(d *core.Device, from *core.Device) (PeerPath, error) {
+	for _, dev := range [...]*core.Device{d, from} {
 		if err := dev.Enter(); err != nil {
 			return PeerPath{}, err
 		}
 		defer dev.Exit() //nolint:gocritic // Both must stay open for what follows.
 	}
 	switch {
-	case d.sameGPU(from):
+	case sameGPU(d, from):
 		return PeerPath{true, "both are the same device"}, nil
 	case !d.SharesDriver(from):
 		return PeerPath{false, "the host device shares no memory with another device"}, nil
 	}
 	key := weak.Make(from)
-	if path, ok := d.peers.known.Load(key); ok {
+	if path, ok := stateOf(d).peers.known.Load(key); ok {
 		return path.(PeerPath), nil
 	}
-	d.peers.finding.Lock()
-	defer d.peers.finding.Unlock()
-	if path, ok := d.peers.known.Load(key); ok {
+	stateOf(d).peers.finding.Lock()
+	defer stateOf(d).peers.finding.Unlock()
+	if path, ok := stateOf(d).peers.known.Load(key); ok {
 		return path.(PeerPath), nil
 	}
-	path, err := d.findPeerPath(from)
+	path, err := enablePeer(d, from)
 	if err != nil {
-		return PeerPath{}, fmt.Errorf("set up peer access to %s: %w", from.name, err)
+		return PeerPath{}, fmt.Errorf("set up peer access to %s: %w", from.Info().Name(), err)
 	}
-	d.logger.Info("chose a path for copies", "from", from.name, "direct", path.Direct, "reason", path.Reason)
-	d.peers.known.Store(key, path)
+	d.Logger().Info("chose a path for copies", "from", from.Info().Name(), "direct", path.Direct, "reason", path.Reason)
+	stateOf(d).peers.known.Store(key, path)
 	return path, nil
 }
 
-func (d *Device) findPeerPath(from *Device) (PeerPath, error) {
-	err := d.drv.EnablePeer(from.drv.AsPeer())
+func enablePeer(d *core.Device, from *core.Device) (PeerPath, error) {
+	err := d.Driver().Optional().EnablePeer(from.Driver().Optional().AsPeer())
 	if err == nil {
-		err = d.provePeer(from)
+		err = provePeer(d, from)
 	}
 	if errors.Is(err, errors.ErrUnsupported) {
 		return PeerPath{false, err.Error()}, nil
@@ -78,16 +74,17 @@ func (d *Device) findPeerPath(from *Device) (PeerPath, error) {
 }
 
 // provePeer makes a small copy, since some machines offer peer access and then lose the bytes.
-func (d *Device) provePeer(from *Device) error {
+func provePeer(d *core.Device, from *core.Device) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	sent, arrived := []byte(rand.Text()), []byte(rand.Text())
-	return from.withSample(ctx, sent, func(src Buffer, srcStream *Stream) error {
-		return d.withSample(ctx, arrived, func(dst Buffer, s *Stream) error {
+	// Random bytes cannot be left over from an earlier test, so they can only have come by the copy.
+	sent, arrived := fmt.Appendf(nil, "%016x", rand.Uint64()), fmt.Appendf(nil, "%016x", rand.Uint64())
+	return withSample(ctx, from, sent, func(src core.Buffer, srcStream *core.Stream) error {
+		return withSample(ctx, d, arrived, func(dst core.Buffer, s *core.Stream) error {
 			if err := withPeerCopy(dst, s, src, srcStream, peerCopy.direct); err != nil {
 				return err
 			}
-			if err := dst.Download(ctx, s, arrived); err != nil || bytes.Equal(arrived, sent) {
+			if err := Download(ctx, dst, s, arrived); err != nil || bytes.Equal(arrived, sent) {
 				return err
 			}
 			return fmt.Errorf("%w: a test copy by peer access gave wrong bytes; check the machine's IOMMU and PCIe ACS settings",
@@ -97,7 +94,7 @@ func (d *Device) provePeer(from *Device) error {
 }
 
 // withSample calls use with a stream of its own and GPU memory that holds data.
-func (d *Device) withSample(ctx context.Context, data []byte, use func(Buffer, *Stream) error) error {
+func withSample(ctx context.Context, d *core.Device, data []byte, use func(core.Buffer, *core.Stream) error) error {
 	s, err := d.NewStream(0)
 	if err != nil {
 		return err
@@ -108,7 +105,7 @@ func (d *Device) withSample(ctx context.Context, data []byte, use func(Buffer, *
 		return err
 	}
 	defer b.Free()
-	if err := b.Upload(ctx, s, data); err != nil {
+	if err := Upload(ctx, b, s, data); err != nil {
 		return err
 	}
 	return use(b, s)

@@ -41,7 +41,7 @@ func (b Buffer) Acquire(s *Stream, access Access) (Ref, error) {
 		return Ref{}, err
 	}
 	base.refs++
-	pin := Ref{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base, stream: s}
+	ref := Ref{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base, stream: s}
 	var ready timeline.Mark
 	if graph == nil || graph.foreign { // Another library may run some of the work that it was to capture.
 		ready = base.noteUse(s)
@@ -56,10 +56,21 @@ func (b Buffer) Acquire(s *Stream, access Access) (Ref, error) {
 		err = ready.Precede(s.timeline) // The block's last user may still be queued on the stream that allocated it.
 	}
 	if err != nil {
-		pin.Release()
+		ref.Release()
 		return Ref{}, err
 	}
-	return pin, nil
+	return ref, nil
+}
+
+// AcquireUnordered is Acquire for a call that queues no work, and so has no stream.
+func (b Buffer) AcquireUnordered() (Ref, error) {
+	base, err := b.lock()
+	if err != nil {
+		return Ref{}, err
+	}
+	defer b.unlock()
+	base.refs++
+	return Ref{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base}, nil
 }
 
 func (b Buffer) lockFor(access Access) (base *entry, err error) {
@@ -80,7 +91,7 @@ func (b Buffer) checkStream(s *Stream) error {
 	return nil
 }
 
-// Release ends the pin. A Free that came in the meantime takes effect now.
+// Release ends the ref. A Free that came in the meantime takes effect now.
 func (p Ref) Release() {
 	if p.stream != nil {
 		p.stream.EndCall()
@@ -95,10 +106,10 @@ func (p Ref) Bytes() []byte { return driver.Bytes(p.Addr, p.Size) }
 
 // Ptr is b's address, for use on s.
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {
-	pin, err := b.Acquire(s, Read)
+	ref, err := b.Acquire(s, Read)
 	if err != nil {
 		return 0, err
 	}
-	pin.Release()
-	return pin.Addr, nil
+	ref.Release()
+	return ref.Addr, nil
 }

@@ -1,10 +1,11 @@
-package core
+package ops
 
 import (
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
@@ -15,16 +16,16 @@ import (
 const relayPiece = 8 * bytesize.MiB
 
 // CopyFromPeer queues a copy of src, which belongs to the device of srcStream, in the order of both streams.
-func (b Buffer) CopyFromPeer(s *Stream, src Buffer, srcStream *Stream) error {
+func CopyFromPeer(b core.Buffer, s *core.Stream, src core.Buffer, srcStream *core.Stream) error {
 	return withPeerCopy(b, s, src, srcStream, func(c peerCopy) error {
-		to, from := s.dev, srcStream.dev
+		to, from := s.Device(), srcStream.Device()
 		switch {
-		case to.sameGPU(from), to.SharesDriver(from) && c.from.Kind != driver.GPU:
-			return c.between(func() error { return s.CopyRows(c.to.Kind, c.from.Kind, c.rows()) })
+		case sameGPU(to, from), to.SharesDriver(from) && c.from.Kind != driver.GPU:
+			return c.between(func() error { return CopyRows(s, c.to.Kind, c.from.Kind, c.rows()) })
 		case to.SharesDriver(from) && c.to.Kind != driver.GPU:
-			return c.between(func() error { return srcStream.CopyRows(c.to.Kind, c.from.Kind, c.rows()) })
+			return c.between(func() error { return CopyRows(srcStream, c.to.Kind, c.from.Kind, c.rows()) })
 		}
-		path, err := to.PeerPath(from)
+		path, err := FindPeerPath(to, from)
 		switch {
 		case err != nil:
 			return err
@@ -37,23 +38,23 @@ func (b Buffer) CopyFromPeer(s *Stream, src Buffer, srcStream *Stream) error {
 
 // peerCopy is a copy whose devices have been entered and whose buffers are pinned, each on its own device's stream.
 type peerCopy struct {
-	to, from             Ref
-	dstStream, srcStream *Stream
+	to, from             core.Ref
+	dstStream, srcStream *core.Stream
 	paged                bool // the source is virtual memory of ours, which enabling a peer does not open to it
 }
 
-func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, queue func(peerCopy) error) error {
-	to, err := enterAndAcquire(dst, dstStream, Write)
+func withPeerCopy(dst core.Buffer, dstStream *core.Stream, src core.Buffer, srcStream *core.Stream, queue func(peerCopy) error) error {
+	to, err := enterAndAcquire(dst, dstStream, core.Write)
 	if err != nil {
 		return fmt.Errorf("destination: %w", err)
 	}
-	defer dstStream.dev.Exit()
+	defer dstStream.Device().Exit()
 	defer to.Release()
-	from, err := enterAndAcquire(src, srcStream, Read)
+	from, err := enterAndAcquire(src, srcStream, core.Read)
 	if err != nil {
 		return fmt.Errorf("source: %w", err)
 	}
-	defer srcStream.dev.Exit()
+	defer srcStream.Device().Exit()
 	defer from.Release()
 	if to.Size != from.Size {
 		return fmt.Errorf("the source has %d bytes and the destination %d", from.Size, to.Size)
@@ -62,23 +63,22 @@ func withPeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream, 
 		return nil
 	}
 	notePeerCopy(dst, dstStream, src, srcStream)
-	way := directions[to.Kind][from.Kind]
-	if way == DeviceToDevice && dstStream.dev != srcStream.dev {
-		way = FromPeer
+	way := core.DirectionOf(to.Kind, from.Kind)
+	if way == core.DeviceToDevice && dstStream.Device() != srcStream.Device() {
+		way = core.FromPeer
 	}
-	cfg := &src.Allocator().cfg
-	return dstStream.dev.CountCopy(way, to.Size, queue(peerCopy{to, from, dstStream, srcStream, cfg.PageSize > 0 || cfg.Shareable}))
+	return dstStream.Device().CountCopy(way, to.Size, queue(peerCopy{to, from, dstStream, srcStream, src.Allocator().UsesVirtualMemory()}))
 }
 
-func enterAndAcquire(b Buffer, s *Stream, access Access) (Ref, error) {
+func enterAndAcquire(b core.Buffer, s *core.Stream, access core.Access) (core.Ref, error) {
 	if err := s.Enter(); err != nil {
-		return Ref{}, err
+		return core.Ref{}, err
 	}
-	pin, err := b.Acquire(s, access)
+	ref, err := b.Acquire(s, access)
 	if err != nil {
-		s.dev.Exit()
+		s.Device().Exit()
 	}
-	return pin, err
+	return ref, err
 }
 
 func (c peerCopy) rows() driver.Rows {
@@ -94,28 +94,28 @@ func (c peerCopy) between(queue func() error) error {
 	err := queue()
 	if unmet := c.meet(); unmet != nil {
 		// Only the pins protect the memory now, so they must outlast the work.
-		return errors.Join(err, unmet, AwaitAll([]timeline.Mark{c.dstStream.timeline.Now(), c.srcStream.timeline.Now()}))
+		return errors.Join(err, unmet, core.AwaitAll([]timeline.Mark{c.dstStream.Timeline().Now(), c.srcStream.Timeline().Now()}))
 	}
 	return err
 }
 
 // meet makes later work on each stream wait for the earlier work on the other.
 func (c peerCopy) meet() error {
-	if err := c.dstStream.follow(c.srcStream); err != nil {
+	if err := follow(c.dstStream, c.srcStream); err != nil {
 		return err
 	}
-	return c.srcStream.follow(c.dstStream)
+	return follow(c.srcStream, c.dstStream)
 }
 
 func (c peerCopy) direct() error {
-	to, from := c.dstStream.dev.drv, c.srcStream.dev.drv
+	to, from := c.dstStream.Device().Driver().Optional().Peers, c.srcStream.Device().Driver().Optional().Peers
 	if c.paged {
 		if err := from.GrantPeer(to.AsPeer(), c.from.Addr, c.from.Size); err != nil {
 			return err
 		}
 	}
 	return c.between(func() error {
-		return c.dstStream.timeline.Queue(func(handle driver.Stream) error {
+		return c.dstStream.Timeline().Queue(func(handle driver.Stream) error {
 			return to.CopyFromPeer(handle, c.to.Addr, from.AsPeer(), c.from.Addr, c.to.Size)
 		})
 	})
@@ -124,24 +124,24 @@ func (c peerCopy) direct() error {
 // staged has the source fill one half of some pinned memory while the destination empties the other.
 func (c peerCopy) staged() error {
 	size := c.to.Size
-	stage, err := c.srcStream.acquireStaging(min(size, 2*relayPiece))
+	stage, err := acquireStaging(c.srcStream, min(size, 2*relayPiece))
 	if err != nil {
 		return err
 	}
 	defer stage.Release()
 	stageKind := driver.Host // as the destination sees it
-	if c.dstStream.dev.SharesDriver(c.srcStream.dev) {
+	if c.dstStream.Device().SharesDriver(c.srcStream.Device()) {
 		stageKind = driver.Pinned
 	}
 	return c.between(func() (err error) {
 		for done := 0; done < size && err == nil; done += relayPiece {
 			half, n := stage.Addr+uintptr(done%(2*relayPiece)), min(relayPiece, size-done)
-			err = c.srcStream.CopyRows(driver.Pinned, c.from.Kind, oneRow(kernels.Range{Dst: half, Src: c.from.Addr + uintptr(done), Size: n}))
+			err = CopyRows(c.srcStream, driver.Pinned, c.from.Kind, oneRow(kernels.Range{Dst: half, Src: c.from.Addr + uintptr(done), Size: n}))
 			if err == nil {
 				err = c.meet()
 			}
 			if err == nil {
-				err = c.dstStream.CopyRows(c.to.Kind, stageKind, oneRow(kernels.Range{Dst: c.to.Addr + uintptr(done), Src: half, Size: n}))
+				err = CopyRows(c.dstStream, c.to.Kind, stageKind, oneRow(kernels.Range{Dst: c.to.Addr + uintptr(done), Src: half, Size: n}))
 			}
 		}
 		return err
@@ -149,12 +149,12 @@ func (c peerCopy) staged() error {
 }
 
 // follow makes later work on s wait for the work queued so far on first, which may be any device's.
-func (s *Stream) follow(first *Stream) error {
-	if !s.dev.SharesDriver(first.dev) {
+func follow(s *core.Stream, first *core.Stream) error {
+	if !s.Device().SharesDriver(first.Device()) {
 		s.NoteFollows(first)
-		return s.followOnCPU(first)
+		return followOnCPU(s, first)
 	}
-	e, err := first.dev.NewEvent(false)
+	e, err := first.Device().NewEvent(false)
 	if err != nil {
 		return err
 	}
@@ -165,20 +165,20 @@ func (s *Stream) follow(first *Stream) error {
 	return s.Wait(e)
 }
 
-func (s *Stream) followOnCPU(first *Stream) error {
+func followOnCPU(s *core.Stream, first *core.Stream) error {
 	reached := make(chan struct{})
 	if err := first.QueueOnCPU(func() { close(reached) }); err != nil {
 		return err
 	}
 	return s.QueueOnCPU(func() {
 		// A lost device never runs the function above.
-		for first.dev.latch.Err() == nil {
+		for first.Device().Driver().Latch().Err() == nil {
 			select {
 			case <-reached:
 				return
 			case <-time.After(10 * time.Millisecond):
 			}
 		}
-		s.timeline.Fail(fmt.Errorf("a copy between devices failed on %s: %w", first.dev.name, first.dev.latch.Err()))
+		s.Timeline().Fail(fmt.Errorf("a copy between devices failed on %s: %w", first.Device().Info().Name(), first.Device().Driver().Latch().Err()))
 	})
 }

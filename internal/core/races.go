@@ -4,16 +4,11 @@ import (
 	"errors"
 
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
-	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/transfer"
 )
 
 // This file tells a race checker what users ask for, and which orderings the API promises them. It stays above the
 // timelines and the staging memory: what those learn and wait for depends on timing, and must neither hide a race nor
 // look like one. With no checker, each hook costs a comparison with nil.
-
-// CheckOrder has report told of each race between streams. Call it before anything else uses the device.
-func (d *Device) CheckOrder(report func(streamrace.Race)) { d.checker = streamrace.New(report) }
 
 // history is that of a base's memory. The caller holds the lock.
 func (r *entry) history() *streamrace.Memory {
@@ -57,50 +52,6 @@ func (s *Stream) NoteWhole(operation string, b Buffer, access Access) {
 	s.NoteAccess(operation, b.RaceAccess(access == Write, b.RaceSpan()))
 }
 
-// noteCopy takes rows whose Dst and Src are offsets in the views.
-func (s *Stream) noteCopy(dst, src Buffer, r driver.Rows) {
-	r.Dst += uintptr(dst.Offset())
-	r.Src += uintptr(src.Offset())
-	to := dst.RaceAccess(true, streamrace.Rows(int(r.Dst), r.Width, r.DstPitch, r.Count)...)
-	from := src.RaceAccess(false, streamrace.Rows(int(r.Src), r.Width, r.SrcPitch, r.Count)...)
-	if ontoItself := to.Memory == from.Memory && r.Dst == r.Src && r.DstPitch == r.SrcPitch; !ontoItself {
-		s.NoteAccess("copy", to, from)
-	}
-}
-
-// noteBatch gathers the copies by allocation, so that a batch is compared with another in one pass.
-func (s *Stream) noteBatch(copies []Copy, b *batch) {
-	type side struct {
-		memory *streamrace.Memory
-		write  bool
-	}
-	var accesses []streamrace.Access
-	index := map[side]int{}
-	add := func(a streamrace.Access) {
-		if at, known := index[side{a.Memory, a.Write}]; known {
-			accesses[at].Spans = append(accesses[at].Spans, a.Spans...)
-			return
-		}
-		index[side{a.Memory, a.Write}], accesses = len(accesses), append(accesses, a)
-	}
-	for i, c := range copies {
-		if b.ranges[i].Size > 0 {
-			add(c.Dst.b.RaceAccess(true, c.Dst.b.RaceSpan()))
-			add(c.Src.b.RaceAccess(false, c.Src.b.RaceSpan()))
-		}
-	}
-	s.NoteAccess("batch", accesses...)
-}
-
-// notePeerCopy notes the start of a copy that is in the order of both streams. Their last meeting notes its end.
-func notePeerCopy(dst Buffer, dstStream *Stream, src Buffer, srcStream *Stream) {
-	if dstStream.races == nil || srcStream.races == nil || dstStream.Capturing() || srcStream.Capturing() {
-		return
-	}
-	dstStream.NoteFollows(srcStream)
-	dstStream.NoteAccess("copy", dst.RaceAccess(true, dst.RaceSpan()), src.RaceAccess(false, src.RaceSpan()))
-}
-
 // noteRun counts every buffer that may be written as written.
 func (s *Stream) noteRun(buffers []Buffer) {
 	accesses := make([]streamrace.Access, len(buffers))
@@ -108,32 +59,6 @@ func (s *Stream) noteRun(buffers []Buffer) {
 		accesses[i] = b.RaceAccess(!b.ReadOnly(), b.RaceSpan())
 	}
 	s.NoteAccess("Run", accesses...)
-}
-
-// noteTransfer returns what the CPU has waited for once the transfer is over: nothing, for an upload to GPU memory.
-func (s *Stream) noteTransfer(b Buffer, access Access) streamrace.Moment {
-	if s.races == nil || b.size == 0 {
-		return streamrace.Moment{}
-	}
-	s.NoteWhole([...]string{Read: "download", Write: "upload"}[access], b, access)
-	if access == Write && b.Kind() == driver.GPU {
-		return streamrace.Moment{}
-	}
-	return s.races.Now()
-}
-
-// noteLoad is noteTransfer for an upload that ends with a call of done. It returns what to call instead.
-func (s *Stream) noteLoad(loader *transfer.Loader, b Buffer, done func()) func() {
-	if s.races == nil {
-		return done
-	}
-	awaited := s.noteTransfer(b, Write)
-	return func() {
-		if !loader.Failed() {
-			awaited.Reached()
-		}
-		done()
-	}
 }
 
 // NoteWaited passes on the result of a wait for m. A stream's fault is reported only by a wait that has ended.
@@ -205,3 +130,9 @@ func (a *Allocator) noteDrained() {
 		sh.Mu.Unlock()
 	}
 }
+
+// ChecksRaces reports whether the Note methods have anyone to tell.
+func (s *Stream) ChecksRaces() bool { return s.races != nil }
+
+// RaceMoment is the work queued so far, as the race checker counts it.
+func (s *Stream) RaceMoment() streamrace.Moment { return s.races.Now() }

@@ -1,9 +1,10 @@
-package core
+package ops
 
 import (
 	"errors"
 	"fmt"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
@@ -14,8 +15,8 @@ const bounceSize = 4 * bytesize.MiB
 var errOverlap = errors.New("the source and the destination overlap; copy through another buffer")
 
 // CopyFrom queues a copy of all of src.
-func (b Buffer) CopyFrom(s *Stream, src Buffer) error {
-	return b.copyFrom(s, src, func(to, from Ref) (driver.Rows, error) {
+func CopyFrom(b core.Buffer, s *core.Stream, src core.Buffer) error {
+	return copyFrom(b, s, src, func(to, from core.Ref) (driver.Rows, error) {
 		if to.Size != from.Size {
 			return driver.Rows{}, fmt.Errorf("the source has %d bytes and the destination %d", from.Size, to.Size)
 		}
@@ -24,20 +25,20 @@ func (b Buffer) CopyFrom(s *Stream, src Buffer) error {
 }
 
 // CopyRowsFrom queues a copy of a rectangle. In rows, Dst and Src are offsets, and the caller has checked the bounds.
-func (b Buffer) CopyRowsFrom(s *Stream, src Buffer, rows driver.Rows) error {
-	return b.copyFrom(s, src, func(Ref, Ref) (driver.Rows, error) { return rows, nil })
+func CopyRowsFrom(b core.Buffer, s *core.Stream, src core.Buffer, rows driver.Rows) error {
+	return copyFrom(b, s, src, func(core.Ref, core.Ref) (driver.Rows, error) { return rows, nil })
 }
 
-func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Ref) (driver.Rows, error)) error {
+func copyFrom(b core.Buffer, s *core.Stream, src core.Buffer, plan func(to, from core.Ref) (driver.Rows, error)) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
-	to, err := b.Acquire(s, Write)
+	to, err := b.Acquire(s, core.Write)
 	if err != nil {
 		return fmt.Errorf("destination: %w", err)
 	}
 	defer to.Release()
-	from, err := src.Acquire(s, Read)
+	from, err := src.Acquire(s, core.Read)
 	if err != nil {
 		return fmt.Errorf("source: %w", err)
 	}
@@ -49,14 +50,14 @@ func (b Buffer) copyFrom(s *Stream, src Buffer, plan func(to, from Ref) (driver.
 	inViews := rows
 	rows.Dst += to.Addr
 	rows.Src += from.Addr
-	if err = s.CopyRows(to.Kind, from.Kind, rows); err == nil && s.races != nil {
-		s.noteCopy(b, src, inViews)
+	if err = CopyRows(s, to.Kind, from.Kind, rows); err == nil && s.ChecksRaces() {
+		noteCopy(s, b, src, inViews)
 	}
-	return s.dev.CountCopy(directions[to.Kind][from.Kind], rows.Width*rows.Count, err)
+	return s.Device().CountCopy(core.DirectionOf(to.Kind, from.Kind), rows.Width*rows.Count, err)
 }
 
 // CopyRows queues a copy between pinned buffers of any kinds.
-func (s *Stream) CopyRows(dst, src driver.Kind, r driver.Rows) error {
+func CopyRows(s *core.Stream, dst, src driver.Kind, r driver.Rows) error {
 	if r.Width == 0 || r.Count == 0 {
 		return nil
 	}
@@ -70,16 +71,16 @@ func (s *Stream) CopyRows(dst, src driver.Kind, r driver.Rows) error {
 	case overlaps(r):
 		return errOverlap
 	case s.Capturing() && (dst == driver.Host || src == driver.Host):
-		return errNeedsCPU
+		return core.ErrNeedsCPU
 	case s.Capturing() && dst == driver.Pinned && src == driver.Pinned:
-		return s.copyRowsByKernel(r)
+		return copyRowsByKernel(s, r)
 	case dst == driver.GPU && src == driver.Host, dst == driver.Host && src == driver.GPU:
-		return s.bounce(r, dst == driver.GPU)
+		return bounce(s, r, dst == driver.GPU)
 	case dst == driver.Host, src == driver.Host, dst == driver.Pinned && src == driver.Pinned:
 		// The driver would make these copies during the call, out of stream order.
-		return s.copyOnCPU(r)
+		return copyOnCPU(s, r)
 	}
-	return s.copyOnDevice(r)
+	return copyOnDevice(s, r)
 }
 
 // overlaps reports whether any row read shares a byte with any row written.
@@ -102,19 +103,19 @@ func overlaps(r driver.Rows) bool {
 	return false
 }
 
-func (s *Stream) copyOnDevice(r driver.Rows) error {
-	handle, err := s.timeline.Enter()
+func copyOnDevice(s *core.Stream, r driver.Rows) error {
+	handle, err := s.Timeline().Enter()
 	if err != nil {
 		return err
 	}
-	defer s.timeline.Exit()
+	defer s.Timeline().Exit()
 	if r.Count == 1 {
-		return s.dev.drv.Copy(handle, r.Dst, r.Src, r.Width)
+		return s.Device().Driver().Copy(handle, r.Dst, r.Src, r.Width)
 	}
-	return s.dev.drv.CopyRows(handle, r)
+	return s.Device().Driver().CopyRows(handle, r)
 }
 
-func (s *Stream) copyOnCPU(r driver.Rows) error {
+func copyOnCPU(s *core.Stream, r driver.Rows) error {
 	return s.QueueOnCPU(func() {
 		for i := range r.Count {
 			copy(driver.Bytes(r.Dst+uintptr(i*r.DstPitch), r.Width), driver.Bytes(r.Src+uintptr(i*r.SrcPitch), r.Width))
@@ -123,20 +124,20 @@ func (s *Stream) copyOnCPU(r driver.Rows) error {
 }
 
 // bounce copies between Host and GPU memory in stream order, which the driver's own staging does not keep.
-func (s *Stream) bounce(r driver.Rows, toGPU bool) error {
+func bounce(s *core.Stream, r driver.Rows, toGPU bool) error {
 	width := min(r.Width, bounceSize)
 	count := min(r.Count, bounceSize/width)
-	stage, err := s.dev.staging.Alloc(s, width*count)
+	stage, err := stateOf(s.Device()).staging.Alloc(s, width*count)
 	if err != nil {
 		return fmt.Errorf("pinned staging memory: %w", err)
 	}
 	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
-	pin, err := stage.Acquire(s, Write)
+	ref, err := stage.Acquire(s, core.Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Release()
-	first, second := s.copyOnDevice, s.copyOnCPU
+	defer ref.Release()
+	first, second := copyOnDevice, copyOnCPU
 	if toGPU {
 		first, second = second, first
 	}
@@ -144,12 +145,12 @@ func (s *Stream) bounce(r driver.Rows, toGPU bool) error {
 		for column := 0; column < r.Width; column += width {
 			in := driver.Rows{Width: min(width, r.Width-column), Count: min(count, r.Count-row)}
 			out := in
-			in.Src, in.SrcPitch, in.Dst, in.DstPitch = r.Src+uintptr(row*r.SrcPitch+column), r.SrcPitch, pin.Addr, in.Width
-			out.Dst, out.DstPitch, out.Src, out.SrcPitch = r.Dst+uintptr(row*r.DstPitch+column), r.DstPitch, pin.Addr, in.Width
-			if err := first(in); err != nil {
+			in.Src, in.SrcPitch, in.Dst, in.DstPitch = r.Src+uintptr(row*r.SrcPitch+column), r.SrcPitch, ref.Addr, in.Width
+			out.Dst, out.DstPitch, out.Src, out.SrcPitch = r.Dst+uintptr(row*r.DstPitch+column), r.DstPitch, ref.Addr, in.Width
+			if err := first(s, in); err != nil {
 				return err
 			}
-			if err := second(out); err != nil {
+			if err := second(s, out); err != nil {
 				return err
 			}
 		}

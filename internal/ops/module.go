@@ -1,20 +1,23 @@
-package core
+package ops
 
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 var (
-	errNoModule     = errors.New("the module is nil; get one from Device.LoadModule")
-	errModuleClosed = fmt.Errorf("the module is %w", ErrClosed)
+	errNoModule     = errors.New("the module is nil; get one from core.Device.LoadModule")
+	errModuleClosed = fmt.Errorf("the module is %w", core.ErrClosed)
 )
 
 // loadedCode is a device's modules.
@@ -27,22 +30,21 @@ type loadedCode struct {
 	open map[*Module]struct{}
 }
 
-func (d *Device) initCode() {
-	d.code.builtin, d.code.open = kernels.NewLoader(d.drv, d.info), map[*Module]struct{}{}
-}
-
-// unloadCode is for a device whose gate is empty and whose work has finished.
-func (d *Device) unloadCode() {
-	for _, m := range keys(&d.code.mu, d.code.open) {
+// unloadAll is for a device that takes no more calls, and whose work has finished.
+func (c *loadedCode) unloadAll(releases *backlog.Backlog) {
+	c.mu.Lock()
+	open := slices.Collect(maps.Keys(c.open))
+	c.mu.Unlock()
+	for _, m := range open {
 		m.shut()
 	}
-	d.code.unloading.Wait()
-	d.code.builtin.Close(&d.releases)
+	c.unloading.Wait()
+	c.builtin.Close(releases)
 }
 
 // Module is a user's image, loaded.
 type Module struct {
-	dev    *Device
+	dev    *core.Device
 	handle driver.Module
 
 	finding sync.Mutex // held across the driver's call, which may be long
@@ -55,27 +57,27 @@ type Module struct {
 }
 
 // LoadModule loads PTX, a cubin or a fatbin.
-func (d *Device) LoadModule(image []byte) (*Module, error) {
+func LoadModule(d *core.Device, image []byte) (*Module, error) {
 	if err := d.Enter(); err != nil {
 		return nil, err
 	}
 	defer d.Exit()
-	if err := d.drv.Supports(driver.FeatureKernels); err != nil {
+	if err := d.Driver().Supports(driver.FeatureKernels); err != nil {
 		return nil, err
 	}
-	handle, err := d.drv.LoadModule(image)
+	handle, err := d.Driver().Optional().LoadModule(image)
 	if err != nil {
 		return nil, err
 	}
 	m := &Module{dev: d, handle: handle, kernels: map[string]*Kernel{}}
-	d.code.mu.Lock()
-	defer d.code.mu.Unlock()
-	d.code.open[m] = struct{}{}
+	stateOf(d).code.mu.Lock()
+	defer stateOf(d).code.mu.Unlock()
+	stateOf(d).code.open[m] = struct{}{}
 	return m, nil
 }
 
 // enter keeps the module loaded and its device open until exit. It notes s, if any, as a user.
-func (m *Module) enter(s *Stream) error {
+func (m *Module) enter(s *core.Stream) error {
 	if m == nil || m.dev == nil {
 		return errNoModule
 	}
@@ -96,31 +98,33 @@ func (m *Module) enter(s *Stream) error {
 }
 
 func (m *Module) exit() {
-	m.drop()
+	m.Release()
 	m.dev.Exit()
 }
 
 // addStream needs m.mu.
-func (m *Module) addStream(s *Stream) {
-	if !slices.Contains(m.streams, s.timeline) {
-		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.timeline)
+func (m *Module) addStream(s *core.Stream) {
+	if !slices.Contains(m.streams, s.Timeline()) {
+		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.Timeline())
 	}
 }
 
-func (m *Module) noteLaunch(s *Stream) {
+// NoteLaunch implements core.Resident.
+func (m *Module) NoteLaunch(s *core.Stream) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.addStream(s)
 }
 
-// retain keeps a module that the caller has entered loaded until drop.
-func (m *Module) retain() {
+// Retain keeps a module that the caller has entered loaded until Release.
+func (m *Module) Retain() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.users++
 }
 
-func (m *Module) drop() {
+// Release ends a Retain.
+func (m *Module) Release() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.users--; m.closed && m.users == 0 {
@@ -140,7 +144,7 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 	m.finding.Lock()
 	defer m.finding.Unlock()
 	if m.kernels[name] == nil {
-		info, err := m.dev.drv.FindFunction(m.handle, name)
+		info, err := m.dev.Driver().Optional().FindFunction(m.handle, name)
 		if err != nil {
 			return nil, err
 		}
@@ -173,20 +177,20 @@ func (m *Module) unloadLater() {
 	for i, line := range m.streams {
 		marks[i] = line.Now()
 	}
-	d.code.mu.Lock()
-	delete(d.code.open, m)
-	d.code.mu.Unlock()
-	d.code.unloading.Go(func() {
-		if AwaitAll(marks) != nil {
-			d.releases.Add(m.unload) // for when the device has drained
+	stateOf(d).code.mu.Lock()
+	delete(stateOf(d).code.open, m)
+	stateOf(d).code.mu.Unlock()
+	stateOf(d).code.unloading.Go(func() {
+		if core.AwaitAll(marks) != nil {
+			d.Releases().Add(m.unload) // for when the device has drained
 			return
 		}
-		d.releases.Do(m.unload)
+		d.Releases().Do(m.unload)
 	})
 }
 
 func (m *Module) unload() error {
-	m.dev.code.oneUnload.Lock()
-	defer m.dev.code.oneUnload.Unlock()
-	return m.dev.drv.UnloadModule(m.handle)
+	stateOf(m.dev).code.oneUnload.Lock()
+	defer stateOf(m.dev).code.oneUnload.Unlock()
+	return m.dev.Driver().Optional().UnloadModule(m.handle)
 }

@@ -1,4 +1,4 @@
-package core
+package ops
 
 import (
 	"errors"
@@ -6,8 +6,10 @@ import (
 	"math"
 	"sync"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 var errNoKernel = errors.New("the kernel is nil; get one from Module.Kernel")
@@ -41,24 +43,24 @@ func (k *Kernel) Name() string {
 // Arguments collects the arguments of one launch.
 type Arguments struct {
 	launch driver.Launch
-	stream *Stream
-	refs   []Ref
+	stream *core.Stream
+	refs   []core.Ref
 }
 
 var argumentLists = sync.Pool{New: func() any { return new(Arguments) }}
 
 // AddBuffer appends b's address, and keeps b pinned until the launch is queued.
-func (a *Arguments) AddBuffer(b Buffer) error {
+func (a *Arguments) AddBuffer(b core.Buffer) error {
 	// A kernel does not say which arguments it writes, so read-only buffers must be let through.
-	pin, err := b.Acquire(a.stream, Read)
+	ref, err := b.Acquire(a.stream, core.Read)
 	if err != nil {
 		return err
 	}
-	a.refs = append(a.refs, pin)
-	if pin.Kind == driver.Host {
+	a.refs = append(a.refs, ref)
+	if ref.Kind == driver.Host {
 		return errors.New("a kernel cannot reach Host memory; use a GPU, Pinned or Managed buffer")
 	}
-	a.launch.Args.AddWord(uint64(pin.Addr))
+	a.launch.Args.AddWord(uint64(ref.Addr))
 	return nil
 }
 
@@ -66,8 +68,8 @@ func (a *Arguments) AddBuffer(b Buffer) error {
 func (a *Arguments) AddValue(size int) []byte { return a.launch.Args.Add(size) }
 
 func (a *Arguments) recycle() {
-	for _, pin := range a.refs {
-		pin.Release()
+	for _, ref := range a.refs {
+		ref.Release()
 	}
 	clear(a.refs)
 	a.stream, a.refs = nil, a.refs[:0]
@@ -76,7 +78,7 @@ func (a *Arguments) recycle() {
 }
 
 // Launch queues k with the arguments that add supplies.
-func (s *Stream) Launch(k *Kernel, shape driver.Shape, add func(*Arguments) error) error {
+func Launch(s *core.Stream, k *Kernel, shape driver.Shape, add func(*Arguments) error) error {
 	if err := k.checkLaunch(s, shape); err != nil {
 		return err
 	}
@@ -90,7 +92,7 @@ func (s *Stream) Launch(k *Kernel, shape driver.Shape, add func(*Arguments) erro
 	}
 	defer s.EndCall()
 	if graph != nil {
-		graph.keepModule(k.module)
+		graph.KeepResident(k.module)
 	}
 	a := argumentLists.Get().(*Arguments)
 	defer a.recycle()
@@ -104,18 +106,18 @@ func (s *Stream) Launch(k *Kernel, shape driver.Shape, add func(*Arguments) erro
 	if err := k.allowShared(shape.Shared); err != nil {
 		return err
 	}
-	return s.launch(&a.launch)
+	return launch(s, &a.launch)
 }
 
-func (k *Kernel) checkLaunch(s *Stream, shape driver.Shape) error {
+func (k *Kernel) checkLaunch(s *core.Stream, shape driver.Shape) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
 	switch {
 	case k == nil || k.module == nil:
 		return errNoKernel
-	case k.module.dev != s.dev:
-		return ErrOtherDevice("kernel", k.module.dev, s.dev)
+	case k.module.dev != s.Device():
+		return core.ErrOtherDevice("kernel", k.module.dev, s.Device())
 	case shape.Shared < 0 || shape.Shared > math.MaxInt32:
 		return fmt.Errorf("the config's SharedMemory is %d bytes, which is out of range", shape.Shared)
 	}
@@ -136,17 +138,17 @@ func (k *Kernel) checkLaunch(s *Stream, shape driver.Shape) error {
 func (k *Kernel) checkArgs(args *driver.Args) error {
 	if args.Len() > driver.MaxArgs || args.Size() > driver.MaxArgBytes {
 		return fmt.Errorf("%s of %d bytes are over the limit of %d arguments and %d bytes; pass them in a buffer",
-			plural(int64(args.Len()), "argument"), args.Size(), driver.MaxArgs, driver.MaxArgBytes)
+			display.Count(args.Len(), "argument"), args.Size(), driver.MaxArgs, driver.MaxArgBytes)
 	}
 	if !k.info.ParamsKnown {
 		return nil
 	}
 	if args.Len() != len(k.info.Params) {
-		return fmt.Errorf("the kernel takes %s, not %d", plural(int64(len(k.info.Params)), "argument"), args.Len())
+		return fmt.Errorf("the kernel takes %s, not %d", display.Count(len(k.info.Params), "argument"), args.Len())
 	}
 	for i, size := range k.info.Params {
 		if got := len(args.At(i)); got != size {
-			return fmt.Errorf("argument %d has %s, and the kernel takes %d there", i, plural(int64(got), "byte"), size)
+			return fmt.Errorf("argument %d has %s, and the kernel takes %d there", i, display.Count(got, "byte"), size)
 		}
 	}
 	return nil
@@ -162,7 +164,7 @@ func (k *Kernel) allowShared(size int) error {
 	if size <= k.shared {
 		return nil
 	}
-	if err := k.module.dev.drv.AllowShared(k.info.Function, size); err != nil {
+	if err := k.module.dev.Driver().Optional().AllowShared(k.info.Function, size); err != nil {
 		return fmt.Errorf("the GPU refused %s of shared memory for each block: %w", bytesize.Format(size), err)
 	}
 	k.shared = size

@@ -29,6 +29,9 @@ var directions = func() (table [driver.KindCount][driver.KindCount]Direction) {
 	return table
 }()
 
+// DirectionOf classifies a copy within one device.
+func DirectionOf(dst, src driver.Kind) Direction { return directions[dst][src] }
+
 // copyCounts are the bytes that users have asked to copy. The steps of a staged copy are not counted again.
 type copyCounts struct {
 	_     [cacheLine]byte

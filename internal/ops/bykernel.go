@@ -1,6 +1,7 @@
-package core
+package ops
 
 import (
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
 )
@@ -8,7 +9,7 @@ import (
 // Outside a capture the CPU fills pinned memory and copies within it. A graph has the copy kernel do so.
 
 // copyByKernel takes ranges of any size, in any memory but Host.
-func (s *Stream) copyByKernel(ranges []kernels.Range) error {
+func copyByKernel(s *core.Stream, ranges []kernels.Range) error {
 	var table []kernels.Range
 	for _, r := range ranges {
 		for done := 0; done < r.Size; done += kernels.MaxRange {
@@ -18,20 +19,20 @@ func (s *Stream) copyByKernel(ranges []kernels.Range) error {
 	if len(table) == 0 {
 		return nil
 	}
-	return s.launchCopies(table, len(table), kernels.MaxRange)
+	return launchCopies(s, table, len(table), kernels.MaxRange)
 }
 
-func (s *Stream) copyRowsByKernel(r driver.Rows) error {
+func copyRowsByKernel(s *core.Stream, r driver.Rows) error {
 	ranges := make([]kernels.Range, r.Count)
 	for i := range ranges {
 		ranges[i] = kernels.Range{Dst: r.Dst + uintptr(i*r.DstPitch), Src: r.Src + uintptr(i*r.SrcPitch), Size: r.Width}
 	}
-	return s.copyByKernel(ranges)
+	return copyByKernel(s, ranges)
 }
 
 // fillByKernel copies a pattern, which the graph keeps, all over dst.
-func (s *Stream) fillByKernel(dst Ref, value uint64, width int) error {
-	pattern, err := s.acquireStaging(min(dst.Size, kernels.MaxRange))
+func fillByKernel(s *core.Stream, dst core.Ref, value uint64, width int) error {
+	pattern, err := acquireStaging(s, min(dst.Size, kernels.MaxRange))
 	if err != nil {
 		return err
 	}
@@ -41,5 +42,5 @@ func (s *Stream) fillByKernel(dst Ref, value uint64, width int) error {
 	for done := 0; done < dst.Size; done += pattern.Size {
 		ranges = append(ranges, kernels.Range{Dst: dst.Addr + uintptr(done), Src: pattern.Addr, Size: min(dst.Size-done, pattern.Size)})
 	}
-	return s.copyByKernel(ranges)
+	return copyByKernel(s, ranges)
 }

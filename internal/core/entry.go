@@ -77,15 +77,28 @@ func (sh *shard) startPlain(s *Stream, piece pool.Piece, size int, ready uint64)
 	return Buffer{entry: r, gen: r.gen, place: ownerBit, size: size}
 }
 
-// start makes a record own any memory.
+// start makes an entry own any memory, and shows it to the observers.
 func (sh *shard) start(s *Stream, m memory) Buffer {
 	sh.Mu.Lock()
-	defer sh.Mu.Unlock()
 	b := sh.startLocked(s, m)
-	b.entry.reportAllocated(m.size, false)
-	if sh.alloc.prepares() {
-		b.entry.prepare(s, m)
+	if sh.observation == nil {
+		sh.Mu.Unlock()
+		return b
 	}
+	e := b.entry
+	e.reportAllocated(m.size, false)
+	e.refs++
+	sh.Mu.Unlock()
+
+	sh.alloc.afterSee()
+	queued := sh.alloc.prepare(s, m)
+
+	sh.Mu.Lock()
+	if queued {
+		e.used, e.ready = true, s.timeline.Ticket()
+	}
+	e.refs--
+	e.unlockAndRelease()
 	return b
 }
 

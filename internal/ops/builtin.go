@@ -1,8 +1,9 @@
-package core
+package ops
 
 import (
 	"sync"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
 )
@@ -12,13 +13,13 @@ var launches = sync.Pool{New: func() any { return new(driver.Launch) }}
 
 // LoadBuiltin loads some of the library's kernels ahead of their first use, which may wait for all work on the
 // device. A feature whose streams wait for the CPU or for other ranks calls it at set-up.
-func (d *Device) LoadBuiltin(list ...*kernels.Kernel) error {
+func LoadBuiltin(d *core.Device, list ...*kernels.Kernel) error {
 	if err := d.Enter(); err != nil {
 		return err
 	}
 	defer d.Exit()
 	for _, k := range list {
-		if _, err := d.code.builtin.Load(k); err != nil {
+		if _, err := stateOf(d).code.builtin.Load(k); err != nil {
 			return err
 		}
 	}
@@ -26,27 +27,19 @@ func (d *Device) LoadBuiltin(list ...*kernels.Kernel) error {
 }
 
 // LaunchBuiltin queues one of the library's kernels, or its twin. The caller has pinned the memory that it touches.
-func (s *Stream) LaunchBuiltin(k *kernels.Kernel, shape driver.Shape, args ...uint64) error {
+func LaunchBuiltin(s *core.Stream, k *kernels.Kernel, shape driver.Shape, args ...uint64) error {
 	if err := s.Enter(); err != nil {
 		return err
 	}
-	defer s.dev.Exit()
+	defer s.Device().Exit()
 	l := launches.Get().(*driver.Launch)
 	defer launches.Put(l)
-	if err := s.dev.code.builtin.Prepare(l, k, shape, args...); err != nil {
+	if err := stateOf(s.Device()).code.builtin.Prepare(l, k, shape, args...); err != nil {
 		return err
 	}
-	return s.launch(l)
+	return launch(s, l)
 }
 
-// Enter is Check and the device's Enter.
-func (s *Stream) Enter() error {
-	if err := s.Check(); err != nil {
-		return err
-	}
-	return s.dev.Enter()
-}
-
-func (s *Stream) launch(l *driver.Launch) error {
-	return s.timeline.Queue(func(handle driver.Stream) error { return s.dev.drv.Launch(handle, l) })
+func launch(s *core.Stream, l *driver.Launch) error {
+	return s.Timeline().Queue(func(handle driver.Stream) error { return s.Device().Driver().Launch(handle, l) })
 }

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -18,9 +19,9 @@ const recentBits = 6
 type OwnerRange struct {
 	entry *entry
 	gen   uint64
-	start uintptr // the address of offset 0
+	Start uintptr // the address of offset 0
 	end   int     // views that end by here are known to be in bounds
-	kind  driver.Kind
+	Kind  driver.Kind
 }
 
 func (o *OwnerRange) owns(b *Buffer) bool {
@@ -43,29 +44,34 @@ func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error
 			return nil, err
 		}
 		if b.size > 0 {
-			o.start, o.end = base.addr(), b.entry.end
+			o.Start, o.end = base.addr(), b.entry.end
 		}
 		b.unlock()
 		return o, nil
 	}
-	pin, err := b.Acquire(s, access)
+	ref, err := b.Acquire(s, access)
 	if err != nil {
 		return nil, err
 	}
-	p.refs = append(p.refs, pin)
-	*o = OwnerRange{entry: b.entry, gen: b.gen, kind: pin.Kind}
+	p.refs = append(p.refs, ref)
+	*o = OwnerRange{entry: b.entry, gen: b.gen, Kind: ref.Kind}
 	if b.size > 0 { // An empty view has no address to learn from.
-		o.start, o.end = pin.Addr-uintptr(b.Offset()), b.Offset()+b.size
+		o.Start, o.end = ref.Addr-uintptr(b.Offset()), b.Offset()+b.size
 	}
 	return o, nil
 }
 
 // Release ends the pins and empties the set.
 func (p *RefSet) Release() {
-	for _, pin := range p.refs {
-		pin.Release()
+	for _, ref := range p.refs {
+		ref.Release()
 	}
 	clear(p.refs)
 	clear(p.recent[:])
 	p.refs = p.refs[:0]
+}
+
+// Has reports whether any of the memory is of the kind.
+func (p *RefSet) Has(kind driver.Kind) bool {
+	return slices.ContainsFunc(p.refs, func(ref Ref) bool { return ref.Kind == kind })
 }

@@ -1,17 +1,18 @@
-package core
+package ops
 
 import (
 	"fmt"
 	"slices"
 	"sync"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/transfer/hazard"
 )
 
 // Copy has the layout of the root package's.
-type Copy struct{ Dst, Src Handle }
+type Copy struct{ Dst, Src core.Handle }
 
 // route is how a copy of a batch is made.
 type route uint8
@@ -34,18 +35,18 @@ var routes = [driver.KindCount][driver.KindCount]route{
 
 // batch is the working memory of one CopyBatch.
 type batch struct {
-	dst, src RefSet
+	dst, src core.RefSet
 	ranges   []kernels.Range // one for each copy; empty if there is nothing to do
 	routes   []route
 	mixed    bool // some route is not onDevice
-	bytes    [DirectionCount]int
+	bytes    [core.DirectionCount]int
 	checker  hazard.Checker
 }
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
 // CopyBatch checks all the copies and then queues them, in no particular order.
-func (s *Stream) CopyBatch(copies []Copy) error {
+func CopyBatch(s *core.Stream, copies []Copy) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
@@ -61,13 +62,13 @@ func (s *Stream) CopyBatch(copies []Copy) error {
 	if b.mixed {
 		err = b.queueMixed(s)
 	} else {
-		err = s.CopyRanges(b.ranges)
+		err = CopyRanges(s, b.ranges)
 	}
-	if err == nil && s.races != nil {
-		s.noteBatch(copies, b)
+	if err == nil && s.ChecksRaces() {
+		noteBatch(s, copies, b)
 	}
-	for way := range DirectionCount {
-		err = s.dev.CountCopy(way, b.bytes[way], err)
+	for way := range core.DirectionCount {
+		err = s.Device().CountCopy(way, b.bytes[way], err)
 	}
 	return err
 }
@@ -78,45 +79,47 @@ func (b *batch) recycle() {
 	batches.Put(b)
 }
 
-// resolve pins the buffers and finds their addresses.
-func (b *batch) resolve(s *Stream, copies []Copy) (err error) {
+// noOwner covers no buffer.
+var noOwner core.OwnerRange
+
+// resolve acquires the buffers and finds their addresses.
+func (b *batch) resolve(s *core.Stream, copies []Copy) (err error) {
 	ranges := slices.Grow(b.ranges[:0], len(copies))[:len(copies)]
 	chosen := slices.Grow(b.routes[:0], len(copies))[:len(copies)]
 	b.ranges, b.routes = ranges, chosen
 	clear(b.bytes[:])
 	var union route
-	to, from := &b.dst.recent[0], &b.src.recent[0]
+	to, from := &noOwner, &noOwner
 	for i := range copies {
-		dst, src := &copies[i].Dst.b, &copies[i].Src.b
+		dst, src := copies[i].Dst.Pointer(), copies[i].Src.Pointer()
 		if !to.Covers(dst) || dst.ReadOnly() {
-			if to, err = b.dst.Acquire(s, *dst, Write); err != nil {
+			if to, err = b.dst.Acquire(s, *dst, core.Write); err != nil {
 				return fmt.Errorf("copy %d: destination: %w", i, err)
 			}
 		}
 		if !from.Covers(src) {
-			if from, err = b.src.Acquire(s, *src, Read); err != nil {
+			if from, err = b.src.Acquire(s, *src, core.Read); err != nil {
 				return fmt.Errorf("copy %d: source: %w", i, err)
 			}
 		}
-		if dst.size != src.size {
-			return fmt.Errorf("copy %d: the source has %d bytes and the destination %d", i, src.size, dst.size)
+		if dst.Len() != src.Len() {
+			return fmt.Errorf("copy %d: the source has %d bytes and the destination %d", i, src.Len(), dst.Len())
 		}
-		r := kernels.Range{Dst: to.start + uintptr(dst.Offset()), Src: from.start + uintptr(src.Offset()), Size: dst.size}
+		r := kernels.Range{Dst: to.Start + uintptr(dst.Offset()), Src: from.Start + uintptr(src.Offset()), Size: dst.Len()}
 		if r.Dst == r.Src {
 			r.Size = 0
 		}
-		ranges[i], chosen[i] = r, routes[to.kind][from.kind]
+		ranges[i], chosen[i] = r, routes[to.Kind][from.Kind]
 		union |= chosen[i]
-		b.bytes[directions[to.kind][from.kind]] += r.Size
+		b.bytes[core.DirectionOf(to.Kind, from.Kind)] += r.Size
 	}
 	b.mixed = union != onDevice
 	return nil
 }
 
-func (b *batch) queueMixed(s *Stream) error {
-	inHost := func(p Ref) bool { return p.Kind == driver.Host }
-	if s.Capturing() && (slices.ContainsFunc(b.dst.refs, inHost) || slices.ContainsFunc(b.src.refs, inHost)) {
-		return errNeedsCPU
+func (b *batch) queueMixed(s *core.Stream) error {
+	if s.Capturing() && (b.dst.Has(driver.Host) || b.src.Has(driver.Host)) {
+		return core.ErrNeedsCPU
 	}
 	// The lists are new because queued functions keep them.
 	var lists [routeCount][]kernels.Range
@@ -125,17 +128,17 @@ func (b *batch) queueMixed(s *Stream) error {
 			lists[b.routes[i]] = append(lists[b.routes[i]], r)
 		}
 	}
-	if err := s.CopyRanges(lists[onDevice]); err != nil {
+	if err := CopyRanges(s, lists[onDevice]); err != nil {
 		return err
 	}
-	if err := s.bounceRanges(lists[hostToGPU], true); err != nil {
+	if err := bounceRanges(s, lists[hostToGPU], true); err != nil {
 		return err
 	}
-	if err := s.bounceRanges(lists[gpuToHost], false); err != nil {
+	if err := bounceRanges(s, lists[gpuToHost], false); err != nil {
 		return err
 	}
 	if s.Capturing() {
-		return s.copyByKernel(lists[onCPU])
+		return copyByKernel(s, lists[onCPU])
 	}
-	return s.copyRangesOnCPU(lists[onCPU])
+	return copyRangesOnCPU(s, lists[onCPU])
 }

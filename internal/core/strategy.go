@@ -1,0 +1,82 @@
+package core
+
+import (
+	"github.com/gpumem/gpumem/internal/mem/pool"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+)
+
+// strategy is where an allocator's memory comes from and goes back to.
+type strategy interface {
+	// alloc never waits for a stream. Its error is a *pool.Shortage when memory is all that it lacks.
+	alloc(sh *shard, s *Stream, size int) (memory, error)
+	// free takes m back once the marks are reached. It may reorder marks, and does not keep them.
+	free(m memory, marks []timeline.Mark)
+	// trim gives back up to size bytes that are idle now.
+	trim(size int) (pool.Forecast, error)
+	// marks covers the work that may still touch freed memory.
+	marks() []timeline.Mark
+	// close gives everything back, once all memory has been freed and the marks have been reached.
+	close()
+}
+
+// memory is what a strategy hands out.
+type memory struct {
+	addr  uintptr
+	size  int    // as requested
+	ready uint64 // the ticket of the allocating stream from which others may use it
+
+	piece   pool.Piece   // Pool
+	span    *pool.Span   // Pool, for a buffer that grows in place
+	most    int          // and how far
+	home    *Stream      // DriverPool
+	release func() error // Direct, and wrapped memory
+}
+
+// The interfaces below are what only some strategies can do.
+
+// reserver takes memory ahead of need.
+type reserver interface {
+	reserve(size int) error
+}
+
+// streamCacher gives each stream an arena of its own, inside the stream's shard. A warm Alloc or Free goes straight to
+// that arena, and is the only use of a strategy that passes its interfaces by.
+type streamCacher interface {
+	// Attach makes the zero Arena into a stream's.
+	Attach(a *pool.Arena, stream *timeline.Timeline)
+	// Rebind hands the arena of a stream that has ended to another.
+	Rebind(a *pool.Arena, stream *timeline.Timeline)
+}
+
+// segmentLister can say what each byte of its memory is doing.
+type segmentLister interface {
+	Segments() []pool.Segment
+}
+
+// chunker takes its memory in chunks of a size that can be set.
+type chunker interface {
+	ChunkSize() int
+	SetChunkSize(size int)
+}
+
+// pager maps and unmaps pages under addresses that stay, which growing in place and sleeping need. Package pool
+// documents the methods.
+type pager interface {
+	PageMoves() int64
+	NewSpan(most int) (*pool.Span, error)
+
+	Freeze()
+	Live() []pool.Extent
+	Drop(pool.Extent) error
+	DropAll() error
+	Refill(mapped func(pool.Extent) error) error
+	Thaw()
+	SetCopying(end timeline.Mark)
+	Copying() timeline.Mark
+}
+
+// exporter has memory that other processes can map.
+type exporter interface {
+	// export fills in where e's buffer lies, given its address and that of its whole allocation.
+	export(e *Export, addr, allocation uintptr)
+}
