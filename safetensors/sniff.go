@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+
+	"github.com/gpumem/gpumem/internal/format/sniff"
 )
 
 // sniffSize is the bytes from which a file's format is guessed.
@@ -16,18 +18,17 @@ const (
 	refetch = "a server probably sent it in place of the file; check the address and your access, and download it again"
 )
 
-var magicNumbers = []struct{ prefix, what, fix string }{
-	{"GGUF", "a GGUF file", "get the model's safetensors release"},
-	{"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or a NumPy .npz", convert},
-	{"\x80\x02", "a pickle, such as an old PyTorch checkpoint", convert},
-	{"\x80\x03", "a pickle", convert},
-	{"\x80\x04", "a pickle", convert},
-	{"\x80\x05", "a pickle", convert},
-	{"\x93NUMPY", "a NumPy .npy file", convert},
-	{"\x89HDF", "an HDF5 file", convert},
-	{"\x1f\x8b", "compressed with gzip", unpack},
-	{"\x28\xb5\x2f\xfd", "compressed with zstd", unpack},
-	{"\xfd7zXZ", "compressed with xz", unpack},
+// binaryFormats describes the files that people mistake for weights, and what to do about each.
+var binaryFormats = map[sniff.Format]struct{ what, fix string }{
+	sniff.GGUF:       {"a GGUF file", "get the model's safetensors release"},
+	sniff.Zip:        {"a zip archive, such as a PyTorch checkpoint or a NumPy .npz", convert},
+	sniff.Pickle2:    {"a pickle, such as an old PyTorch checkpoint", convert},
+	sniff.Pickle3To5: {"a pickle", convert},
+	sniff.NumPy:      {"a NumPy .npy file", convert},
+	sniff.HDF5:       {"an HDF5 file", convert},
+	sniff.Gzip:       {"compressed with gzip", unpack},
+	sniff.Zstd:       {"compressed with zstd", unpack},
+	sniff.XZ:         {"compressed with xz", unpack},
 }
 
 var textFormats = []struct {
@@ -57,10 +58,8 @@ func otherFormat(head []byte) error {
 
 // knownFormat recognises what can be neither weights nor an index.
 func knownFormat(head []byte) error {
-	for _, f := range magicNumbers {
-		if bytes.HasPrefix(head, []byte(f.prefix)) {
-			return fmt.Errorf("it is %s, not safetensors; %s", f.what, f.fix)
-		}
+	if f, known := binaryFormats[sniff.Detect(head)]; known {
+		return fmt.Errorf("it is %s, not safetensors; %s", f.what, f.fix)
 	}
 	for _, f := range textFormats {
 		if f.start.Match(trimText(head)) {

@@ -2,12 +2,13 @@ package trace
 
 import (
 	"bufio"
-	"bytes"
 	"compress/gzip"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+
+	"github.com/gpumem/gpumem/internal/format/sniff"
 
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/pickle"
@@ -80,12 +81,12 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := refuseArchive(content); err != nil {
-		return nil, err
-	}
+	head, _ := content.Peek(sniff.HeadSize) // cappedReader repeats an error on the next read
 	var t *Trace
-	switch start, _ := content.Peek(2); {
-	case pickle.Sniff(start):
+	switch format := sniff.Detect(head); {
+	case wrongFormats[format] != "":
+		err = fmt.Errorf("this is not an allocation log: the file is %s", wrongFormats[format])
+	case format == sniff.Pickle2 || format == sniff.Pickle3To5:
 		t, err = readSnapshot(content, most, settings)
 	case settings.device != nil:
 		err = fmt.Errorf("device %d was asked for, but the file is not a PyTorch snapshot", *settings.device)
@@ -109,7 +110,7 @@ func unpack(r io.Reader, limit int) (*bufio.Reader, error) {
 		return nil, err
 	}
 	r = raw
-	if string(magic) == "\x1f\x8b" {
+	if sniff.Detect(magic) == sniff.Gzip {
 		unzipped, err := gzip.NewReader(raw)
 		if err != nil {
 			return nil, explainGzip(err)
@@ -119,25 +120,16 @@ func unpack(r io.Reader, limit int) (*bufio.Reader, error) {
 	return bufio.NewReader(&cappedReader{source: r, limit: limit}), nil
 }
 
-var archives = []struct{ magic, advice string }{
-	{"PK\x03\x04", "a zip archive or a spreadsheet; extract the log, or save the sheet as CSV"},
-	{"\xd0\xcf\x11\xe0", "an Excel workbook; save the sheet as CSV"},
-	{"\x1f\x8b", "gzipped twice; unpack it first"},
-	{"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
-	{"\xfd7zXZ", "compressed with xz; unpack it first"},
-	{"(dp0\n", "a pickle of protocol 0; dump it again with protocol 2 or later"},
-	{"}q\x00", "a pickle of protocol 1; dump it again with protocol 2 or later"},
-	{"BZh9", "compressed with bzip2; unpack it first"},
-}
-
-func refuseArchive(content *bufio.Reader) error {
-	start, _ := content.Peek(8) // cappedReader repeats an error on the next read
-	for _, archive := range archives {
-		if bytes.HasPrefix(start, []byte(archive.magic)) {
-			return fmt.Errorf("this is not an allocation log: the file is %s", archive.advice)
-		}
-	}
-	return nil
+// wrongFormats describes the files that people mistake for a log, and what to do about each.
+var wrongFormats = map[sniff.Format]string{
+	sniff.Zip:     "a zip archive or a spreadsheet; extract the log, or save the sheet as CSV",
+	sniff.OLE:     "an Excel workbook; save the sheet as CSV",
+	sniff.Gzip:    "gzipped twice; unpack it first",
+	sniff.Zstd:    "compressed with zstd; unpack it first",
+	sniff.XZ:      "compressed with xz; unpack it first",
+	sniff.Bzip2:   "compressed with bzip2; unpack it first",
+	sniff.Pickle0: "a pickle of protocol 0; dump it again with protocol 2 or later",
+	sniff.Pickle1: "a pickle of protocol 1; dump it again with protocol 2 or later",
 }
 
 type gzipReader struct{ source *gzip.Reader }

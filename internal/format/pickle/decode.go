@@ -46,11 +46,6 @@ type decoder struct {
 	err     error // the first; whatever follows it within the opcode is harmless and discarded
 }
 
-// Sniff reports whether start, the first two or more bytes of a file, begins a pickle that Decode reads.
-func Sniff(start []byte) bool {
-	return len(start) >= 2 && start[0] == opProto && start[1] >= 2 && start[1] <= 5
-}
-
 // Decode reads one pickle.
 func Decode(in *bufio.Reader, most Limits) (*Data, error) {
 	d := &decoder{Data: Data{interned: map[string]Value{}}, in: in, most: most}
