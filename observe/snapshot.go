@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/format/pickle"
+
 	"github.com/gpumem/gpumem/internal/diag/callsite"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 )
@@ -72,50 +74,50 @@ func (h *History) WriteSnapshot(w io.Writer) error {
 		return fail(op, err)
 	}
 	events := h.events()
-	p := snapshotWriter{pickler: newPickler(w), stacks: map[string]int{}}
-	p.dict(func() {
-		p.text("segments")
-		p.list(func() {
+	p := snapshotWriter{Encoder: pickle.NewEncoder(w), stacks: pickle.Memo{}}
+	p.Dict(func() {
+		p.Text("segments")
+		p.List(func() {
 			for _, x := range h.layOut(events) {
 				p.segment(x)
 			}
 		})
-		p.text("device_traces")
-		p.list(func() {
-			p.list(func() {
+		p.Text("device_traces")
+		p.List(func() {
+			p.List(func() {
 				for _, e := range events {
 					p.event(e)
 				}
 			})
 		})
-		p.text("external_annotations")
-		p.list(func() {})
+		p.Text("external_annotations")
+		p.List(func() {})
 	})
-	return fail(op, p.finish())
+	return fail(op, p.Close())
 }
 
 type snapshotWriter struct {
-	*pickler
-	stacks map[string]int // their places in the memo
+	*pickle.Encoder
+	stacks pickle.Memo
 }
 
 func (p snapshotWriter) segment(x extent) {
-	p.dict(func() {
+	p.Dict(func() {
 		var allocated, requested int
-		p.text("blocks")
-		p.list(func() { allocated, requested = p.blocks(x) })
-		p.numberField("device", 0)
-		p.numberField("address", int64(x.addr))
-		p.numberField("total_size", int64(x.end-x.addr))
-		p.numberField("allocated_size", int64(allocated))
-		p.numberField("active_size", int64(allocated))
-		p.numberField("requested_size", int64(requested))
-		p.numberField("stream", int64(x.stream))
-		p.textField("segment_type", "large")
-		p.text("segment_pool_id")
-		p.pair(0, 0)
-		p.text("is_expandable")
-		p.no()
+		p.Text("blocks")
+		p.List(func() { allocated, requested = p.blocks(x) })
+		p.IntField("device", 0)
+		p.IntField("address", int64(x.addr))
+		p.IntField("total_size", int64(x.end-x.addr))
+		p.IntField("allocated_size", int64(allocated))
+		p.IntField("active_size", int64(allocated))
+		p.IntField("requested_size", int64(requested))
+		p.IntField("stream", int64(x.stream))
+		p.TextField("segment_type", "large")
+		p.Text("segment_pool_id")
+		p.Pair(0, 0)
+		p.Text("is_expandable")
+		p.False()
 		p.frames(nil)
 	})
 }
@@ -141,11 +143,11 @@ func (p snapshotWriter) block(e event, size int, state string) {
 	if size == 0 {
 		return
 	}
-	p.dict(func() {
-		p.numberField("address", int64(e.Addr))
-		p.numberField("size", int64(size))
-		p.numberField("requested_size", int64(e.Size))
-		p.textField("state", state)
+	p.Dict(func() {
+		p.IntField("address", int64(e.Addr))
+		p.IntField("size", int64(size))
+		p.IntField("requested_size", int64(e.Size))
+		p.TextField("state", state)
 		p.frames(e.stack)
 	})
 }
@@ -154,31 +156,31 @@ var snapshotActions = [...][]string{allocated: {"alloc"}, existing: {"alloc"}, f
 
 func (p snapshotWriter) event(e event) {
 	for _, action := range snapshotActions[e.Action] {
-		p.dict(func() {
-			p.textField("action", action)
+		p.Dict(func() {
+			p.TextField("action", action)
 			if e.Action == refused {
-				p.numberField("device_free", 0) // Readers insist on it, and it is not recorded.
+				p.IntField("device_free", 0) // Readers insist on it, and it is not recorded.
 			} else {
-				p.numberField("addr", int64(e.Addr))
+				p.IntField("addr", int64(e.Addr))
 			}
-			p.numberField("size", int64(e.Size))
-			p.numberField("stream", int64(e.Stream))
-			p.numberField("time_us", e.Time.UnixMicro())
-			p.textField("user_metadata", e.Allocator)
+			p.IntField("size", int64(e.Size))
+			p.IntField("stream", int64(e.Stream))
+			p.IntField("time_us", e.Time.UnixMicro())
+			p.TextField("user_metadata", e.Allocator)
 			p.frames(e.stack)
 		})
 	}
 }
 
 func (p snapshotWriter) frames(stack []uintptr) {
-	p.text("frames")
-	p.once(p.stacks, callsite.Key(stack), func() {
-		p.list(func() {
+	p.Text("frames")
+	p.Shared(p.stacks, callsite.Key(stack), func() {
+		p.List(func() {
 			for _, f := range callsite.Frames(stack) {
-				p.dict(func() {
-					p.textField("filename", f.File)
-					p.numberField("line", int64(f.Line))
-					p.textField("name", f.Function)
+				p.Dict(func() {
+					p.TextField("filename", f.File)
+					p.IntField("line", int64(f.Line))
+					p.TextField("name", f.Function)
 				})
 			}
 		})

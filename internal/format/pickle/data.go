@@ -1,5 +1,6 @@
-// Package pickle reads the plain data in a Python pickle of protocol 2 to 5: numbers, strings, lists, tuples and
-// dictionaries. It refuses whatever would import or call code, and takes time and memory in proportion to its input.
+// Package pickle reads and writes plain data in Python's pickle format: numbers, strings, lists, tuples and
+// dictionaries. [Decode] reads protocols 2 to 5. It refuses whatever would import or call code, and takes time and
+// memory in proportion to its input.
 //
 // github.com/kisielk/og-rek does not serve here. It memoises a list before it is filled, so the frames that a PyTorch
 // snapshot shares between events come back empty, and it cannot bound its nesting or its memory.

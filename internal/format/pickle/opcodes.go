@@ -9,9 +9,48 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
+// The opcodes of plain data, named as in Python's pickletools.
 const (
-	opProto = 0x80
-	opStop  = '.'
+	opProto           = 0x80
+	opStop            = '.'
+	opFrame           = 0x95
+	opMark            = '('
+	opNone            = 'N'
+	opNewTrue         = 0x88
+	opNewFalse        = 0x89
+	opBinFloat        = 'G'
+	opBinInt1         = 'K'
+	opBinInt2         = 'M'
+	opBinInt          = 'J'
+	opLong1           = 0x8a
+	opInt             = 'I'
+	opLong            = 'L'
+	opShortBinUnicode = 0x8c
+	opShortBinString  = 'U'
+	opShortBinBytes   = 'C'
+	opBinUnicode      = 'X'
+	opBinString       = 'T'
+	opBinBytes        = 'B'
+	opBinUnicode8     = 0x8d
+	opBinBytes8       = 0x8e
+	opEmptyList       = ']'
+	opEmptyTuple      = ')'
+	opTuple1          = 0x85
+	opTuple2          = 0x86
+	opTuple3          = 0x87
+	opList            = 'l'
+	opTuple           = 't'
+	opAppend          = 'a'
+	opAppends         = 'e'
+	opEmptyDict       = '}'
+	opDict            = 'd'
+	opSetItem         = 's'
+	opSetItems        = 'u'
+	opMemoize         = 0x94
+	opBinPut          = 'q'
+	opLongBinPut      = 'r'
+	opBinGet          = 'h'
+	opLongBinGet      = 'j'
 )
 
 // codeOpcodes import, call or look up something outside the pickle.
@@ -20,67 +59,67 @@ var codeOpcodes = map[byte]string{
 	'P': "PERSID", 'Q': "BINPERSID", 0x82: "EXT1", 0x83: "EXT2", 0x84: "EXT4",
 }
 
-// execute runs one opcode. The names are those of Python's pickletools.
+// execute runs one opcode.
 func (d *decoder) execute(op byte) {
 	switch op {
 	case opProto:
 		d.uint(1)
-	case 0x95: // FRAME
+	case opFrame:
 		d.uint(8)
-	case '(': // MARK
+	case opMark:
 		d.mark()
 
-	case 'N', 0x88, 0x89: // NONE, NEWTRUE, NEWFALSE
+	case opNone, opNewTrue, opNewFalse:
 		d.push(0)
-	case 'G': // BINFLOAT
+	case opBinFloat:
 		d.uint(8)
 		d.push(0)
-	case 'K': // BININT1
+	case opBinInt1:
 		d.pushInt(d.uint(1))
-	case 'M': // BININT2
+	case opBinInt2:
 		d.pushInt(d.uint(2))
-	case 'J': // BININT
+	case opBinInt:
 		d.pushInt(uint64(int32(d.uint(4))))
-	case 0x8a: // LONG1
+	case opLong1:
 		d.pushLong(d.bytes(d.uint(1)))
-	case 'I', 'L': // INT, LONG
+	case opInt, opLong:
 		d.pushDecimal()
 
-	case 0x8c, 'U', 'C': // SHORT_BINUNICODE, SHORT_BINSTRING, SHORT_BINBYTES
+	case opShortBinUnicode, opShortBinString, opShortBinBytes:
 		d.pushString(d.bytes(d.uint(1)))
-	case 'X', 'T', 'B': // BINUNICODE, BINSTRING, BINBYTES
+	case opBinUnicode, opBinString, opBinBytes:
 		d.pushString(d.bytes(d.uint(4)))
-	case 0x8d, 0x8e: // BINUNICODE8, BINBYTES8
+	case opBinUnicode8, opBinBytes8:
 		d.pushString(d.bytes(d.uint(8)))
 
-	case ']', ')': // EMPTY_LIST, EMPTY_TUPLE
+	case opEmptyList, opEmptyTuple:
 		d.pushContainer(tagList, nil)
-	case 0x85, 0x86, 0x87: // TUPLE1, TUPLE2, TUPLE3
-		d.pushContainer(tagList, d.take(int(op-0x84)))
-	case 'l', 't': // LIST, TUPLE
+	case opTuple1, opTuple2, opTuple3:
+		d.pushContainer(tagList, d.take(int(op-opTuple1)+1))
+	case opList, opTuple:
 		d.pushContainer(tagList, d.takeMarked())
-	case 'a': // APPEND
+	case opAppend:
 		d.extend(tagList, d.take(1))
-	case 'e': // APPENDS
+	case opAppends:
 		d.extend(tagList, d.takeMarked())
-	case '}': // EMPTY_DICT
+	case opEmptyDict:
 		d.pushContainer(tagDict, nil)
-	case 'd': // DICT
+	case opDict:
 		d.pushContainer(tagDict, d.takeMarked())
-	case 's': // SETITEM
+	case opSetItem:
 		d.extend(tagDict, d.take(2))
-	case 'u': // SETITEMS
+	case opSetItems:
 		d.extend(tagDict, d.takeMarked())
 
-	case 0x94: // MEMOIZE
+	case opMemoize:
 		d.remember(uint64(d.memo.len))
-	case 'q': // BINPUT
+	case opBinPut:
 		d.remember(d.uint(1))
-	case 'r': // LONG_BINPUT
+	case opLongBinPut:
 		d.remember(d.uint(4))
-	case 'h': // BINGET
+	case opBinGet:
 		d.recall(d.uint(1))
-	case 'j': // LONG_BINGET
+	case opLongBinGet:
 		d.recall(d.uint(4))
 
 	default:
