@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/sys/callargs"
+
 	"github.com/gpumem/gpumem"
 )
 
@@ -81,10 +83,10 @@ func Replay(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConf
 }
 
 func replay(ctx context.Context, dev *gpumem.Device, t *Trace, p *plan, config ReplayConfig) (result *Result, err error) {
-	switch {
-	case ctx == nil:
-		return nil, errors.New("the context is nil")
-	case dev == nil:
+	if err := callargs.CheckContext(ctx); err != nil {
+		return nil, err
+	}
+	if dev == nil {
 		return nil, errors.New("the device is nil")
 	}
 	run := &player{plan: p, trace: t, blocks: make([]gpumem.Buffer, p.slots), watch: config.Watch}
