@@ -6,6 +6,8 @@ import (
 	"math"
 	"slices"
 	"strings"
+
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // The chart's layout, in pixels.
@@ -31,7 +33,7 @@ func (p *report) chart() string {
 <rect width="100%%" height="100%%" fill="white"/>
 <text x="10" y="22" font-size="14" font-weight="bold">Times as fast as the peer, on a log scale. Black marks are targets; a red bar misses its own.</text>
 <text x="10" y="42" fill="#555">%s</text>
-`, chartWidth, bottom+28, html.EscapeString(printable(p.Hardware)))
+`, chartWidth, bottom+28, html.EscapeString(display.Printable(p.Hardware)))
 	for ratio := 1.0; math.Log10(ratio) <= decades; ratio *= 10 {
 		fmt.Fprintf(&svg, `<path d="M%.0f %dV%d" stroke="#ccc"/><text x="%.0[1]f" y="%[4]d" text-anchor="middle">%gx</text>`+"\n",
 			x(ratio), chartTop-4, bottom, bottom+16, ratio)
@@ -42,7 +44,7 @@ func (p *report) chart() string {
 			colour = "#d9534f"
 		}
 		fmt.Fprintf(&svg, `<text x="%d" y="%d" text-anchor="end">%s <tspan fill="#777">(%s)</tspan></text>`,
-			chartLeft-8, y+12, html.EscapeString(printable(r.Name)), html.EscapeString(r.Peer.Who))
+			chartLeft-8, y+12, html.EscapeString(display.Printable(r.Name)), html.EscapeString(r.Peer.Who))
 		fmt.Fprintf(&svg, `<rect x="%d" y="%d" width="%.0f" height="16" fill="%s"/>`, chartLeft, y, x(r.Ratio)-chartLeft, colour)
 		fmt.Fprintf(&svg, `<path d="M%.0f %dv20" stroke="black" stroke-width="2"/>`+"\n", x(r.speedup), y-2)
 	}

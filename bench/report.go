@@ -7,7 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
+
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // us is the Who of our own figures.
@@ -146,10 +147,8 @@ func (p *report) add(r row) {
 	if r.Ratio != 0 {
 		ratio = strconv.FormatFloat(r.Ratio, 'g', 4, 64) + "x"
 	}
-	if r.Note != "" {
-		r.Verdict += " (" + r.Note + ")"
-	}
-	name := strings.ReplaceAll(printable(r.Name), "|", `\|`)
+	r.Verdict = display.WithReason(r.Verdict, r.Note)
+	name := strings.ReplaceAll(display.Printable(r.Name), "|", `\|`)
 	fmt.Fprintf(p.out, "| %s | %s | %s | %s | %s | %s |\n", name, r.Target, ours, peer, ratio, r.Verdict)
 }
 
@@ -163,9 +162,9 @@ func (p *report) finish() error {
 		}
 		if r.Error != "" && !slices.Contains(problems, r.Error) {
 			problems = append(problems, r.Error)
-			fmt.Fprintf(p.out, "\n%s:\n\n", printable(r.Name))
+			fmt.Fprintf(p.out, "\n%s:\n\n", display.Printable(r.Name))
 			for line := range strings.Lines(r.Error) {
-				fmt.Fprintf(p.out, "    %s\n", printable(strings.TrimRight(line, "\n")))
+				fmt.Fprintf(p.out, "    %s\n", display.Printable(strings.TrimRight(line, "\n")))
 			}
 		}
 	}
@@ -174,14 +173,4 @@ func (p *report) finish() error {
 		return errors.New("some measurements failed; the reasons follow the table")
 	}
 	return nil
-}
-
-// printable keeps a file's name or a compiler's output from driving the terminal.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
 }

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/gpumem/gpumem/internal/format/display"
+
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/core"
@@ -151,11 +153,7 @@ type Stats struct {
 
 // String is one line.
 func (s Stats) String() string {
-	text := fmt.Sprintf("%d of %d slots in use, path %s", s.InUse, s.Slots, s.Path)
-	if s.Reason != "" {
-		text += " (" + s.Reason + ")"
-	}
-	return text
+	return fmt.Sprintf("%d of %d slots in use, path %s", s.InUse, s.Slots, display.WithReason(s.Path, s.Reason))
 }
 
 // Stats waits for nothing. It is the zero value once the pool is closed.

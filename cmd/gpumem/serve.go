@@ -38,7 +38,7 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 		return err
 	}
 	if err = c.offer(ctx, model, dev, cli.Stderr); err == nil {
-		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", countTensors(model.Len()), bytesize.Format(model.Size()), dev.Info().Name, display.Printable(c.Socket))
+		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", display.Count(model.Len(), "tensor"), bytesize.Format(model.Size()), dev.Info().Name, display.Printable(c.Socket))
 		model.Close()
 		<-ctx.Done()
 	}

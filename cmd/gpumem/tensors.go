@@ -87,13 +87,6 @@ func (r tensorsReport) print(out io.Writer, asJSON bool) error {
 		}
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
-	fmt.Fprintf(table, "%s, %s, on %s in %.3f s\n", countTensors(len(r.Tensors)), bytesize.Format(r.Bytes), r.Device, r.Seconds)
+	fmt.Fprintf(table, "%s, %s, on %s in %.3f s\n", display.Count(len(r.Tensors), "tensor"), bytesize.Format(r.Bytes), r.Device, r.Seconds)
 	return table.Flush()
-}
-
-func countTensors(count int) string {
-	if count == 1 {
-		return "1 tensor"
-	}
-	return fmt.Sprintf("%d tensors", count)
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gpumem/gpumem/internal/format/display"
+
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
@@ -24,9 +26,7 @@ func poolCheck(w *worker) (path, detail string, err error) {
 		return "", "", err
 	}
 	stats := a.Stats()
-	if path = stats.Path; stats.Reason != "" {
-		path += " (" + stats.Reason + ")"
-	}
+	path = display.WithReason(stats.Path, stats.Reason)
 	var blocks []filled
 	for i := range pages + 1 {
 		size := page

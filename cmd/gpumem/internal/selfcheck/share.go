@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gpumem/gpumem/internal/format/display"
+
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
@@ -54,10 +56,7 @@ func shareCheck(w *worker) (path, detail string, err error) {
 	if err != nil {
 		return "", "", errors.Join(context.Cause(ctx), err)
 	}
-	path = "descriptors; signals: " + channel.Path()
-	if reason := channel.Reason(); reason != "" {
-		path += " (" + reason + ")"
-	}
+	path = display.WithReason("descriptors; signals: "+channel.Path(), channel.Reason())
 	err = errors.Join(w.askClient(channel, shared.Buffer()), channel.Close())
 	<-ctx.Done()
 	if exit := context.Cause(ctx); !errors.Is(exit, context.Canceled) {
