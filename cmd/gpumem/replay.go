@@ -37,14 +37,6 @@ type replayCommand struct {
 	File string `arg:"" help:"An RMM log, a PyTorch snapshot or a minimalloc CSV, plain or gzipped; - is standard input."`
 }
 
-type sizeFlag int
-
-func (s *sizeFlag) UnmarshalText(text []byte) error {
-	size, err := bytesize.Parse(string(text))
-	*s = sizeFlag(size)
-	return err
-}
-
 type replayReport struct {
 	Device            string  `json:"device"`
 	Model             string  `json:"model"`
