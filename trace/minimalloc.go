@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+
+	"github.com/gpumem/gpumem/internal/format/lenientcsv"
 )
 
 const (
@@ -14,11 +16,11 @@ const (
 	idColumn
 )
 
-var minimallocLayout = layout{
-	usual:    "id,lower,upper,size",
-	columns:  []string{"lower", "upper", "size", "id"},
-	required: idColumn,
-	read:     readMinimalloc,
+var minimallocLayout = lenientcsv.Layout{
+	Name:     "minimalloc",
+	Header:   "id,lower,upper,size",
+	Columns:  []string{"lower", "upper", "size", "id"},
+	Required: idColumn,
 }
 
 var totalLabel = regexp.MustCompile(`(?i)^(grand )?(totals?|sum):?$`)
@@ -27,15 +29,15 @@ var totalLabel = regexp.MustCompile(`(?i)^(grand )?(totals?|sum):?$`)
 type edge struct{ time, size, line int }
 
 type minimallocReader struct {
-	*table
+	*lenientcsv.Table
 	starts, ends      []edge
 	buffers, bytes    int
 	neverLive, totals int
 }
 
-func readMinimalloc(rows *table) (*Trace, error) {
-	r := minimallocReader{table: rows}
-	if err := rows.each(r.add); err != nil {
+func readMinimalloc(rows *lenientcsv.Table) (*Trace, error) {
+	r := minimallocReader{Table: rows}
+	if err := rows.Each(r.add); err != nil {
 		return nil, err
 	}
 	t := &Trace{Format: "minimalloc", Events: mergeEdges(r.starts, r.ends)}
@@ -49,18 +51,18 @@ func readMinimalloc(rows *table) (*Trace, error) {
 }
 
 func (r *minimallocReader) add(line int) error {
-	size, err := r.count(bytesColumn)
+	size, err := r.Int(bytesColumn)
 	if err != nil {
 		return err
 	}
 	// A buffer may be called "total", so the sum must be right too.
-	if size == r.bytes && r.buffers > 1 && totalLabel.MatchString(r.cell(idColumn)) {
+	if size == r.bytes && r.buffers > 1 && totalLabel.MatchString(r.Cell(idColumn)) {
 		r.totals++
 		return nil
 	}
 	r.buffers, r.bytes = r.buffers+1, r.bytes+size
-	lower, lowerErr := r.count(lowerColumn)
-	upper, upperErr := r.count(upperColumn)
+	lower, lowerErr := r.Int(lowerColumn)
+	upper, upperErr := r.Int(upperColumn)
 	switch err := cmp.Or(lowerErr, upperErr); {
 	case err != nil:
 		return err

@@ -8,6 +8,8 @@ import (
 	"io"
 	"os"
 
+	"github.com/gpumem/gpumem/internal/format/lenientcsv"
+
 	"github.com/gpumem/gpumem/internal/format/sniff"
 
 	"github.com/gpumem/gpumem/internal/format/bytesize"
@@ -91,7 +93,7 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 	case settings.device != nil:
 		err = fmt.Errorf("device %d was asked for, but the file is not a PyTorch snapshot", *settings.device)
 	default:
-		t, err = readCSV(newLines(content, most))
+		t, err = readCSV(content, most)
 	}
 	if err != nil {
 		return nil, err
@@ -100,6 +102,22 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 		return nil, err
 	}
 	return t, nil
+}
+
+func readCSV(content *bufio.Reader, most limits) (t *Trace, err error) {
+	csvLimits := lenientcsv.Limits{RowBytes: most.rowBytes, Lines: most.lines}
+	rows, err := lenientcsv.Open(content, csvLimits, "an allocation log", &rmmLayout, &minimallocLayout)
+	switch {
+	case err != nil:
+	case rows.Layout == &rmmLayout:
+		t, err = readRMM(rows)
+	default:
+		t, err = readMinimalloc(rows)
+	}
+	if fault, ok := errors.AsType[*lenientcsv.Error](err); ok {
+		return nil, &ParseError{Line: fault.Line, Err: fault.Err}
+	}
+	return t, err
 }
 
 // unpack returns the content of r, which may be gzipped.

@@ -1,4 +1,4 @@
-package trace
+package lenientcsv
 
 import (
 	"bufio"
@@ -16,7 +16,7 @@ import (
 // lines turns text in any common encoding, with any line ends, into counted and bounded lines of UTF-8.
 type lines struct {
 	scanner *bufio.Scanner
-	most    limits
+	limits  Limits
 	number  int // of the line read last
 
 	rowStart int // the first line of the current row, or 0 between rows
@@ -24,11 +24,11 @@ type lines struct {
 	unread   bytes.Buffer
 }
 
-func newLines(content *bufio.Reader, most limits) *lines {
+func newLines(content *bufio.Reader, limits Limits) *lines {
 	scanner := bufio.NewScanner(toUTF8(content))
-	scanner.Buffer(nil, most.rowBytes+len("\r\n"))
+	scanner.Buffer(nil, limits.RowBytes+len("\r\n"))
 	scanner.Split(splitLine)
-	return &lines{scanner: scanner, most: most}
+	return &lines{scanner: scanner, limits: limits}
 }
 
 // toUTF8 goes by the byte-order mark or, without one, by the zero byte in UTF-16's form of an ASCII character.
@@ -64,25 +64,25 @@ func splitLine(data []byte, atEOF bool) (advance int, line []byte, err error) {
 	return 0, nil, nil
 }
 
-// next returns the next line, io.EOF or a *ParseError.
+// next returns the next line, io.EOF or an *Error.
 func (l *lines) next() ([]byte, error) {
 	more := l.scanner.Scan()
 	// After a failed read the scanner still hands out the broken last line, which would hide the real fault.
 	switch err := l.scanner.Err(); {
 	case errors.Is(err, bufio.ErrTooLong):
-		return nil, &ParseError{Line: l.number + 1, Err: l.errLongRow()}
+		return nil, &Error{Line: l.number + 1, Err: l.errLongRow()}
 	case err != nil:
-		return nil, &ParseError{Line: l.number + 1, Err: err}
+		return nil, &Error{Line: l.number + 1, Err: err}
 	case !more:
 		return nil, io.EOF
 	}
-	if l.number++; l.number > l.most.lines {
-		return nil, &ParseError{Line: l.number, Err: fmt.Errorf("the log is longer than the limit of %d lines; split it", l.most.lines)}
+	if l.number++; l.number > l.limits.Lines {
+		return nil, &Error{Line: l.number, Err: fmt.Errorf("the log is longer than the limit of %d lines; split it", l.limits.Lines)}
 	}
 	return l.scanner.Bytes(), nil
 }
 
-// endRow says that the lines so far are dealt with.
+// endRow makes the next line the start of a row. A quoted cell can stretch a row over several lines.
 func (l *lines) endRow() { l.rowStart, l.rowBytes = 0, 0 }
 
 // Read feeds a CSV reader. It gives at most one line, so that the reader cannot run ahead of the count.
@@ -98,8 +98,8 @@ func (l *lines) Read(p []byte) (int, error) {
 			}
 			l.rowStart = l.number
 		}
-		if l.rowBytes+len(line) > l.most.rowBytes {
-			return 0, &ParseError{Line: l.rowStart, Err: l.errLongRow()}
+		if l.rowBytes+len(line) > l.limits.RowBytes {
+			return 0, &Error{Line: l.rowStart, Err: l.errLongRow()}
 		}
 		l.rowBytes += len(line) + 1
 		l.unread.Write(line)
@@ -109,5 +109,5 @@ func (l *lines) Read(p []byte) (int, error) {
 }
 
 func (l *lines) errLongRow() error {
-	return fmt.Errorf("the row is longer than the limit of %s; is a quote left open, or is this not a log?", bytesize.Format(l.most.rowBytes))
+	return fmt.Errorf("the row is longer than the limit of %s; is a quote left open, or is this not a log?", bytesize.Format(l.limits.RowBytes))
 }

@@ -1,4 +1,4 @@
-package trace
+package lenientcsv
 
 import (
 	"encoding/csv"
@@ -7,33 +7,33 @@ import (
 	"io"
 	"slices"
 	"strings"
+
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // headerWindow is how many lines of titles and notes may come before the header.
 const headerWindow = 100
 
-// A layout is a kind of CSV file, known by the names of its columns.
-type layout struct {
-	usual    string // its header, for messages
-	columns  []string
-	required int // how many of the first columns
-	read     func(*table) (*Trace, error)
+// Layout is a kind of CSV file, known by the names of its columns.
+type Layout struct {
+	Name     string   // for messages
+	Header   string   // as it is usually written, for messages
+	Columns  []string // a Table takes indexes in this list, whatever the order in the file
+	Required int      // how many of the first Columns a file must have
 }
-
-var layouts = []*layout{&rmmLayout, &minimallocLayout}
 
 // A header says how a file's rows are laid out.
 type header struct {
-	*layout
+	*Layout
 	separator rune
 	width     int
 	position  []int // of each column in a row, or -1
 }
 
 // findHeader reads up to and including the header. Its error is about the line that came closest to being one.
-func findHeader(in *lines) (header, error) {
+func findHeader(in *lines, what string, layouts []*Layout) (header, error) {
 	separators := []rune(",;\t|")
-	closest, mostNames := &ParseError{Line: 1, Err: errors.New("the file is empty")}, -1
+	closest, mostNames := &Error{Line: 1, Err: errors.New("the file is empty")}, -1
 	for in.number <= headerWindow {
 		raw, err := in.next()
 		if errors.Is(err, io.EOF) {
@@ -42,7 +42,7 @@ func findHeader(in *lines) (header, error) {
 			return header{}, err
 		}
 		line := string(raw)
-		if clean(line) == "" {
+		if trimCell(line) == "" {
 			continue
 		}
 		if declared, ok := strings.CutPrefix(strings.ToLower(strings.Trim(line, `"`)), "sep="); ok && declared != "" {
@@ -51,13 +51,16 @@ func findHeader(in *lines) (header, error) {
 		for _, separator := range separators {
 			cells, _ := newCSVReader(strings.NewReader(line), separator).Read() // a title need not be valid CSV
 			for _, candidate := range layouts {
-				h := header{layout: candidate, separator: separator, width: len(cells)}
-				names, err := h.locate(cells, line)
+				h := header{Layout: candidate, separator: separator, width: len(cells)}
+				names, err := h.locate(cells)
 				if err == nil {
 					return h, nil
 				}
 				if names > mostNames {
-					closest, mostNames = &ParseError{Line: in.number, Err: err}, names
+					if names == 0 {
+						err = errNoHeader(line, what, layouts)
+					}
+					closest, mostNames = &Error{Line: in.number, Err: err}, names
 				}
 			}
 		}
@@ -66,10 +69,10 @@ func findHeader(in *lines) (header, error) {
 }
 
 // locate finds the columns among the cells of a line, and returns how many it found.
-func (h *header) locate(cells []string, line string) (names int, err error) {
+func (h *header) locate(cells []string) (names int, err error) {
 	var missing, repeated []string
-	for column, name := range h.columns {
-		isName := func(cell string) bool { return strings.EqualFold(clean(cell), name) }
+	for column, name := range h.Columns {
+		isName := func(cell string) bool { return strings.EqualFold(trimCell(cell), name) }
 		at := slices.IndexFunc(cells, isName)
 		h.position = append(h.position, at)
 		if at >= 0 {
@@ -77,20 +80,25 @@ func (h *header) locate(cells []string, line string) (names int, err error) {
 			if slices.ContainsFunc(cells[at+1:], isName) {
 				repeated = append(repeated, name)
 			}
-		} else if column < h.required {
+		} else if column < h.Required {
 			missing = append(missing, name)
 		}
 	}
 	switch {
-	case names == 0:
-		err = fmt.Errorf("found %.60q where an allocation log has the header %s (RMM) or %s (minimalloc)",
-			line, rmmLayout.usual, minimallocLayout.usual)
 	case len(missing) > 0:
-		err = fmt.Errorf("the header has no %s column; it should be %s", strings.Join(missing, " or "), h.usual)
+		err = fmt.Errorf("the header has no %s column; it should be %s", strings.Join(missing, " or "), h.Header)
 	case len(repeated) > 0:
 		err = fmt.Errorf("the header has more than one %s column; remove or rename one", repeated[0])
 	}
 	return names, err
+}
+
+func errNoHeader(line, what string, layouts []*Layout) error {
+	var headers []string
+	for _, l := range layouts {
+		headers = append(headers, display.WithReason(l.Header, l.Name))
+	}
+	return fmt.Errorf("found %.60q where %s has the header %s", line, what, strings.Join(headers, " or "))
 }
 
 func newCSVReader(r io.Reader, separator rune) *csv.Reader {
