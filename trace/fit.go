@@ -38,7 +38,7 @@ func fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig)
 	if err != nil {
 		return nil, err
 	}
-	s, step := new(search), cmp.Or(config.Allocator.PageSize, 2*bytesize.MiB)
+	s, step := new(search), cmp.Or(config.Allocator.PageSize, bytesize.GPUPage)
 	s.replay = func(limit int, config ReplayConfig) (*Result, error) {
 		config.Allocator.Limit = limit * step
 		return replay(ctx, dev, t, p, config)

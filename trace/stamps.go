@@ -4,7 +4,7 @@ import "github.com/gpumem/gpumem/internal/format/bytesize"
 
 const (
 	stampSize = 8
-	stampPage = 2 * bytesize.MiB
+	stampPage = bytesize.GPUPage
 )
 
 // A run is stamps that one copy can move: count of them, a page apart.

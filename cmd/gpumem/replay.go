@@ -18,9 +18,6 @@ import (
 // hostCapacity lets a trace from a larger machine replay on the host device, whose pages cost nothing until touched.
 const hostCapacity = 4 * bytesize.TiB
 
-// fitStep parts the limits that trace.Fit tries when no page size is set.
-const fitStep = 2 * bytesize.MiB
-
 var strategies = map[string]gpumem.Strategy{"pool": gpumem.Pool, "driver": gpumem.DriverPool, "direct": gpumem.Direct}
 
 type replayCommand struct {
@@ -136,7 +133,8 @@ func (c *replayCommand) measure(ctx context.Context, dev *gpumem.Device, log *tr
 	}
 	report := c.report(dev.Info(), log, fit)
 	report.LimitBytes = fit.Stats.Limit
-	report.Fit = &fitReport{LimitBytes: fit.Stats.Limit, FailingLimitBytes: max(fit.Stats.Limit-fitStep, 0), StepBytes: fitStep}
+	const step = bytesize.GPUPage // trace.Fit tries multiples of the page size, which this command leaves at its default
+	report.Fit = &fitReport{LimitBytes: fit.Stats.Limit, FailingLimitBytes: max(fit.Stats.Limit-step, 0), StepBytes: step}
 	return report, nil
 }
 

@@ -14,6 +14,9 @@ const (
 	TiB
 )
 
+// GPUPage is the smallest page that CUDA maps, and so the unit in which a pool's reserved memory grows.
+const GPUPage = 2 * MiB
+
 // Format spells n for people: "1023 B", "1.5 KiB", "-2.0 GiB".
 func Format(n int) string {
 	if -KiB < n && n < KiB {
