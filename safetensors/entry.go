@@ -20,11 +20,15 @@ type fields struct {
 	begin, end uint64
 }
 
-// entry is a tensor's name and fields in 32 bytes and one string, because a header can list millions.
+// entry is a tensor's name and fields in 32 bytes and one string.
+//
+// The packing keeps an untrusted header from costing more than 3 times its length in memory. In BenchmarkLargestHeader,
+// 100 MB that list 3.9 million tensors leave 178 MB live, against 311 MB as plain structs with a slice for the shape.
+// With the text of the header, that is 2.8 times its length against 4.1.
 type entry struct {
 	packed string // the name, and then as varints the size, the rank and the extents
 	begin  uint64 // from the start of the data as parsed, and of the file once checked
-	origin int32  // its place in the header while that is read, and then its shard
+	origin int32  // its index in the header during readHeader, and afterwards that of its shard in the model
 	tail   uint8  // the bytes of packed that follow the name
 	dtype  dtype.Type
 }

@@ -14,6 +14,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gpumem/gpumem/dtype"
+
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/safetensors"
@@ -207,6 +209,45 @@ func TestHeaderMemoryIsAFewTimesItsLength(t *testing.T) {
 			t.Errorf("%s: a header of %d bytes took %d, and gave %.600v", name, size, took, err)
 		}
 	}
+}
+
+// BenchmarkLargestHeader reads a header of nearly 100 MB. It reports the memory that the model keeps, and what the same
+// tensors take as plain structs.
+func BenchmarkLargestHeader(b *testing.B) {
+	type plainEntry struct {
+		name       string
+		shape      []int
+		begin, end uint64
+		shard      int32
+		dtype      dtype.Type
+	}
+	liveMB := func() float64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return float64(stats.HeapAlloc) / 1e6
+	}
+	var header strings.Builder
+	for i := 0; header.Len() < 99_999_000; i++ {
+		fmt.Fprintf(&header, `"%x":["U8",[0],[0,0]],`, i)
+	}
+	file := fileOf("{"+header.String()+`"__metadata__":null}`, nil)
+	header.Reset()
+	b.ReportAllocs()
+	var m *safetensors.Model
+	start := liveMB()
+	for b.Loop() {
+		m = must.Get(read(file))
+	}
+	packed := liveMB() - start
+	plain := make([]plainEntry, 0, m.Len())
+	for t := range m.All() {
+		plain = append(plain, plainEntry{strings.Clone(t.Name), t.Shape, uint64(t.Offset), uint64(t.Offset) + uint64(t.Size), 0, t.DType})
+	}
+	b.ReportMetric(packed, "packed-MB")
+	b.ReportMetric(liveMB()-start-packed, "plain-MB")
+	runtime.KeepAlive(m)
+	runtime.KeepAlive(plain)
 }
 
 func FuzzHeader(f *testing.F) {

@@ -68,3 +68,24 @@ func TestDeepStackKeepsItsInnerFrames(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+// BenchmarkCapture compares Capture with the plain way, which it is only on platforms that have no assembly.
+func BenchmarkCapture(b *testing.B) {
+	const depth = 20
+	viaRuntime := func() []uintptr {
+		var stack [maxFrames]uintptr
+		return slices.Clone(stack[:runtime.Callers(2, stack[:])])
+	}
+	b.Run("Capture", func(b *testing.B) { captureAt(b, depth, Capture) })
+	b.Run("runtime.Callers", func(b *testing.B) { captureAt(b, depth, viaRuntime) })
+}
+
+func captureAt(b *testing.B, depth int, capture func() []uintptr) {
+	if depth > 0 {
+		captureAt(b, depth-1, capture)
+		return
+	}
+	for b.Loop() {
+		capture()
+	}
+}
