@@ -17,16 +17,16 @@ type Config struct {
 	// A transfer of up to SerialMax stays on the calling goroutine. It goes in steps of at least MinStep, so that the
 	// CPU copies one while the device copies another.
 	SerialMax, MinStep int
-	// A larger one is shared by up to Workers goroutines, in pieces from MinPiece to SlotSize.
+	// A larger one is split among up to Workers goroutines, in pieces from MinPiece to SlotSize.
 	Workers, MinPiece int
 
-	// An upload from BypassMin to ColdAbove is staged past the caches, where it would push out its own source. The
-	// driver reads a smaller one with the CPU.
+	// An upload from BypassMin to ColdAbove is staged with non-temporal stores, which keep its source in the caches. A
+	// smaller one is staged through the caches, because the driver reads it back with the CPU.
 	BypassMin int
 	// A transfer above ColdAbove fits no cache.
 	ColdAbove int
-	// LinkWorkers is how many it usually takes to fill the link through the caches. With fewer, the first cold uploads
-	// bypass them.
+	// LinkWorkers is how many workers it usually takes to saturate the link to the GPU with cached stores. With fewer,
+	// uploads above ColdAbove start with non-temporal stores.
 	LinkWorkers int
 
 	// DirectMin is the size from which it pays to ask the driver whether a slice is pinned already.
@@ -49,11 +49,12 @@ func Defaults() Config {
 // maxSteps bounds the copies of a transfer on one goroutine, since each costs microseconds.
 const maxSteps = 3
 
+// step is the size of each copy in a transfer that stays on the calling goroutine.
 func (c *Config) step(size int) int {
 	return min(max(c.MinStep, bytesize.RoundUp((size+maxSteps-1)/maxSteps, alignment)), c.SlotSize)
 }
 
-// split chooses the piece size and the number of goroutines for a transfer that is shared out.
+// split chooses the piece size and the number of goroutines for a transfer that runs in parallel.
 func (c *Config) split(size int) (piece, workers int) {
 	// Two pieces each, so that those who start first make up for those who are slow to wake.
 	piece = min(bytesize.RoundUp(max(size/(2*c.Workers), c.MinPiece), alignment), c.SlotSize)

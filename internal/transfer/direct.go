@@ -12,7 +12,8 @@ import (
 
 func addrOf(data []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(data))) }
 
-// isPinned reports whether data is worth copying without staging. When in doubt, staging is right.
+// isPinned reports whether data is pinned, and large enough to be worth copying without staging. If the driver cannot
+// tell, the answer is no, since staging always works.
 func (e *Engine) isPinned(data []byte) bool {
 	if len(data) < e.cfg.DirectMin {
 		return false
@@ -33,20 +34,21 @@ func (e *Engine) isIdle(line *timeline.Timeline) (idle bool) {
 	return idle && err == nil
 }
 
-// copyDirectly copies to or from the caller's pinned slice, and waits whatever becomes of the caller's context. It is
-// not done if the driver refuses, as it does a slice that spans two registrations.
+// copyDirectly copies to or from the caller's pinned slice, and waits; it cannot be cancelled. done is false if the
+// driver refuses the slice, as it does one that spans two registrations, and the caller must then stage the copy.
 func (e *Engine) copyDirectly(line *timeline.Timeline, dst, src uintptr, size int) (done bool, err error) {
-	refusal := e.queueCopy(line, dst, src, size)
-	if errors.Is(refusal, timeline.ErrCapturing) {
-		return true, refusal
+	copyErr := e.queueCopy(line, dst, src, size)
+	if errors.Is(copyErr, timeline.ErrCapturing) {
+		return true, copyErr
 	}
 	// Part of a refused copy may have been queued.
-	err = outlast(line.Now())
-	return refusal == nil || err != nil, err
+	err = awaitWithRetries(line.Now())
+	return copyErr == nil || err != nil, err
 }
 
-// outlast waits for a mark through failures that pass, since the caller may reuse the memory as soon as it returns.
-func outlast(m timeline.Mark) (err error) {
+// awaitWithRetries waits for m, and retries after a transient failure. Returning early would let the user reuse memory
+// that the device is still copying.
+func awaitWithRetries(m timeline.Mark) (err error) {
 	const tries = 100
 	for range tries {
 		if err = m.AwaitPastCapture(context.Background()); err == nil || errors.Is(err, driver.ErrDeviceLost) {
@@ -57,9 +59,9 @@ func outlast(m timeline.Mark) (err error) {
 	return err
 }
 
-// copyOnCPU serves a buffer that the CPU can touch.
+// copyOnCPU copies to or from a buffer that the CPU can address, after the work queued on line.
 func (e *Engine) copyOnCPU(ctx context.Context, line *timeline.Timeline, dst, src []byte) error {
-	if err := catchUp(ctx, line); err != nil {
+	if err := syncIgnoringFault(ctx, line); err != nil {
 		return err
 	}
 	// The slice may be part of the buffer itself.
@@ -68,7 +70,7 @@ func (e *Engine) copyOnCPU(ctx context.Context, line *timeline.Timeline, dst, sr
 		copy(dst, src)
 		return nil
 	}
-	return e.share(ctx, len(src), eachPiece(func(_ context.Context, start, end int) error {
+	return e.inParallel(ctx, len(src), eachPiece(func(_ context.Context, start, end int) error {
 		copy(dst[start:end], src[start:end])
 		return nil
 	}))

@@ -30,7 +30,7 @@ func (e *Engine) download(ctx context.Context, dst []byte, src Target) error {
 	if !pinned && len(dst) <= min(e.cfg.SerialMax, e.cfg.SlotSize) {
 		return e.downloadInSteps(ctx, dst, src)
 	}
-	// A direct copy cannot be called off, and workers would only hold slots while earlier work runs.
+	// A direct copy cannot be cancelled, and workers would only hold slots while earlier work runs.
 	if err := src.Line.Sync(ctx); err != nil {
 		return err
 	}
@@ -39,22 +39,23 @@ func (e *Engine) download(ctx context.Context, dst []byte, src Target) error {
 			return err
 		}
 	}
-	return e.share(ctx, len(dst), func(ctx context.Context, pieces iter.Seq2[int, int]) error {
+	return e.inParallel(ctx, len(dst), func(ctx context.Context, pieces iter.Seq2[int, int]) error {
 		return e.downloadPieces(ctx, dst, src, pieces)
 	})
 }
 
+// downloadInSteps makes a download that fits one slot. It copies out each step while the device copies the next.
 func (e *Engine) downloadInSteps(ctx context.Context, dst []byte, src Target) error {
-	l, err := e.pinned.take(ctx, src.Line, len(dst))
+	buf, err := e.pinned.acquire(ctx, src.Line, len(dst))
 	if err != nil {
 		return err
 	}
-	defer e.pinned.giveBack(l)
+	defer e.pinned.release(buf)
 	step := e.cfg.step(len(dst))
 	marks := make([]timeline.Mark, 0, maxSteps)
 	for start := 0; start < len(dst); start += step {
-		err := e.queueCopy(src.Line, l.addr+uintptr(start), src.Addr+uintptr(start), min(step, len(dst)-start))
-		mark := l.noteCopy()
+		err := e.queueCopy(src.Line, buf.addr+uintptr(start), src.Addr+uintptr(start), min(step, len(dst)-start))
+		mark := buf.noteCopy()
 		if err != nil {
 			return err
 		}
@@ -71,75 +72,76 @@ func (e *Engine) downloadInSteps(ctx context.Context, dst []byte, src Target) er
 		if err != nil {
 			return err
 		}
-		copy(dst[i*step:min((i+1)*step, len(dst))], l.bytes()[i*step:])
+		copy(dst[i*step:min((i+1)*step, len(dst))], buf.bytes()[i*step:])
 	}
 	return nil
 }
 
-// arrival is a piece on its way into a lease. The zero arrival is none.
-type arrival struct {
-	lease
+// pendingPiece is a piece of a download that the device is copying into staging memory. The zero value is no piece.
+type pendingPiece struct {
+	stagingBuffer
 	mark timeline.Mark
 	dst  []byte
 	cold bool // part of a download that fits no cache
 }
 
-// downloadPieces is one worker. In a long download it orders its next piece before it copies out the last, but only if
+// downloadPieces is one worker. In a long download it queues its next piece before it copies out the last, but only if
 // a slot is free: workers that each held one and waited for another would wait for ever.
 func (e *Engine) downloadPieces(ctx context.Context, dst []byte, src Target, pieces iter.Seq2[int, int]) error {
-	var last arrival
-	defer func() { e.drop(&last) }()
+	var last pendingPiece
+	defer func() { e.discard(&last) }()
 	for start, end := range pieces {
-		var l lease
+		var buf stagingBuffer
 		var err error
 		if last.slot != nil {
-			l, err = e.pinned.takeIfFree(src.Line, end-start)
+			buf, err = e.pinned.tryAcquire(src.Line, end-start)
 		}
-		if err == nil && l.slot == nil {
-			if err = e.land(ctx, &last); err == nil {
-				l, err = e.pinned.take(ctx, src.Line, end-start)
+		if err == nil && buf.slot == nil {
+			if err = e.copyOut(ctx, &last); err == nil {
+				buf, err = e.pinned.acquire(ctx, src.Line, end-start)
 			}
 		}
 		if err != nil {
 			return err
 		}
-		err = e.queueCopy(src.Line, l.addr, src.Addr+uintptr(start), l.size)
-		next := arrival{l, l.noteCopy(), dst[start:end], len(dst) > e.cfg.ColdAbove}
+		err = e.queueCopy(src.Line, buf.addr, src.Addr+uintptr(start), buf.size)
+		next := pendingPiece{buf, buf.noteCopy(), dst[start:end], len(dst) > e.cfg.ColdAbove}
 		if err == nil {
 			next.mark.Fence()
-			err = e.land(ctx, &last)
+			err = e.copyOut(ctx, &last)
 		}
-		e.drop(&last)
+		e.discard(&last)
 		if last = next; err == nil && !last.cold {
-			err = e.land(ctx, &last)
+			err = e.copyOut(ctx, &last)
 		}
 		if err != nil {
 			return err
 		}
 	}
-	return e.land(ctx, &last)
+	return e.copyOut(ctx, &last)
 }
 
-// land waits for an arrival and copies it out. Whatever happens, it is dropped.
-func (e *Engine) land(ctx context.Context, a *arrival) error {
-	if a.slot == nil {
+// copyOut waits for a piece to arrive, and copies it to the caller's slice. It discards the piece even if it fails.
+func (e *Engine) copyOut(ctx context.Context, p *pendingPiece) error {
+	if p.slot == nil {
 		return nil
 	}
-	defer e.drop(a)
-	if err := e.pinned.await(ctx, a.mark); err != nil {
+	defer e.discard(p)
+	if err := e.pinned.await(ctx, p.mark); err != nil {
 		return err
 	}
-	if a.cold {
-		copyCold(a.dst, a.bytes(), true)
+	if p.cold {
+		copyCold(p.dst, p.bytes(), true)
 	} else {
-		copy(a.dst, a.bytes())
+		copy(p.dst, p.bytes())
 	}
 	return nil
 }
 
-func (e *Engine) drop(a *arrival) {
-	if a.slot != nil {
-		e.pinned.giveBack(a.lease)
-		*a = arrival{}
+// discard releases the staging memory of a piece, if there is one.
+func (e *Engine) discard(p *pendingPiece) {
+	if p.slot != nil {
+		e.pinned.release(p.stagingBuffer)
+		*p = pendingPiece{}
 	}
 }

@@ -2,7 +2,7 @@
 //
 // The device never works on Go memory. Bytes pass through a ring of pinned slots: an upload copies a piece into a
 // slot and queues a copy from it, and a download queues a copy into a slot, waits, and copies the piece out. One core
-// copies far more slowly than the link carries, so large transfers share their pieces among goroutines.
+// copies far more slowly than the link carries, so large transfers split their pieces among goroutines.
 //
 // Whatever a call returns, it is done with the caller's slice or reader.
 package transfer
@@ -19,16 +19,16 @@ import (
 
 // Engine makes one device's transfers. Any goroutine may use it.
 type Engine struct {
-	cfg    Config
-	drv    driver.Device
-	live   liveCopier // nil if the driver is none
-	pinned ring
-	stores storeChooser
-	filled atomic.Int64 // slots that uploads have filled
+	cfg     Config
+	drv     driver.Device
+	checked checkedCopier // nil if the driver lacks the method
+	pinned  ring
+	stores  storeChooser
+	filled  atomic.Int64 // slots that uploads have filled
 }
 
-// liveCopier is a driver that can check for a capture and copy in fewer calls than the two take apart.
-type liveCopier interface {
+// checkedCopier is a driver with one call that checks for a graph capture and copies, which is faster than two calls.
+type checkedCopier interface {
 	CopyUnlessCapturing(s driver.Stream, dst, src uintptr, size int) (capturing bool, err error)
 }
 
@@ -48,7 +48,7 @@ func (t Target) plus(offset int) Target {
 func New(drv driver.Device, cfg Config) *Engine {
 	e := &Engine{cfg: cfg, drv: drv}
 	e.stores.bypass = cfg.Workers < cfg.LinkWorkers
-	e.live, _ = drv.(liveCopier)
+	e.checked, _ = drv.(checkedCopier)
 	e.pinned.init(drv, &e.cfg)
 	return e
 }
@@ -64,11 +64,11 @@ func (e *Engine) Close(releases *backlog.Backlog) { e.pinned.close(releases) }
 
 // queueCopy refuses a capturing stream, whose graph would go on using a slot after its reuse.
 func (e *Engine) queueCopy(line *timeline.Timeline, dst, src uintptr, size int) error {
-	if e.live == nil {
+	if e.checked == nil {
 		return line.QueueUncaptured(func(s driver.Stream) error { return e.drv.Copy(s, dst, src, size) })
 	}
 	return line.Queue(func(s driver.Stream) error {
-		capturing, err := e.live.CopyUnlessCapturing(s, dst, src, size)
+		capturing, err := e.checked.CopyUnlessCapturing(s, dst, src, size)
 		if capturing {
 			return timeline.ErrCapturing
 		}
@@ -80,8 +80,8 @@ func refuseCapture(line *timeline.Timeline) error {
 	return line.QueueUncaptured(func(driver.Stream) error { return nil })
 }
 
-// catchUp waits for the work queued so far, whether or not that went well.
-func catchUp(ctx context.Context, line *timeline.Timeline) error {
+// syncIgnoringFault waits for the work queued so far. A failure of that work is not an error here.
+func syncIgnoringFault(ctx context.Context, line *timeline.Timeline) error {
 	if err := line.Sync(ctx); !errors.Is(err, line.Fault()) {
 		return err
 	}

@@ -16,17 +16,17 @@ const lookAhead = 1024
 type Loader struct {
 	engine  *Engine
 	parent  context.Context //nolint:containedctx // A Loader lasts for one call.
-	ctx     context.Context //nolint:containedctx // Likewise.
+	ctx     context.Context //nolint:containedctx // A Loader lasts for one call.
 	fail    context.CancelCauseFunc
 	queue   chan *load
 	started int // workers
 	workers sync.WaitGroup
 
-	taking  sync.Mutex
+	pieceMu sync.Mutex
 	current *load
 
-	reporting sync.Mutex
-	progress  func(bytes int)
+	progressMu sync.Mutex
+	progress   func(bytes int)
 }
 
 type load struct {
@@ -34,7 +34,7 @@ type load struct {
 	dst     Target
 	ready   timeline.Mark // what the CPU must wait for before it writes to dst
 	piece   int
-	next    int          // under Loader.taking
+	next    int          // under Loader.pieceMu
 	left    atomic.Int64 // bytes that no worker has finished with
 	release func()
 }
@@ -49,7 +49,7 @@ func (e *Engine) NewLoader(ctx context.Context, line *timeline.Timeline, progres
 	return l
 }
 
-// Fail calls the loads off. Wait returns the first error.
+// Fail cancels the loads. Wait returns the first error.
 func (l *Loader) Fail(err error) { l.fail(err) }
 
 // Failed reports whether adding loads has become pointless.
@@ -74,7 +74,7 @@ func (l *Loader) Add(dst Target, src Source, release func()) {
 	l.queue <- job
 }
 
-// Wait returns when every load has been queued or called off, and no reader is in use.
+// Wait returns when every load has been queued or cancelled, and no reader is in use.
 func (l *Loader) Wait() error {
 	close(l.queue)
 	l.workers.Wait()
@@ -102,10 +102,11 @@ func (l *Loader) work() {
 	}
 }
 
-// nextPiece returns no load once there will be no more.
+// nextPiece waits for a piece of a load, and returns a nil job after the last. Once the loader has failed, the rest of
+// each load is one piece, which the worker skips.
 func (l *Loader) nextPiece() (job *load, at, size int) {
-	l.taking.Lock()
-	defer l.taking.Unlock()
+	l.pieceMu.Lock()
+	defer l.pieceMu.Unlock()
 	if l.current == nil {
 		if l.current = <-l.queue; l.current == nil {
 			return nil, 0, 0
@@ -131,11 +132,11 @@ func (l *Loader) move(job *load, at, size int, scratch *[]byte) error {
 		return job.src.read(driver.Bytes(dst.Addr, size), at, scratch)
 	}
 	ring := &l.engine.pinned
-	stage, err := ring.take(l.ctx, dst.Line, size)
+	stage, err := ring.acquire(l.ctx, dst.Line, size)
 	if err != nil {
 		return err
 	}
-	defer ring.giveBack(stage)
+	defer ring.release(stage)
 	if err := job.src.read(stage.bytes(), at, scratch); err != nil {
 		return err
 	}
@@ -144,8 +145,8 @@ func (l *Loader) move(job *load, at, size int, scratch *[]byte) error {
 
 func (l *Loader) report(bytes int) {
 	if l.progress != nil {
-		l.reporting.Lock()
-		defer l.reporting.Unlock()
+		l.progressMu.Lock()
+		defer l.progressMu.Unlock()
 		l.progress(bytes)
 	}
 }

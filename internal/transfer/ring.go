@@ -21,7 +21,7 @@ const (
 	slotCopies = 16
 )
 
-// ring lends out staging memory.
+// ring is a pool of pinned staging memory, in slots of one size.
 //
 // A slot belongs to one stream at a time, whose small pieces follow each other in it, and is free again once its mark
 // is reached. A stream that can get no slot waits for its own oldest. One that has none waits until it has caught up
@@ -35,7 +35,7 @@ type ring struct {
 
 	mu       sync.Mutex
 	slots    []slot        // the reserve is last
-	returned chan struct{} // closed when a lease ends; nil while nobody waits for that
+	released chan struct{} // closed when a buffer is released; nil while nobody waits for that
 }
 
 type slab struct {
@@ -43,36 +43,38 @@ type slab struct {
 	addr uintptr
 }
 
-// slot is guarded by ring.mu, except that while it is lent all but owner and lent are the borrower's.
+// slot is guarded by ring.mu, except that the goroutine that has acquired it may use every field but owner and
+// acquired without the lock.
 type slot struct {
-	owner   *timeline.Timeline
-	lent    bool
-	index   int
-	reserve bool
-	addr    uintptr // 0 until its first use
-	ticket  uint64  // the owner's, after the last copy that was queued
-	used    int
-	copies  int
+	owner    *timeline.Timeline
+	acquired bool
+	index    int
+	reserve  bool
+	addr     uintptr // 0 until its first use
+	ticket   uint64  // the owner's, after the last copy that was queued
+	used     int
+	copies   int
 }
 
 func (s *slot) mark() timeline.Mark { return timeline.Mark{Timeline: s.owner, Ticket: s.ticket} }
 
-func (s *slot) free() bool { return !s.lent && s.mark().Known() }
+func (s *slot) free() bool { return !s.acquired && s.mark().Known() }
 
-// lease is part of a slot, from take until giveBack.
-type lease struct {
+// stagingBuffer is part of a slot, held from acquire until release.
+type stagingBuffer struct {
 	slot *slot
 	addr uintptr
 	size int
 }
 
-func (l lease) bytes() []byte { return driver.Bytes(l.addr, l.size) }
+func (buf stagingBuffer) bytes() []byte { return driver.Bytes(buf.addr, buf.size) }
 
-// noteCopy follows each copy that is queued on the lease, even one that failed, which may have been queued in part.
-func (l lease) noteCopy() timeline.Mark {
-	l.slot.ticket = l.slot.owner.Ticket()
-	l.slot.copies++
-	return l.slot.mark()
+// noteCopy keeps the slot from reuse until the copy that was just queued has finished. Call it after a failed copy too,
+// which may have been queued in part.
+func (buf stagingBuffer) noteCopy() timeline.Mark {
+	buf.slot.ticket = buf.slot.owner.Ticket()
+	buf.slot.copies++
+	return buf.slot.mark()
 }
 
 func (r *ring) init(drv driver.Device, cfg *Config) {
@@ -83,42 +85,43 @@ func (r *ring) init(drv driver.Device, cfg *Config) {
 	}
 }
 
-// take lends size bytes, at most a slot's, for a copy on line.
-func (r *ring) take(ctx context.Context, line *timeline.Timeline, size int) (lease, error) {
-	s, err := r.claim(ctx, line, size)
+// acquire waits for size bytes, at most a slot's, for a copy on line.
+func (r *ring) acquire(ctx context.Context, line *timeline.Timeline, size int) (stagingBuffer, error) {
+	s, err := r.acquireSlot(ctx, line, size)
 	if err != nil {
-		return lease{}, err
+		return stagingBuffer{}, err
 	}
-	return r.lend(s, size)
+	return r.suballocate(s, size)
 }
 
-// takeIfFree is take, but returns the zero lease rather than wait.
-func (r *ring) takeIfFree(line *timeline.Timeline, size int) (lease, error) {
-	if s, _ := r.search(line, size, unallocated); s != nil {
-		return r.lend(s, size)
+// tryAcquire is acquire, but returns the zero buffer rather than wait.
+func (r *ring) tryAcquire(line *timeline.Timeline, size int) (stagingBuffer, error) {
+	if s, _ := r.findSlot(line, size, ordinarySlots); s != nil {
+		return r.suballocate(s, size)
 	}
-	return lease{}, nil
+	return stagingBuffer{}, nil
 }
 
-func (r *ring) lend(s *slot, size int) (lease, error) {
+// suballocate takes the next size bytes of an acquired slot, and pins its memory if this is its first use.
+func (r *ring) suballocate(s *slot, size int) (stagingBuffer, error) {
 	if s.addr == 0 {
 		if err := r.allocate(s); err != nil {
-			r.giveBack(lease{slot: s})
-			return lease{}, fmt.Errorf("pinned staging memory: %w", err)
+			r.release(stagingBuffer{slot: s})
+			return stagingBuffer{}, fmt.Errorf("pinned staging memory: %w", err)
 		}
 	}
-	l := lease{s, s.addr + uintptr(s.used), size}
+	buf := stagingBuffer{s, s.addr + uintptr(s.used), size}
 	s.used += bytesize.RoundUp(size, alignment)
-	return l, nil
+	return buf, nil
 }
 
-func (r *ring) giveBack(l lease) {
+func (r *ring) release(buf stagingBuffer) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	l.slot.lent = false
-	if r.returned != nil {
-		close(r.returned)
-		r.returned = nil
+	buf.slot.acquired = false
+	if r.released != nil {
+		close(r.released)
+		r.released = nil
 	}
 }
 
@@ -145,7 +148,7 @@ func (r *ring) marks() (marks []timeline.Mark) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i := range r.slots {
-		if s := &r.slots[i]; !s.lent && !s.free() {
+		if s := &r.slots[i]; !s.acquired && !s.free() {
 			marks = append(marks, s.mark())
 		}
 	}

@@ -6,13 +6,13 @@ import "golang.org/x/sys/cpu"
 
 // A core's prefetcher stops at the end of each page, so a long copy is quicker if it reads four pages side by side
 // and asks for the next four.
-const weaveSize = 4 * 4096
+const interleaveSize = 4 * 4096
 
-// copyPastCache is copy with stores that bypass the caches. dst starts at a multiple of 64.
-func copyPastCache(dst, src []byte) {
+// copyNonTemporal is copy with stores that bypass the caches. dst starts at a multiple of 64.
+func copyNonTemporal(dst, src []byte) {
 	const stride = 128
-	if bulk := bulkOf(dst, src, stride); bulk > 0 {
-		streamBytes(&dst[0], &src[0], bulk)
+	if bulk := vectorBytes(dst, src, stride); bulk > 0 {
+		copyNonTemporalAVX(&dst[0], &src[0], bulk)
 		dst, src = dst[bulk:], src[bulk:]
 	}
 	copy(dst, src)
@@ -22,18 +22,19 @@ func copyPastCache(dst, src []byte) {
 func copyCold(dst, src []byte, bypass bool) {
 	head := copy(dst[:min(len(dst), int(-addrOf(dst)%alignment))], src)
 	dst, src = dst[head:], src[head:]
-	bulk := bulkOf(dst, src, weaveSize)
+	bulk := vectorBytes(dst, src, interleaveSize)
 	switch {
 	case bulk == 0:
 	case bypass:
-		weavePastCache(&dst[0], &src[0], bulk)
+		copyInterleavedNonTemporal(&dst[0], &src[0], bulk)
 	default:
-		weave(&dst[0], &src[0], bulk)
+		copyInterleaved(&dst[0], &src[0], bulk)
 	}
 	copy(dst[bulk:], src[bulk:])
 }
 
-func bulkOf(dst, src []byte, stride int) int {
+// vectorBytes is how many bytes the assembly can copy: a multiple of stride, or none without AVX.
+func vectorBytes(dst, src []byte, stride int) int {
 	if !cpu.X86.HasAVX {
 		return 0
 	}
@@ -41,10 +42,10 @@ func bulkOf(dst, src []byte, stride int) int {
 }
 
 //go:noescape
-func streamBytes(dst, src *byte, size int)
+func copyNonTemporalAVX(dst, src *byte, size int)
 
 //go:noescape
-func weave(dst, src *byte, size int)
+func copyInterleaved(dst, src *byte, size int)
 
 //go:noescape
-func weavePastCache(dst, src *byte, size int)
+func copyInterleavedNonTemporal(dst, src *byte, size int)

@@ -2,8 +2,8 @@
 
 #include "textflag.h"
 
-// func streamBytes(dst, src *byte, size int)
-TEXT ·streamBytes(SB), NOSPLIT, $0-24
+// func copyNonTemporalAVX(dst, src *byte, size int)
+TEXT ·copyNonTemporalAVX(SB), NOSPLIT, $0-24
 	MOVQ dst+0(FP), DI
 	MOVQ src+8(FP), SI
 	MOVQ size+16(FP), CX
@@ -37,7 +37,7 @@ next:
 	store low, (page*4096)(DI); \
 	store high, (page*4096+32)(DI)
 
-#define WEAVE(store) \
+#define INTERLEAVE(store) \
 pages:                    \
 	MOVQ $64, DX;            \
 lines:                    \
@@ -59,19 +59,19 @@ lines:                    \
 	JNZ  pages;              \
 	VZEROUPPER
 
-// func weave(dst, src *byte, size int)
-TEXT ·weave(SB), NOSPLIT, $0-24
+// func copyInterleaved(dst, src *byte, size int)
+TEXT ·copyInterleaved(SB), NOSPLIT, $0-24
 	MOVQ dst+0(FP), DI
 	MOVQ src+8(FP), SI
 	MOVQ size+16(FP), CX
-	WEAVE(VMOVDQU)
+	INTERLEAVE(VMOVDQU)
 	RET
 
-// func weavePastCache(dst, src *byte, size int)
-TEXT ·weavePastCache(SB), NOSPLIT, $0-24
+// func copyInterleavedNonTemporal(dst, src *byte, size int)
+TEXT ·copyInterleavedNonTemporal(SB), NOSPLIT, $0-24
 	MOVQ dst+0(FP), DI
 	MOVQ src+8(FP), SI
 	MOVQ size+16(FP), CX
-	WEAVE(VMOVNTDQ)
+	INTERLEAVE(VMOVNTDQ)
 	SFENCE
 	RET

@@ -2,6 +2,6 @@
 
 package transfer
 
-func copyPastCache(dst, src []byte) { copy(dst, src) }
+func copyNonTemporal(dst, src []byte) { copy(dst, src) }
 
 func copyCold(dst, src []byte, _ bool) { copy(dst, src) }

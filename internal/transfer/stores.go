@@ -6,9 +6,9 @@ import "sync"
 // bytes sooner and a core writes uncached ones sooner, so the answer is whichever side is behind on this machine.
 // Mixing the two within an upload is slower than either.
 type storeChooser struct {
-	mu       sync.Mutex
-	bypass   bool    // the choice for the next upload
-	setAside float64 // what the other way cost; 0 until it has been tried
+	mu        sync.Mutex
+	bypass    bool    // the choice for the next upload
+	otherCost float64 // seconds per byte of the way not chosen; 0 until it has been tried
 }
 
 func (c *storeChooser) choose() (bypass bool) {
@@ -17,19 +17,19 @@ func (c *storeChooser) choose() (bypass bool) {
 	return c.bypass
 }
 
-// learn takes an upload's time per byte.
+// learn takes the seconds per byte of an upload that used bypass, and switches if the other way was faster.
 func (c *storeChooser) learn(bypass bool, cost float64) {
 	const (
-		forgiveness = 0.99 // so that the slower way is tried again, in case the machine's load has changed
-		worstRatio  = 1.5  // anything slower was held up by its stream
+		decay      = 0.99 // so that the slower way is tried again, in case the machine's load has changed
+		worstRatio = 1.5  // a higher cost means that the upload had to wait for its stream
 	)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case bypass != c.bypass: // Another upload has changed the choice meanwhile.
-	case cost > c.setAside:
-		c.bypass, c.setAside = !bypass, cost
+	case cost > c.otherCost:
+		c.bypass, c.otherCost = !bypass, cost
 	default:
-		c.setAside = forgiveness * min(c.setAside, worstRatio*cost)
+		c.otherCost = decay * min(c.otherCost, worstRatio*cost)
 	}
 }

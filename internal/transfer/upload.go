@@ -28,10 +28,10 @@ func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
 	}
 	stage := copyThroughCache
 	if len(src) >= e.cfg.BypassMin {
-		stage = copyPastCache
+		stage = copyNonTemporal
 	}
 	if len(src) > e.cfg.SerialMax {
-		return e.uploadShared(ctx, dst, src, stage)
+		return e.uploadInParallel(ctx, dst, src, stage)
 	}
 	step := e.cfg.step(len(src))
 	for start := 0; start < len(src); start += step {
@@ -46,7 +46,7 @@ func copyThroughCache(dst, src []byte) { copy(dst, src) }
 
 func (e *Engine) uploadCold(ctx context.Context, dst Target, src []byte) error {
 	bypass, pinned, start := e.stores.choose(), e.Pinned(), time.Now()
-	err := e.uploadShared(ctx, dst, src, func(dst, src []byte) { copyCold(dst, src, bypass) })
+	err := e.uploadInParallel(ctx, dst, src, func(dst, src []byte) { copyCold(dst, src, bypass) })
 	// The time says little if slots had to be pinned, or if much of the upload is still in them.
 	if err == nil && e.Pinned() == pinned && len(src) >= 4*e.cfg.StreamSlots*e.cfg.SlotSize {
 		e.stores.learn(bypass, time.Since(start).Seconds()/float64(len(src)))
@@ -54,38 +54,38 @@ func (e *Engine) uploadCold(ctx context.Context, dst Target, src []byte) error {
 	return err
 }
 
-func (e *Engine) uploadShared(ctx context.Context, dst Target, src []byte, stage func(dst, src []byte)) error {
-	return e.share(ctx, len(src), eachPiece(func(ctx context.Context, start, end int) error {
+func (e *Engine) uploadInParallel(ctx context.Context, dst Target, src []byte, stage func(dst, src []byte)) error {
+	return e.inParallel(ctx, len(src), eachPiece(func(ctx context.Context, start, end int) error {
 		return e.uploadPiece(ctx, dst.plus(start), src[start:end], stage)
 	}))
 }
 
 func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte, stage func(dst, src []byte)) error {
-	l, err := e.pinned.take(ctx, dst.Line, len(src))
+	buf, err := e.pinned.acquire(ctx, dst.Line, len(src))
 	if err != nil {
 		return err
 	}
-	defer e.pinned.giveBack(l)
-	stage(l.bytes(), src)
-	return e.send(dst, l)
+	defer e.pinned.release(buf)
+	stage(buf.bytes(), src)
+	return e.send(dst, buf)
 }
 
-// send queues the copy of a lease that has been written.
-func (e *Engine) send(dst Target, l lease) error {
-	err := e.queueCopy(dst.Line, dst.Addr, l.addr, l.size)
-	mark := l.noteCopy()
+// send queues the copy of a staging buffer that has been filled.
+func (e *Engine) send(dst Target, buf stagingBuffer) error {
+	err := e.queueCopy(dst.Line, dst.Addr, buf.addr, buf.size)
+	mark := buf.noteCopy()
 	if err == nil {
-		e.fenceIfDue(l, mark)
+		e.fenceIfDue(buf, mark)
 	}
 	return err
 }
 
-// fenceIfDue lets slots come free without waiting for work that is queued later. A slot with little in it gets no
-// fence, which would slow a small upload: the stream's next Sync frees it. One of the reserve always does, since
-// the stream may stall next.
-func (e *Engine) fenceIfDue(l lease, mark timeline.Mark) {
-	filled := l.slot.copies == slotCopies || l.slot.used+l.size > e.cfg.SlotSize
-	if l.slot.reserve || filled && e.filled.Add(1)%int64(e.cfg.FenceEvery) == 0 {
+// fenceIfDue records an event after every few full slots, so that they come free without waiting for work that is
+// queued later. An event would slow a small upload, so a slot with room left waits for the stream's next Sync instead.
+// A slot of the reserve always gets one, since the stream may stall and keep it from others.
+func (e *Engine) fenceIfDue(buf stagingBuffer, mark timeline.Mark) {
+	filled := buf.slot.copies == slotCopies || buf.slot.used+buf.size > e.cfg.SlotSize
+	if buf.slot.reserve || filled && e.filled.Add(1)%int64(e.cfg.FenceEvery) == 0 {
 		mark.Fence()
 	}
 }

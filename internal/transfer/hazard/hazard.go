@@ -1,8 +1,8 @@
 // Package hazard finds copies whose result would depend on the order in which a batch runs.
 //
 // Sorting thousands of scattered ranges would take longer than copying them. So addresses are cut into cells about
-// the size of the mean range, and only ranges that share a cell's hash are compared. A batch that crowds its cells
-// is sorted after all.
+// the size of the mean range, and only ranges that share a cell's hash are compared. If too many ranges share
+// cells, the batch is sorted instead.
 package hazard
 
 import (
@@ -39,15 +39,15 @@ type Checker struct {
 	hashShift uint
 	heads     []int32 // by hash; an index in links, where 0 ends a chain
 	links     []link
-	budget    int // comparisons left before hashing is given up
-	order     []int
+	budget    int   // comparisons left before hashing is given up
+	byDst     []int // indexes in ranges, sorted by destination
 }
 
 type link struct{ writer, next int32 }
 
 // Check returns a *Conflict if any destination overlaps another destination or a source. Empty ranges do not count.
 func (c *Checker) Check(ranges []kernels.Range) error {
-	s := survey(ranges)
+	s := summarize(ranges)
 	if s.bytes == 0 || s.ascending && !s.readsNearWrites {
 		return nil
 	}
@@ -68,9 +68,9 @@ type summary struct {
 	readsNearWrites bool // the span of all the sources overlaps that of all the destinations
 }
 
-func survey(ranges []kernels.Range) summary {
+func summarize(ranges []kernels.Range) summary {
 	var bytes uint64
-	var dstEnd, srcEnd, disorder uintptr
+	var dstEnd, srcEnd, outOfOrder uintptr
 	dstStart, srcStart := ^uintptr(0), ^uintptr(0)
 	for i := range ranges {
 		r := &ranges[i]
@@ -78,14 +78,14 @@ func survey(ranges []kernels.Range) summary {
 			continue
 		}
 		bytes += uint64(r.Size)
-		disorder |= max(dstEnd, r.Dst) - r.Dst
+		outOfOrder |= max(dstEnd, r.Dst) - r.Dst
 		dstStart, dstEnd = min(dstStart, r.Dst), max(dstEnd, r.Dst+uintptr(r.Size))
 		srcStart, srcEnd = min(srcStart, r.Src), max(srcEnd, r.Src+uintptr(r.Size))
 	}
-	return summary{bytes, disorder == 0, srcStart < dstEnd && dstStart < srcEnd}
+	return summary{bytes, outOfOrder == 0, srcStart < dstEnd && dstStart < srcEnd}
 }
 
-// hash leaves c.budget negative if it gave up.
+// hash looks for a conflict among the ranges that share a cell. It leaves c.budget negative if it gave up.
 func (c *Checker) hash(s summary) *Conflict {
 	count := len(c.ranges)
 	if c.budget = -1; count > math.MaxInt32/8 {
@@ -104,7 +104,7 @@ func (c *Checker) hash(s summary) *Conflict {
 	return c.checkReads()
 }
 
-const golden = 0x9e3779b97f4a7c15
+const fibonacciHash = 0x9e3779b97f4a7c15
 
 // addWrites puts each destination in its cells, and then compares those that share one.
 func (c *Checker) addWrites() *Conflict {
@@ -115,7 +115,7 @@ func (c *Checker) addWrites() *Conflict {
 			continue
 		}
 		for cell, last := r.Dst>>cellShift, (r.Dst+uintptr(r.Size)-1)>>cellShift; cell <= last; cell++ {
-			head := &heads[uint64(cell)*golden>>hashShift]
+			head := &heads[uint64(cell)*fibonacciHash>>hashShift]
 			used++
 			links[used], *head = link{int32(i), *head}, used
 		}
@@ -134,7 +134,7 @@ func (c *Checker) addWrites() *Conflict {
 func (c *Checker) checkReads() *Conflict {
 	for i, r := range c.ranges {
 		for cell := r.Src >> c.cellShift; r.Size > 0 && cell <= (r.Src+uintptr(r.Size)-1)>>c.cellShift; cell++ {
-			if conflict := c.compare(i, true, c.heads[uint64(cell)*golden>>c.hashShift]); conflict != nil || c.budget < 0 {
+			if conflict := c.compare(i, true, c.heads[uint64(cell)*fibonacciHash>>c.hashShift]); conflict != nil || c.budget < 0 {
 				return conflict
 			}
 		}
@@ -150,7 +150,7 @@ func (c *Checker) compare(i int, reads bool, chain int32) *Conflict {
 	}
 	for ; chain != 0; chain = c.links[chain].next {
 		writer := int(c.links[chain].writer)
-		if writes(c.ranges[writer], start, start+uintptr(c.ranges[i].Size)) && (reads || writer != i) {
+		if writesTo(c.ranges[writer], start, start+uintptr(c.ranges[i].Size)) && (reads || writer != i) {
 			return &Conflict{i, writer, reads}
 		}
 		c.budget--
@@ -158,29 +158,30 @@ func (c *Checker) compare(i int, reads bool, chain int32) *Conflict {
 	return nil
 }
 
-func writes(r kernels.Range, start, end uintptr) bool {
+func writesTo(r kernels.Range, start, end uintptr) bool {
 	return max(r.Dst, start) < min(r.Dst+uintptr(r.Size), end)
 }
 
+// sort looks for a conflict by sorting the destinations, which takes O(n log n) time whatever the addresses.
 func (c *Checker) sort() *Conflict {
-	ranges, order := c.ranges, c.order[:0]
+	ranges, byDst := c.ranges, c.byDst[:0]
 	for i, r := range ranges {
 		if r.Size > 0 {
-			order = append(order, i)
+			byDst = append(byDst, i)
 		}
 	}
-	c.order = order
-	slices.SortFunc(order, func(a, b int) int { return cmp.Compare(ranges[a].Dst, ranges[b].Dst) })
-	for n, i := range order[1:] {
-		if writes(ranges[order[n]], ranges[i].Dst, ranges[i].Dst+uintptr(ranges[i].Size)) {
-			return &Conflict{i, order[n], false}
+	c.byDst = byDst
+	slices.SortFunc(byDst, func(a, b int) int { return cmp.Compare(ranges[a].Dst, ranges[b].Dst) })
+	for n, i := range byDst[1:] {
+		if writesTo(ranges[byDst[n]], ranges[i].Dst, ranges[i].Dst+uintptr(ranges[i].Size)) {
+			return &Conflict{i, byDst[n], false}
 		}
 	}
-	for _, i := range order {
+	for _, i := range byDst {
 		end := ranges[i].Src + uintptr(ranges[i].Size)
-		after, _ := slices.BinarySearchFunc(order, end, func(j int, end uintptr) int { return cmp.Compare(ranges[j].Dst, end) })
-		if after > 0 && writes(ranges[order[after-1]], ranges[i].Src, end) {
-			return &Conflict{i, order[after-1], true}
+		after, _ := slices.BinarySearchFunc(byDst, end, func(j int, end uintptr) int { return cmp.Compare(ranges[j].Dst, end) })
+		if after > 0 && writesTo(ranges[byDst[after-1]], ranges[i].Src, end) {
+			return &Conflict{i, byDst[after-1], true}
 		}
 	}
 	return nil

@@ -7,18 +7,19 @@ import (
 	"sync/atomic"
 )
 
-// shared is one transfer whose pieces several goroutines take in turn.
-type shared struct {
+// parallelJob is one transfer whose pieces several goroutines take in turn.
+type parallelJob struct {
 	size, piece int
 	move        worker
 	next        atomic.Int64
 	fail        context.CancelCauseFunc
 	failed      atomic.Bool
-	// Helpers hold it for reading. The caller takes it for good, and so need not wait for one that has yet to wake.
+	// Each helper goroutine holds a read lock while it works. The caller ends the job by taking the write lock and never
+	// releasing it. Unlike a WaitGroup, that does not wait for helpers that have not been scheduled yet.
 	working sync.RWMutex
 }
 
-// worker moves the pieces that it is dealt, each a start and an end.
+// worker moves the pieces that it is given, each a start and an end.
 type worker func(ctx context.Context, pieces iter.Seq2[int, int]) error
 
 // eachPiece is the worker that finishes one piece before it takes the next.
@@ -33,12 +34,13 @@ func eachPiece(move func(ctx context.Context, start, end int) error) worker {
 	}
 }
 
-// share deals out size bytes to copies of a worker, and returns the first error once none is running.
-func (e *Engine) share(ctx context.Context, size int, move worker) error {
+// inParallel splits size bytes into pieces, and runs move on several goroutines. It returns the first error, once none
+// is running.
+func (e *Engine) inParallel(ctx context.Context, size int, move worker) error {
 	piece, workers := e.cfg.split(size)
 	jobCtx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	job := &shared{size: size, piece: piece, move: move, fail: cancel}
+	job := &parallelJob{size: size, piece: piece, move: move, fail: cancel}
 	for range workers - 1 {
 		go job.help(jobCtx)
 	}
@@ -52,14 +54,14 @@ func (e *Engine) share(ctx context.Context, size int, move worker) error {
 	return nil
 }
 
-func (j *shared) help(ctx context.Context) {
+func (j *parallelJob) help(ctx context.Context) {
 	if j.working.TryRLock() {
 		defer j.working.RUnlock()
 		j.work(ctx)
 	}
 }
 
-func (j *shared) work(ctx context.Context) {
+func (j *parallelJob) work(ctx context.Context) {
 	err := j.move(ctx, func(yield func(start, end int) bool) {
 		for {
 			start := int(j.next.Add(int64(j.piece))) - j.piece
