@@ -25,12 +25,12 @@ func Fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig)
 	return result, nil
 }
 
-// A search counts limits in steps.
+// A search looks for the smallest limit that fits. Its limits are counted in pages, not bytes.
 type search struct {
-	best    *Result // under the least limit that is known to do
+	best    *Result // under the least limit that is known to fit
 	replay  func(limit int, config ReplayConfig) (*Result, error)
-	fails   int // the greatest limit that is known to fail
-	ceiling int // a limit past which the limit is not what stands in the way
+	failing int // the greatest limit that is known to fail
+	ceiling int // running out of memory at this limit or above means that the device itself is too small
 }
 
 func fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (*Result, error) {
@@ -54,31 +54,32 @@ func fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig)
 	}
 	s.ceiling = 2*s.best.Stats.PeakReserved/step + 1
 
-	// No limit below the live bytes can do. Start a step lower still, so that the failure too is a real replay's.
+	// No limit below the live bytes can fit. Start one step lower still, so that a real replay shows the failure.
 	least := (p.peakLive + step - 1) / step
-	s.fails = max(least-2, 0)
-	if err := s.narrow(quick, max(least/256, 1)); err != nil {
+	s.failing = max(least-2, 0)
+	if err := s.bisect(quick, max(least/256, 1)); err != nil {
 		return nil, err
 	}
 	// Later passes start from a used pool, and may need more than the first.
-	if err := s.narrow(config, 1); err != nil {
+	if err := s.bisect(config, 1); err != nil {
 		return nil, err
 	}
 	return s.best, nil
 }
 
-// narrow climbs in growing strides until a replay finishes, then bisects until that limit is next to one that fails.
-func (s *search) narrow(config ReplayConfig, stride int) error {
-	for finishes := 0; finishes != s.fails+1; {
-		limit := (s.fails + finishes) / 2
-		if finishes == 0 {
-			limit, stride = s.fails+stride, 2*stride
+// bisect raises the limit in doubling strides until a replay finishes, then halves the gap until that limit is next to
+// one that fails.
+func (s *search) bisect(config ReplayConfig, stride int) error {
+	for passing := 0; passing != s.failing+1; {
+		limit := (s.failing + passing) / 2
+		if passing == 0 {
+			limit, stride = s.failing+stride, 2*stride
 		}
 		switch result, err := s.replay(limit, config); {
 		case err == nil:
-			finishes, s.best = limit, result
-		case errors.Is(err, gpumem.ErrOutOfMemory) && (finishes > 0 || limit < s.ceiling):
-			s.fails = limit
+			passing, s.best = limit, result
+		case errors.Is(err, gpumem.ErrOutOfMemory) && (passing > 0 || limit < s.ceiling):
+			s.failing = limit
 		default:
 			return err
 		}

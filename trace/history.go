@@ -14,7 +14,7 @@ type historyReader struct {
 	*snapshot
 	events  []Event
 	earlier []Event        // allocations from before the history
-	sizes   map[uint64]int // of the block at each address that has been mentioned, or freed
+	sizes   map[uint64]int // of the block at each address seen so far, or the constant freed
 
 	// A block counts until its free completes, as in PyTorch's viewer. Where completions were not recorded, it counts
 	// until its free is requested, unless it is still pending at the end.
@@ -37,7 +37,7 @@ func (s *snapshot) readDevice(t *Trace, device int) error {
 		}
 	}
 	for _, block := range s.blocks[device] {
-		h.addSurvivor(block)
+		h.addLiveAtEnd(block)
 	}
 	bytes := 0
 	for _, e := range h.earlier {
@@ -79,7 +79,7 @@ func (h *historyReader) add(entry pickle.Value) error {
 		e := readEntry(&f, AllocateFailure)
 		e.Stack = h.stacks.lookUp(h.Get(entry, "frames"))
 		h.events = append(h.events, e)
-	} // the other actions are PyTorch's dealings with the driver, and marks
+	} // the other actions, such as segment_alloc and snapshot, change no block
 	return f.err
 }
 
@@ -96,10 +96,10 @@ func readEntry(f *fields, action Action) Event {
 }
 
 func (h *historyReader) free(f *fields, e Event) {
-	switch size, mentioned := h.sizes[e.Pointer]; {
+	switch size, seen := h.sizes[e.Pointer]; {
 	case e.Pointer == 0:
 		return
-	case !mentioned:
+	case !seen:
 		h.earlier = append(h.earlier, Event{Action: Allocate, Pointer: e.Pointer, Size: e.Size, Stream: e.Stream})
 	case size == freed:
 		f.fail("%#x is freed twice; were allocations left out of the recording?", e.Pointer)
@@ -110,11 +110,11 @@ func (h *historyReader) free(f *fields, e Event) {
 	h.events = append(h.events, e)
 }
 
-// addSurvivor accounts for a block that was live at the end, if the history does not.
-func (h *historyReader) addSurvivor(block activeBlock) {
+// addLiveAtEnd adds an allocation for a block that was live when the snapshot was taken, if the history has none.
+func (h *historyReader) addLiveAtEnd(block activeBlock) {
 	e := Event{Action: Allocate, Pointer: block.address, Size: block.size, Stream: block.stream, Stack: h.stacks.lookUp(block.frames)}
-	switch size, mentioned := h.sizes[block.address]; {
-	case !mentioned:
+	switch size, seen := h.sizes[block.address]; {
+	case !seen:
 		h.earlier = append(h.earlier, e)
 	case size == freed && !block.pending: // it came after the history's end
 		h.events = append(h.events, e)

@@ -34,16 +34,16 @@ const (
 // A planner holds what is needed only while a plan is made.
 type planner struct {
 	plan
-	trace     *Trace
-	pointers  map[uint64]history
-	empties   map[uint64]int // how many blocks of no bytes are live at each pointer
-	streamIDs map[uint64]uint32
-	idleSlots []uint32
-	live      int
+	trace       *Trace
+	pointers    map[uint64]pointerState
+	emptyBlocks map[uint64]int // how many blocks of no bytes are live at each pointer
+	streamIDs   map[uint64]uint32
+	freeSlots   []uint32
+	live        int
 }
 
-// history is the last thing that happened at a pointer.
-type history struct {
+// pointerState is the last thing that happened at a pointer.
+type pointerState struct {
 	event int
 	slot  uint32
 	live  bool
@@ -53,7 +53,7 @@ func newPlan(t *Trace) (*plan, error) {
 	if t == nil {
 		return nil, errors.New("the trace is nil")
 	}
-	p := planner{trace: t, pointers: map[uint64]history{}, empties: map[uint64]int{}, streamIDs: map[uint64]uint32{}}
+	p := planner{trace: t, pointers: map[uint64]pointerState{}, emptyBlocks: map[uint64]int{}, streamIDs: map[uint64]uint32{}}
 	p.steps, p.sources = make([]step, 0, len(t.Events)), make([]int, 0, len(t.Events))
 	for i, e := range t.Events {
 		if err := p.add(i, e); err != nil {
@@ -85,7 +85,7 @@ func (p *planner) add(index int, e Event) error {
 func (p *planner) allocate(index int, e Event) error {
 	switch last := p.pointers[e.Pointer]; {
 	case e.Size == 0:
-		p.empties[e.Pointer]++
+		p.emptyBlocks[e.Pointer]++
 		return nil
 	case e.Pointer == 0:
 		return fmt.Errorf("%d bytes are allocated at a nil pointer; the action for a refused request is %q", e.Size, AllocateFailure)
@@ -98,7 +98,7 @@ func (p *planner) allocate(index int, e Event) error {
 	p.live += e.Size
 	p.peakLive = max(p.peakLive, p.live)
 	slot := p.takeSlot()
-	p.pointers[e.Pointer] = history{event: index, slot: slot, live: true}
+	p.pointers[e.Pointer] = pointerState{event: index, slot: slot, live: true}
 	p.emit(index, e.Size, slot)
 	return nil
 }
@@ -108,12 +108,12 @@ func (p *planner) free(index int, e Event) error {
 	switch {
 	case e.Pointer == 0:
 		return nil
-	case e.Size == 0 && p.empties[e.Pointer] > 0:
-		p.empties[e.Pointer]--
+	case e.Size == 0 && p.emptyBlocks[e.Pointer] > 0:
+		p.emptyBlocks[e.Pointer]--
 		return nil
 	case !seen:
 		p.unmatchedFrees++
-		p.pointers[e.Pointer] = history{event: index}
+		p.pointers[e.Pointer] = pointerState{event: index}
 		return nil
 	case !last.live:
 		return fmt.Errorf("%#x is freed again after its free at %s; is a row missing or out of order?", e.Pointer, p.trace.place(last.event))
@@ -123,8 +123,8 @@ func (p *planner) free(index int, e Event) error {
 		return fmt.Errorf("%#x is freed with size %d, but %s allocated it with size %d", e.Pointer, e.Size, p.trace.place(last.event), block.Size)
 	}
 	p.live -= block.Size
-	p.idleSlots = append(p.idleSlots, last.slot)
-	p.pointers[e.Pointer] = history{event: index}
+	p.freeSlots = append(p.freeSlots, last.slot)
+	p.pointers[e.Pointer] = pointerState{event: index}
 	if e.Stream == block.Stream {
 		p.emit(index, freeOnOwnStream, last.slot)
 	} else {
@@ -135,9 +135,9 @@ func (p *planner) free(index int, e Event) error {
 
 // takeSlot prefers the slot that was emptied last, which is likely to be in the cache during a pass.
 func (p *planner) takeSlot() uint32 {
-	if last := len(p.idleSlots) - 1; last >= 0 {
-		slot := p.idleSlots[last]
-		p.idleSlots = p.idleSlots[:last]
+	if last := len(p.freeSlots) - 1; last >= 0 {
+		slot := p.freeSlots[last]
+		p.freeSlots = p.freeSlots[:last]
 		return slot
 	}
 	p.slots++
@@ -158,7 +158,7 @@ func (p *planner) emit(index, size int, slot uint32) {
 
 func (p *planner) findLeftovers() {
 	idle := make([]bool, p.slots)
-	for _, slot := range p.idleSlots {
+	for _, slot := range p.freeSlots {
 		idle[slot] = true
 	}
 	for slot := range idle {

@@ -10,8 +10,8 @@ import (
 	"github.com/gpumem/gpumem"
 )
 
-// stretch is how many steps run between looks at the context.
-const stretch = 1024
+// stepsPerContextCheck keeps the check for cancellation from showing in the time of a pass.
+const stepsPerContextCheck = 1024
 
 // A player makes passes over a plan.
 type player struct {
@@ -42,7 +42,7 @@ func (p *player) open(dev *gpumem.Device, config ReplayConfig) (err error) {
 	return err
 }
 
-// close follows a success or a failure at any point.
+// close releases whatever open and the passes took, even if they failed half-way.
 func (p *player) close() error {
 	var errs []error
 	for _, block := range p.blocks {
@@ -65,11 +65,11 @@ func (p *player) close() error {
 // pass runs every step, and leaves the allocator empty and the streams idle.
 func (p *player) pass(ctx context.Context) (time.Duration, error) {
 	start := time.Now()
-	for first := 0; first < len(p.plan.steps); first += stretch {
+	for first := 0; first < len(p.plan.steps); first += stepsPerContextCheck {
 		if err := ctx.Err(); err != nil {
 			return 0, err
 		}
-		play, end := p.play, min(first+stretch, len(p.plan.steps))
+		play, end := p.play, min(first+stepsPerContextCheck, len(p.plan.steps))
 		if p.verifier != nil || p.watch != nil {
 			play = func(first, end int) error { return p.playStepwise(ctx, first, end) }
 		}
@@ -103,7 +103,7 @@ func (p *player) play(first, end int) error {
 	return nil
 }
 
-// playStepwise verifies and watches.
+// playStepwise is play with the verifier's checks and the Watch callback around each step.
 func (p *player) playStepwise(ctx context.Context, first, end int) error {
 	for i := first; i < end; i++ {
 		step := p.plan.steps[i]

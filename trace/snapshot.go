@@ -22,7 +22,7 @@ type snapshot struct {
 	stacks    stackTable
 }
 
-// An activeBlock was taken when the snapshot was made.
+// An activeBlock was allocated, or waiting to be freed, when the snapshot was made.
 type activeBlock struct {
 	address, stream uint64
 	size            int
@@ -60,7 +60,7 @@ func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*T
 	if err := s.readDevice(t, device); err != nil {
 		return nil, err
 	}
-	if s.stacks.room < 0 {
+	if s.stacks.framesLeft < 0 {
 		return nil, fmt.Errorf("the snapshot's distinct stacks have more than the limit of %d frames; record it with stacks=\"python\"", most.frames)
 	}
 	return t, nil
@@ -145,7 +145,7 @@ func (s *snapshot) chooseDevice(t *Trace, settings readSettings) (int, error) {
 	return busiest, nil
 }
 
-// fields reads a dictionary, and keeps the first fault.
+// fields reads a dictionary, and keeps the first error.
 type fields struct {
 	*pickle.Data
 	dict pickle.Value

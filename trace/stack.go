@@ -30,25 +30,25 @@ const (
 
 // A stackTable makes one Stack of all the lists of frames that are equal.
 type stackTable struct {
-	data     *pickle.Data
-	byList   map[pickle.Value]*Stack // so that a list is walked once, however often it is used
-	byFrames map[string]*Stack       // by the frames' numbers
-	byDict   map[pickle.Value]uint32
-	numbers  map[frameKey]uint32
-	frames   []Frame // by number
-	key      []byte
-	room     int // for more frames in all the stacks; negative once one has not fitted
+	data       *pickle.Data
+	byList     map[pickle.Value]*Stack // so that a list is walked once, however often it is used
+	byFrames   map[string]*Stack       // by the frames' numbers
+	byDict     map[pickle.Value]uint32
+	numbers    map[frameKey]uint32
+	frames     []Frame // by number
+	key        []byte
+	framesLeft int // of the limit on all stacks together; negative once it is exceeded
 }
 
-// A frameKey is quick to hash however long its strings are.
+// A frameKey identifies a frame by the handles of its interned strings, which are quick to hash however long those are.
 type frameKey struct {
 	function, file pickle.Value
 	line           int
 }
 
-func newStackTable(data *pickle.Data, room int) stackTable {
+func newStackTable(data *pickle.Data, framesLeft int) stackTable {
 	return stackTable{
-		data: data, room: room, byList: map[pickle.Value]*Stack{}, byFrames: map[string]*Stack{},
+		data: data, framesLeft: framesLeft, byList: map[pickle.Value]*Stack{}, byFrames: map[string]*Stack{},
 		byDict: map[pickle.Value]uint32{}, numbers: map[frameKey]uint32{},
 	}
 }
@@ -56,7 +56,7 @@ func newStackTable(data *pickle.Data, room int) stackTable {
 // lookUp gives nil if list has no frames. A replay needs none, so a malformed frame is blank and not an error.
 func (t *stackTable) lookUp(list pickle.Value) *Stack {
 	dicts := t.data.Items(list)
-	if len(dicts) == 0 || t.room < 0 {
+	if len(dicts) == 0 || t.framesLeft < 0 {
 		return nil
 	}
 	if stack := t.byList[list]; stack != nil {
@@ -69,7 +69,7 @@ func (t *stackTable) lookUp(list pickle.Value) *Stack {
 	}
 	stack := t.byFrames[string(t.key)]
 	if stack == nil {
-		t.room -= len(dicts)
+		t.framesLeft -= len(dicts)
 		stack = &Stack{Frames: make([]Frame, len(dicts))}
 		for i, dict := range dicts {
 			stack.Frames[i] = t.frames[t.number(dict)]

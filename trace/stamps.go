@@ -7,8 +7,9 @@ const (
 	stampPage = bytesize.GPUPage
 )
 
-// A run is stamps that one copy can move: count of them, a page apart.
-type run struct {
+// A stamp is a few known bytes that the verifier writes into a block, and reads back before the block is freed.
+// A stampRun is count stamps, a page apart, which one strided copy can move.
+type stampRun struct {
 	offset int // of the first, in the block
 	width  int // of each; less than stampSize only in a tiny block
 	count  int
@@ -16,8 +17,8 @@ type run struct {
 
 // appendRuns lays out the stamps of a block: its head, each page boundary inside it, and its tail. They never overlap;
 // a boundary that has none of its own lies in the head or the tail, or less than a stamp before the tail.
-func appendRuns(runs []run, address uintptr, size, mostPerRun int) []run {
-	runs = append(runs, run{width: min(size, stampSize), count: 1})
+func appendRuns(runs []stampRun, address uintptr, size, mostPerRun int) []stampRun {
+	runs = append(runs, stampRun{width: min(size, stampSize), count: 1})
 	if size <= stampSize {
 		return runs
 	}
@@ -26,10 +27,10 @@ func appendRuns(runs []run, address uintptr, size, mostPerRun int) []run {
 	for boundary+stampSize <= tail {
 		// A strided copy needs whole pages, so the last boundary usually goes by itself.
 		count := max(1, min((size-boundary)/stampPage, mostPerRun))
-		runs = append(runs, run{offset: boundary, width: stampSize, count: count})
+		runs = append(runs, stampRun{offset: boundary, width: stampSize, count: count})
 		boundary += count * stampPage
 	}
-	return append(runs, run{offset: tail, width: size - tail, count: 1})
+	return append(runs, stampRun{offset: tail, width: size - tail, count: 1})
 }
 
 // stampValue differs for every event at one offset, and for every offset in one block. Its low byte, which is all that

@@ -22,7 +22,7 @@ const ringStamps = 16 << 10
 type verifier struct {
 	trace  *Trace
 	blocks []stampedBlock // by slot
-	runs   []run          // scratch
+	runs   []stampRun     // scratch
 
 	allocator *gpumem.Allocator
 	ring      gpumem.Buffer
@@ -40,9 +40,9 @@ type stampedBlock struct {
 	address uintptr
 }
 
-// A readback is a run on its way from a block to the ring.
+// A readback is a stampRun on its way from a block to the ring.
 type readback struct {
-	run
+	stampRun
 	event int
 	at    int // in the ring
 }
@@ -79,8 +79,8 @@ func (v *verifier) check(ctx context.Context, slot uint32) error {
 
 // finish checks the blocks that are still live, and waits for all checks.
 func (v *verifier) finish(ctx context.Context, slots []uint32) error {
-	// Let every stream's stamps land first, so that what they damage is seen.
-	if err := v.settle(ctx); err != nil {
+	// Finish all writes first: one on another stream may overwrite a block that is about to be checked.
+	if err := v.flush(ctx); err != nil {
 		return err
 	}
 	for _, slot := range slots {
@@ -88,14 +88,15 @@ func (v *verifier) finish(ctx context.Context, slots []uint32) error {
 			return err
 		}
 	}
-	return v.settle(ctx)
+	return v.flush(ctx)
 }
 
+// transfer queues the copies of all of a block's stamps: from the ring to write them, or to the ring to check them.
 func (v *verifier) transfer(ctx context.Context, block stampedBlock, toRing bool) error {
 	v.runs = appendRuns(v.runs[:0], block.address, block.buffer.Len(), ringStamps)
 	for _, r := range v.runs {
 		if v.used+r.count*stampSize > len(v.ringBytes) {
-			if err := v.settle(ctx); err != nil {
+			if err := v.flush(ctx); err != nil {
 				return err
 			}
 		}
@@ -109,7 +110,7 @@ func (v *verifier) transfer(ctx context.Context, block stampedBlock, toRing bool
 			v.used += stampSize
 		}
 		if toRing {
-			v.readbacks = append(v.readbacks, readback{run: r, event: block.event, at: at})
+			v.readbacks = append(v.readbacks, readback{stampRun: r, event: block.event, at: at})
 		}
 		v.busy[block.stream] = true
 		if err := v.copyRun(block, r, at, toRing); err != nil {
@@ -119,7 +120,7 @@ func (v *verifier) transfer(ctx context.Context, block stampedBlock, toRing bool
 	return nil
 }
 
-func (v *verifier) copyRun(block stampedBlock, r run, at int, toRing bool) error {
+func (v *verifier) copyRun(block stampedBlock, r stampRun, at int, toRing bool) error {
 	pitch := stampPage
 	if r.count == 1 {
 		pitch = r.width
@@ -149,8 +150,8 @@ func rows(b gpumem.Buffer, offset, count, pitch int) (gpumem.Tensor, error) {
 	return gpumem.AsTensor(view, dtype.Uint8, count, pitch)
 }
 
-// settle waits for the queued copies, compares what they read, and empties the ring.
-func (v *verifier) settle(ctx context.Context) error {
+// flush waits for the queued copies, compares what they read, and empties the ring.
+func (v *verifier) flush(ctx context.Context) error {
 	for s := range v.busy {
 		if err := s.Sync(ctx); err != nil {
 			return err

@@ -49,7 +49,7 @@ type Data struct {
 type container struct {
 	items  []Value // a dictionary's keys and values alternate
 	depth  int32
-	sealed bool // it is inside another, so it can change only as part of a cycle
+	nested bool // it is inside another, so it can change only as part of a cycle
 }
 
 // Items is the contents of a list, and nil for anything else.

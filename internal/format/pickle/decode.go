@@ -35,20 +35,20 @@ const (
 
 type decoder struct {
 	Data
-	in      *bufio.Reader
-	most    Limits
-	offset  int
-	spent   int
-	stack   []Value
-	marks   []int // lengths of the stack
-	memo    table[Value]
-	scratch []byte
-	err     error // the first; whatever follows it within the opcode is harmless and discarded
+	in         *bufio.Reader
+	limits     Limits
+	offset     int
+	memoryUsed int
+	stack      []Value
+	marks      []int // lengths of the stack
+	memo       table[Value]
+	scratch    []byte
+	err        error // the first; the failing opcode runs on with zero values, and Decode then stops
 }
 
 // Decode reads one pickle.
-func Decode(in *bufio.Reader, most Limits) (*Data, error) {
-	d := &decoder{Data: Data{interned: map[string]Value{}}, in: in, most: most}
+func Decode(in *bufio.Reader, limits Limits) (*Data, error) {
+	d := &decoder{Data: Data{interned: map[string]Value{}}, in: in, limits: limits}
 	for {
 		start := d.offset
 		op, err := in.ReadByte()
@@ -61,10 +61,10 @@ func Decode(in *bufio.Reader, most Limits) (*Data, error) {
 		default:
 			d.execute(op)
 		}
-		if d.spent > most.Memory {
-			d.fail("the pickle takes more than the limit of %s to decode", bytesize.Format(most.Memory))
+		if d.memoryUsed > limits.Memory {
+			d.fail("the pickle takes more than the limit of %s to decode", bytesize.Format(limits.Memory))
 		}
-		if d.spent > growthSlack+mostGrowth*d.offset {
+		if d.memoryUsed > growthSlack+mostGrowth*d.offset {
 			d.fail("the pickle decodes to more than the limit of %d times its size", mostGrowth)
 		}
 		if d.err != nil {
@@ -91,8 +91,8 @@ func (d *decoder) failRead(err error) {
 
 func (d *decoder) damaged(what string) { d.fail("the pickle is damaged: %s", what) }
 
-// floor is how much of the stack lies below the last mark.
-func (d *decoder) floor() int {
+// markDepth is how many values of the stack lie below the last mark.
+func (d *decoder) markDepth() int {
 	if len(d.marks) == 0 {
 		return 0
 	}
@@ -100,15 +100,15 @@ func (d *decoder) floor() int {
 }
 
 func (d *decoder) push(v Value) {
-	if len(d.stack) >= d.most.Items {
+	if len(d.stack) >= d.limits.Items {
 		d.failItems()
 	}
-	d.spent += valueCost
+	d.memoryUsed += valueCost
 	d.stack = append(d.stack, v)
 }
 
 func (d *decoder) top() Value {
-	if len(d.stack) == d.floor() {
+	if len(d.stack) == d.markDepth() {
 		d.damaged("an operation lacks its operand")
 		return 0
 	}
@@ -117,14 +117,14 @@ func (d *decoder) top() Value {
 
 func (d *decoder) pop() Value {
 	v := d.top()
-	d.take(1)
+	d.popN(1)
 	return v
 }
 
-// take pops n values. The result lasts until the next push.
-func (d *decoder) take(n int) []Value {
+// popN pops n values. The result lasts until the next push.
+func (d *decoder) popN(n int) []Value {
 	rest := len(d.stack) - n
-	if rest < d.floor() {
+	if rest < d.markDepth() {
 		d.damaged("an operation lacks its operands")
 		return nil
 	}
@@ -134,30 +134,30 @@ func (d *decoder) take(n int) []Value {
 }
 
 func (d *decoder) mark() {
-	if len(d.marks) >= d.most.Depth {
+	if len(d.marks) >= d.limits.Depth {
 		d.failDepth()
 	}
 	d.marks = append(d.marks, len(d.stack))
 }
 
-func (d *decoder) takeMarked() []Value {
+func (d *decoder) popToMark() []Value {
 	if len(d.marks) == 0 {
 		d.damaged("an operation lacks its mark")
 		return nil
 	}
-	items := d.take(len(d.stack) - d.floor())
+	items := d.popN(len(d.stack) - d.markDepth())
 	d.marks = d.marks[:len(d.marks)-1]
 	return items
 }
 
 func (d *decoder) failDepth() {
-	d.fail("the pickle is nested deeper than the limit of %d", d.most.Depth)
+	d.fail("the pickle is nested deeper than the limit of %d", d.limits.Depth)
 }
 
-func (d *decoder) failItems() { d.fail("a list is longer than the limit of %d items", d.most.Items) }
+func (d *decoder) failItems() { d.fail("a list is longer than the limit of %d items", d.limits.Items) }
 
 func (d *decoder) pushContainer(tag Value, items []Value) {
-	d.spent += containerCost
+	d.memoryUsed += containerCost
 	v := tagged(tag, d.containers.add(container{depth: 1}))
 	d.fill(v, tag, items)
 	d.push(v)
@@ -175,27 +175,27 @@ func (d *decoder) fill(v, tag Value, items []Value) {
 	for _, item := range items {
 		if item.IsList() || item.IsDict() {
 			child := d.containers.at(item.index())
-			child.sealed = true
+			child.nested = true
 			parent.depth = max(parent.depth, child.depth+1)
 		}
 	}
 	switch count := len(parent.items) + len(items); {
-	case parent.sealed:
+	case parent.nested:
 		d.fail("the pickle has a list or dictionary that contains itself")
-	case int(parent.depth) > d.most.Depth:
+	case int(parent.depth) > d.limits.Depth:
 		d.failDepth()
-	case tag == tagDict && count > 2*d.most.Keys:
-		d.fail("a dictionary has more than the limit of %d keys", d.most.Keys)
-	case count > d.most.Items:
+	case tag == tagDict && count > 2*d.limits.Keys:
+		d.fail("a dictionary has more than the limit of %d keys", d.limits.Keys)
+	case count > d.limits.Items:
 		d.failItems()
 	default:
 		parent.items = append(parent.items, items...)
 	}
 }
 
-// remember needs the memo to be filled in order, as picklers do. Each entry comes with an object, so it takes at least
-// two bytes of input.
-func (d *decoder) remember(index uint64) {
+// memoPut stores the top of the stack in the memo, which must be filled in order, as picklers do.
+// Each entry takes at least two bytes of input, which bounds the size of a real memo.
+func (d *decoder) memoPut(index uint64) {
 	const slack = 1 << 10
 	switch v := d.top(); {
 	case index < uint64(d.memo.len):
@@ -203,12 +203,12 @@ func (d *decoder) remember(index uint64) {
 	case index > uint64(d.memo.len) || d.memo.len > d.offset/2+slack:
 		d.damaged("its memo is larger than its data")
 	default:
-		d.spent += valueCost
+		d.memoryUsed += valueCost
 		d.memo.add(v)
 	}
 }
 
-func (d *decoder) recall(index uint64) {
+func (d *decoder) memoGet(index uint64) {
 	if index >= uint64(d.memo.len) {
 		d.damaged("it refers to something that it has not defined")
 		return

@@ -95,32 +95,32 @@ func (d *decoder) execute(op byte) {
 	case opEmptyList, opEmptyTuple:
 		d.pushContainer(tagList, nil)
 	case opTuple1, opTuple2, opTuple3:
-		d.pushContainer(tagList, d.take(int(op-opTuple1)+1))
+		d.pushContainer(tagList, d.popN(int(op-opTuple1)+1))
 	case opList, opTuple:
-		d.pushContainer(tagList, d.takeMarked())
+		d.pushContainer(tagList, d.popToMark())
 	case opAppend:
-		d.extend(tagList, d.take(1))
+		d.extend(tagList, d.popN(1))
 	case opAppends:
-		d.extend(tagList, d.takeMarked())
+		d.extend(tagList, d.popToMark())
 	case opEmptyDict:
 		d.pushContainer(tagDict, nil)
 	case opDict:
-		d.pushContainer(tagDict, d.takeMarked())
+		d.pushContainer(tagDict, d.popToMark())
 	case opSetItem:
-		d.extend(tagDict, d.take(2))
+		d.extend(tagDict, d.popN(2))
 	case opSetItems:
-		d.extend(tagDict, d.takeMarked())
+		d.extend(tagDict, d.popToMark())
 
 	case opMemoize:
-		d.remember(uint64(d.memo.len))
+		d.memoPut(uint64(d.memo.len))
 	case opBinPut:
-		d.remember(d.uint(1))
+		d.memoPut(d.uint(1))
 	case opLongBinPut:
-		d.remember(d.uint(4))
+		d.memoPut(d.uint(4))
 	case opBinGet:
-		d.recall(d.uint(1))
+		d.memoGet(d.uint(1))
 	case opLongBinGet:
-		d.recall(d.uint(4))
+		d.memoGet(d.uint(4))
 
 	default:
 		if name, ok := codeOpcodes[op]; ok {
@@ -146,8 +146,8 @@ func (d *decoder) uint(size int) (n uint64) {
 
 // bytes reads size bytes, which last until the next call.
 func (d *decoder) bytes(size uint64) []byte {
-	if size > uint64(d.most.String) {
-		d.fail("a string is longer than the limit of %s", bytesize.Format(d.most.String))
+	if size > uint64(d.limits.String) {
+		d.fail("a string is longer than the limit of %s", bytesize.Format(d.limits.String))
 		return nil
 	}
 	d.scratch = slices.Grow(d.scratch[:0], int(size))[:size]
@@ -162,7 +162,7 @@ func (d *decoder) pushString(text []byte) {
 	v, ok := d.interned[string(text)]
 	if !ok {
 		kept := string(text)
-		d.spent += stringCost + len(kept)
+		d.memoryUsed += stringCost + len(kept)
 		v = tagged(tagString, d.strings.add(kept))
 		d.interned[kept] = v
 	}
@@ -174,7 +174,7 @@ func (d *decoder) pushInt(bits uint64) {
 		d.push(tagged(tagSmall, int(bits)))
 		return
 	}
-	d.spent += largeCost
+	d.memoryUsed += largeCost
 	d.push(tagged(tagLarge, d.large.add(bits)))
 }
 

@@ -20,8 +20,8 @@ var ErrNotFile = errors.New("it is a folder, a pipe or a device; give the path o
 type Writer struct {
 	// Program names the temporary file, .Program-*.tmp, which a crash can leave behind.
 	Program string
-	// Spare, if set, picks the targets of symbolic links that must not change. The link is replaced instead.
-	Spare func(target string) bool
+	// KeepTarget, if set, reports whether a symbolic link's target must not change. The link is then replaced instead.
+	KeepTarget func(target string) bool
 }
 
 // Write has fill write a new file beside path, and renames it over path once it is on the disk. Its own errors leave
@@ -79,7 +79,7 @@ func (w Writer) followLinks(path string) (string, error) {
 	const mostLinks = 255
 	for range mostLinks {
 		target, err := os.Readlink(path)
-		if err != nil || w.Spare != nil && w.Spare(filepath.ToSlash(target)) {
+		if err != nil || w.KeepTarget != nil && w.KeepTarget(filepath.ToSlash(target)) {
 			return path, nil
 		}
 		if folder, _ := filepath.Split(path); !filepath.IsAbs(target) {
@@ -103,7 +103,7 @@ func (w Writer) createTemp(folder string, old fs.FileInfo) (*os.File, error) {
 	return temp, err
 }
 
-// syncFolder makes a rename last, where the system can. The new file is in place either way.
+// syncFolder makes a rename survive a crash, where the system can. The new file is in place either way.
 func syncFolder(folder string) {
 	if dir, err := os.Open(folder + "."); err == nil {
 		_ = dir.Sync()
