@@ -79,7 +79,7 @@ type cLegacy struct {
 	deleter uintptr
 }
 
-// at views memory outside the Go heap.
+// at converts an address outside the Go heap to a pointer, in a form that go vet accepts.
 func at[T any](addr uintptr) *T { return *(**T)(unsafe.Pointer(&addr)) }
 
 func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }

@@ -7,7 +7,7 @@ import (
 )
 
 // A process can make only some 2,000 callbacks, so all exports share one.
-var sharedDeleter = sync.OnceValue(func() uintptr { return purego.NewCallback(exports.end) })
+var sharedDeleter = sync.OnceValue(func() uintptr { return purego.NewCallback(exports.remove) })
 
 func checkPlatform() error { return nil }
 

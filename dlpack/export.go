@@ -85,14 +85,14 @@ func (e exportSettings) export(
 	if err := checkPlatform(); err != nil {
 		return 0, err
 	}
-	unhold, err := t.Buffer().Hold()
+	releaseHold, err := t.Buffer().Hold()
 	if err != nil {
 		return 0, err
 	}
-	unfollow := func() {}
+	closeConsumer := func() {}
 	release := func() {
-		unfollow()
-		unhold()
+		closeConsumer()
+		releaseHold()
 	}
 	defer func() {
 		if err != nil {
@@ -105,11 +105,11 @@ func (e exportSettings) export(
 		return 0, err
 	}
 	if e.usesStream(t) {
-		consumer, done, err := follow(s, e.consumer)
+		consumer, done, err := adoptStream(s, e.consumer)
 		if err != nil {
 			return 0, fmt.Errorf("the consumer's stream: %w", err)
 		}
-		unfollow = done
+		closeConsumer = done
 		if err := handOver(s, consumer, t); err != nil {
 			return 0, err
 		}
@@ -119,7 +119,7 @@ func (e exportSettings) export(
 			return 0, err
 		}
 	}
-	return exports.begin(release, func(slot *slot) uintptr {
+	return exports.add(release, func(slot *slot) uintptr {
 		for i, stride := range t.Strides() {
 			slot.shape[i], slot.strides[i] = int64(t.Dim(i)), int64(stride)
 		}
@@ -134,15 +134,15 @@ func (e exportSettings) describe(s *gpumem.Stream, t gpumem.Tensor) (cTensor, er
 	if err != nil {
 		return cTensor{}, err
 	}
-	if truths := labels(s.Device(), t.Buffer().Kind()); !slices.Contains(truths, e.deviceType) {
-		return cTensor{}, fmt.Errorf("%v can be labelled %v, not %v; Clone it to such memory first", t, truths, e.deviceType)
+	if allowed := labels(s.Device(), t.Buffer().Kind()); !slices.Contains(allowed, e.deviceType) {
+		return cTensor{}, fmt.Errorf("%v can be labelled %v, not %v; Clone it to such memory first", t, allowed, e.deviceType)
 	}
 	elem, err := encodeType(t.DType())
 	device := cDevice{kind: int32(e.deviceType), id: int32(deviceID(s.Device(), e.deviceType))}
 	return cTensor{data: addr, device: device, ndim: int32(t.Rank()), dtype: elem}, err
 }
 
-// usesStream reports whether the consumer may queue work on the memory, on a stream that we can follow.
+// usesStream reports whether the consumer may queue work on the memory, on a stream that gpumem can track.
 func (e exportSettings) usesStream(t gpumem.Tensor) bool {
 	if e.consumer == Unnamed {
 		return labels(t.Buffer().Device(), t.Buffer().Kind())[0] != CPU
@@ -150,9 +150,10 @@ func (e exportSettings) usesStream(t gpumem.Tensor) bool {
 	return e.consumer != NoSync
 }
 
-// handOver orders the consumer after the producer, and notes it as a user, which puts off the memory's reuse.
+// handOver makes the consumer's stream wait for the producer's, and marks t as used on it, so that the memory is not
+// reused before the consumer's work ends.
 func handOver(producer, consumer *gpumem.Stream, t gpumem.Tensor) error {
-	if err := order(producer, consumer); err != nil {
+	if err := waitStream(producer, consumer); err != nil {
 		return err
 	}
 	_, err := t.Ptr(consumer)

@@ -73,7 +73,7 @@ func adopt(s *gpumem.Stream, c cTensor, flags uint64, deleter func(), opts []Imp
 	return t, nil
 }
 
-// wrap hands the deleter to a buffer, unless it fails.
+// wrap makes a buffer of the producer's memory, which calls deleter when it is freed. If wrap fails, the caller must.
 func wrap(s *gpumem.Stream, c cTensor, flags uint64, deleter func()) (layout, gpumem.Buffer, error) {
 	if err := errors.Join(checkPlatform(), (*core.Stream)(s).Check()); err != nil {
 		return layout{}, gpumem.Buffer{}, err
@@ -88,7 +88,7 @@ func wrap(s *gpumem.Stream, c cTensor, flags uint64, deleter func()) (layout, gp
 	}
 	opts := []gpumem.WrapOption{gpumem.WithRelease(deleter)}
 	if l.size == 0 {
-		opts = append(opts, gpumem.WithKind(kind)) // otherwise the driver knows better
+		opts = append(opts, gpumem.WithKind(kind)) // an empty tensor has no address to ask the driver about
 	}
 	if flags&flagReadOnly != 0 {
 		opts = append(opts, gpumem.WithReadOnly())
@@ -97,7 +97,7 @@ func wrap(s *gpumem.Stream, c cTensor, flags uint64, deleter func()) (layout, gp
 	return l, b, err
 }
 
-// checkLabel catches an address that would crash whichever side believed the label.
+// checkLabel refuses a device type that does not match the memory, such as CPU for a GPU address, whose use would crash.
 func checkLabel(b gpumem.Buffer, label DeviceType) error {
 	if isCUDA(b.Device()) && !slices.Contains(labels(b.Device(), b.Kind()), label) {
 		return fmt.Errorf("the tensor is labelled %v, but its address is %v memory", label, b.Kind())
@@ -110,10 +110,10 @@ func awaitProducer(s *gpumem.Stream, opts []ImportOption) error {
 	if settings.producer == NoSync {
 		return nil
 	}
-	producer, done, err := follow(s, settings.producer)
+	producer, done, err := adoptStream(s, settings.producer)
 	if err != nil {
 		return fmt.Errorf("the producer's stream: %w", err)
 	}
 	defer done()
-	return order(producer, s)
+	return waitStream(producer, s)
 }

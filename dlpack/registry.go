@@ -15,7 +15,7 @@ type slot struct {
 	shape, strides [core.MaxRank]int64
 }
 
-const slotsPerBlock = 256
+const slotsPerChunk = 256
 
 // registry finds an export from the address that its deleter is given. Slots are never unmapped, and the one that
 // has been idle longest is used next, so a consumer that wrongly deletes twice is unlikely to reach another export.
@@ -30,14 +30,14 @@ type export struct {
 	release func()
 }
 
-// exports belongs to the process, because a deleter is given nothing else to start from.
+// exports is global, because a deleter's only argument is the address of the struct.
 var exports = &registry{live: map[uintptr]export{}}
 
-// begin has fill write a slot, and returns the address of the struct that fill chose.
-func (r *registry) begin(release func(), fill func(*slot) uintptr) (uintptr, error) {
+// add registers an export. fill writes a slot and returns the address of the struct in it, which add also returns.
+func (r *registry) add(release func(), fill func(*slot) uintptr) (uintptr, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.idle) < slotsPerBlock {
+	if len(r.idle) < slotsPerChunk {
 		if err := r.grow(); err != nil {
 			return 0, err
 		}
@@ -50,19 +50,19 @@ func (r *registry) begin(release func(), fill func(*slot) uintptr) (uintptr, err
 }
 
 func (r *registry) grow() error {
-	addr, err := hostmem.Alloc(slotsPerBlock * int(unsafe.Sizeof(slot{})))
+	addr, err := hostmem.Alloc(slotsPerChunk * int(unsafe.Sizeof(slot{})))
 	if err != nil {
 		return err
 	}
-	block := at[[slotsPerBlock]slot](addr)
-	for i := range block {
-		r.idle = append(r.idle, &block[i])
+	chunk := at[[slotsPerChunk]slot](addr)
+	for i := range chunk {
+		r.idle = append(r.idle, &chunk[i])
 	}
 	return nil
 }
 
-// end is the deleter.
-func (r *registry) end(self uintptr) {
+// remove is the deleter of every export. It ignores an address that is not a live export.
+func (r *registry) remove(self uintptr) {
 	r.mu.Lock()
 	e, live := r.live[self]
 	if live {

@@ -28,8 +28,9 @@ const (
 // StreamOf names s for a producer's __dlpack__, which then makes s wait for the tensor.
 func StreamOf(s *gpumem.Stream) Stream { return max(Stream(s.Handle()), LegacyDefault) }
 
-// follow makes a foreign stream usable until done is called. done notes the point that the stream has reached.
-func follow(ours *gpumem.Stream, theirs Stream) (s *gpumem.Stream, done func(), err error) {
+// adoptStream makes another framework's stream usable until done is called. Memory used on it is reused only after the
+// work that is queued on it by then.
+func adoptStream(ours *gpumem.Stream, theirs Stream) (s *gpumem.Stream, done func(), err error) {
 	switch {
 	case theirs < 0:
 		return nil, nil, fmt.Errorf("%d is not a stream; pass a CUstream, or -1 for none", theirs)
@@ -41,20 +42,20 @@ func follow(ours *gpumem.Stream, theirs Stream) (s *gpumem.Stream, done func(), 
 	if s, err = ours.Device().AdoptStream(uintptr(theirs)); err != nil {
 		return nil, nil, err
 	}
-	return s, func() { closeSoon(s) }, nil
+	return s, func() { closeAfterCapture(s) }, nil
 }
 
-// closeSoon outlasts a graph capture, during which a stream cannot be closed. After any other failure the stream
-// stays open, and so safe, until its device closes.
-func closeSoon(s *gpumem.Stream) {
+// closeAfterCapture closes s, and keeps retrying in the background while a graph capture prevents that. After any other
+// failure the stream stays open, which is safe, until its device closes.
+func closeAfterCapture(s *gpumem.Stream) {
 	const retry = 10 * time.Millisecond
 	if errors.Is(s.Close(), timeline.ErrCapturing) {
-		time.AfterFunc(retry, func() { closeSoon(s) })
+		time.AfterFunc(retry, func() { closeAfterCapture(s) })
 	}
 }
 
-// order makes later work on next wait for the work queued on first so far.
-func order(first, next *gpumem.Stream) error {
+// waitStream makes later work on next wait for the work queued on first so far.
+func waitStream(first, next *gpumem.Stream) error {
 	(*core.Stream)(next).NoteFollows((*core.Stream)(first))
 	return (*core.Stream)(first).Timeline().Now().Precede((*core.Stream)(next).Timeline())
 }

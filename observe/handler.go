@@ -86,5 +86,5 @@ func send(w http.ResponseWriter, contentType, disposition string, write func(io.
 	}
 	w.Header().Set("Content-Type", contentType)
 	w.Header().Set("Content-Disposition", disposition)
-	_, _ = body.WriteTo(w) // the client has gone
+	_, _ = body.WriteTo(w) // a failure means that the client has gone
 }

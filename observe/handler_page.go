@@ -83,11 +83,11 @@ func (h *handler) timelines(events []event, stats gpumem.Stats, end time.Time) (
 		if timelines[e.Kind] == nil {
 			timelines[e.Kind] = report.OverTime(start, end)
 		}
-		inUse[e.Kind] += e.growth()
+		inUse[e.Kind] += e.inUseDelta()
 		timelines[e.Kind].Add(float64(e.Time.Sub(start)), inUse[e.Kind], e.Reserved)
 	}
 	for _, kind := range slices.Sorted(maps.Keys(timelines)) {
-		if !stopped { // a Trim is no event
+		if !stopped { // end with the current figures, since a Trim changes them without an event
 			timelines[kind].Add(float64(end.Sub(start)), stats.Kinds[kind].InUse, stats.Kinds[kind].Reserved)
 		}
 		if len(timelines) > 1 || kind != gpumem.GPU {
@@ -98,8 +98,8 @@ func (h *handler) timelines(events []event, stats gpumem.Stats, end time.Time) (
 	return section
 }
 
-// growth is what the event adds to the bytes in use.
-func (e event) growth() int {
+// inUseDelta is what the event adds to the bytes in use.
+func (e event) inUseDelta() int {
 	switch e.Action {
 	case allocated, existing:
 		return e.Size
@@ -157,22 +157,22 @@ func (h *handler) sites(events []event) (section report.Section[*report.Sites]) 
 }
 
 func historySites(events []event) *report.Sites {
-	var firsts []event
+	var firstOfStack []event
 	tallies := map[string]*report.Tally{}
 	for _, e := range events {
 		key := callsite.Key(e.stack)
-		if e.Action == refused {
+		if e.Action == failed {
 			continue
 		} else if tallies[key] == nil {
-			tallies[key], firsts = &report.Tally{}, append(firsts, e)
+			tallies[key], firstOfStack = &report.Tally{}, append(firstOfStack, e)
 		}
-		tallies[key].Live += e.growth()
+		tallies[key].Live += e.inUseDelta()
 		if e.Action != freed {
 			tallies[key].Add(report.Tally{Count: 1, Bytes: e.Size})
 		}
 	}
 	sites := &report.Sites{}
-	for _, e := range firsts {
+	for _, e := range firstOfStack {
 		sites.Add(pageFrames(callsite.Frames(e.stack)), *tallies[callsite.Key(e.stack)])
 	}
 	return sites

@@ -37,7 +37,7 @@ type action uint8
 const (
 	allocated action = iota + 1
 	freed
-	refused  // for lack of memory
+	failed   // for lack of memory
 	existing // allocated before the oldest event kept
 )
 
@@ -82,7 +82,7 @@ func StartHistory(dev *gpumem.Device, config HistoryConfig) (*History, error) {
 		return nil, fail(op, fmt.Errorf("the number of events, %d, is negative", config.Events))
 	}
 	h := &History{dev: (*core.Device)(dev), kinds: kinds, limit: cmp.Or(config.Events, defaultHistoryEvents), before: map[uintptr]event{}}
-	detach, err := h.dev.Observe(core.Observer{Stacks: !config.NoStacks, See: alloclog.Replayable(kinds, h.keep)})
+	detach, err := h.dev.Observe(core.Observer{Stacks: !config.NoStacks, See: alloclog.Replayable(kinds, h.addEvent)})
 	if err != nil {
 		return nil, fail(op, err)
 	}
@@ -106,9 +106,9 @@ func (h *History) Close() error {
 	return nil
 }
 
-var actionOf = [...]action{core.Allocated: allocated, core.Freed: freed, core.Failed: refused, core.Found: existing}
+var actionOf = [...]action{core.Allocated: allocated, core.Freed: freed, core.Failed: failed, core.Found: existing}
 
-func (h *History) keep(c core.Change) {
+func (h *History) addEvent(c core.Change) {
 	b, kind := c.Allocation, c.Allocation.Allocator.Kind()
 	e := event{
 		Action: actionOf[c.Op], Kind: gpumem.Kind(kind), Time: time.Now(), Allocator: b.Allocator.Name(),
@@ -124,14 +124,14 @@ func (h *History) keep(c core.Change) {
 	h.ring[h.oldest], h.oldest = e, (h.oldest+1)%h.limit
 }
 
-// applyTo brings a set of live blocks past the event.
+// applyTo updates a set of live blocks, by address, for the event.
 func (e event) applyTo(live map[uintptr]event) {
 	switch e.Action {
 	case allocated, existing:
 		live[e.Addr] = e
 	case freed:
 		delete(live, e.Addr)
-	case refused:
+	case failed:
 	}
 }
 
@@ -171,7 +171,7 @@ func (h *History) WriteLog(w io.Writer) error {
 	if err := h.checkWrite(w); err != nil {
 		return fail(op, err)
 	}
-	actions := [...]string{allocated: tracelog.Allocate, existing: tracelog.Allocate, freed: tracelog.Free, refused: tracelog.AllocateFailure}
+	actions := [...]string{allocated: tracelog.Allocate, existing: tracelog.Allocate, freed: tracelog.Free, failed: tracelog.AllocateFailure}
 	log, clock := tracelog.NewWriter(w), tracelog.NewClock(time.Now())
 	for _, e := range h.events() {
 		row := tracelog.Row{Time: clock.At(e.Time), Action: actions[e.Action], Pointer: uint64(e.Addr), Size: e.Size, Stream: uint64(e.Stream)}

@@ -31,7 +31,7 @@ var directionNames = [core.DirectionCount]string{
 type collector []*deviceMetrics
 
 type deviceMetrics struct {
-	opens                          []*core.Device
+	devices                        []*core.Device
 	inUse, reserved, limit, copied *prometheus.Desc
 	counters                       []*prometheus.Desc
 }
@@ -58,8 +58,8 @@ func NewCollector(devices ...*gpumem.Device) prometheus.Collector {
 			byName[name] = newDeviceMetrics(name)
 			c = append(c, byName[name])
 		}
-		if m := byName[name]; !slices.Contains(m.opens, (*core.Device)(dev)) {
-			m.opens = append(m.opens, (*core.Device)(dev))
+		if m := byName[name]; !slices.Contains(m.devices, (*core.Device)(dev)) {
+			m.devices = append(m.devices, (*core.Device)(dev))
 		}
 	}
 	return &c
@@ -93,7 +93,7 @@ func (c *collector) Describe(out chan<- *prometheus.Desc) {
 func (c *collector) Collect(out chan<- prometheus.Metric) {
 	for _, m := range *c {
 		var stats []core.Stats
-		for _, dev := range m.opens {
+		for _, dev := range m.devices {
 			stats = append(stats, dev.Stats())
 		}
 		m.collectGauges(out, stats)
@@ -135,7 +135,7 @@ func (m *deviceMetrics) collectCounters(out chan<- prometheus.Metric, stats []co
 	}
 	for way := range core.DirectionCount {
 		var sum int64
-		for _, dev := range m.opens {
+		for _, dev := range m.devices {
 			sum += dev.Copied(way)
 		}
 		out <- prometheus.MustNewConstMetric(m.copied, prometheus.CounterValue, float64(sum), directionNames[way])

@@ -13,7 +13,8 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
-// A sample costs as much as twenty warm calls, and a model's blocks average tens of MiB.
+// defaultSampleRate is high because taking a sample costs as much as twenty unsampled calls, and a model's blocks
+// average tens of MiB.
 const defaultSampleRate = 2 * bytesize.GiB
 
 // ProfileConfig holds the settings of [StartProfile].
@@ -52,7 +53,7 @@ type originKey struct {
 	kind             gpumem.Kind
 }
 
-// holder tells allocators of one name apart. It is forgotten once it holds nothing.
+// holder is the key of live bytes: an origin and one allocator, since several allocators may have the same name.
 type holder struct {
 	*origin
 	from *core.Allocator
@@ -79,7 +80,7 @@ func StartProfile(dev *gpumem.Device, config ProfileConfig) (*Profile, error) {
 		device: dev.String(), rate: cmp.Or(config.SampleRate, defaultSampleRate), started: time.Now(),
 		origins: map[originKey]*origin{}, held: map[holder]*tally{},
 	}
-	observer := core.Observer{Stacks: true, See: p.see, Holders: p.describeHolders}
+	observer := core.Observer{Stacks: true, See: p.onChange, Holders: p.describeHolders}
 	if p.rate > 1 {
 		observer.SampleRate = p.rate
 	}
@@ -98,7 +99,7 @@ func (p *Profile) Close() error {
 	return nil
 }
 
-func (p *Profile) see(c core.Change) {
+func (p *Profile) onChange(c core.Change) {
 	b := c.Allocation
 	sample := tally{1, b.Weight, b.Weight * float64(b.Size)}
 	p.mu.Lock()
@@ -108,10 +109,10 @@ func (p *Profile) see(c core.Change) {
 		o := p.originOf(b)
 		o.allocated.add(sample)
 		b.Tag = o
-		p.hold(holder{o, b.Allocator}, sample)
+		p.addHeld(holder{o, b.Allocator}, sample)
 	case core.Freed:
 		o, _ := b.Tag.(*origin)
-		p.hold(holder{o, b.Allocator}, tally{-1, -sample.objects, -sample.bytes})
+		p.addHeld(holder{o, b.Allocator}, tally{-1, -sample.objects, -sample.bytes})
 	case core.Failed:
 	}
 }
@@ -127,7 +128,7 @@ func (p *Profile) originOf(b *core.Allocation) *origin {
 	return o
 }
 
-func (p *Profile) hold(h holder, change tally) {
+func (p *Profile) addHeld(h holder, change tally) {
 	t := p.held[h]
 	if t == nil {
 		t = new(tally)

@@ -40,7 +40,7 @@ func (p *Profile) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	}
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", `attachment; filename="gpumem.pb.gz"`)
-	_, _ = data.WriteTo(w) // The client has gone.
+	_, _ = data.WriteTo(w) // A failure means that the client has gone.
 }
 
 var errNoWriter = errors.New("the writer is nil")

@@ -31,16 +31,16 @@ type Site struct {
 // String names the first frame, as in "main.load (load.go:12)".
 func (s Site) String() string { return callsite.Describe(s.Frames) }
 
-type account struct {
+type siteTotals struct {
 	*origin
 	inUse, total tally
 }
 
 // Sites lists the call stacks, with the most bytes in use first.
 func (p *Profile) Sites() []Site {
-	// One line of the user's reaches the allocator along several paths.
-	merged := map[originKey]*account{}
-	for o, a := range p.accounts() {
+	// Merge the stacks that differ only in frames inside gpumem.
+	merged := map[originKey]*siteTotals{}
+	for o, a := range p.totals() {
 		var stack strings.Builder
 		for _, f := range o.frames() {
 			fmt.Fprintln(&stack, f.Function, f.File, f.Line)
@@ -57,56 +57,56 @@ func (p *Profile) Sites() []Site {
 	for _, a := range merged {
 		sites = append(sites, Site{
 			Frames: slices.Clone(a.frames()), Allocator: a.allocator, Kind: a.kind,
-			InUseBytes: whole(a.inUse.bytes), InUseObjects: whole(a.inUse.objects),
-			AllocBytes: whole(a.total.bytes), AllocObjects: whole(a.total.objects),
+			InUseBytes: roundCount(a.inUse.bytes), InUseObjects: roundCount(a.inUse.objects),
+			AllocBytes: roundCount(a.total.bytes), AllocObjects: roundCount(a.total.objects),
 		})
 	}
 	slices.SortFunc(sites, func(a, b Site) int {
-		if order := cmp.Or(cmp.Compare(b.InUseBytes, a.InUseBytes), cmp.Compare(b.AllocBytes, a.AllocBytes)); order != 0 {
-			return order
+		if c := cmp.Or(cmp.Compare(b.InUseBytes, a.InUseBytes), cmp.Compare(b.AllocBytes, a.AllocBytes)); c != 0 {
+			return c
 		}
 		return cmp.Or(cmp.Compare(a.String(), b.String()), cmp.Compare(a.Allocator, b.Allocator))
 	})
 	return sites
 }
 
-// whole saturates. A busy server allocates more bytes in a year than an int64 can count.
-func whole(estimate float64) int64 {
+// roundCount rounds an estimate, and saturates: a busy server allocates more bytes in a year than an int64 can count.
+func roundCount(estimate float64) int64 {
 	if estimate >= math.MaxInt64 {
 		return math.MaxInt64
 	}
 	return int64(math.Round(estimate))
 }
 
-// accounts only copies, so that samples do not wait while stacks are resolved.
-func (p *Profile) accounts() map[*origin]*account {
+// totals copies the figures of each origin. It resolves no stacks, because allocations wait for the lock that it holds.
+func (p *Profile) totals() map[*origin]*siteTotals {
 	if p == nil {
 		return nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	accounts := make(map[*origin]*account, len(p.origins))
+	totals := make(map[*origin]*siteTotals, len(p.origins))
 	for _, o := range p.origins {
-		accounts[o] = &account{origin: o, total: o.allocated}
+		totals[o] = &siteTotals{origin: o, total: o.allocated}
 	}
 	for h, t := range p.held {
-		accounts[h.origin].inUse.add(*t)
+		totals[h.origin].inUse.add(*t)
 	}
-	return accounts
+	return totals
 }
 
-func (p *Profile) heldIn(allocators []*core.Allocator) (held []account) {
+func (p *Profile) heldIn(allocators []*core.Allocator) (held []siteTotals) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for h, t := range p.held {
 		if slices.Contains(allocators, h.from) {
-			held = append(held, account{origin: h.origin, inUse: *t})
+			held = append(held, siteTotals{origin: h.origin, inUse: *t})
 		}
 	}
 	return held
 }
 
-// describeHolders is the end of an out-of-memory error or a leak report.
+// describeHolders names the call sites that hold the most, for an out-of-memory error or a leak report.
 func (p *Profile) describeHolders(allocators []*core.Allocator) string {
 	const most = 3
 	lines := map[string]tally{}
@@ -118,15 +118,15 @@ func (p *Profile) describeHolders(allocators []*core.Allocator) string {
 	if len(lines) == 0 {
 		return ""
 	}
-	order := slices.SortedFunc(maps.Keys(lines), func(a, b string) int {
+	largest := slices.SortedFunc(maps.Keys(lines), func(a, b string) int {
 		return cmp.Or(cmp.Compare(lines[b].bytes, lines[a].bytes), cmp.Compare(a, b))
 	})
 	var parts []string
-	for _, line := range order[:min(len(order), most)] {
-		parts = append(parts, line+" with "+bytesize.Format(int(whole(lines[line].bytes))))
+	for _, line := range largest[:min(len(largest), most)] {
+		parts = append(parts, line+" with "+bytesize.Format(int(roundCount(lines[line].bytes))))
 	}
-	if len(order) > most {
-		parts = append(parts, fmt.Sprintf("and %d more", len(order)-most))
+	if len(largest) > most {
+		parts = append(parts, fmt.Sprintf("and %d more", len(largest)-most))
 	}
 	if p.rate > 1 {
 		return "the largest holders, by sampling, are " + strings.Join(parts, ", ")

@@ -25,7 +25,7 @@ func (h *History) reservedExtents() (extents []extent) {
 		if !slices.Contains(h.kinds, a.Kind()) {
 			continue
 		}
-		segments, _ := a.Segments() // It is no pool, or has just closed.
+		segments, _ := a.Segments() // An allocator that is not a pool, or has just closed, has none.
 		for i, s := range segments {
 			if i == 0 || s.Region != segments[i-1].Region || s.Addr != extents[len(extents)-1].end {
 				extents = append(extents, extent{addr: s.Addr})
@@ -39,8 +39,8 @@ func (h *History) reservedExtents() (extents []extent) {
 	return extents
 }
 
-// layOut puts the blocks that are live after the events into extents. The two were not read at one moment, so a
-// block makes or widens its extent if it has to.
+// layOut puts the blocks that are live after the events into extents. The events and the extents were read at
+// different moments, so a block may lie outside every extent; it then adds or widens one.
 func (h *History) layOut(events []event) (merged []extent) {
 	h.mu.Lock()
 	extents, stopped := slices.Clone(h.extents), h.stopped
@@ -122,7 +122,7 @@ func (p snapshotWriter) segment(x extent) {
 	})
 }
 
-// blocks covers x from end to end.
+// blocks writes the live blocks of x, and the gaps between them as inactive blocks.
 func (p snapshotWriter) blocks(x extent) (allocated, requested int) {
 	at := x.addr
 	for i, e := range x.blocks {
@@ -152,14 +152,14 @@ func (p snapshotWriter) block(e event, size int, state string) {
 	})
 }
 
-var snapshotActions = [...][]string{allocated: {"alloc"}, existing: {"alloc"}, freed: {"free_requested", "free_completed"}, refused: {"oom"}}
+var snapshotActions = [...][]string{allocated: {"alloc"}, existing: {"alloc"}, freed: {"free_requested", "free_completed"}, failed: {"oom"}}
 
 func (p snapshotWriter) event(e event) {
 	for _, action := range snapshotActions[e.Action] {
 		p.Dict(func() {
 			p.TextField("action", action)
-			if e.Action == refused {
-				p.IntField("device_free", 0) // Readers insist on it, and it is not recorded.
+			if e.Action == failed {
+				p.IntField("device_free", 0) // PyTorch's viewer requires the field, but the history lacks the figure.
 			} else {
 				p.IntField("addr", int64(e.Addr))
 			}

@@ -24,7 +24,8 @@ func (p *plan) checkFit(a *gpumem.Allocator) error {
 	return err
 }
 
-// checkDestinations wants a fitting tensor of its own for each item.
+// checkDestinations checks that dst has a writable tensor of the right type and shape for each item, and that no two
+// overlap.
 func (p *plan) checkDestinations(s *core.Stream, dst map[string]gpumem.Tensor) error {
 	if err := s.Check(); err != nil {
 		return err

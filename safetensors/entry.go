@@ -16,7 +16,7 @@ import (
 type fields struct {
 	dtype      dtype.Type
 	rank       int
-	extents    [core.MaxRank]uint64 // the first of them, if there are more
+	extents    [core.MaxRank]uint64 // only the first MaxRank are kept
 	begin, end uint64
 }
 
@@ -85,7 +85,7 @@ func (f *fields) check() error {
 	if f.end < f.begin {
 		return fmt.Errorf("its data_offsets [%d, %d] run backwards", f.begin, f.end)
 	}
-	// The order of multiplication is the reference reader's, so the same empty shapes overflow.
+	// Multiply in the same order as the safetensors library, so that both refuse the same empty shapes as overflowing.
 	var factors [core.MaxRank + 1]uint64
 	size := uint64(1)
 	for _, factor := range append(append(factors[:0], f.dims()...), uint64(f.dtype.Bits())) {

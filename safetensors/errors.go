@@ -28,7 +28,7 @@ func malformed(err error) error {
 	return malformedError{err}
 }
 
-// quote spells a name from a file for a message: escaped, and cut if it is very long.
+// quote formats a name from a file for a message: escaped, and cut if it is very long.
 func quote[T string | []byte](name T) string {
 	const longest = 200
 	if len(name) > longest {
@@ -37,7 +37,7 @@ func quote[T string | []byte](name T) string {
 	return strconv.Quote(string(name))
 }
 
-// printable leaves an ordinary path bare, and quotes one that a terminal would act on or that would not show.
+// printable returns an ordinary path as it is, and quotes one that is empty, very long or has unprintable characters.
 func printable(path string) string {
 	const longest = 4096
 	if path == "" || len(path) > longest || !utf8.ValidString(path) || strings.ContainsFunc(path, func(r rune) bool { return !unicode.IsGraphic(r) }) {
@@ -46,8 +46,8 @@ func printable(path string) string {
 	return path
 }
 
-// some lists the first few of names.
-func some(names []string) string {
+// listSome lists the first few of names.
+func listSome(names []string) string {
 	const most = 3
 	var quoted []string
 	for _, name := range names[:min(len(names), most)] {

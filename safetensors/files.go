@@ -31,7 +31,7 @@ type shard struct {
 // addFile makes a file the model's next shard, and gives its entries.
 func (m *Model) addFile(path string) ([]entry, error) {
 	f := &cachedFile{cache: &m.files, path: path}
-	// The program may change its folder before the file is opened again.
+	// The program may change its working directory before the file is reopened, so keep an absolute path.
 	if dir, err := os.Getwd(); err == nil && !filepath.IsAbs(path) && filepath.VolumeName(path) == "" && !os.IsPathSeparator(path[0]) {
 		f.path = inFolder(dir, path)
 	}
@@ -53,7 +53,7 @@ func (s *shard) check() error {
 	return nil
 }
 
-// openRegular looks before it opens, because opening a pipe would wait for a writer.
+// openRegular opens a regular file. It calls Stat first, because opening a pipe would wait for a writer.
 func openRegular(path string) (*os.File, fs.FileInfo, error) {
 	info, err := os.Stat(path)
 	if err != nil {
@@ -108,13 +108,13 @@ func (f *cachedFile) check() error {
 	}
 	defer f.release()
 	info, err := file.Stat()
-	if err == nil && !f.isStill(info) {
+	if err == nil && !f.unchanged(info) {
 		return errChanged
 	}
 	return withoutPath(err)
 }
 
-func (f *cachedFile) isStill(now fs.FileInfo) bool {
+func (f *cachedFile) unchanged(now fs.FileInfo) bool {
 	return os.SameFile(f.identity, now) && f.identity.Size() == now.Size() && f.identity.ModTime().Equal(now.ModTime())
 }
 
@@ -147,7 +147,7 @@ func (f *cachedFile) reopen() error {
 		return err
 	case f.identity == nil:
 		f.identity = info
-	case !f.isStill(info):
+	case !f.unchanged(info):
 		file.Close()
 		return errChanged
 	}

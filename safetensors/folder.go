@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	usualFile   = "model.safetensors"
+	defaultFile = "model.safetensors"
 	indexSuffix = ".index.json"
 )
 
@@ -40,24 +40,24 @@ func chooseInFolder(folder string) (string, error) {
 		}
 	}
 	switch {
-	case slices.Contains(indexes, usualFile+indexSuffix):
-		return usualFile + indexSuffix, nil
+	case slices.Contains(indexes, defaultFile+indexSuffix):
+		return defaultFile + indexSuffix, nil
 	case len(indexes) == 1:
 		return indexes[0], nil
 	case len(indexes) > 1:
-		return "", fmt.Errorf("the folder has several indexes (%s); give the path of one", some(indexes))
-	case slices.Contains(files, usualFile):
-		return usualFile, nil
+		return "", fmt.Errorf("the folder has several indexes (%s); give the path of one", listSome(indexes))
+	case slices.Contains(files, defaultFile):
+		return defaultFile, nil
 	case slices.ContainsFunc(files, shardName.MatchString):
-		return "", fmt.Errorf("the folder has shards (%s) but no %s; download it too", some(files), usualFile+indexSuffix)
+		return "", fmt.Errorf("the folder has shards (%s) but no %s; download it too", listSome(files), defaultFile+indexSuffix)
 	case len(files) == 1:
 		return files[0], nil
 	case len(files) > 1:
-		return "", fmt.Errorf("the folder has several files (%s) and no index; give the path of one", some(files))
+		return "", fmt.Errorf("the folder has several files (%s) and no index; give the path of one", listSome(files))
 	case len(others) > 0:
-		return "", fmt.Errorf("the folder has no .safetensors file, only other formats (%s); %s", some(others), convert)
+		return "", fmt.Errorf("the folder has no .safetensors file, only other formats (%s); %s", listSome(others), convert)
 	case len(folders) > 0:
-		return "", fmt.Errorf("the folder has no .safetensors file; if the model is in a folder below (%s), give that one", some(folders))
+		return "", fmt.Errorf("the folder has no .safetensors file; if the model is in a folder below (%s), give that one", listSome(folders))
 	}
 	return "", errors.New("the folder has no .safetensors file")
 }

@@ -60,7 +60,7 @@ func headerLength(head []byte, size int64) (uint64, error) {
 	length := binary.LittleEndian.Uint64(head)
 	start := bytes.TrimLeft(head[prefixSize:], jsonSpace)
 	startsObject := len(start) == 0 || start[0] == '{'
-	// A real length can spell another format's magic number, so those count only once this is no header.
+	// A valid length can equal another format's magic number, so look for those only if this cannot be a header.
 	if !startsObject || length > maxHeader {
 		if err := otherFormat(head); err != nil {
 			return 0, err
@@ -79,13 +79,14 @@ func headerLength(head []byte, size int64) (uint64, error) {
 
 func compareNames(a, b entry) int { return strings.Compare(a.name(), b.name()) }
 
-// keepLastOfEachName does what the reference reader does with a repeated name.
+// keepLastOfEachName drops all but the last entry of a repeated name, as the safetensors library does.
 func keepLastOfEachName(entries []entry) []entry {
 	slices.SortFunc(entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(b.origin, a.origin)) })
 	return slices.CompactFunc(entries, func(a, b entry) bool { return a.name() == b.name() })
 }
 
-// placeEntries checks that the entries tile the file from start to size, and makes their offsets the file's.
+// placeEntries checks that the entries' data covers the file from start to size with no gap or overlap, and makes their
+// offsets relative to the start of the file.
 func placeEntries(entries []entry, start, size uint64) error {
 	slices.SortFunc(entries, func(a, b entry) int {
 		if a.begin != b.begin {

@@ -35,15 +35,15 @@ func (m *Model) openIndex(path string) error {
 			return fmt.Errorf("shard %s: %w", printable(file), err)
 		}
 		m.entries = append(m.entries, slices.DeleteFunc(entries, func(e entry) bool {
-			home, listed := idx[e.name()]
-			return listed && home != file
+			listedFile, listed := idx[e.name()]
+			return listed && listedFile != file
 		})...)
 	}
 	slices.SortFunc(m.entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(a.origin, b.origin)) })
 	return malformed(idx.check(m.entries, files))
 }
 
-// check wants each listed tensor to be there, and no other to be there twice.
+// check fails if the shards lack a tensor that the index lists, or if two of them hold one that it does not list.
 func (idx index) check(byName []entry, files []string) error {
 	for i := 1; i < len(byName); i++ {
 		if a, b := &byName[i-1], &byName[i]; a.name() == b.name() {

@@ -49,10 +49,10 @@ func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator,
 	tensors, complete := make(Tensors, len(p.items)), false
 	defer func() {
 		if !complete {
-			_ = tensors.Free() // The first error says more.
+			_ = tensors.Free() // The error that ended the load is the one to report.
 		}
 	}()
-	// Tensors are taken one by one, so that the pages of the later ones are mapped while the earlier ones are copied.
+	// Tensors are allocated one by one, so that the pages of the later ones are mapped while the earlier ones are copied.
 	err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) {
 		t, err := a.NewTensor(s, it.dtype, it.dims...)
 		if err == nil {
@@ -113,7 +113,7 @@ func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination
 	if err := ops.Load(ctx, (*core.Stream)(s), loads, p.startProgress()); err != nil {
 		return err
 	}
-	// A file that was written to meanwhile has given a mix of old and new.
+	// Check the files again: if one changed during the load, the tensors hold a mix of old and new bytes.
 	return cmp.Or(s.Sync(ctx), p.checkFiles())
 }
 

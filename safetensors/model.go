@@ -107,7 +107,7 @@ func (m *Model) Close() error {
 // Len is the number of tensors.
 func (m *Model) Len() int { return len(m.listing()) }
 
-// listing is empty for the nil model that a failed Open gives.
+// listing returns the entries. It accepts the nil model that a failed Open returns.
 func (m *Model) listing() []entry {
 	if m == nil {
 		return nil

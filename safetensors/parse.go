@@ -36,12 +36,13 @@ func parseHeader(text []byte) (h header, err error) {
 		return err
 	})
 	if len(h.metadata) < len(text)/2 {
-		h.metadata = bytes.Clone(h.metadata) // lets the rest of the text go
+		h.metadata = bytes.Clone(h.metadata) // so that the rest of the header can be garbage collected
 	}
 	return h, err
 }
 
-// countEntries bounds the entries that parsing will give. Growing a list of millions would hold it several times over.
+// countEntries is an upper bound on the number of entries, so that their slice can be allocated once. Growing a slice of
+// millions would take several times its final size.
 func countEntries(text []byte) (count int) {
 	const shortestEntry = len(`"":["U8",[],[0,1]]`)
 	s := newScanner(text)

@@ -64,8 +64,8 @@ func (p Part) resolve(shape []int) (dim, start, count int, err error) {
 // others pitch bits after the one before.
 type runs struct{ first, width, pitch, count int }
 
-// cut gives the shape of a part, and where its bits are.
-func (p Part) cut(e *entry) ([]int, runs, error) {
+// locate gives the shape of a part, and where its bits are.
+func (p Part) locate(e *entry) ([]int, runs, error) {
 	shape, bits := e.shape(), 8*e.size()
 	if p.kind == partWhole {
 		return shape, runs{width: bits, pitch: bits, count: 1}, nil

@@ -68,11 +68,11 @@ func (m *Model) plan(settings loadSettings) (*plan, error) {
 		if settings.part != nil {
 			part = settings.part(m.info(e))
 		}
-		dims, runs, err := part.cut(e)
+		dims, runs, err := part.locate(e)
 		if err != nil {
 			return nil, inTensor(e.name(), err)
 		}
-		p.items[i] = item{e, holdable(dims), runs}
+		p.items[i] = item{e, clampEmptyShape(dims), runs}
 		p.size += runs.size()
 		p.shards = append(p.shards, m.shards[e.origin])
 	}
@@ -125,12 +125,12 @@ func (m *Model) find(names []string) (entries []*entry, err error) {
 	if len(m.entries) == 0 {
 		return nil, errors.New("the model has no tensors")
 	}
-	return nil, fmt.Errorf("the model has no tensor %s; its names are like %s", some(missing), quote(m.entries[0].name()))
+	return nil, fmt.Errorf("the model has no tensor %s; its names are like %s", listSome(missing), quote(m.entries[0].name()))
 }
 
-// holdable zeroes the extents of an empty tensor that would make its strides overflow. The format allows them, and a
+// clampEmptyShape zeroes the extents of an empty tensor that would make its strides overflow. The format allows them, and a
 // gpumem.Tensor does not.
-func holdable(dims []int) []int {
+func clampEmptyShape(dims []int) []int {
 	if !slices.Contains(dims, 0) {
 		return dims
 	}

@@ -21,8 +21,8 @@ import (
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
-// savePiece is the host memory through which a save goes.
-const savePiece = 16 * bytesize.MiB
+// saveBufferSize is the size of the host buffer through which tensors are downloaded and written.
+const saveBufferSize = 16 * bytesize.MiB
 
 // SaveOption is a setting of [Save] and [Write].
 type SaveOption func(*saving)
@@ -148,7 +148,7 @@ func (job *saving) write(ctx context.Context, w io.Writer) error {
 	if _, err := w.Write(job.header); err != nil {
 		return withoutPath(err)
 	}
-	piece := make([]byte, min(savePiece, job.size))
+	piece := make([]byte, min(saveBufferSize, job.size))
 	for _, name := range job.names {
 		if err := job.writeData(ctx, w, coreBuffer(job.tensors[name]), piece); err != nil {
 			return inTensor(name, err)
