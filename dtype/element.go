@@ -175,7 +175,7 @@ func (x F8E8M0) String() string { return decimal(x.Float32()) }
 
 func decimal(f float32) string { return strconv.FormatFloat(float64(f), 'g', -1, 32) }
 
-// shortest spells f with the fewest digits that satisfy same, but keeps a whole number whole: 65504, not 65500.
+// shortest formats f with the fewest digits that satisfy same, but keeps a whole number whole: 65504, not 65500.
 func shortest(f float32, same func(float32) bool) string {
 	const float32Digits = 9
 	value := float64(f)

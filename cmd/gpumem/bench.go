@@ -116,9 +116,9 @@ func (r *benchReport) String() string {
 		fmt.Fprint(table, "\tdriver\tspeed-up\tdriver call")
 	}
 	for _, row := range r.Results {
-		fmt.Fprintf(table, "\n%s\t%s\t%s", row.Name, bytesize.Format(row.Bytes), row.spell(row.Nanos))
+		fmt.Fprintf(table, "\n%s\t%s\t%s", row.Name, bytesize.Format(row.Bytes), row.formatTime(row.Nanos))
 		if row.DriverCall != "" {
-			fmt.Fprintf(table, "\t%s\t%.2fx\t%s", row.spell(row.DriverNanos), row.DriverNanos/row.Nanos, row.DriverCall)
+			fmt.Fprintf(table, "\t%s\t%.2fx\t%s", row.formatTime(row.DriverNanos), row.DriverNanos/row.Nanos, row.DriverCall)
 		}
 	}
 	fmt.Fprintln(table)
@@ -126,8 +126,8 @@ func (r *benchReport) String() string {
 	return out.String()
 }
 
-// spell gives a rate as well where the size sets the time.
-func (r benchResult) spell(nanoseconds float64) string {
+// formatTime adds the bandwidth for a size that is large enough to dominate the time.
+func (r benchResult) formatTime(nanoseconds float64) string {
 	switch {
 	case r.Bytes > bytesize.MiB:
 		return fmt.Sprintf("%.1f ms (%.1f GB/s)", nanoseconds/1e6, float64(r.Bytes)/nanoseconds)

@@ -35,7 +35,7 @@ func describeHostmap(dev *gpumem.Device) *hostmapReport {
 	return report
 }
 
-// print leaves it to row to drop empty text.
+// print writes the report through row, which must skip empty text.
 func (r *hostmapReport) print(row func(label, text string)) {
 	if r == nil {
 		return

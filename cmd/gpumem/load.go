@@ -24,7 +24,7 @@ type loadCommand struct {
 }
 
 func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
-	// A bad file is refused without the wait for CUDA to start.
+	// Open the model first, so that a bad file fails before the slow start of CUDA.
 	model, err := safetensors.Open(c.Path)
 	if err != nil {
 		return err
@@ -53,7 +53,7 @@ func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *g
 	defer tensors.Free()
 	report, err := describeTensors(ctx, s, slices.Sorted(maps.Keys(tensors)), tensors, c.Checksum)
 	report.Seconds = elapsed.Seconds()
-	// The shape as stored, which for an empty tensor can be more than a loaded one holds.
+	// Report the stored shapes. Loading zeroes the extents of an empty tensor that are too large for a gpumem.Tensor.
 	for i, row := range report.Tensors {
 		info, _ := model.Lookup(string(row.Name))
 		report.Tensors[i].Shape = info.Shape

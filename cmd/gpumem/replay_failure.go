@@ -25,7 +25,7 @@ func (c *replayCommand) writeFailurePage(ctx context.Context, dev *gpumem.Device
 	case errors.Is(err, gpumem.ErrOutOfMemory):
 		start := *log
 		start.Events = log.Events[:done]
-		w = newReplayWatcher(&start, moment{"the failure", func(event, _ int) bool { return event == done-1 }})
+		w = newReplayWatcher(&start, capturePoint{"the failure", func(event, _ int) bool { return event == done-1 }})
 		w.maps.Note = "Nothing had been allocated."
 		extent = "The page shows the events before the refused request: " + report.Count(done) + " of " + report.Count(len(log.Events)) + "."
 	default:

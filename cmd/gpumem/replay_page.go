@@ -15,27 +15,27 @@ import (
 
 // A replayWatcher gathers a page's content from one pass.
 type replayWatcher struct {
-	log    *trace.Trace
-	moment moment
+	log          *trace.Trace
+	capturePoint capturePoint
 
-	timeline   *report.Timeline
-	sizes      report.Sizes
-	tallies    map[*trace.Stack]*report.Tally
-	stacks     []*trace.Stack          // in order of appearance, so that the page is repeatable
-	live       map[uint64]*trace.Event // the allocations, by pointer
-	liveBytes  int
-	pastMoment bool
-	maps       report.Section[[]report.Map]
+	timeline  *report.Timeline
+	sizes     report.Sizes
+	tallies   map[*trace.Stack]*report.Tally
+	stacks    []*trace.Stack          // in order of appearance, so that the page is repeatable
+	live      map[uint64]*trace.Event // the allocations, by pointer
+	liveBytes int
+	captured  bool
+	maps      report.Section[[]report.Map]
 }
 
-// A moment is when a page's map and call sites are taken: after the first event that has reached it.
-type moment struct {
+// A capturePoint says when a page's map and call sites are taken: after the first event for which reached is true.
+type capturePoint struct {
 	name    string
 	reached func(event, liveBytes int) bool
 }
 
-func peakOf(peakLive int) moment {
-	return moment{"the peak", func(_, liveBytes int) bool { return liveBytes >= peakLive }}
+func peakOf(peakLive int) capturePoint {
+	return capturePoint{"the peak", func(_, liveBytes int) bool { return liveBytes >= peakLive }}
 }
 
 func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file string, r replayReport) (*report.Page, error) {
@@ -52,9 +52,9 @@ func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file 
 	return page, nil
 }
 
-func newReplayWatcher(log *trace.Trace, at moment) *replayWatcher {
+func newReplayWatcher(log *trace.Trace, at capturePoint) *replayWatcher {
 	w := &replayWatcher{
-		log: log, moment: at, timeline: report.OverEvents(len(log.Events)),
+		log: log, capturePoint: at, timeline: report.OverEvents(len(log.Events)),
 		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]*trace.Event{},
 	}
 	w.maps.Note = "The trace allocates nothing."
@@ -64,14 +64,14 @@ func newReplayWatcher(log *trace.Trace, at moment) *replayWatcher {
 // watch makes a pass of its own on a new allocator, so that no timed pass pays for the watching.
 func (w *replayWatcher) watch(ctx context.Context, dev *gpumem.Device, allocator gpumem.AllocatorConfig) error {
 	w.timeline.Limit = allocator.Limit
-	_, err := trace.Replay(ctx, dev, w.log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: w.see})
+	_, err := trace.Replay(ctx, dev, w.log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: w.onEvent})
 	return err
 }
 
 func (w *replayWatcher) page(dev *gpumem.Device, file string) *report.Page {
 	page := &report.Page{
 		Title: filepath.Base(file), Subject: "replay of " + formatName(w.log.Format), Device: dev.Info(),
-		Notes: w.log.Notes, Maps: w.maps, Sites: w.sites(), LiveLabel: "At " + w.moment.name,
+		Notes: w.log.Notes, Maps: w.maps, Sites: w.sites(), LiveLabel: "At " + w.capturePoint.name,
 	}
 	if file == "-" {
 		page.Title = "Standard input"
@@ -81,7 +81,7 @@ func (w *replayWatcher) page(dev *gpumem.Device, file string) *report.Page {
 	return page
 }
 
-func (w *replayWatcher) see(index int, allocator *gpumem.Allocator) {
+func (w *replayWatcher) onEvent(index int, allocator *gpumem.Allocator) {
 	if e := &w.log.Events[index]; e.Action == trace.Allocate {
 		w.live[e.Pointer] = e
 		w.liveBytes += e.Size
@@ -96,17 +96,17 @@ func (w *replayWatcher) see(index int, allocator *gpumem.Allocator) {
 	}
 	stats := allocator.Stats()
 	w.timeline.Add(float64(index), w.liveBytes, stats.Reserved)
-	if w.pastMoment || !w.moment.reached(index, w.liveBytes) {
+	if w.captured || !w.capturePoint.reached(index, w.liveBytes) {
 		return
 	}
-	w.pastMoment = true
+	w.captured = true
 	for _, e := range w.live {
 		w.tallies[e.Stack].Live += e.Size
 	}
 	if segments, err := allocator.Segments(); err != nil {
 		w.maps.Note = "Only the pool strategy has a map."
 	} else {
-		w.maps.Note = fmt.Sprintf("At %s, event %s. The pool is made of %s.", w.moment.name, report.Count(index+1), stats.Path)
+		w.maps.Note = fmt.Sprintf("At %s, event %s. The pool is made of %s.", w.capturePoint.name, report.Count(index+1), stats.Path)
 		w.maps.Content = []report.Map{{Segments: segments}}
 	}
 }
@@ -116,7 +116,7 @@ func (w *replayWatcher) sites() (section report.Section[*report.Sites]) {
 		section.Note = "This trace has no call stacks. RMM logs and minimalloc files never do; a PyTorch snapshot does if it was recorded with them."
 		return section
 	}
-	section.Note, section.Content = "By the bytes held at "+w.moment.name+". Open a site for its heaviest stack.", &report.Sites{}
+	section.Note, section.Content = "By the bytes held at "+w.capturePoint.name+". Open a site for its heaviest stack.", &report.Sites{}
 	for _, stack := range w.stacks {
 		section.Content.Add(usersFrames(stack), *w.tallies[stack])
 	}

@@ -52,7 +52,7 @@ func (c *runCommand) Run(ctx context.Context, cli *kong.Context) error {
 	}.Run(ctx)
 }
 
-// exitStatus passes on that of a rank.
+// exitStatus is the command's exit status for err: that of the rank, if one failed.
 func exitStatus(err error) int {
 	if exit, ok := errors.AsType[*launch.ExitError](err); ok {
 		return exit.Status

@@ -37,7 +37,7 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	if err != nil {
 		return err
 	}
-	if err = c.offer(ctx, model, dev, cli.Stderr); err == nil {
+	if err = c.startServer(ctx, model, dev, cli.Stderr); err == nil {
 		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", display.Count(model.Len(), "tensor"), bytesize.Format(model.Size()), dev.Info().Name, display.Printable(c.Socket))
 		model.Close()
 		<-ctx.Done()
@@ -49,9 +49,9 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	return errors.Join(err, dev.Close())
 }
 
-// offer leaves a server that closes with the device.
-func (c *serveCommand) offer(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) error {
-	// A socket that is in use is refused without the wait for the load.
+// startServer loads the model and publishes its tensors. The server runs until the device closes.
+func (c *serveCommand) startServer(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) error {
+	// Listen first, so that a socket that is in use fails before the long load.
 	ready := make(chan struct{})
 	server, err := share.Listen(dev, c.Socket, share.WithReady(ready), share.WithUsers(c.AllowUser...), share.WithMetadata(model.Metadata()))
 	if err != nil {

@@ -32,7 +32,8 @@ type tensorReport struct {
 	SHA256 string     `json:"sha256,omitempty"`
 }
 
-// tensorName escapes all that a terminal would act on. JSON itself asks only for the first 32 characters.
+// tensorName is a string whose JSON escapes every unprintable character. encoding/json leaves most of those above
+// U+001F as they are, and a terminal may act on them.
 type tensorName string
 
 func (n tensorName) MarshalJSON() ([]byte, error) {

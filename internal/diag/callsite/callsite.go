@@ -14,7 +14,7 @@ import (
 // Unknown names the site of a block that has no stack.
 const Unknown = "(allocated before observing began)"
 
-// maxFrames leaves room for 64 of the user's above the library's own.
+// maxFrames leaves room for 64 of the user's frames besides those inside this library.
 const maxFrames = 80
 
 type marker struct{}
@@ -51,7 +51,7 @@ func Frames(stack []uintptr) []runtime.Frame {
 	return frames[max(first, 0):]
 }
 
-// generated spots what the compiler adds around methods, method values, go and defer.
+// generated reports whether f is a wrapper that the compiler adds for a method, a method value, go or defer.
 func generated(f runtime.Frame) bool {
 	suffix := strings.TrimRight(path.Ext(f.Function), "0123456789")
 	return f.Function == "runtime.goexit" || f.Function == "runtime.deferreturn" ||

@@ -8,10 +8,10 @@ import (
 )
 
 const (
-	mostRows    = 16
-	rowHeight   = 20  // pixels
-	finest      = 200 // a segment shorter than this part of a row is drawn together with its neighbours
-	ticksPerRow = 32
+	mostRows     = 16
+	rowHeight    = 20  // pixels
+	finestPerRow = 200 // a segment shorter than a row divided by this is drawn together with its neighbours
+	ticksPerRow  = 32
 )
 
 // Map is the pages and blocks of one pool.
@@ -32,7 +32,7 @@ type drawing struct {
 	LargestFree          int
 
 	rowBytes, drawn int
-	odd             bool // neighbouring blocks take turns with two shades
+	odd             bool // neighbouring blocks alternate between two shades
 }
 
 type row struct {
@@ -71,7 +71,7 @@ func (m Map) Drawing() any {
 	}
 	var g group
 	for _, s := range m.Segments {
-		if small := d.rowBytes / finest; s.Size >= small || g.size >= small {
+		if small := d.rowBytes / finestPerRow; s.Size >= small || g.size >= small {
 			d.draw(g)
 			g = group{}
 		}

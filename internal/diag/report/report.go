@@ -79,7 +79,7 @@ func (p *Page) Write(w io.Writer) error {
 	return buffered.Flush()
 }
 
-// Count spells n with its thousands apart.
+// Count formats n with commas between its thousands.
 func Count(n int) string {
 	digits := strconv.Itoa(n)
 	for at := len(digits) - 3; at > 0 && digits[at-1] != '-'; at -= 3 {

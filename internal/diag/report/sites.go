@@ -55,8 +55,8 @@ type Sites struct{ byFrame map[Frame]*site }
 type site struct {
 	Frame
 	Tally
-	Stack    []Frame // the heaviest
-	Omitted  int     // of its frames
+	Stack    []Frame // the one of its stacks with the most bytes
+	Omitted  int     // frames left out of Stack
 	Bar      string
 	heaviest Tally
 }

@@ -21,31 +21,31 @@ type Timeline struct {
 	Title string
 	Limit int // drawn if it is near the data
 
-	axis    string
-	span    float64
-	spell   func(float64) string
-	whole   bool // the axis has no fractions
-	columns [columns]column
-	at      int    // the column of the last sample
-	last    column // the last sample
-	peak    column
-	peakAt  float64
+	axis     string
+	span     float64
+	label    func(float64) string
+	integers bool // the axis has no fractions
+	columns  [columns]column
+	at       int    // the column of the last sample
+	last     column // the last sample
+	peak     column
+	peakAt   float64
 }
 
 type column struct{ low, high, reserved int }
 
 // OverEvents makes a timeline whose positions count events from 0.
 func OverEvents(events int) *Timeline {
-	spell := func(x float64) string { return Count(int(x)) }
-	return &Timeline{axis: "Events, in order", span: float64(max(events, 1)), spell: spell, whole: true}
+	label := func(x float64) string { return Count(int(x)) }
+	return &Timeline{axis: "Events, in order", span: float64(max(events, 1)), label: label, integers: true}
 }
 
 // OverTime makes a timeline whose positions are nanoseconds from start.
 func OverTime(start, end time.Time) *Timeline {
 	span := max(end.Sub(start), time.Microsecond)
 	precision := time.Duration(math.Pow(10, math.Floor(math.Log10(float64(span)))-2))
-	spell := func(x float64) string { return time.Duration(x).Round(precision).String() }
-	return &Timeline{axis: "Time since " + start.Format("2 Jan 15:04:05 MST"), span: float64(span), spell: spell}
+	label := func(x float64) string { return time.Duration(x).Round(precision).String() }
+	return &Timeline{axis: "Time since " + start.Format("2 Jan 15:04:05 MST"), span: float64(span), label: label}
 }
 
 // Add takes the state from position onwards. Positions do not go back.
@@ -134,9 +134,9 @@ func (t *Timeline) path(top float64, value func(column) int) string {
 // ticks are at most five round positions, which is what fits on a phone.
 func (t *Timeline) ticks() (ticks []tick) {
 	unit := 1.0
-	if !t.whole && t.span > float64(4*time.Hour) {
+	if !t.integers && t.span > float64(4*time.Hour) {
 		unit = float64(time.Hour)
-	} else if !t.whole && t.span > float64(4*time.Minute) {
+	} else if !t.integers && t.span > float64(4*time.Minute) {
 		unit = float64(time.Minute)
 	}
 	step := unit
@@ -144,7 +144,7 @@ func (t *Timeline) ticks() (ticks []tick) {
 		step *= []float64{2, 2.5, 2}[i%3]
 	}
 	for x := 0.0; x <= t.span*0.97; x += step {
-		ticks = append(ticks, tick{percent(x, t.span), t.spell(x)})
+		ticks = append(ticks, tick{percent(x, t.span), t.label(x)})
 	}
 	return ticks
 }
@@ -156,7 +156,7 @@ func (t *Timeline) bands() (bands []band) {
 			all.widen(c)
 		}
 		title := fmt.Sprintf("%s to %s\nin use: %s to %s\nreserved: up to %s",
-			t.spell(t.span*float64(first)/columns), t.spell(t.span*float64(first+columnsPerBand)/columns),
+			t.label(t.span*float64(first)/columns), t.label(t.span*float64(first+columnsPerBand)/columns),
 			bytesize.Format(all.low), bytesize.Format(all.high), bytesize.Format(all.reserved))
 		bands = append(bands, band{percent(first, columns), percent(columnsPerBand, columns), title})
 	}

@@ -1,4 +1,4 @@
-// Package bytesize spells and rounds byte counts.
+// Package bytesize formats and rounds byte counts.
 package bytesize
 
 import (

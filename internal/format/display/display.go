@@ -1,4 +1,4 @@
-// Package display words things for people: names of values, counts, and text from files and other programs.
+// Package display formats things for people: names of values, counts, and text from files and other programs.
 package display
 
 import (

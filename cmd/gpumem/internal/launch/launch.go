@@ -51,7 +51,7 @@ func (j Job) Run(ctx context.Context) error {
 
 	s := newSupervisor(j)
 	shared := append(os.Environ(), j.variables(ctx, folder)...)
-	for rank := 0; rank < j.Size && s.first == nil; rank++ {
+	for rank := 0; rank < j.Size && s.firstErr == nil; rank++ {
 		s.start(rank, append(shared[:len(shared):len(shared)], rankVariables(rank)...))
 	}
 	return s.wait(ctx)

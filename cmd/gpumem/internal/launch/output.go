@@ -13,11 +13,11 @@ import (
 )
 
 const (
-	// longestLine is where a line is broken rather than held.
+	// longestLine is the length at which an unfinished line is printed rather than buffered.
 	longestLine = 1 << 20
-	// lastWords is how long a pipe may stay open after its rank has been killed, held by a process that left the
+	// drainTimeout is how long a pipe may stay open after its rank has been killed, held by a process that left the
 	// rank's process group.
-	lastWords = time.Second
+	drainTimeout = time.Second
 )
 
 // output relays a rank's standard output and error.
@@ -38,8 +38,8 @@ func (s *supervisor) capture(cmd *exec.Cmd, label string) (*output, error) {
 	cmd.Stdout, cmd.Stderr = outWrite, errWrite
 	go func() {
 		var both sync.WaitGroup
-		both.Go(func() { s.relay(s.Stdout, &patient{outRead, o, lastWords}, label) })
-		both.Go(func() { s.relay(s.Stderr, &patient{errRead, o, lastWords}, label) })
+		both.Go(func() { s.relay(s.Stdout, &drainReader{outRead, o, drainTimeout}, label) })
+		both.Go(func() { s.relay(s.Stderr, &drainReader{errRead, o, drainTimeout}, label) })
 		both.Wait()
 		closeAll(o.readers)
 		close(o.drained)
@@ -58,19 +58,20 @@ func (o *output) started() { closeAll(o.writers) }
 func (o *output) finish() {
 	o.finishing.Store(true)
 	for _, r := range o.readers {
-		_ = r.SetReadDeadline(time.Now().Add(lastWords))
+		_ = r.SetReadDeadline(time.Now().Add(drainTimeout))
 	}
 	<-o.drained
 }
 
-// patient counts only time spent reading against lastWords, so that a slow terminal loses nothing.
-type patient struct {
+// drainReader reads a rank's pipe, for at most drainTimeout once the rank has ended. Only time spent reading counts, so
+// that a slow terminal loses no output.
+type drainReader struct {
 	file *os.File
 	out  *output
 	left time.Duration
 }
 
-func (p *patient) Read(data []byte) (int, error) {
+func (p *drainReader) Read(data []byte) (int, error) {
 	if p.out.finishing.Load() {
 		start := time.Now()
 		_ = p.file.SetReadDeadline(start.Add(p.left))
@@ -85,9 +86,9 @@ func (s *supervisor) relay(to io.Writer, from io.Reader, label string) {
 	lines.Split(splitLines)
 	for lines.Scan() {
 		line := append(append([]byte(label), lines.Bytes()...), '\n')
-		s.printing.Lock()
+		s.outputMu.Lock()
 		_, _ = to.Write(line) // The rank must not block, whatever becomes of its output.
-		s.printing.Unlock()
+		s.outputMu.Unlock()
 	}
 }
 

@@ -8,7 +8,7 @@ import (
 	"syscall"
 )
 
-func isolate(*exec.Cmd) {}
+func setProcessGroup(*exec.Cmd) {}
 
-// signalAll can only kill, and only the rank itself.
-func signalAll(rank *os.Process, _ syscall.Signal) { _ = rank.Kill() }
+// signalGroup can only kill, and only the rank itself.
+func signalGroup(rank *os.Process, _ syscall.Signal) { _ = rank.Kill() }

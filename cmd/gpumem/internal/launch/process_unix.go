@@ -8,10 +8,10 @@ import (
 	"syscall"
 )
 
-// isolate gives a rank a process group, so that its children are stopped with it.
-func isolate(cmd *exec.Cmd) {
+// setProcessGroup gives a rank a process group, so that its children are stopped with it.
+func setProcessGroup(cmd *exec.Cmd) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	dieWithParent(cmd.SysProcAttr)
 }
 
-func signalAll(leader *os.Process, signal syscall.Signal) { _ = syscall.Kill(-leader.Pid, signal) }
+func signalGroup(leader *os.Process, signal syscall.Signal) { _ = syscall.Kill(-leader.Pid, signal) }

@@ -20,10 +20,10 @@ const (
 
 type supervisor struct {
 	Job
-	printing sync.Mutex
+	outputMu sync.Mutex
 	running  sync.WaitGroup
 	exits    chan error
-	first    error
+	firstErr error
 
 	stopping, killing context.Context
 	stop, kill        context.CancelFunc
@@ -37,8 +37,8 @@ func newSupervisor(j Job) *supervisor {
 }
 
 func (s *supervisor) fail(err error) {
-	if s.first == nil && err != nil {
-		s.first = err
+	if s.firstErr == nil && err != nil {
+		s.firstErr = err
 		s.stop()
 	}
 }
@@ -46,7 +46,7 @@ func (s *supervisor) fail(err error) {
 func (s *supervisor) start(rank int, env []string) {
 	cmd := exec.CommandContext(context.Background(), s.Command[0], s.Command[1:]...)
 	cmd.Env = env
-	isolate(cmd)
+	setProcessGroup(cmd)
 	label := fmt.Sprintf("[%*d] ", len(fmt.Sprint(s.Size-1)), rank)
 	out, err := s.capture(cmd, label)
 	if err == nil {
@@ -61,35 +61,36 @@ func (s *supervisor) start(rank int, env []string) {
 		s.fail(&ExitError{status, fmt.Sprintf("start rank %d: %v", rank, err)})
 		return
 	}
-	s.running.Go(func() { s.tend(rank, cmd, out) })
+	s.running.Go(func() { s.supervise(rank, cmd, out) })
 }
 
-// tend sees a rank to its end, and then whatever it has started.
-func (s *supervisor) tend(rank int, cmd *exec.Cmd, out *output) {
-	exited, gone := make(chan struct{}), make(chan struct{})
+// supervise waits until a rank exits or the job stops, and then ends its process group: with SIGTERM, and after the
+// grace period with SIGKILL.
+func (s *supervisor) supervise(rank int, cmd *exec.Cmd, out *output) {
+	exited, drained := make(chan struct{}), make(chan struct{})
 	go func() {
-		_ = cmd.Wait() // The state says more.
-		s.exits <- outcome(rank, cmd)
+		_ = cmd.Wait() // exitError reads the result from cmd.ProcessState.
+		s.exits <- exitError(rank, cmd)
 		close(exited)
 		<-out.drained
-		close(gone)
+		close(drained)
 	}()
 	select {
 	case <-exited:
 	case <-s.stopping.Done():
 	}
-	signalAll(cmd.Process, syscall.SIGTERM)
+	signalGroup(cmd.Process, syscall.SIGTERM)
 	select {
-	case <-gone:
+	case <-drained:
 	case <-time.After(s.Grace):
 	case <-s.killing.Done():
 	}
-	signalAll(cmd.Process, syscall.SIGKILL)
+	signalGroup(cmd.Process, syscall.SIGKILL)
 	<-exited
 	out.finish()
 }
 
-func outcome(rank int, cmd *exec.Cmd) error {
+func exitError(rank int, cmd *exec.Cmd) error {
 	state := cmd.ProcessState
 	if state != nil {
 		if status, ok := state.Sys().(syscall.WaitStatus); ok && status.Signaled() {
@@ -113,14 +114,14 @@ func (s *supervisor) wait(ctx context.Context) error {
 		select {
 		case err, more := <-s.exits:
 			if s.fail(err); !more {
-				return s.first
+				return s.firstErr
 			}
 		case <-ended:
 			s.fail(context.Cause(ctx))
 			ended = nil
 		case signal := <-s.Signals:
-			// A closed pipe raises its signal at every write.
-			if s.first != nil && signal != syscall.SIGPIPE {
+			// A second signal kills the job, but not SIGPIPE, which a closed pipe raises at every write.
+			if s.firstErr != nil && signal != syscall.SIGPIPE {
 				s.kill()
 			}
 			number, _ := signal.(syscall.Signal)

@@ -61,7 +61,7 @@ type filled struct {
 
 func (w *worker) allocFilled(a *gpumem.Allocator, size int) (f filled, err error) {
 	if f.Buffer, err = a.Alloc(w.s, size); err == nil {
-		f.want, err = w.scribble(f.Buffer)
+		f.want, err = w.fillRandom(f.Buffer)
 	}
 	return f, err
 }

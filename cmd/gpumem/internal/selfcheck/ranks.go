@@ -18,7 +18,7 @@ const elements = 65_537
 
 var summed = []dtype.Type{dtype.Float32, dtype.Float16, dtype.BFloat16}
 
-// pattern is a rank's part in a round. At most four ranks add to each element, so that a sum over any number of them
+// pattern is element i of a rank's input in a round. At most four ranks add to each element, so that a sum over any number of them
 // is exact in bfloat16, whatever the order.
 func pattern(rank, size, round, i int) float32 {
 	if (rank+i)%size >= 4 {
@@ -35,7 +35,8 @@ func encode(x gpumem.Tensor, value func(i int) float32) ([]byte, error) {
 	return data, dtype.Encode(data, x.DType(), values)
 }
 
-// collective sets x to this rank's part, calls queue, and compares x with want. That is given each rank's element.
+// collective sets x to this rank's input, calls queue, and checks x. want computes element i of the result from that
+// element of every rank's input.
 func (w *worker) collective(what string, x gpumem.Tensor, round int, queue func() error, want func(i int, parts []float32) float32) error {
 	parts := make([]float32, w.g.Size())
 	own, ownErr := encode(x, func(i int) float32 { return pattern(w.g.Rank(), len(parts), round, i) })

@@ -80,12 +80,12 @@ type job struct {
 	size     int
 	deadline *time.Timer
 
-	mu      sync.Mutex
-	report  *Report
-	names   []string  // of the checks that have no result yet
-	heard   []message // about those
-	partial []byte    // of a line
-	noise   []string  // what the workers have printed since the last result
+	mu          sync.Mutex
+	report      *Report
+	names       []string  // of the checks that have no result yet
+	messages    []message // the ranks' results so far
+	partial     []byte    // an unfinished line of output
+	otherOutput []string  // what else the workers have printed since the last result
 }
 
 // run adds at least one result to the report.
@@ -102,14 +102,14 @@ func (j *job) run(ctx context.Context) {
 	if len(j.names) == 0 {
 		return
 	}
-	if at := slices.IndexFunc(j.heard, func(m message) bool { return m.Name == j.names[0] && m.Status == Failed }); at >= 0 {
-		j.conclude(j.heard[at].Result)
+	if at := slices.IndexFunc(j.messages, func(m message) bool { return m.Name == j.names[0] && m.Status == Failed }); at >= 0 {
+		j.addResult(j.messages[at].Result)
 		return
 	}
 	if err == nil {
 		err = fmt.Errorf("%s ended without a result", j.Worker[0])
 	}
-	j.conclude(Result{Name: j.names[0], Status: Failed, Detail: strings.Join(append([]string{err.Error()}, j.noise...), "; ")})
+	j.addResult(Result{Name: j.names[0], Status: Failed, Detail: strings.Join(append([]string{err.Error()}, j.otherOutput...), "; ")})
 }
 
 // Write takes the workers' labelled lines.
@@ -119,34 +119,35 @@ func (j *job) Write(output []byte) (int, error) {
 	lines := bytes.Split(append(j.partial, output...), []byte("\n"))
 	j.partial = lines[len(lines)-1]
 	for _, line := range lines[:len(lines)-1] {
-		const mostNoise = 4 // The first lines of a crash name its cause.
+		const mostOtherLines = 4 // The first lines of a crash name its cause.
 		var m message
 		if _, text, found := bytes.Cut(line, []byte(messagePrefix)); found && json.Unmarshal(text, &m) == nil {
-			j.hear(m)
-		} else if len(j.noise) < mostNoise {
-			j.noise = append(j.noise, string(line))
+			j.receive(m)
+		} else if len(j.otherOutput) < mostOtherLines {
+			j.otherOutput = append(j.otherOutput, string(line))
 		}
 	}
 	return len(output), nil
 }
 
-// hear concludes a check that no rank has failed, once all have spoken.
-func (j *job) hear(m message) {
+// receive takes one rank's result. Once every rank has reported a check and none has failed it, that check's result
+// goes into the report. job.run reports failures.
+func (j *job) receive(m message) {
 	if m.Rank == 0 && j.report.Device == "" {
 		j.report.Device = m.Device
 	}
-	j.heard = append(j.heard, m)
+	j.messages = append(j.messages, m)
 	for len(j.names) > 0 {
-		votes := slices.DeleteFunc(slices.Clone(j.heard), func(m message) bool { return m.Name != j.names[0] || m.Status == Failed })
-		if len(votes) < j.size {
+		results := slices.DeleteFunc(slices.Clone(j.messages), func(m message) bool { return m.Name != j.names[0] || m.Status == Failed })
+		if len(results) < j.size {
 			return
 		}
-		slices.SortFunc(votes, func(a, b message) int { return a.Rank - b.Rank })
-		j.conclude(votes[max(0, slices.IndexFunc(votes, func(m message) bool { return m.Status != OK }))].Result)
+		slices.SortFunc(results, func(a, b message) int { return a.Rank - b.Rank })
+		j.addResult(results[max(0, slices.IndexFunc(results, func(m message) bool { return m.Status != OK }))].Result)
 		j.deadline.Reset(j.Timeout)
 	}
 }
 
-func (j *job) conclude(r Result) {
-	j.report.Checks, j.names, j.noise = append(j.report.Checks, r), j.names[1:], nil
+func (j *job) addResult(r Result) {
+	j.report.Checks, j.names, j.otherOutput = append(j.report.Checks, r), j.names[1:], nil
 }

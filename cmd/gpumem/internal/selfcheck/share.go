@@ -24,7 +24,7 @@ const (
 	sharedSize = 1<<20 + 5
 )
 
-// shareCheck has a second process reverse the bytes of a buffer, in the order of a channel.
+// shareCheck has a second process reverse the bytes of a shared buffer. The two synchronise by a share.Channel.
 func shareCheck(w *worker) (path, detail string, err error) {
 	if err := w.dev.Require(gpumem.FeatureSharing); err != nil {
 		return "", "", err
@@ -50,8 +50,8 @@ func shareCheck(w *worker) (path, detail string, err error) {
 		return "", "", err
 	}
 
-	ctx, gone := context.WithCancelCause(w.ctx)
-	go func() { gone(w.runClient(socket)) }()
+	ctx, clientExited := context.WithCancelCause(w.ctx)
+	go func() { clientExited(w.runClient(socket)) }()
 	channel, err := server.Accept(ctx)
 	if err != nil {
 		return "", "", errors.Join(context.Cause(ctx), err)
@@ -74,7 +74,7 @@ func (w *worker) runClient(socket string) error {
 }
 
 func (w *worker) askClient(channel *share.Channel, b gpumem.Buffer) error {
-	want, err := w.scribble(b)
+	want, err := w.fillRandom(b)
 	if err == nil {
 		err = errors.Join(channel.Signal(w.s), channel.Wait(w.s))
 	}

@@ -45,7 +45,7 @@ func (t task) command() []string {
 	return append(slices.Clone(t.Worker), string(text))
 }
 
-// messagePrefix tells results from what libraries print.
+// messagePrefix marks the lines of a worker's output that are results, since libraries print there too.
 const messagePrefix = "gpumem-check: "
 
 type message struct {
@@ -84,7 +84,7 @@ func work(ctx context.Context, argument string, out io.Writer, checks []check) (
 			continue
 		}
 		m := w.perform(c)
-		text, _ := json.Marshal(m) // Likewise.
+		text, _ := json.Marshal(m) // Strings and integers always encode.
 		if _, err := fmt.Fprintf(out, "%s%s\n", messagePrefix, text); err != nil {
 			return err
 		}
@@ -144,8 +144,8 @@ func (w *worker) read(b gpumem.Buffer) ([]byte, error) {
 	return data, err
 }
 
-// scribble fills b with random bytes, which memory cannot hold from an earlier run.
-func (w *worker) scribble(b gpumem.Buffer) ([]byte, error) {
+// fillRandom fills b with random bytes, which memory cannot hold from an earlier run.
+func (w *worker) fillRandom(b gpumem.Buffer) ([]byte, error) {
 	data := make([]byte, b.Len())
 	rand.Read(data)
 	return data, w.write(b, data)
