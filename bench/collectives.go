@@ -15,7 +15,6 @@ import (
 	"github.com/gpumem/gpumem/internal/ranks"
 	"github.com/gpumem/gpumem/internal/sys/shm"
 	"github.com/gpumem/gpumem/multicast"
-	"github.com/gpumem/gpumem/nccl"
 )
 
 func (p *pair) compareBarriers() error {
@@ -84,69 +83,33 @@ func (p *pair) sumSizes() (sizes []int) {
 	return slices.Compact(sizes)
 }
 
-// compareSums measures all of ours before NCCL starts, so that its threads and kernels cannot disturb them.
-func (p *pair) compareSums(sizes []int) error {
+// timeSums adds a row for each size. The rows have no peer: between ranks that share a GPU, NCCL can only use sockets.
+func (p *pair) timeSums(sizes []int) error {
 	local, err := p.m.Local()
 	if err != nil {
 		return err
 	}
-	var ours []figure
 	for _, size := range sizes {
-		ours = append(ours, p.timeSum(us, local, size, func(x gpumem.Tensor) error { return p.m.AllReduce(p.s, x) }))
-	}
-	theirs, note := p.timeNCCL(sizes)
-	for i, size := range sizes {
 		name := fmt.Sprintf("All-reduce of %s of float32, two processes, %v path", bytesize.Format(size), p.m.Info().Path)
-		r := faster(name, 2, ours[i], theirs[i])
-		r.Note = note
-		p.rows = append(p.rows, r)
+		p.rows = append(p.rows, newRow(name, p.timeSum(local, size), nil))
 	}
 	return nil
 }
 
-func (p *pair) timeNCCL(sizes []int) (figures []figure, note string) {
-	const who = "NCCL"
-	missing := func(err error) []figure { return slices.Repeat([]figure{failed(who, err)}, len(sizes)) }
-	if !p.Peers || !p.onGPU() {
-		return missing(errNoPeers), ""
-	}
-	b, err := p.s.Alloc(slices.Max(sizes))
-	defer b.Free()
-	if err := p.g.Agree(p.ctx, "allocate", err); err != nil {
-		return missing(err), ""
-	}
-	comm, err := nccl.New(p.ctx, p.g, p.dev)
-	if err != nil {
-		return missing(err), ""
-	}
-	info := comm.Info()
-	for _, size := range sizes {
-		figures = append(figures, p.timeSum(who+" "+info.Version, b, size, func(x gpumem.Tensor) error {
-			return comm.Queue(p.ctx, p.s, nccl.AllReduce(x, x, nccl.Sum))
-		}))
-	}
-	if err := comm.Close(p.ctx); err != nil {
-		return missing(err), ""
-	}
-	if info.SharedGPU {
-		note = "NCCL uses sockets between ranks that share a GPU"
-	}
-	return figures, note
-}
-
 // timeSum checks one sum, and then times sums of zeros, which stay finite.
-func (p *pair) timeSum(who string, b gpumem.Buffer, size int, sum func(gpumem.Tensor) error) figure {
+func (p *pair) timeSum(b gpumem.Buffer, size int) figure {
 	x, err := multicast.TensorAt(b, dtype.Float32, 0, size/4)
 	if err != nil {
-		return failed(who, err)
+		return failed(us, err)
 	}
+	sum := func() error { return p.m.AllReduce(p.s, x) }
 	got := make([]float32, x.Len())
-	err = errors.Join(gpumem.Fill(p.s, x, float32(1+p.g.Rank())), sum(x), gpumem.Download(p.ctx, p.s, got, x), gpumem.Fill(p.s, x, float32(0)))
+	err = errors.Join(gpumem.Fill(p.s, x, float32(1+p.g.Rank())), sum(), gpumem.Download(p.ctx, p.s, got, x), gpumem.Fill(p.s, x, float32(0)))
 	if err == nil && (slices.Min(got) != 3 || slices.Max(got) != 3) {
 		err = errors.New("the sum is wrong")
 	}
 	if err := p.g.Agree(p.ctx, "check a sum", err); err != nil {
-		return failed(who, err)
+		return failed(us, err)
 	}
-	return p.time(who, min(max((32<<20)/size, 2), 10), func() error { return sum(x) })
+	return p.time(us, min(max((32<<20)/size, 2), 10), sum)
 }

@@ -128,7 +128,7 @@ func (b *bench) runRank(ctx context.Context, folder string, rank int) (rows []ro
 		return nil, err
 	}
 	if err = p.compareBarriers(); err == nil {
-		err = p.compareSums(sizes)
+		err = p.timeSums(sizes)
 	}
 	if err != nil {
 		p.g.Fail(err)
