@@ -27,6 +27,7 @@ func (a *Allocator) AllocWarm(s *Stream, size int) Buffer {
 			b = sh.startPlain(s, piece, size, piece.Block.Stamp)
 		}
 	}
+	sh.verify()
 	sh.Mu.Unlock()
 	return b
 }
@@ -56,7 +57,7 @@ func Alloc(s *Stream, need Need) (Buffer, error) {
 	return sh.start(s, m), nil
 }
 
-// obtain gets memory that no record owns yet. The caller has entered a.
+// obtain gets memory that no entry owns yet. The caller has entered a.
 func (a *Allocator) obtain(s *Stream, need Need) (*shard, memory, error) {
 	sh, err := a.checkNeed(s, need)
 	if err == nil {
@@ -86,7 +87,7 @@ func (a *Allocator) takeWithRetries(sh *shard, s *Stream, need Need) (m memory, 
 	return m, err
 }
 
-// checkNeed checks a need, and finds the shard that its record will live in.
+// checkNeed checks a need, and finds the shard that its entry will live in.
 func (a *Allocator) checkNeed(s *Stream, need Need) (*shard, error) {
 	err := CheckSize("the size", need.Size)
 	if err == nil && need.MaxSize != 0 {
@@ -123,29 +124,30 @@ func (a *Allocator) free(m memory, marks []timeline.Mark) {
 
 // Free gives up an owner's share. It never waits for a stream.
 func (b Buffer) Free() error {
-	r := b.entry
-	if r == nil {
+	e := b.entry
+	if e == nil {
 		return nil
 	}
-	sh := r.shard
+	sh := e.shard
 	sh.Mu.Lock()
-	if r.gen != b.gen || b.place&ownerBit == 0 || !r.plain || r.refs != 0 || r.used && r.stream != sh.stream {
+	if e.gen != b.gen || b.place&ownerBit == 0 || !e.plain || e.refs != 0 || e.used && e.stream != sh.stream {
 		return b.freeAndUnlock()
 	}
-	r.gen++
-	r.live = false
-	sh.Put(r.block, r.class, r.used)
-	sh.inUse -= r.end
+	e.gen++
+	e.live = false
+	sh.Put(e.block, e.class, e.used)
+	sh.inUse -= e.end
 	sh.frees++
-	sh.unused = append(sh.unused, r)
+	sh.unused = append(sh.unused, e)
+	sh.verify()
 	sh.Mu.Unlock()
 	sh.alloc.dev.freed.Notify()
 	return nil
 }
 
 func (b Buffer) freeAndUnlock() error {
-	r, sh := b.entry, b.entry.shard
-	if r.gen != b.gen {
+	e, sh := b.entry, b.entry.shard
+	if e.gen != b.gen {
 		sh.Mu.Unlock()
 		return b.errStale()
 	}
@@ -153,12 +155,12 @@ func (b Buffer) freeAndUnlock() error {
 		sh.Mu.Unlock()
 		return ErrNotOwner
 	}
-	r.gen++
-	r.live = false
-	base := r.base()
-	if base != r {
+	e.gen++
+	e.live = false
+	base := e.base()
+	if base != e {
 		base.detail.keepers--
-		sh.unused = append(sh.unused, r)
+		sh.unused = append(sh.unused, e)
 	}
 	base.unlockAndRelease()
 	return nil

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -13,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/quota"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Allocator hands out buffers of one kind.
@@ -38,14 +38,14 @@ type Allocator struct {
 	releases backlog.Backlog
 	queue    waitQueue
 	sleep    sleepState
-	trimming sync.Mutex // held by the goroutine that trims down to a lowered limit
+	trimming atomic.Bool // a goroutine is trimming down to a lowered limit
 
 	reason string // why the path is not a better one; never changes
 
-	closing  sync.Mutex // held through close
-	finished bool       // under closing
+	closing  lockrank.Mutex[lockrank.AllocatorClose] // held through close
+	finished bool                                    // under closing
 
-	mu       sync.Mutex
+	mu       lockrank.Mutex[lockrank.Allocator]
 	shards   []*shard
 	orphans  []orphan
 	holds    int

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/gpumem/gpumem/internal/mem/quota"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Budget is a limit that allocators share, on one device or several. The zero value has no limit.
@@ -14,7 +14,7 @@ type Budget struct {
 	meter quota.Meter
 	queue waitQueue
 
-	mu      sync.Mutex
+	mu      lockrank.Mutex[lockrank.Budget]
 	members []*Allocator
 }
 
@@ -60,8 +60,8 @@ func (a *Allocator) trimToLimit() {
 	if a.account.Room() >= 0 || !a.gate.enter() {
 		return
 	}
-	_, _ = a.strategy.trim(-a.account.Room()) // The loop tries again.
-	if !a.trimming.TryLock() {
+	_, _ = a.strategy.trim(-a.account.Room()) // The goroutine below tries again after a failure.
+	if a.trimming.Swap(true) {
 		a.exit()
 		return
 	}
@@ -70,12 +70,12 @@ func (a *Allocator) trimToLimit() {
 		wake := make(chan struct{}, 1)
 		defer a.dev.freed.Watch(wake)()
 		for round := 0; a.account.Room() < 0 && a.ctx.Err() == nil && a.dev.latch.Err() == nil; round++ {
-			forecast, _ := a.strategy.trim(-a.account.Room()) // Likewise.
+			forecast, _ := a.strategy.trim(-a.account.Room()) // So does the next round.
 			if a.account.Room() < 0 {
 				_ = awaitChange(a.ctx, round, forecast.Marks, wake) // The loop's condition covers its errors.
 			}
 		}
-		a.trimming.Unlock()
+		a.trimming.Store(false)
 		a.dev.freed.Notify()
 		if a.dev.latch.Err() == nil {
 			a.trimToLimit() // The limit may have been lowered again just now.

@@ -75,20 +75,20 @@ func (b Buffer) errStale() error {
 
 // lockOwner checks that b's owner is live. On success the shard is locked.
 func (b Buffer) lockOwner() (base *entry, err error) {
-	r := b.entry
-	if r == nil {
+	e := b.entry
+	if e == nil {
 		return nil, errNoBuffer
 	}
 	for waits := 0; ; waits++ {
-		r.shard.Mu.Lock()
-		if r.gen != b.gen || r.shard.alloc.gate.isShut() {
-			r.shard.Mu.Unlock()
+		e.shard.Mu.Lock()
+		if e.gen != b.gen || e.shard.alloc.gate.isShut() {
+			e.shard.Mu.Unlock()
 			return nil, b.errStale()
 		}
-		if base = r.base(); base.plain || !base.detail.moving {
+		if base = e.base(); base.plain || !base.detail.moving {
 			return base, nil
 		}
-		r.shard.Mu.Unlock()
+		e.shard.Mu.Unlock()
 		spin.BackOff(waits)
 	}
 }
@@ -204,13 +204,13 @@ func (b Buffer) Retain() (Buffer, error) {
 	}
 	defer b.unlock()
 	base.expand().keepers++
-	r := base.shard.newEntry()
-	r.end, r.live = b.Offset()+b.size, true
-	r.resetDetail().base = base
+	e := base.shard.newEntry()
+	e.end, e.live = b.Offset()+b.size, true
+	e.resetDetail().base = base
 	if !b.IsOwner() || b.partial() {
-		r.detail.window = r.end
+		e.detail.window = e.end
 	}
-	return Buffer{entry: r, gen: r.gen, place: b.place | ownerBit, size: b.size}, nil
+	return Buffer{entry: e, gen: e.gen, place: b.place | ownerBit, size: b.size}, nil
 }
 
 // Hold keeps the memory where it is until release is called.

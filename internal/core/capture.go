@@ -42,6 +42,7 @@ func (s *Stream) BeginCall() (*Graph, error) {
 	return s.capture.graph.Load(), nil
 }
 
+// EndCall ends a successful BeginCall.
 func (s *Stream) EndCall() { s.capture.calls.Add(-2) }
 
 // beginUncapturedCall is beginCall for work that a graph cannot hold. what names it.
@@ -159,7 +160,7 @@ func (s *Stream) beginCapture(g *Graph) error {
 	return nil
 }
 
-// awaitNoCalls turns calls away from a moment when there are none, so that a long one is never cut short.
+// awaitNoCalls waits for a moment with no call under way on the stream, and turns new calls away from then on.
 func (s *Stream) awaitNoCalls() error {
 	deadline := time.Now().Add(beginPatience)
 	for waits := 0; !s.Capturing(); waits++ {

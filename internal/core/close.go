@@ -28,7 +28,7 @@ func (a *Allocator) Close() error {
 // Shut is the first step of Close, and the only one that can be refused. It turns later calls away, and leaves the
 // memory in place.
 func (a *Allocator) Shut() error {
-	a.mu.Lock() // One step, so that no hold begins between the look and the shutting.
+	a.mu.Lock() // Holds are counted under this lock, so none can begin between the check and the shutting.
 	defer a.mu.Unlock()
 	err := a.errIfHeld()
 	if err == nil {
@@ -88,7 +88,7 @@ func (a *Allocator) release() error {
 	return a.releases.Retry()
 }
 
-// revokeAll frees what the user has not, and waits until no call has any of it pinned.
+// revokeAll frees what the user has not, and waits until no call has a ref on any of it.
 func (a *Allocator) revokeAll() (leak error) {
 	wake := make(chan struct{}, 1)
 	defer a.dev.freed.Watch(wake)()

@@ -6,15 +6,16 @@ import (
 
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // deferred gives memory back when its work has finished, for the strategies that have no pool to keep it in.
 type deferred struct {
 	owner   *Allocator
 	workers sync.WaitGroup
-	oneCall sync.Mutex // a release can block in the driver, and many at once would each hold a thread
+	oneCall lockrank.Mutex[lockrank.Release] // a release can block in the driver, and many at once would each hold a thread
 
-	mu   sync.Mutex
+	mu   lockrank.Mutex[lockrank.Deferred]
 	jobs map[*deferredJob]struct{}
 }
 

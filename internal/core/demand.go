@@ -37,7 +37,7 @@ func (cs demands) of(a *Allocator) int {
 	return 0
 }
 
-// totals is the bytes asked of a's budget and of the device's memory.
+// totals is the bytes that the request asks of a's budget, and of the device's memory.
 func (cs demands) totals(a *Allocator) (onBudget, onDevice int) {
 	for _, c := range cs {
 		if c.from.cfg.Budget == a.cfg.Budget {
@@ -50,7 +50,7 @@ func (cs demands) totals(a *Allocator) (onBudget, onDevice int) {
 	return onBudget, onDevice
 }
 
-// devices is those on which a free may help.
+// devices lists those on which a free may make room for the request.
 func (cs demands) devices() (devices []*Device) {
 	for _, c := range cs {
 		for _, a := range append(c.from.cfg.Budget.allocators(), c.from) {

@@ -15,6 +15,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/quota"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Device is an open device and everything made from it.
@@ -41,9 +42,9 @@ type Device struct {
 	addresses atomic.Int64
 	reserved  [driver.KindCount]quota.Meter
 
-	closing sync.Mutex // held through Close
+	closing lockrank.Mutex[lockrank.DeviceClose] // held through Close
 
-	mu          sync.Mutex
+	mu          lockrank.Mutex[lockrank.Device]
 	allocators  []*Allocator // by slot; nil where one has closed
 	nextSerial  int          // allocators so far
 	closedUsage [driver.KindCount]Usage
@@ -98,7 +99,7 @@ func (d *Device) Enter() error {
 // Exit ends a successful Enter.
 func (d *Device) Exit() { d.gate.exit() }
 
-// Driver may be called between Enter and Exit, or while one of the device's buffers is pinned or held.
+// Driver may be called between Enter and Exit, or while one of the device's buffers is acquired or held.
 func (d *Device) Driver() driver.Device { return d.drv }
 
 // Operations is what newOps returned.
@@ -236,7 +237,7 @@ func (d *Device) retryReleases() error {
 	return nil
 }
 
-func keys[K comparable](mu *sync.Mutex, set map[K]struct{}) []K {
+func keys[K comparable](mu sync.Locker, set map[K]struct{}) []K {
 	mu.Lock()
 	defer mu.Unlock()
 	return slices.Collect(maps.Keys(set))
@@ -259,7 +260,7 @@ func AwaitAll(marks []timeline.Mark) error {
 	return nil
 }
 
-// tryThrice is for a step of a release, where the caller has no way to try again.
+// tryThrice repeats a step of a release that fails, where the caller has no way to try again later.
 func tryThrice(step func() error) (err error) {
 	for range 3 {
 		if err = step(); err == nil {

@@ -23,7 +23,7 @@ func (a *Allocator) useDirect() {
 }
 
 func (d *direct) alloc(_ *shard, _ *Stream, size int) (memory, error) {
-	// Taken first, so that a release which ends during the call has either shown here or made its room.
+	// Read before the meters, so that a release that ends in between is either in the forecast or has made its room.
 	forecast := d.forecast()
 	account, rounded := d.owner.account, d.source.Round(size)
 	if !account.Charge(rounded) {

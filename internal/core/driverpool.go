@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // driverPool is the DriverPool strategy. The driver decides how much to reserve, so a limit is kept by looking
@@ -23,7 +23,7 @@ type driverPool struct {
 	handle  driver.Pool
 	service *timeline.Timeline // frees what its own stream cannot
 
-	accounting sync.Mutex
+	accounting lockrank.Mutex[lockrank.DriverPool]
 	charged    int
 	lastFrees  map[*timeline.Timeline]uint64
 	closed     bool

@@ -12,10 +12,13 @@ import (
 
 // entry is one owner of memory. All of it but shard is guarded by the shard's lock.
 //
-// Most records stay plain: a block of their own shard, with one owner, used on one stream. Those fit one cache line.
-// Anything more moves into the detail, which stays with the record so that it is made only once.
+// Most entries stay plain: a block of their own shard, with one owner, used on one stream. Those fit one cache line.
+// Anything more moves into the detail, which stays with the entry so that it is made only once.
 //
-// The record that was allocated is the base. Those from Retain point at it, and keep it out of the unused list.
+// With 10,000 live buffers, the handles, entries and blocks fill a core's L2 cache, and a free follows four dependent
+// pointers through them. Caching freed blocks by size does not help with that, and reserves up to 5% more.
+//
+// The entry that was allocated is the base. Those from Retain point at it, and keep it out of the unused list.
 type entry struct {
 	shard  *shard
 	gen    uint64      // raised by Free, which makes every handle stale
@@ -34,7 +37,7 @@ type entry struct {
 type detail struct {
 	// Of a base.
 	memory  memory
-	uses    []*timeline.Timeline // streams other than record.stream
+	uses    []*timeline.Timeline // streams other than entry.stream
 	keepers int                  // retained owners and holds
 	holds   int
 	moving  bool
@@ -47,40 +50,41 @@ type detail struct {
 	window int // where the view that was retained ends; -1 if it was a whole buffer
 }
 
-// newEntry needs the shard's lock. The caller sets every field that its kind of record reads.
+// newEntry needs the shard's lock. The caller sets every field that its kind of entry reads.
 func (sh *shard) newEntry() *entry {
 	last := len(sh.unused) - 1
 	if last < 0 {
 		return sh.addEntry()
 	}
-	r := sh.unused[last]
+	e := sh.unused[last]
 	sh.unused = sh.unused[:last]
-	return r
+	return e
 }
 
 func (sh *shard) addEntry() *entry {
-	r := sh.fresh.New()
-	r.shard = sh
-	sh.entries = append(sh.entries, r)
+	e := sh.fresh.New()
+	e.shard = sh
+	sh.entries = append(sh.entries, e)
 	// Room for all of them now, so that Free allocates nothing, and in lines that no other shard shares.
 	sh.unused = slices.Grow(sh.unused, max(len(sh.entries), cacheLine/8))
-	return r
+	return e
 }
 
-// startPlain makes a plain record own a piece of the shard's arena. The caller holds the lock.
+// startPlain makes a plain entry own a piece of the shard's arena. The caller holds the lock.
 func (sh *shard) startPlain(s *Stream, piece pool.Piece, size int, ready uint64) Buffer {
-	r := sh.newEntry()
-	r.block, r.class, r.stream, r.ready, r.end = piece.Block, piece.Class, s, ready, size
-	r.used, r.plain, r.live = false, true, true
+	e := sh.newEntry()
+	e.block, e.class, e.stream, e.ready, e.end = piece.Block, piece.Class, s, ready, size
+	e.used, e.plain, e.live = false, true, true
 	sh.inUse += size
 	sh.allocs++
-	return Buffer{entry: r, gen: r.gen, place: ownerBit, size: size}
+	return Buffer{entry: e, gen: e.gen, place: ownerBit, size: size}
 }
 
 // start makes an entry own any memory, and shows it to the observers.
 func (sh *shard) start(s *Stream, m memory) Buffer {
 	sh.Mu.Lock()
 	b := sh.startLocked(s, m)
+	sh.verify()
 	if sh.observation == nil {
 		sh.Mu.Unlock()
 		return b
@@ -106,74 +110,74 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	if m.piece.Arena == &sh.Arena {
 		return sh.startPlain(s, m.piece, m.size, m.ready)
 	}
-	r := sh.newEntry()
-	r.stream, r.ready, r.end, r.used, r.live = s, m.ready, m.size, false, true
-	r.resetDetail().memory = m
+	e := sh.newEntry()
+	e.stream, e.ready, e.end, e.used, e.live = s, m.ready, m.size, false, true
+	e.resetDetail().memory = m
 	sh.inUse += m.size
 	sh.allocs++
-	return r.handle()
+	return e.handle()
 }
 
-func (r *entry) handle() Buffer { return Buffer{entry: r, gen: r.gen, place: ownerBit, size: r.end} }
+func (e *entry) handle() Buffer { return Buffer{entry: e, gen: e.gen, place: ownerBit, size: e.end} }
 
-func (r *entry) resetDetail() *detail {
-	if r.detail == nil {
-		r.detail = new(detail)
+func (e *entry) resetDetail() *detail {
+	if e.detail == nil {
+		e.detail = new(detail)
 	}
-	*r.detail = detail{uses: r.detail.uses[:0], window: -1}
-	r.plain = false
-	return r.detail
+	*e.detail = detail{uses: e.detail.uses[:0], window: -1}
+	e.plain = false
+	return e.detail
 }
 
-// expand ends a record's plain state.
-func (r *entry) expand() *detail {
-	if r.plain {
-		m := r.memory()
-		r.resetDetail().memory = m
+// expand ends an entry's plain state.
+func (e *entry) expand() *detail {
+	if e.plain {
+		m := e.memory()
+		e.resetDetail().memory = m
 	}
-	return r.detail
+	return e.detail
 }
 
-func (r *entry) base() *entry {
-	if !r.plain && r.detail.base != nil {
-		return r.detail.base
+func (e *entry) base() *entry {
+	if !e.plain && e.detail.base != nil {
+		return e.detail.base
 	}
-	return r
+	return e
 }
 
 // The methods below are for a base.
 
-func (r *entry) memory() memory {
-	if r.plain {
-		return memory{addr: r.block.Addr, size: r.end, piece: pool.Piece{Arena: &r.shard.Arena, Block: r.block, Class: r.class}}
+func (e *entry) memory() memory {
+	if e.plain {
+		return memory{addr: e.block.Addr, size: e.end, piece: pool.Piece{Arena: &e.shard.Arena, Block: e.block, Class: e.class}}
 	}
-	return r.detail.memory
+	return e.detail.memory
 }
 
-func (r *entry) addr() uintptr {
-	if r.plain {
-		return r.block.Addr
+func (e *entry) addr() uintptr {
+	if e.plain {
+		return e.block.Addr
 	}
-	return r.detail.memory.addr
+	return e.detail.memory.addr
 }
 
-func (r *entry) readyMark() timeline.Mark {
-	if r.ready == 0 {
+func (e *entry) readyMark() timeline.Mark {
+	if e.ready == 0 {
 		return timeline.Mark{}
 	}
-	return timeline.Mark{Timeline: r.stream.timeline, Ticket: r.ready}
+	return timeline.Mark{Timeline: e.stream.timeline, Ticket: e.ready}
 }
 
 // noteUse remembers that s touches the memory, and returns what s must wait for first.
-func (r *entry) noteUse(s *Stream) timeline.Mark {
-	if !r.plain && r.detail.fault != nil {
-		s.timeline.Fail(r.detail.fault)
+func (e *entry) noteUse(s *Stream) timeline.Mark {
+	if !e.plain && e.detail.fault != nil {
+		s.timeline.Fail(e.detail.fault)
 	}
-	if s == r.stream {
-		r.used = true
+	if s == e.stream {
+		e.used = true
 		return timeline.Mark{}
 	}
-	d := r.expand()
+	d := e.expand()
 	if !slices.Contains(d.uses, s.timeline) {
 		// A buffer that outlives many streams must not collect them all.
 		if len(d.uses) == cap(d.uses) {
@@ -181,16 +185,16 @@ func (r *entry) noteUse(s *Stream) timeline.Mark {
 		}
 		d.uses = append(d.uses, s.timeline)
 	}
-	return r.readyMark()
+	return e.readyMark()
 }
 
 // appendMarks adds the present moment of every stream that has used the memory.
-func (r *entry) appendMarks(marks []timeline.Mark) []timeline.Mark {
-	if r.used {
-		marks = append(marks, r.stream.timeline.Now())
+func (e *entry) appendMarks(marks []timeline.Mark) []timeline.Mark {
+	if e.used {
+		marks = append(marks, e.stream.timeline.Now())
 	}
-	if !r.plain {
-		for _, line := range r.detail.uses {
+	if !e.plain {
+		for _, line := range e.detail.uses {
 			marks = append(marks, line.Now())
 		}
 	}
@@ -198,39 +202,41 @@ func (r *entry) appendMarks(marks []timeline.Mark) []timeline.Mark {
 }
 
 // fail marks every stream that has used the memory, and those that will. The first cause stays.
-func (r *entry) fail(cause error) {
-	d := r.expand()
+func (e *entry) fail(cause error) {
+	d := e.expand()
 	d.fault = cmp.Or(d.fault, cause)
-	for _, mark := range r.appendMarks(nil) {
+	for _, mark := range e.appendMarks(nil) {
 		mark.Timeline.Fail(d.fault)
 	}
 }
 
 // kept reports whether an owner, a hold or a graph keeps the memory.
-func (r *entry) kept() bool { return r.live || !r.plain && r.detail.keepers > 0 }
+func (e *entry) kept() bool { return e.live || !e.plain && e.detail.keepers > 0 }
 
 // unlockAndRelease unlocks the shard, and releases the memory if nothing keeps it any more.
-func (r *entry) unlockAndRelease() {
-	sh := r.shard
-	if r.refs > 0 || r.kept() {
+func (e *entry) unlockAndRelease() {
+	sh := e.shard
+	if e.refs > 0 || e.kept() {
+		sh.verify()
 		sh.Mu.Unlock()
 		return
 	}
-	m, scratch := r.memory(), markLists.Get().(*[]timeline.Mark) //nolint:errcheck,forcetypeassert // All are of this type.
-	*scratch = r.appendMarks((*scratch)[:0])
+	m, scratch := e.memory(), markLists.Get().(*[]timeline.Mark) //nolint:errcheck,forcetypeassert // All are of this type.
+	*scratch = e.appendMarks((*scratch)[:0])
 	sh.inUse -= m.size
 	sh.frees++
-	seen := sh.reportFreed(r.takeSeen(), false)
-	r.refs = 1 // until the marks are with the strategy, where Sleep can see them
+	seen := sh.reportFreed(e.takeSeen(), false)
+	e.refs = 1 // until the marks are with the strategy, where Sleep can see them
 	sh.Mu.Unlock()
 
 	sh.alloc.releaseSeen(seen, m, *scratch)
 	markLists.Put(scratch)
 
-	// Only now is the record unused, which is what Close waits for.
+	// Only now is the entry unused, which is what Close waits for.
 	sh.Mu.Lock()
-	r.expand().memory, r.refs = memory{}, 0
-	sh.unused = append(sh.unused, r)
+	e.expand().memory, e.refs = memory{}, 0
+	sh.unused = append(sh.unused, e)
+	sh.verify()
 	sh.Mu.Unlock()
 	sh.alloc.dev.freed.Notify()
 }

@@ -1,8 +1,3 @@
-// Package core is the root package's implementation: devices, streams, allocators and the records behind buffer
-// handles. The root's handle types are defined from these, so a feature package converts one to reach what users
-// cannot: (*core.Stream)(s), core.Handle(b).Buffer().
-//
-// Errors from here name their cause. The package that a user called adds the "gpumem: <operation>" in front.
 package core
 
 import (
@@ -38,6 +33,7 @@ var (
 	errNoBuffer     = errors.New("the buffer is the zero value; it was never allocated")
 )
 
+// ErrOtherDevice refuses something, named by what, that belongs to the wrong device.
 func ErrOtherDevice(what string, its, ours *Device) error {
 	if its.name == ours.name {
 		return fmt.Errorf("the %s belongs to another device: a different Open of %s", what, its.name)

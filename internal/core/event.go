@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Event is a point in a stream that can be recorded again and again.
@@ -20,7 +20,7 @@ type Event struct {
 	handle driver.Event
 	timing bool
 
-	mu         sync.Mutex
+	mu         lockrank.Mutex[lockrank.Event]
 	users      int // calls under way; the last one out of a closed event destroys it
 	closed     bool
 	recorded   *timeline.Timeline

@@ -3,11 +3,11 @@ package core
 import (
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 var (
@@ -18,14 +18,14 @@ var (
 // Graph is recorded work, and a keeper of the memory and the modules that it uses.
 type Graph struct {
 	dev        *Device
-	foreign    bool                   // another library has the work
-	handle     driver.Graph           // 0 if there is none
-	source     atomic.Pointer[Stream] // until the capture ends
-	driverCall sync.Mutex             // held across the driver's calls about the graph
+	foreign    bool                               // another library has the work
+	handle     driver.Graph                       // 0 if there is none
+	source     atomic.Pointer[Stream]             // until the capture ends
+	driverCall lockrank.Mutex[lockrank.GraphCall] // held across the driver's calls about the graph
 	races      streamrace.Graph
 
-	mu        sync.Mutex // taken before a shard's lock or a module's
-	kept      []*entry   // bases; a launch reads its own copy of the slice, so elements are never overwritten
+	mu        lockrank.Mutex[lockrank.Graph]
+	kept      []*entry // bases; a launch reads its own copy of the slice, so elements are never overwritten
 	isKept    map[*entry]bool
 	residents []Resident
 	broken    error // an allocator has closed under the graph
@@ -60,9 +60,9 @@ func (g *Graph) Launch(s *Stream) error {
 }
 
 func (g *Graph) launch(s *Stream) error {
-	pinned, ready, err := g.acquireAll(s)
+	acquired, ready, err := g.acquireAll(s)
 	defer func() {
-		for _, base := range pinned {
+		for _, base := range acquired {
 			Ref{base: base}.Release()
 		}
 	}()
@@ -74,7 +74,7 @@ func (g *Graph) launch(s *Stream) error {
 			return err
 		}
 	}
-	g.noteLaunch(s, pinned)
+	g.noteLaunch(s, acquired)
 	if g.foreign {
 		return nil
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
-// keep makes the graph a keeper of a base that is pinned. Like a Hold it stops a move, but not Sleep or Close.
+// keep makes the graph a keeper of a base on which the caller has a ref. Like a Hold it stops a move, but not Sleep or Close.
 func (g *Graph) keep(base *entry) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -29,11 +29,11 @@ func (g *Graph) keep(base *entry) error {
 	return nil
 }
 
-func (r *entry) unkeep() {
-	r.shard.Mu.Lock()
-	r.detail.keepers--
-	r.detail.holds--
-	r.unlockAndRelease()
+func (e *entry) unkeep() {
+	e.shard.Mu.Lock()
+	e.detail.keepers--
+	e.detail.holds--
+	e.unlockAndRelease()
 }
 
 // Resident is something besides memory that a graph's work needs, such as the module of a kernel.
@@ -54,9 +54,9 @@ func (g *Graph) KeepResident(r Resident) {
 	}
 }
 
-// acquireAll notes s on all that the graph keeps, and lists what s must wait for first. It returns what it has pinned
+// acquireAll notes s on all that the graph keeps, and lists what s must wait for first. It returns the refs that it has taken,
 // even if it fails.
-func (g *Graph) acquireAll(s *Stream) (pinned []*entry, ready []timeline.Mark, err error) {
+func (g *Graph) acquireAll(s *Stream) (acquired []*entry, ready []timeline.Mark, err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.broken != nil {
@@ -77,18 +77,18 @@ func (g *Graph) acquireAll(s *Stream) (pinned []*entry, ready []timeline.Mark, e
 	return g.kept, ready, nil
 }
 
-// acquireForLaunch is Pin for a base whose owners may all have freed it.
-func (r *entry) acquireForLaunch(s *Stream) (ready timeline.Mark, err error) {
-	r.shard.Mu.Lock()
-	defer r.shard.Mu.Unlock()
-	switch a := r.shard.alloc; {
+// acquireForLaunch is Acquire for a base whose owners may all have freed it.
+func (e *entry) acquireForLaunch(s *Stream) (ready timeline.Mark, err error) {
+	e.shard.Mu.Lock()
+	defer e.shard.Mu.Unlock()
+	switch a := e.shard.alloc; {
 	case a.gate.isShut():
 		return ready, errClosedUnderGraph(a)
 	case a.asleep.Load():
 		return ready, fmt.Errorf("it uses memory of %v: %w", a, ErrAsleep)
 	}
-	r.refs++
-	return r.noteUse(s), nil
+	e.refs++
+	return e.noteUse(s), nil
 }
 
 func errClosedUnderGraph(a *Allocator) error {

@@ -103,7 +103,7 @@ func (b Buffer) grow(a *Allocator, size, more int) error {
 	return err
 }
 
-// tryToGrow pins for one try only: a Sleep waits for pins, and an evictor may wait for a Sleep.
+// tryToGrow holds a ref for one try only: a Sleep waits for refs, and an evictor may wait for a Sleep.
 func (b Buffer) tryToGrow(size int) error {
 	base, err := b.lockToResize()
 	if err != nil {

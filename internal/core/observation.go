@@ -11,13 +11,13 @@ import (
 
 // observation is a shard's side of its observers, under the shard's lock.
 //
-// A shard with no watch pays nothing for them. AllocWarm compares the stream with shard.warm, which a watch clears,
-// and a block that an observer has seen is not plain, which keeps it off Free's fast path.
+// A shard with no observation pays nothing for them. AllocWarm compares the stream with shard.warm, which an observation clears,
+// and an allocation that an observer has seen is not plain, which keeps it off Free's fast path.
 type observation struct {
 	_        [cacheLine]byte
 	samplers []sampler
 	slow     bool // so every request must take the slow path
-	// A block that takes the shard above its highest use so far is always seen. Such blocks are few, and they are
+	// An allocation that takes the shard above its highest use so far is always seen. Such allocations are few, and they are
 	// what lasts. The choice depends only on the past, so estimates stay unbiased.
 	highest int
 	room    [2]sampler // for samplers, in lines that no other shard shares
@@ -33,7 +33,7 @@ func (s *sampler) drawGap() {
 	s.gap = int(min(rand.ExpFloat64()*float64(s.SampleRate), MaxSize)) //nolint:gosec // Statistics, not secrets.
 }
 
-// weigh returns 0 for a block that is not to be seen.
+// weigh returns 0 for an allocation that is not to be seen.
 func (s *sampler) weigh(size int, certain bool) float64 {
 	if certain || s.SampleRate == 0 {
 		return 1
@@ -87,21 +87,21 @@ func (w *observation) has(o *Observer) bool {
 }
 
 func (sh *shard) reportLive(o *Observer) {
-	for _, r := range sh.entries {
-		if r.kept() && r.base() == r {
-			o.see(Change{Op: Found, Allocation: r.newAllocation(o, 1)})
+	for _, e := range sh.entries {
+		if e.kept() && e.base() == e {
+			o.see(Change{Op: Found, Allocation: e.newAllocation(o, 1)})
 		}
 	}
 }
 
-func (r *entry) newAllocation(o *Observer, weight float64) *Allocation {
-	d := r.expand()
-	b := &Allocation{Allocator: r.shard.alloc, Stream: r.stream, Addr: d.memory.addr, Size: d.memory.size, Weight: weight, observer: o}
+func (e *entry) newAllocation(o *Observer, weight float64) *Allocation {
+	d := e.expand()
+	b := &Allocation{Allocator: e.shard.alloc, Stream: e.stream, Addr: d.memory.addr, Size: d.memory.size, Weight: weight, observer: o}
 	d.seen = append(d.seen, b)
 	return b
 }
 
-// allocObserved is AllocWarm for a shard that has a watch. Calling it from there would cost the others 2%.
+// allocObserved is AllocWarm for a shard that has an observation. Calling it from there would cost the others 2%.
 func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 	size := need.Size
 	if a == nil || s == nil || uint(size-1) >= MaxSize || need.MaxSize != 0 {
@@ -124,8 +124,8 @@ func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 }
 
 // reportAllocated offers a base's memory to the observers. The caller holds the lock, and has counted it as in use.
-func (r *entry) reportAllocated(size int, resize bool) {
-	sh := r.shard
+func (e *entry) reportAllocated(size int, resize bool) {
+	sh := e.shard
 	w := sh.observation
 	if w == nil {
 		return
@@ -141,7 +141,7 @@ func (r *entry) reportAllocated(size int, resize bool) {
 		if weight == 0 {
 			continue
 		}
-		b := r.newAllocation(s.Observer, weight)
+		b := e.newAllocation(s.Observer, weight)
 		if s.Stacks {
 			if stack == nil {
 				stack = callsite.Capture()
@@ -153,14 +153,14 @@ func (r *entry) reportAllocated(size int, resize bool) {
 }
 
 // takeSeen ends the observers' view of a base's memory. The caller holds the lock.
-func (r *entry) takeSeen() (seen []*Allocation) {
-	if !r.plain {
-		seen, r.detail.seen = r.detail.seen, nil
+func (e *entry) takeSeen() (seen []*Allocation) {
+	if !e.plain {
+		seen, e.detail.seen = e.detail.seen, nil
 	}
 	return seen
 }
 
-// reportFreed returns the blocks whose observers are still attached. The caller holds the lock.
+// reportFreed returns the allocations whose observers are still attached. The caller holds the lock.
 func (sh *shard) reportFreed(seen []*Allocation, resize bool) []*Allocation {
 	seen = slices.DeleteFunc(seen, func(b *Allocation) bool { return !sh.observation.has(b.observer) })
 	for _, b := range seen {
@@ -169,17 +169,17 @@ func (sh *shard) reportFreed(seen []*Allocation, resize bool) []*Allocation {
 	return seen
 }
 
-// reportMoved follows the change of a base's memory, and returns the blocks of the old. The caller holds the lock.
-func (r *entry) reportMoved() []*Allocation {
-	old := r.takeSeen()
-	r.reportAllocated(r.detail.memory.size, true)
-	return r.shard.reportFreed(old, true)
+// reportMoved follows the change of a base's memory, and returns the allocations of the old. The caller holds the lock.
+func (e *entry) reportMoved() []*Allocation {
+	old := e.takeSeen()
+	e.reportAllocated(e.detail.memory.size, true)
+	return e.shard.reportFreed(old, true)
 }
 
 // reportResized follows a change of size in place. The caller holds the lock.
-func (r *entry) reportResized() {
-	r.shard.reportFreed(r.takeSeen(), true)
-	r.reportAllocated(r.detail.memory.size, true)
+func (e *entry) reportResized() {
+	e.shard.reportFreed(e.takeSeen(), true)
+	e.reportAllocated(e.detail.memory.size, true)
 }
 
 func (w *observation) reportFailure(a *Allocator, size int) {

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Observer is the one way to attach to a device: profiles, logs, leak checks, poisoning and the race checker all use
@@ -43,7 +44,7 @@ type Observer struct {
 	Race func(streamrace.Race)
 }
 
-// Op is what happened to a block.
+// Op is what happened to an allocation.
 type Op uint8
 
 // The operations.
@@ -69,7 +70,7 @@ type Allocation struct {
 	Addr      uintptr // may be 0 if Size is
 	Size      int
 	Stack     []uintptr // for callsite.Frames
-	Weight    float64   // how many such blocks it stands for: 1 over its chance of being seen
+	Weight    float64   // how many such allocations it stands for: 1 over its chance of being seen
 	Tag       any       // the observer's own
 
 	observer *Observer
@@ -77,11 +78,11 @@ type Allocation struct {
 
 // observers is a device's list, which is replaced rather than changed.
 type observers struct {
-	changing sync.Mutex
+	changing lockrank.Mutex[lockrank.Observers]
 	list     atomic.Pointer[[]*Observer]
 }
 
-// Observe attaches an observer, which first sees the blocks that are live as Found.
+// Observe attaches an observer, which first sees the allocations that are live as Found.
 func (d *Device) Observe(o Observer) (detach func(), err error) {
 	if err := d.Enter(); err != nil {
 		return nil, err
@@ -166,11 +167,11 @@ func (a *Allocator) noteOutcome(size int, err error) {
 	a.afterSee()
 }
 
-// holders is "" unless an observer knows who holds the memory of a and its rivals.
-func (a *Allocator) holders(rivals []*Allocator) string {
+// holders is "" unless an observer knows who holds the memory of a and its competitors.
+func (a *Allocator) holders(competitors []*Allocator) string {
 	for _, o := range a.observers() {
 		if o.Holders != nil {
-			if text := o.Holders(append(rivals, a)); text != "" {
+			if text := o.Holders(append(competitors, a)); text != "" {
 				return "; " + text
 			}
 		}

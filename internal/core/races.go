@@ -6,13 +6,13 @@ import (
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
 )
 
-// This file tells a race checker what users ask for, and which orderings the API promises them. It stays above the
-// timelines and the staging memory: what those learn and wait for depends on timing, and must neither hide a race nor
-// look like one. With no checker, each hook costs a comparison with nil.
+// This file tells a race checker what users ask for, and which orderings the API promises them. It is told nothing of
+// fences and staging memory: those depend on timing, and must neither hide a race nor look like one.
+// With no checker, each hook costs a comparison with nil.
 
 // history is that of a base's memory. The caller holds the lock.
-func (r *entry) history() *streamrace.Memory {
-	d := r.expand()
+func (e *entry) history() *streamrace.Memory {
+	d := e.expand()
 	if d.history == nil {
 		d.history = new(streamrace.Memory)
 		for _, b := range d.seen {
@@ -24,7 +24,7 @@ func (r *entry) history() *streamrace.Memory {
 	return d.history
 }
 
-// RaceAccess describes spans of b's memory. It is empty if b has been freed since it was pinned.
+// RaceAccess describes spans of b's memory. It is empty if b has been freed since it was acquired.
 func (b Buffer) RaceAccess(write bool, spans ...streamrace.Span) streamrace.Access {
 	base, err := b.lockOwner()
 	if err != nil {
@@ -34,11 +34,13 @@ func (b Buffer) RaceAccess(write bool, spans ...streamrace.Span) streamrace.Acce
 	return streamrace.Access{Memory: base.history(), Spans: spans, Write: write}
 }
 
+// RaceSpan is b's bytes within its allocation.
 func (b Buffer) RaceSpan() streamrace.Span {
 	return streamrace.Span{Start: b.Offset(), End: b.Offset() + b.size}
 }
 
-// NoteAccess needs a pin on s, which keeps a capture from beginning or ending.
+// NoteAccess tells the checker of an operation. The caller has a ref for s, which keeps a capture from beginning or
+// ending meanwhile.
 func (s *Stream) NoteAccess(operation string, accesses ...streamrace.Access) {
 	if g := s.capture.graph.Load(); g != nil && !g.foreign {
 		g.races.Touch(operation, accesses...)
@@ -80,18 +82,18 @@ func (e *Event) moment() streamrace.Moment {
 }
 
 // noteMove says that a base's later users follow s, which follows its earlier ones. The caller holds the lock.
-func (r *entry) noteMove(s *Stream) {
+func (e *entry) noteMove(s *Stream) {
 	if s.races != nil {
-		s.races.Move(r.history())
+		s.races.Move(e.history())
 	}
 }
 
-// noteLaunch takes the bases that the graph keeps, pinned.
-func (g *Graph) noteLaunch(s *Stream, pinned []*entry) {
+// noteLaunch takes the bases that the graph keeps, with a ref on each.
+func (g *Graph) noteLaunch(s *Stream, acquired []*entry) {
 	if s.races == nil {
 		return
 	}
-	for _, base := range pinned {
+	for _, base := range acquired {
 		base.shard.Mu.Lock()
 		s.races.Use(base.history())
 		base.shard.Mu.Unlock()
@@ -122,9 +124,9 @@ func (a *Allocator) noteDrained() {
 	}
 	for _, sh := range a.allShards() {
 		sh.Mu.Lock()
-		for _, r := range sh.entries {
-			if r.base() == r && r.kept() {
-				r.history().Awaited()
+		for _, e := range sh.entries {
+			if e.base() == e && e.kept() {
+				e.history().Awaited()
 			}
 		}
 		sh.Mu.Unlock()

@@ -25,7 +25,7 @@ type Ref struct {
 }
 
 // Acquire checks b, notes that s uses it, and orders s after whatever made the memory usable. On a capturing stream the
-// graph keeps the memory, and does both at each launch. Call Done once the work is queued, and do not call Pin
+// graph keeps the memory, and does both at each launch. Call Release once the work is queued. Do not call Acquire
 // between a timeline's Enter and Exit.
 func (b Buffer) Acquire(s *Stream, access Access) (Ref, error) {
 	if err := b.checkStream(s); err != nil {

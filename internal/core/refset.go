@@ -7,15 +7,15 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
-// RefSet pins many views for one kind of access, taking no lock for those of an owner that it has met lately.
+// RefSet acquires many views for one kind of access, taking no lock for those of an owner that it has met lately.
 type RefSet struct {
 	refs   []Ref
-	recent [1 << recentBits]OwnerRange // by a hash of the record
+	recent [1 << recentBits]OwnerRange // by a hash of the entry
 }
 
 const recentBits = 6
 
-// OwnerRange is an owner whose memory is pinned.
+// OwnerRange is an owner whose memory the set has acquired.
 type OwnerRange struct {
 	entry *entry
 	gen   uint64
@@ -28,9 +28,10 @@ func (o *OwnerRange) owns(b *Buffer) bool {
 	return b.entry == o.entry && b.gen == o.gen && b.entry != nil
 }
 
+// Covers reports whether b is a view of the owner that is known to be in bounds.
 func (o *OwnerRange) Covers(b *Buffer) bool { return o.owns(b) && b.Offset()+b.size <= o.end }
 
-// Acquire checks and pins b. The result is valid until the next call.
+// Acquire is Buffer.Acquire for the set. The result is valid until the next call.
 func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error) {
 	const golden = 0x9e3779b97f4a7c15
 	o := &p.recent[uint64(uintptr(unsafe.Pointer(b.entry)))*golden>>(64-recentBits)]
@@ -61,7 +62,7 @@ func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error
 	return o, nil
 }
 
-// Release ends the pins and empties the set.
+// Release releases the refs and empties the set.
 func (p *RefSet) Release() {
 	for _, ref := range p.refs {
 		ref.Release()

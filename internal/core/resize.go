@@ -39,7 +39,7 @@ func (b Buffer) lockToResize() (base *entry, err error) {
 	case base.shard.alloc.asleep.Load():
 		err = ErrAsleep
 	default:
-		base.expand() // a plain record has one number for both length and capacity
+		base.expand() // a plain entry has one number for both length and capacity
 		return base, nil
 	}
 	b.unlock()
@@ -71,8 +71,8 @@ func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
 	return false, base.errIfHeld()
 }
 
-func (r *entry) errIfHeld() error {
-	if r.detail.holds > 0 {
+func (e *entry) errIfHeld() error {
+	if e.detail.holds > 0 {
 		return fmt.Errorf("%w: a Hold, an export or a graph keeps the memory where it is", ErrBusy)
 	}
 	return nil
@@ -131,7 +131,7 @@ func (b Buffer) move(s *Stream, size int) error {
 }
 
 // beginMove waits for the calls that are still queueing work on the old address, and then keeps new ones out. It
-// does not keep them out while it waits, because two calls that each pin two buffers could then block each other.
+// does not keep them out while it waits, because two calls that each acquire two buffers could then block each other.
 func (b Buffer) beginMove() (*entry, error) {
 	deadline := time.Now().Add(max(b.entry.shard.alloc.cfg.MaxWait, 100*time.Millisecond))
 	for waits := 0; ; waits++ {

@@ -14,7 +14,7 @@ import (
 const (
 	// pollInterval bounds a wait for what sends no signal, such as another process freeing device memory.
 	pollInterval = 50 * time.Millisecond
-	// emptyPatience is how long a request must fail with nothing in its way before a patient caller is told so.
+	// emptyPatience is how long a request must fail with nothing in its way before a blocking call gives up.
 	emptyPatience = 250 * time.Millisecond
 	// maxTries bounds the tries with no wait between them, since a busy device always gives a reason for another.
 	maxTries = 16
@@ -27,7 +27,7 @@ const (
 //  1. takes idle memory back from other allocators,
 //  2. waits for pending memory, if that could be enough,
 //  3. lets the user evict something, and then
-//  4. fails or, if it is patient, waits for a free.
+//  4. fails or, if it is blocking, waits for a free.
 type retrier struct {
 	request demands
 	// try takes everything or nothing. With a *pool.Shortage, it says which allocator was short.
@@ -37,14 +37,15 @@ type retrier struct {
 	allocatorQueues, budgetQueues waitQueues
 	wake                          chan struct{}
 	waited                        bool
-	deadline                      time.Time // of one that is not patient
+	deadline                      time.Time // for waits, unless blocking
 	tries                         int       // since the last wait or eviction
 	idleEvictions                 int       // evictions in a row that freed nothing
 	emptySince                    time.Time
 	probed                        time.Time
 }
 
-// retry is for a caller that has tried once and cannot wait long: the work in the way may be waiting for it.
+// retry repeats a try that has met a shortage. It waits at most MaxWait for streams, because their work may itself be
+// waiting for the caller.
 func (a *Allocator) retry(size int, try func() error) error {
 	p := retrier{request: demands{{a, size}}, try: func() (*Allocator, error) { return a, try() }}
 	return p.run(a.ctx)
@@ -66,7 +67,7 @@ func (p *retrier) run(ctx context.Context) (err error) {
 	}
 	p.wake = make(chan struct{}, 1)
 	for _, dev := range p.request.devices() {
-		defer dev.freed.Watch(p.wake)() //nolint:gocritic // Likewise.
+		defer dev.freed.Watch(p.wake)() //nolint:gocritic // Each lasts for the whole call.
 	}
 	return p.loop(ctx)
 }
@@ -150,8 +151,8 @@ func (p *retrier) decide(a *Allocator, short *pool.Shortage) step {
 	return awaitFree
 }
 
-// mayHaveRaced is for the first refusal, and for one that raced with a free. A try does not see all of an allocator at one
-// moment, so it can miss memory that changes hands meanwhile.
+// mayHaveRaced reports whether to try again at once: after the first try, and after one during which something was
+// freed. A try does not see all of an allocator at one moment, so it can miss memory that changes hands meanwhile.
 func (p *retrier) mayHaveRaced() bool {
 	if p.tries >= maxTries {
 		return false
@@ -179,7 +180,8 @@ func (p *retrier) evict(a *Allocator, short *pool.Shortage) bool {
 	return retry
 }
 
-// failsWhenEmpty catches the requests that rounding keeps from ever fitting, which refuseHopeless cannot foresee.
+// failsWhenEmpty reports whether the request has kept failing while nothing else held memory. That happens when rounding
+// takes it over a limit, which refuseImpossible cannot foresee.
 func (p *retrier) failsWhenEmpty(a *Allocator, short *pool.Shortage) bool {
 	inTheWay := func(other *Allocator) bool {
 		return other.awakeInUse() > 0 || other.meter.Used() > 0 && p.request.of(other) == 0
@@ -198,7 +200,7 @@ func (p *retrier) failsWhenEmpty(a *Allocator, short *pool.Shortage) bool {
 func (p *retrier) wait(ctx context.Context, round int, a *Allocator, short *pool.Shortage, marks []timeline.Mark) error {
 	p.waited, p.tries, p.idleEvictions = true, 0, 0
 	if a.atOwnLimit(p.request.of(a), short) {
-		p.budgetQueues.leave() // That is no reason for other allocators to wait.
+		p.budgetQueues.leave() // It waits for its own limit, which must not hold up the budget's other allocators.
 	}
 	// With no work to wait for, nothing else would ask the driver, and a kernel's fault would go unnoticed.
 	if len(marks) == 0 && time.Since(p.probed) >= pollInterval {
@@ -215,7 +217,7 @@ func (p *retrier) wait(ctx context.Context, round int, a *Allocator, short *pool
 	if err := awaitChange(ctx, round, marks, p.wake); ctx.Err() == nil {
 		return err
 	}
-	return nil // One more try describes the shortage.
+	return nil // The next try fails with figures that are up to date.
 }
 
 // awaitChange returns when another look at the memory is worth taking.

@@ -7,19 +7,20 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/slab"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/invariants"
 )
 
 // cacheLine is two of the processor's, which it fetches in pairs.
 const cacheLine = 128
 
 // shard is all that a warm Alloc or Free touches: one stream's part of one allocator, under the arena's lock. Its
-// records never leave it, so any handle, however stale, leads to the lock that guards its record.
+// entries never leave it, so any handle, however stale, leads to the lock that guards its entry.
 type shard struct {
 	_ [cacheLine]byte
 	pool.Arena
 	alloc  *Allocator
 	stream *Stream // nil in the shared shard, and once the stream or the allocator has closed
-	warm   *Stream // stream, unless there is a watch
+	warm   *Stream // stream, unless the shard is observed
 	unused []*entry
 	inUse  int
 	allocs int64
@@ -27,6 +28,7 @@ type shard struct {
 
 	observation *observation // nil without observers
 	entries     []*entry
+	checks      invariants.Pacer
 	fresh       slab.Slab[entry]
 	_           [cacheLine]byte
 }
@@ -131,9 +133,9 @@ func (sh *shard) detach() (owners []Buffer, size int) {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
 	sh.setStream(nil)
-	for _, r := range sh.entries {
-		if r.live {
-			owners = append(owners, r.handle())
+	for _, e := range sh.entries {
+		if e.live {
+			owners = append(owners, e.handle())
 		}
 	}
 	return owners, sh.inUse

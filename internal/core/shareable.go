@@ -4,23 +4,23 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // shareable is the Pool strategy over chunks that can be exported. Other processes are in no stream's order, so all
-// streams use the shared arena, where memory is reused only once its work has finished. It keeps its pieces from
-// the records, which sends every free through here.
+// streams use the shared arena, where memory is reused only once its work has finished. Entries are not given the
+// pool's pieces, so that no Free takes the warm path past this type.
 type shareable struct {
 	chunkedPool
 	owner  *Allocator
 	later  deferred // retires pieces when their work has finished
 	sweeps deferred // looks for spent chunks when pending frees have come back
 
-	mu     sync.Mutex
+	mu     lockrank.Mutex[lockrank.Chunks]
 	chunks []*Chunk
 	pieces map[uintptr]*sharedPiece
 }
@@ -87,7 +87,7 @@ func (s *shareable) free(m memory, marks []timeline.Mark) {
 		return
 	}
 	p.Release(marks)
-	// Read after the release, so that a retirement either shows here or finds this piece in the pool.
+	// Read after the release: a concurrent retirement is then either seen here, or itself sees this piece as free.
 	if p.chunk.hasRetired.Load() {
 		s.dropSpentChunks()
 	}

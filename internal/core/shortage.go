@@ -109,24 +109,24 @@ func (a *Allocator) deviceFree() int {
 	return free
 }
 
-// reclaim trims the allocators that a competes with, and reports whether any gave memory back. What they will give
-// later goes into the shortage's forecast.
+// reclaim trims the allocators that a competes with, and reports whether any gave memory back. Memory that they
+// can give back only later goes into the shortage's forecast.
 func (a *Allocator) reclaim(request demands, short *pool.Shortage) bool {
 	// Those that the request draws on come last, or they would only pass the same memory back and forth.
-	rivals := slices.SortedStableFunc(slices.Values(a.competitors(short)), func(x, y *Allocator) int { return request.of(x) - request.of(y) })
+	competitors := slices.SortedStableFunc(slices.Values(a.competitors(short)), func(x, y *Allocator) int { return request.of(x) - request.of(y) })
 	lack := short.Lack
-	for _, rival := range rivals {
+	for _, competitor := range competitors {
 		if lack <= 0 {
 			break
 		}
-		if rival == a || !rival.gate.enter() {
+		if competitor == a || !competitor.gate.enter() {
 			continue
 		}
-		before := rival.meter.Used()
-		forecast, _ := rival.strategy.trim(lack) // Its failure is not this request's.
+		before := competitor.meter.Used()
+		forecast, _ := competitor.strategy.trim(lack) // If another allocator cannot trim, this request just finds no room there.
 		short.Merge(forecast)
-		lack -= max(before-rival.meter.Used(), 0)
-		rival.exit()
+		lack -= max(before-competitor.meter.Used(), 0)
+		competitor.exit()
 	}
 	return lack < short.Lack
 }

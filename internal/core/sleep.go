@@ -142,7 +142,7 @@ func (a *Allocator) drain(ctx context.Context) error {
 			spin.BackOff(waits)
 		}
 	}
-	// The pool's come last: a buffer that was freed after its shard was looked at shows there.
+	// The strategy's marks are read last, so that they cover a buffer that was freed after its shard was visited.
 	for _, m := range append(users, a.strategy.marks()...) {
 		if err := m.AwaitPastCapture(ctx); err != nil {
 			return err
@@ -151,16 +151,16 @@ func (a *Allocator) drain(ctx context.Context) error {
 	return nil
 }
 
-// marksIfQuiet covers all the work on the shard's buffers, unless a call has one pinned.
+// marksIfQuiet covers all the work on the shard's buffers, unless a call has a ref on one.
 func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
-	for _, r := range sh.entries {
-		if r.refs > 0 {
+	for _, e := range sh.entries {
+		if e.refs > 0 {
 			return nil, false
 		}
-		if r.base() == r && r.kept() {
-			marks = r.appendMarks(marks)
+		if e.base() == e && e.kept() {
+			marks = e.appendMarks(marks)
 		}
 	}
 	return marks, true

@@ -8,16 +8,17 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
-// SlotTable lends fixed parts of other buffers, again and again, as owners that go stale at their Free.
+// SlotTable hands out fixed parts of other buffers, again and again, as owners that go stale at their Free.
 //
-// Each slot is a wrapped record of its whole slab, which collects the slot's streams, holds and pins. A loan is a
-// retained owner of that record. So a slot is vacant from the loan's Free on, whatever else still keeps it.
+// Each slot has a base entry that wraps its whole slab, and that collects the slot's streams, holds and refs. The buffer
+// that Assign gives is a retained owner of that entry. So a slot is free from that buffer's Free on, whatever else still
+// keeps it.
 //
-// One goroutine at a time may change a shelf, and any may read it.
+// One goroutine at a time may change a table, and any may read it.
 type SlotTable struct {
 	shard *shard
 	slots []tableSlot // under the shard's lock
-	// pastStreams is the streams of earlier loans, whose work may be unfinished. It is under that lock too.
+	// pastStreams is the streams of earlier owners, whose work may be unfinished. It is under that lock too.
 	pastStreams []*timeline.Timeline
 	fault       error // from Fail, for slots that are added after it; under that lock too
 }
@@ -30,7 +31,7 @@ type tableSlot struct {
 
 func (s *tableSlot) inUse() bool { return s.owner.entry != nil && s.owner.entry.gen == s.owner.gen }
 
-// kept reports whether anything but the loan keeps the slot.
+// kept reports whether anything but its owner keeps the slot.
 func (s *tableSlot) kept() bool {
 	others := s.whole.entry.detail.keepers
 	if s.inUse() {
@@ -39,11 +40,11 @@ func (s *tableSlot) kept() bool {
 	return others > 0 || s.whole.entry.refs > 0
 }
 
-// NewSlotTable makes an empty shelf for GPU memory.
+// NewSlotTable makes an empty table for GPU memory.
 func (d *Device) NewSlotTable() *SlotTable { return &SlotTable{shard: d.wrapped[driver.GPU].shared} }
 
 // Add appends count slots of size bytes, a pitch apart from the start of slab. Keep slab until Clear.
-func (sh *SlotTable) Add(slab Buffer, count, pitch, size int) error {
+func (t *SlotTable) Add(slab Buffer, count, pitch, size int) error {
 	base, err := slab.lock()
 	if err != nil {
 		return err
@@ -51,30 +52,30 @@ func (sh *SlotTable) Add(slab Buffer, count, pitch, size int) error {
 	all := memory{addr: base.addr(), size: base.end}
 	slab.unlock()
 	for i := range count {
-		slot := tableSlot{slab: slab, whole: sh.shard.start(nil, all), offset: slab.Offset() + i*pitch, size: size}
-		sh.shard.Mu.Lock()
-		slot.whole.entry.detail.fault = sh.fault
-		sh.slots = append(sh.slots, slot)
-		sh.shard.Mu.Unlock()
+		slot := tableSlot{slab: slab, whole: t.shard.start(nil, all), offset: slab.Offset() + i*pitch, size: size}
+		t.shard.Mu.Lock()
+		slot.whole.entry.detail.fault = t.fault
+		t.slots = append(t.slots, slot)
+		t.shard.Mu.Unlock()
 	}
 	return nil
 }
 
-// FirstFree is the lowest slot that is not lent, or the number of slots. While kept is set, a hold, a retained
+// FirstFree is the lowest slot that is not in use, or the number of slots. While kept is set, a hold, a retained
 // owner or a call under way still reaches it.
-func (sh *SlotTable) FirstFree() (index int, kept bool) {
-	sh.shard.Mu.Lock()
-	defer sh.shard.Mu.Unlock()
-	for i := range sh.slots {
-		if slot := &sh.slots[i]; !slot.inUse() {
+func (t *SlotTable) FirstFree() (index int, kept bool) {
+	t.shard.Mu.Lock()
+	defer t.shard.Mu.Unlock()
+	for i := range t.slots {
+		if slot := &t.slots[i]; !slot.inUse() {
 			return i, slot.kept()
 		}
 	}
-	return len(sh.slots), false
+	return len(t.slots), false
 }
 
 // CheckStream refuses a stream that is capturing, since a graph cannot wait for a slot's earlier users.
-func (sh *SlotTable) CheckStream(s *Stream) error {
+func (t *SlotTable) CheckStream(s *Stream) error {
 	err := s.beginUncapturedCall("an acquire")
 	if err == nil {
 		s.EndCall()
@@ -82,12 +83,12 @@ func (sh *SlotTable) CheckStream(s *Stream) error {
 	return err
 }
 
-// Follow orders s after every stream that has used a slot, which is vacant and not kept.
-func (sh *SlotTable) Follow(index int, s *Stream) error {
+// Follow orders s after every stream that has used a slot, which is free and not kept.
+func (t *SlotTable) Follow(index int, s *Stream) error {
 	var room [4]timeline.Mark
-	sh.shard.Mu.Lock()
-	marks := sh.slots[index].whole.entry.appendMarks(room[:0])
-	sh.shard.Mu.Unlock()
+	t.shard.Mu.Lock()
+	marks := t.slots[index].whole.entry.appendMarks(room[:0])
+	t.shard.Mu.Unlock()
 	for _, mark := range marks {
 		if err := mark.Precede(s.timeline); err != nil {
 			return err
@@ -97,45 +98,45 @@ func (sh *SlotTable) Follow(index int, s *Stream) error {
 }
 
 // Assign makes an owner of the first size bytes of a slot, after Follow. Other streams that use it will follow s.
-func (sh *SlotTable) Assign(index int, s *Stream, size int) Buffer {
-	sh.shard.Mu.Lock()
-	defer sh.shard.Mu.Unlock()
-	slot := &sh.slots[index]
+func (t *SlotTable) Assign(index int, s *Stream, size int) Buffer {
+	t.shard.Mu.Lock()
+	defer t.shard.Mu.Unlock()
+	slot := &t.slots[index]
 	base := slot.whole.entry
 	if base.used {
 		base.ready = s.timeline.Ticket()
 		if base.stream != s {
-			sh.remember(base.stream.timeline)
+			t.remember(base.stream.timeline)
 		}
 	}
 	for _, line := range base.detail.uses {
-		sh.remember(line)
+		t.remember(line)
 	}
 	base.stream, base.used, base.detail.uses = s, true, base.detail.uses[:0]
 	base.detail.keepers++
 	base.noteMove(s)
 
-	r := sh.shard.newEntry()
-	r.end, r.live = slot.offset+size, true
-	d := r.resetDetail()
+	e := t.shard.newEntry()
+	e.end, e.live = slot.offset+size, true
+	d := e.resetDetail()
 	d.base, d.window = base, slot.offset+slot.size
-	slot.owner = Buffer{entry: r, gen: r.gen, place: ownerBit | uint64(slot.offset), size: size}
+	slot.owner = Buffer{entry: e, gen: e.gen, place: ownerBit | uint64(slot.offset), size: size}
 	return slot.owner
 }
 
 // remember needs the shard's lock.
-func (sh *SlotTable) remember(line *timeline.Timeline) {
-	if !slices.Contains(sh.pastStreams, line) {
-		sh.pastStreams = append(slices.DeleteFunc(sh.pastStreams, (*timeline.Timeline).Ended), line)
+func (t *SlotTable) remember(line *timeline.Timeline) {
+	if !slices.Contains(t.pastStreams, line) {
+		t.pastStreams = append(slices.DeleteFunc(t.pastStreams, (*timeline.Timeline).Ended), line)
 	}
 }
 
 // ViewAt is a view of size bytes at addr, anywhere in the memory that a slot's slab is part of. It counts as a view
-// of the slot's present loan.
-func (sh *SlotTable) ViewAt(index int, addr uintptr, size int) (Buffer, error) {
-	sh.shard.Mu.Lock()
-	defer sh.shard.Mu.Unlock()
-	slot := &sh.slots[index]
+// of the slot's present owner.
+func (t *SlotTable) ViewAt(index int, addr uintptr, size int) (Buffer, error) {
+	t.shard.Mu.Lock()
+	defer t.shard.Mu.Unlock()
+	slot := &t.slots[index]
 	if !slot.inUse() {
 		return Buffer{}, ErrFreed
 	}
@@ -148,16 +149,16 @@ func (sh *SlotTable) ViewAt(index int, addr uintptr, size int) (Buffer, error) {
 // SlotCounts counts slots.
 type SlotCounts struct {
 	InUse int
-	Kept  int // as FirstVacant means it, lent or not
+	Kept  int // as FirstFree means it, in use or not
 	Held  int // kept by a hold
 }
 
 // Counts looks at every slot.
-func (sh *SlotTable) Counts() (c SlotCounts) {
-	sh.shard.Mu.Lock()
-	defer sh.shard.Mu.Unlock()
-	for i := range sh.slots {
-		slot := &sh.slots[i]
+func (t *SlotTable) Counts() (c SlotCounts) {
+	t.shard.Mu.Lock()
+	defer t.shard.Mu.Unlock()
+	for i := range t.slots {
+		slot := &t.slots[i]
 		if slot.inUse() {
 			c.InUse++
 		}
@@ -172,39 +173,39 @@ func (sh *SlotTable) Counts() (c SlotCounts) {
 }
 
 // Fail marks every stream that has used a slot, or that uses one later.
-func (sh *SlotTable) Fail(cause error) {
-	sh.shard.Mu.Lock()
-	defer sh.shard.Mu.Unlock()
-	sh.fault = cmp.Or(sh.fault, cause)
-	for _, line := range sh.pastStreams {
+func (t *SlotTable) Fail(cause error) {
+	t.shard.Mu.Lock()
+	defer t.shard.Mu.Unlock()
+	t.fault = cmp.Or(t.fault, cause)
+	for _, line := range t.pastStreams {
 		line.Fail(cause)
 	}
-	for i := range sh.slots {
-		sh.slots[i].whole.entry.fail(cause)
+	for i := range t.slots {
+		t.slots[i].whole.entry.fail(cause)
 	}
 }
 
-// Clear ends the loans, and reports how many there were. Each slab takes over its slots' streams, so that its own
+// Clear ends its owners, and reports how many there were. Each slab takes over its slots' streams, so that its own
 // release follows their work.
-func (sh *SlotTable) Clear() (lent int) {
-	sh.shard.Mu.Lock()
-	slots := sh.slots
-	sh.slots, sh.pastStreams = nil, nil
-	sh.shard.Mu.Unlock()
+func (t *SlotTable) Clear() (inUse int) {
+	t.shard.Mu.Lock()
+	slots := t.slots
+	t.slots, t.pastStreams = nil, nil
+	t.shard.Mu.Unlock()
 	for _, slot := range slots {
 		if !slot.owner.IsZero() && slot.owner.Free() == nil {
-			lent++
+			inUse++
 		}
-		sh.shard.Mu.Lock()
+		t.shard.Mu.Lock()
 		kept, marks := slot.kept(), slot.whole.entry.appendMarks(nil)
-		sh.shard.Mu.Unlock()
+		t.shard.Mu.Unlock()
 		slot.slab.inherit(marks)
 		if kept {
 			slot.keepSlab()
 		}
 		_ = slot.whole.Free() // Only a device that has closed refuses.
 	}
-	return lent
+	return inUse
 }
 
 // keepSlab makes the slab outlive whatever still keeps the slot.

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Stream is a queue of work on a device.
@@ -26,7 +26,7 @@ type Stream struct {
 	owned    bool               // the handle is ours to destroy
 	races    *streamrace.Stream // nil unless the device has a checker
 
-	mu     sync.Mutex
+	mu     lockrank.Mutex[lockrank.Stream]
 	closed atomic.Bool // written under mu
 
 	_       [cacheLine]byte // every call writes what follows, and a warm Alloc reads what is above
@@ -143,7 +143,7 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 		if err != nil {
 			return fmt.Errorf("buffer %d: %w", i, err)
 		}
-		defer ref.Release() //nolint:gocritic // Every pin must last until the function is queued.
+		defer ref.Release() //nolint:gocritic // Every ref must last until the function is queued.
 		if ref.Kind == driver.GPU && !s.dev.info.CPUAccess {
 			return fmt.Errorf("buffer %d: %w", i, ErrNotHostVisible)
 		}
@@ -159,6 +159,7 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	})
 }
 
+// QueueOnCPU has fn called in stream order, on another goroutine.
 func (s *Stream) QueueOnCPU(fn func()) error {
 	if err := s.beginUncapturedCall("work for the CPU"); err != nil {
 		return err

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// waitQueue lets waiters for memory try one at a time, in the order of their coming. The zero value is open.
+// waitQueue is a fair lock that a context can give up on: waiters for memory try one at a time, first come first served.
 type waitQueue struct {
-	present atomic.Int32 // waiting or through
+	present atomic.Int32 // goroutines that wait for it or hold it
 
 	setUp sync.Once
 	turn  *semaphore.Weighted

@@ -8,8 +8,8 @@ import (
 )
 
 // Wake puts memory, and the saved contents, behind every buffer again. If it fails, the allocator is asleep as
-// before. A patient one waits for room as AllocWait does.
-func (a *Allocator) Wake(ctx context.Context, patient bool) error {
+// before. A blocking one waits for room as AllocWait does.
+func (a *Allocator) Wake(ctx context.Context, blocking bool) error {
 	if err := a.enter(); err != nil {
 		return err
 	}
@@ -17,8 +17,8 @@ func (a *Allocator) Wake(ctx context.Context, patient bool) error {
 	if err := ctx.Err(); err != nil || !a.asleep.Load() {
 		return err
 	}
-	p := retrier{request: demands{{a, a.liveSize()}}, blocking: patient}
-	// The turn is not held while waiting, where it would block an evictor that puts this allocator to sleep.
+	p := retrier{request: demands{{a, a.liveSize()}}, blocking: blocking}
+	// The sleep lock is taken for each try only. Held through a wait, it would block an evictor that puts this allocator to sleep.
 	p.try = func() (*Allocator, error) {
 		p.request[0].size = a.liveSize() // Buffers can be freed during the wait.
 		return a, a.withSleepLock(ctx, func(context.Context) error { return a.wakeIfAsleep() })

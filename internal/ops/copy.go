@@ -56,7 +56,7 @@ func copyFrom(b core.Buffer, s *core.Stream, src core.Buffer, plan func(to, from
 	return s.Device().CountCopy(core.DirectionOf(to.Kind, from.Kind), rows.Width*rows.Count, err)
 }
 
-// CopyRows queues a copy between pinned buffers of any kinds.
+// CopyRows queues a copy between acquired buffers of any kinds.
 func CopyRows(s *core.Stream, dst, src driver.Kind, r driver.Rows) error {
 	if r.Width == 0 || r.Count == 0 {
 		return nil

@@ -49,7 +49,7 @@ type Arguments struct {
 
 var argumentLists = sync.Pool{New: func() any { return new(Arguments) }}
 
-// AddBuffer appends b's address, and keeps b pinned until the launch is queued.
+// AddBuffer appends b's address, and keeps a ref on b until the launch is queued.
 func (a *Arguments) AddBuffer(b core.Buffer) error {
 	// A kernel does not say which arguments it writes, so read-only buffers must be let through.
 	ref, err := b.Acquire(a.stream, core.Read)

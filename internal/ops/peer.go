@@ -36,7 +36,7 @@ func CopyFromPeer(b core.Buffer, s *core.Stream, src core.Buffer, srcStream *cor
 	})
 }
 
-// peerCopy is a copy whose devices have been entered and whose buffers are pinned, each on its own device's stream.
+// peerCopy is a copy whose devices have been entered and whose buffers are acquired, each on its own device's stream.
 type peerCopy struct {
 	to, from             core.Ref
 	dstStream, srcStream *core.Stream
@@ -93,7 +93,7 @@ func (c peerCopy) between(queue func() error) error {
 	}
 	err := queue()
 	if unmet := c.meet(); unmet != nil {
-		// Only the pins protect the memory now, so they must outlast the work.
+		// Only the refs protect the memory now, so they must outlast the work.
 		return errors.Join(err, unmet, core.AwaitAll([]timeline.Mark{c.dstStream.Timeline().Now(), c.srcStream.Timeline().Now()}))
 	}
 	return err

@@ -19,7 +19,7 @@ const (
 )
 
 // CopyRanges queues copies of GPU, Pinned or Managed memory in no particular order, and does not keep the slice.
-// The caller has pinned or held the memory, and has seen to it that no copy has two Pinned sides and that no
+// The caller has acquired or held the memory, and has seen to it that no copy has two Pinned sides and that no
 // destination overlaps another range. See LoadBuiltin about the first use of kernels.CopyBatch.
 func CopyRanges(s *core.Stream, ranges []kernels.Range) error {
 	if err := s.Check(); err != nil {
@@ -90,7 +90,7 @@ func cutRanges(table, ranges []kernels.Range) {
 	}
 }
 
-// acquireStaging returns pinned memory that is reused once the work queued on s before Done has finished.
+// acquireStaging returns pinned memory that is reused once the work queued on s before Release has finished.
 func acquireStaging(s *core.Stream, size int) (core.Ref, error) {
 	stage, err := stateOf(s.Device()).staging.Alloc(s, size)
 	if err != nil {

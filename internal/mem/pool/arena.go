@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
-	"github.com/gpumem/gpumem/internal/sys/spin"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 const (
@@ -28,7 +28,7 @@ const (
 // Arena is the free space of one stream. The zero Arena, attached to no pool, never has any.
 type Arena struct {
 	// Mu guards the arena. Its owner guards its own fast-path state with it too, and so locks once.
-	Mu spin.Mutex
+	Mu lockrank.Spin[lockrank.Shard]
 
 	stream       *timeline.Timeline // nil in the shared arena
 	heaps        [2]*heap           // made on first use; written under Pool.mu too

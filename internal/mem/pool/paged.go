@@ -2,12 +2,13 @@ package pool
 
 import (
 	"errors"
-	"sync"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
+	"github.com/gpumem/gpumem/internal/sys/invariants"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // A large heap fragments least as one range, so it gets a roomy one while the device's pools have reserved less
@@ -24,10 +25,11 @@ type paged struct {
 	vm     driver.VirtualMemory
 	spare  []driver.Page // reserved, and mapped nowhere
 	frozen bool
+	checks invariants.Pacer
 	// copying is the end of the last copies that a sleep or a wake queued.
 	copying timeline.Mark
 
-	spansMu sync.Mutex // taken last of all, so that a free need not wait for a mapping
+	spansMu lockrank.Mutex[lockrank.Spans] // taken last of all, so that a free need not wait for a mapping
 	spans   []*Span
 }
 
@@ -40,7 +42,7 @@ func (p *Pool) pages() *paged {
 func (p *paged) grow(a *Arena, size int) (Piece, error) {
 	p.pollSpans()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.unlock()
 	if p.frozen {
 		return Piece{}, ErrAsleep
 	}
@@ -238,13 +240,13 @@ func (p *paged) releaseSpare(count int) {
 
 func (p *paged) reserve(size int) error {
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.unlock()
 	return p.gather(p.pagesFor(size), nil)
 }
 
 func (p *paged) trim(size int) (Forecast, error) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.unlock()
 	if p.frozen {
 		return Forecast{}, nil
 	}
@@ -282,7 +284,7 @@ func (p *paged) dropEmptyRanges() {
 
 func (p *paged) close() {
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.unlock()
 	for r := range p.allRegions() {
 		p.destroyRegion(r)
 	}

@@ -34,7 +34,6 @@ package pool
 import (
 	"errors"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -42,6 +41,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Config describes a pool. It is paged if PageSize is set, and otherwise takes chunks from Source.
@@ -62,14 +62,14 @@ type Config struct {
 	FewChunks bool
 }
 
-// Pool owns memory and lends it to arenas.
+// Pool owns memory and spreads it over arenas.
 type Pool struct {
 	cfg     Config
 	backing backing
 	shared  *Arena
 	arenas  atomic.Pointer[[]*Arena] // replaced under mu, never changed in place
 
-	mu sync.Mutex // the page tables, the spare pages and each heap's list of regions
+	mu lockrank.Mutex[lockrank.Pool] // the page tables, the spare pages and each heap's list of regions
 
 	chunkSize atomic.Int64
 	pageMoves atomic.Int64

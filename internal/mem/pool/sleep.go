@@ -32,7 +32,7 @@ type Extent struct {
 func (p *Pool) Freeze() {
 	pages := p.pages()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer pages.unlock()
 	pages.frozen = true
 	for _, a := range *p.arenas.Load() {
 		a.Mu.Lock()
@@ -115,7 +115,7 @@ func (p *paged) liveExtents() (extents []Extent) {
 func (p *Pool) Drop(e Extent) error {
 	pages := p.pages()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer pages.unlock()
 	first, _ := e.region.pageAt(e.first)
 	end, _ := e.region.pageAt(e.end)
 	err := pages.clear(e.region, first, end)
@@ -127,7 +127,7 @@ func (p *Pool) Drop(e Extent) error {
 func (p *Pool) DropAll() (err error) {
 	pages := p.pages()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer pages.unlock()
 	for r := range pages.allRegions() {
 		err = errors.Join(err, pages.clear(r, 0, len(r.slots)))
 	}
@@ -157,7 +157,7 @@ func (p *paged) allRegions() iter.Seq[*region] {
 func (p *Pool) Refill(mapped func(Extent) error) error {
 	pages := p.pages()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer pages.unlock()
 	extents := pages.liveExtents()
 	unmade := 0
 	for _, e := range extents {
@@ -202,7 +202,7 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 func (p *Pool) Thaw() {
 	pages := p.pages()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer pages.unlock()
 	pages.frozen = false
 	for _, a := range *p.arenas.Load() {
 		a.Mu.Lock()

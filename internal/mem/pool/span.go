@@ -60,7 +60,7 @@ func (s *Span) Grow(size int) error {
 func (s *Span) grow(size int) error {
 	p := s.pool
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.unlock()
 	if p.frozen {
 		return ErrAsleep
 	}
@@ -118,7 +118,7 @@ func (s *Span) Tidy() error { return s.pool.tidySpans() }
 func (p *paged) tidySpans() error {
 	p.pollSpans()
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.unlock()
 	return p.reapSpans()
 }
 

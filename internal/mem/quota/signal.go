@@ -2,8 +2,9 @@ package quota
 
 import (
 	"slices"
-	"sync"
 	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Signal tells waiters that memory may have come free. With no waiter, Notify is one load of a line that nobody
@@ -11,7 +12,7 @@ import (
 type Signal struct {
 	armed atomic.Bool
 
-	mu      sync.Mutex
+	mu      lockrank.Mutex[lockrank.Signal]
 	waiters []chan<- struct{}
 }
 

@@ -2,11 +2,11 @@ package timeline
 
 import (
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // maxFences bounds the events queued on one stream. A full driver queue blocks its caller, and a crowd that waits
@@ -24,7 +24,7 @@ type Events struct {
 	dev      driver.Device
 	spinners atomic.Int32 // goroutines that are spinning in a Sync
 
-	mu   sync.Mutex
+	mu   lockrank.Mutex[lockrank.EventCache]
 	idle []*fence
 }
 

@@ -10,10 +10,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
 // Errors of a stream that cannot take a fence.
@@ -37,13 +37,13 @@ type Timeline struct {
 	events *Events
 	stream driver.Stream
 
-	use    sync.RWMutex // read-held across every call that names the stream
-	sealed bool         // under use
-	frozen bool         // under use; see Freeze
+	use    lockrank.RWMutex[lockrank.StreamHandle] // read-held across every call that names the stream
+	sealed bool                                    // under use
+	frozen bool                                    // under use; see Freeze
 
 	fenceLock chan struct{} // a lock that waits can give up on; it keeps fences in ticket order
 
-	mu     sync.Mutex
+	mu     lockrank.Mutex[lockrank.Fences]
 	fences []*fence // oldest first
 }
 

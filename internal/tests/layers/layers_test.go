@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,8 +31,8 @@ var onlyFor = map[string][]string{
 	"internal/sys/ffi":             knowCABI,
 	"internal/driver/cuda/cu":      knowCABI,
 	"github.com/ebitengine/purego": knowCABI,
-	"internal/driver/cuda":         {"internal/core"},
-	"internal/driver/host":         {"internal/core"},
+	"internal/driver/cuda":         {"internal/driver/backends"},
+	"internal/driver/host":         {"internal/driver/backends"},
 	"C":                            {"examples/extension"}, // to export functions from a shared library
 }
 
@@ -56,10 +57,11 @@ func TestImportsFollowTheLayers(t *testing.T) {
 	}
 }
 
-func TestTheRootLinksNeitherPrometheusNorPprof(t *testing.T) {
+func TestTheRootLinksNothingOfTheCommandsOrObserves(t *testing.T) {
 	if _, err := exec.LookPath("go"); err != nil {
 		t.Skip("there is no go command")
 	}
+	unwanted := regexp.MustCompile(`prometheus|pprof|^regexp$|^math/big$|^net/http$`)
 	for _, system := range []string{"linux", "darwin", "windows"} {
 		cmd := exec.CommandContext(t.Context(), "go", "list", "-deps", module)
 		cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS="+system, "CGO_ENABLED=0"), os.Stderr
@@ -69,7 +71,7 @@ func TestTheRootLinksNeitherPrometheusNorPprof(t *testing.T) {
 		}
 		for dependency := range strings.FieldsSeq(string(output)) {
 			inRuntime := strings.HasPrefix(dependency, "internal/runtime/") // Every program has these.
-			if !inRuntime && (strings.Contains(dependency, "prometheus") || strings.Contains(dependency, "pprof")) {
+			if !inRuntime && unwanted.MatchString(dependency) {
 				t.Errorf("on %s the root package depends on %s", system, dependency)
 			}
 		}
@@ -131,6 +133,7 @@ func (d design) objection(order []string, from, to string) string {
 		return "users cannot"
 	case !inTests && rank(d.testSupport, to) >= 0, !inTests && from != "gpumemtest" && (to == "testing" || to == "gpumemtest"):
 		return "is for tests"
+	case inTests && rank(order, to) == rank(order, from): // Helpers of one folder may use each other.
 	case rank(order, to) >= 0 && rank(order, to) <= rank(order, from):
 		return "is not below it"
 	}

@@ -1,0 +1,69 @@
+// Package core holds what shares the allocator's locks: buffer handles, allocators, streams, waiting, sleep and
+// capture. Package ops queues work through it. The root package's handle types are defined from these, so a feature
+// package converts one to reach what users cannot: (*core.Stream)(s), core.Handle(b).Buffer().
+//
+// Errors from here name their cause. The package that a user called puts "gpumem: <operation>" in front.
+//
+// # Glossary
+//
+//   - A [Buffer] is a handle: a pointer to an entry, the entry's generation, an offset and a length. An owner can be
+//     freed, and a view cannot. Free raises the generation, which makes every handle to the entry stale.
+//   - An entry is one owner's share of some memory. The base entry is the one that was allocated, and has the memory
+//     and the list of streams that used it. Retain makes more entries, which point at the base.
+//   - An entry is plain while it is a block of its own shard's arena, with one owner, used on one stream.
+//   - A [Ref] keeps a base's memory in place while one call queues work on it. A hold does so for longer, for a user, an
+//     export or a graph. Retained owners and holds are the base's keepers.
+//   - A shard is one stream's part of one allocator: an arena of free blocks, entries and counters, under one spin lock.
+//     The shared shard belongs to no stream, and has the memory that is not reused in stream order.
+//   - A strategy is where an allocator's memory comes from: our pool, the driver's pool, or a call for each buffer.
+//   - A mark is a moment in a stream (see package timeline). Memory is freed together with the marks that cover its
+//     work, and is pending until they are reached.
+//   - A shortage is a strategy's answer when memory is all that a request lacks. Its forecast says what to wait for.
+//   - A gate counts the calls under way on a device or an allocator, so that Close can wait for them.
+//   - An [Observer] is told of allocations and frees. It is how every diagnostic attaches.
+//
+// # An allocation
+//
+//  1. [Allocator.AllocWarm] finds the stream's shard, takes a block from its arena and starts a plain entry, all under
+//     the shard's lock. Nearly every allocation ends here.
+//  2. Otherwise [Alloc] enters the allocator's gate, checks the request, makes the shard if need be, and lets observers
+//     refuse.
+//  3. The strategy tries once, without waiting for any stream.
+//  4. After a shortage a retrier takes idle memory from other allocators, waits for pending memory, and calls the user's
+//     evictor. Then it fails or, for AllocWait, waits for a free.
+//  5. The shard starts an entry for the memory, and observers see it.
+//
+// # A use
+//
+// [Buffer.Acquire] checks the handle, takes a ref and notes the stream in the base. If the stream is not the allocating
+// one, it is made to wait for the memory's previous owner. During a capture the graph becomes a keeper instead, and
+// notes the stream of each launch.
+//
+// # A free
+//
+//  1. [Buffer.Free] of a plain entry with no refs puts the block back in the arena, under the shard's lock. Only that
+//     stream can take it at once, and the stream runs in order.
+//  2. Any other entry is marked as freed. Its base is released when the last owner, keeper and ref has gone.
+//  3. The release takes a mark from each stream that used the memory, tells the observers, and gives memory and marks
+//     to the strategy. The entry is then ready for reuse.
+//  4. Waiters for memory are woken, if there are any.
+//
+// # Locks
+//
+// A goroutine takes locks in this order, and two of a kind only where that is stated. Package lockrank has the order as
+// types, and checks it in a build with the tag gpumem_invariants.
+//
+//  1. Device.closing, then Allocator.closing (of several allocators), then deferred.oneCall. Users' code may run under
+//     these three, and under no other.
+//  2. observers.changing
+//  3. Stream.mu
+//  4. Graph.driverCall, then Graph.mu
+//  5. the pool's Pool.mu
+//  6. the timeline's use, which keeps the stream's handle valid
+//  7. Event.mu, driverPool.accounting, shareable.mu, deferred.mu, Budget.mu, Allocator.mu, Device.mu, in that order
+//  8. a shard's spin lock. No driver call is made under it, and nothing waits.
+//  9. the pool's spansMu, the timeline's mu, its cache of events, and the signal that wakes waiters
+//
+// Wait queues are held across whole waits and come before all of these: an allocator's before a budget's, and then
+// the one for Sleep and Wake.
+package core

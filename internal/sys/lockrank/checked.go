@@ -1,0 +1,69 @@
+//go:build gpumem_invariants
+
+package lockrank
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpumem/gpumem/internal/sys/spin"
+)
+
+// Go gives a goroutine no identity, so one that holds a lock stays on its thread and goes by the thread's.
+var held struct {
+	sync.Mutex
+	byThread map[int][]Rank
+}
+
+func acquire(next Rank) {
+	runtime.LockOSThread()
+	thread := unix.Gettid()
+	held.Lock()
+	defer held.Unlock()
+	for _, earlier := range held.byThread[thread] {
+		if earlier.rank() > next.rank() || earlier == next && next != (AllocatorClose{}) {
+			runtime.UnlockOSThread()
+			panic(fmt.Sprintf("lock order: %T is taken while %T is held", next, earlier))
+		}
+	}
+	if held.byThread == nil {
+		held.byThread = map[int][]Rank{}
+	}
+	held.byThread[thread] = append(held.byThread[thread], next)
+}
+
+func release(r Rank) {
+	thread := unix.Gettid()
+	held.Lock()
+	defer held.Unlock()
+	at := slices.Index(held.byThread[thread], r)
+	if at < 0 {
+		panic(fmt.Sprintf("lock order: %T is freed by a goroutine that does not hold it", r))
+	}
+	held.byThread[thread] = slices.Delete(held.byThread[thread], at, at+1)
+	runtime.UnlockOSThread()
+}
+
+// Mutex is a sync.Mutex of rank R.
+type Mutex[R Rank] struct{ mu sync.Mutex }
+
+// RWMutex is a sync.RWMutex of rank R.
+type RWMutex[R Rank] struct{ mu sync.RWMutex }
+
+// Spin is a spin.Mutex of rank R.
+type Spin[R Rank] struct{ mu spin.Mutex }
+
+//revive:disable:exported The plain locks document these methods.
+
+func (m *Mutex[R]) Lock()      { acquire(*new(R)); m.mu.Lock() }
+func (m *Mutex[R]) Unlock()    { release(*new(R)); m.mu.Unlock() }
+func (m *RWMutex[R]) Lock()    { acquire(*new(R)); m.mu.Lock() }
+func (m *RWMutex[R]) Unlock()  { release(*new(R)); m.mu.Unlock() }
+func (m *RWMutex[R]) RLock()   { acquire(*new(R)); m.mu.RLock() }
+func (m *RWMutex[R]) RUnlock() { release(*new(R)); m.mu.RUnlock() }
+func (m *Spin[R]) Lock()       { acquire(*new(R)); m.mu.Lock() }
+func (m *Spin[R]) Unlock()     { release(*new(R)); m.mu.Unlock() }
