@@ -26,7 +26,7 @@ var (
 func defineCollectives(source string) Collectives {
 	return Collectives{
 		Sum: map[dtype.Type]*Kernel{
-			dtype.Float32:  define(source, source+"_sum_f32", 4, sumTwin(addSingles, storeSingles)),
+			dtype.Float32:  define(source, source+"_sum_f32", 4, sumTwin(addFloat32s, storeFloat32s)),
 			dtype.Float16:  define(source, source+"_sum_f16", 4, halfTwin(dtype.F16.Float32, dtype.ToF16)),
 			dtype.BFloat16: define(source, source+"_sum_bf16", 4, halfTwin(dtype.BF16.Float32, dtype.ToBF16)),
 		},
@@ -45,25 +45,26 @@ func CollectiveShape(size int) driver.Shape {
 	return driver.Line(min(size/(threads*vector)+1, mostBlocks), threads)
 }
 
-// blocks is the arguments that all the collectives take.
-type blocks struct{ start, size, stride, ranks int }
+// rankBlocks is the arguments that all the collectives take.
+type rankBlocks struct{ start, size, stride, ranks int }
 
-func blocksOf(args *driver.Args) blocks {
-	return blocks{int(args.Word(0)), int(args.Word(1)), int(args.Word(2)), int(args.Word(3))}
+func rankBlocksOf(args *driver.Args) rankBlocks {
+	return rankBlocks{int(args.Word(0)), int(args.Word(1)), int(args.Word(2)), int(args.Word(3))}
 }
 
-func (b blocks) bytes(rank, offset, size int) []byte {
+func (b rankBlocks) bytes(rank, offset, size int) []byte {
 	return driver.Bytes(uintptr(b.start+rank*b.stride+offset), size)
 }
 
-// sumTwin takes functions over whole runs, since a call for each element would cost more than the sum.
+// sumTwin makes the Go version of a sum kernel. add and narrow work on slices, since a call for each element would cost
+// more than the sum.
 func sumTwin[T any](add func(sums []float32, run []T), narrow func(run []T, sums []float32)) func(*driver.Args) {
 	width, negativeZero := int(unsafe.Sizeof(*new(T))), math.Float32frombits(1<<31)
 	return func(args *driver.Args) {
-		b := blocksOf(args)
-		room := make([]float32, min(b.size/width, 2048))
-		for offset := 0; offset < b.size; offset += len(room) * width {
-			sums := room[:min(len(room), (b.size-offset)/width)]
+		b := rankBlocksOf(args)
+		scratch := make([]float32, min(b.size/width, 2048))
+		for offset := 0; offset < b.size; offset += len(scratch) * width {
+			sums := scratch[:min(len(scratch), (b.size-offset)/width)]
 			run := func(rank int) []T {
 				return unsafe.Slice((*T)(unsafe.Pointer(&b.bytes(rank, offset, width)[0])), len(sums))
 			}
@@ -81,13 +82,13 @@ func sumTwin[T any](add func(sums []float32, run []T), narrow func(run []T, sums
 	}
 }
 
-func addSingles(sums, run []float32) {
+func addFloat32s(sums, run []float32) {
 	for i, x := range run {
 		sums[i] += x
 	}
 }
 
-func storeSingles(run, sums []float32) {
+func storeFloat32s(run, sums []float32) {
 	for i, sum := range sums {
 		if run[i] = sum; math.IsNaN(float64(sum)) {
 			run[i] = math.Float32frombits(math.MaxInt32)
@@ -110,7 +111,7 @@ func halfTwin[T ~uint16](widen func(T) float32, narrow func(float32) T) func(*dr
 }
 
 func spreadTwin(args *driver.Args) {
-	b, first := blocksOf(args), int(args.Word(4))
+	b, first := rankBlocksOf(args), int(args.Word(4))
 	for part := range int(args.Word(5)) {
 		for rank := range b.ranks {
 			if root := first + part; rank != root {

@@ -1,11 +1,12 @@
-// Package kernels holds the library's own kernels. Each is CUDA C++ for a GPU and a twin in Go for the host device.
+// Package kernels holds the library's own kernels. Each is CUDA C++ for a GPU, and has a twin: a Go function that
+// does the same work on the host device.
 //
 // To add one:
 //
 //  1. Write it in NAME.cu as extern "C", with only 64-bit parameters. Shared code goes in a .cuh file.
 //  2. In NAME.go, call define with its twin, which does the work of the whole grid.
 //  3. Run go generate, with $NVCC naming the compiler of CUDA 12.0: a newer one's PTX needs a newer driver.
-//  4. Launch it with core.Stream.LaunchBuiltin, and compare the two in a test with onKernelAndTwin.
+//  4. Launch it with ops.LaunchBuiltin, and compare the two in a test with onKernelAndTwin.
 //
 // A source that needs a newer GPU has a line such as "// nvcc: -arch=compute_90". Only the feature that knows the
 // GPU to be new enough loads it.

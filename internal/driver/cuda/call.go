@@ -12,7 +12,7 @@ import (
 // calls is a few driver calls that run on one thread. It returns the status of the first that fails.
 type calls func(c cu.Caller) cu.Status
 
-// submit makes calls that only queue work or read a stream's state, which no graph capture minds.
+// submit makes calls that only queue work or read a stream's state, which do not disturb a graph capture.
 func (d *Device) submit(fn calls) error {
 	if err := d.latch.Err(); err != nil {
 		return err
@@ -49,7 +49,7 @@ func (d *Device) inContext(fn calls) cu.Status {
 	status := c.CtxPushCurrent(d.context)
 	if status.OK() {
 		status = fn(c)
-		d.note(c.CtxPopCurrent(ffi.New[uintptr](c.Frame)))
+		d.logCleanup(c.CtxPopCurrent(ffi.New[uintptr](c.Frame)))
 	}
 	c.Release()
 	runtime.UnlockOSThread()
@@ -63,13 +63,13 @@ func relaxed(c cu.Caller, fn calls) cu.Status {
 	status := c.ThreadExchangeStreamCaptureMode(mode)
 	if status.OK() {
 		status = fn(c)
-		c.ThreadExchangeStreamCaptureMode(mode) // It has just accepted this thread, and gave us this mode.
+		c.ThreadExchangeStreamCaptureMode(mode) // It cannot fail: it restores the mode that it just returned.
 	}
 	return status
 }
 
-// note reports the failure of a clean-up call, which must not hide the result of the work before it.
-func (d *Device) note(status cu.Status) {
+// logCleanup logs the failure of a clean-up call, which must not hide the result of the work before it.
+func (d *Device) logCleanup(status cu.Status) {
 	if err := d.check(status); err != nil {
 		d.log.Warn("clean-up failed", "device", d.info.Name(), "error", err)
 	}

@@ -36,14 +36,14 @@ func (d *Device) Wait(s driver.Stream, e driver.Event) error {
 // EventDone implements driver.Events.
 func (d *Device) EventDone(e driver.Event) (bool, error) {
 	done, err := d.queryEvent(e, 1)
-	d.runs.observe()
+	d.runs.syncRaceDetector()
 	return done, err
 }
 
 // Await implements driver.Events.
 func (d *Device) Await(ctx context.Context, e driver.Event) error {
 	err := d.events.wait(ctx, e)
-	d.runs.observe()
+	d.runs.syncRaceDetector()
 	return err
 }
 

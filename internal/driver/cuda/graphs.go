@@ -23,16 +23,16 @@ func (d *Device) BeginCapture(s driver.Stream) error {
 // EndCapture implements driver.Graphs. It tries on a lost device too, so that the thread is left unrestricted.
 func (d *Device) EndCapture(s driver.Stream) (g driver.Graph, err error) {
 	err = d.check(d.inContext(func(c cu.Caller) cu.Status {
-		recorded, executable := ffi.New[uintptr](c.Frame), ffi.New[uintptr](c.Frame)
-		if status := c.StreamEndCapture(uintptr(s), recorded); !status.OK() {
+		captured, executable := ffi.New[uintptr](c.Frame), ffi.New[uintptr](c.Frame)
+		if status := c.StreamEndCapture(uintptr(s), captured); !status.OK() {
 			return status
 		}
 		return relaxed(c, func(c cu.Caller) cu.Status {
-			status := c.GraphInstantiateWithFlags(executable, *recorded, 0)
+			status := c.GraphInstantiateWithFlags(executable, *captured, 0)
 			if status.OK() {
 				g = driver.Graph(*executable)
 			}
-			d.note(c.GraphDestroy(*recorded))
+			d.logCleanup(c.GraphDestroy(*captured))
 			return status
 		})
 	}))

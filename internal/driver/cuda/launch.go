@@ -11,14 +11,14 @@ import (
 
 const argAlign = 16
 
-// argBlock holds the values of a launch, on the heap, where they do not move. The driver reads as many arguments
+// argBuffer holds the values of a launch, on the heap, where they do not move. The driver reads as many arguments
 // and bytes as the kernel declares, and an old one cannot tell us those, so there is room for it to read too much.
-type argBlock struct {
+type argBuffer struct {
 	values [driver.MaxArgBytes + driver.MaxArgs*argAlign]byte
 	zeros  [driver.MaxArgBytes]byte
 }
 
-var argBlocks = sync.Pool{New: func() any { return new(argBlock) }}
+var argBuffers = sync.Pool{New: func() any { return new(argBuffer) }}
 
 // AllowShared implements driver.Modules.
 func (d *Device) AllowShared(f driver.Function, size int) error {
@@ -29,17 +29,17 @@ func (d *Device) AllowShared(f driver.Function, size int) error {
 
 // Launch implements driver.Modules.
 func (d *Device) Launch(s driver.Stream, l *driver.Launch) error {
-	block := argBlocks.Get().(*argBlock)
-	defer argBlocks.Put(block)
+	buf := argBuffers.Get().(*argBuffer)
+	defer argBuffers.Put(buf)
 	return d.submit(func(c cu.Caller) cu.Status {
 		pointers := ffi.New[[driver.MaxArgs]uintptr](c.Frame)
-		block.fill(pointers, &l.Args)
+		buf.fill(pointers, &l.Args)
 		return c.LaunchKernel(uintptr(l.Function), uint32(l.Grid[0]), uint32(l.Grid[1]), uint32(l.Grid[2]),
 			uint32(l.Block[0]), uint32(l.Block[1]), uint32(l.Block[2]), uint32(l.Shared), uintptr(s), &pointers[0], nil)
 	})
 }
 
-func (b *argBlock) fill(pointers *[driver.MaxArgs]uintptr, args *driver.Args) {
+func (b *argBuffer) fill(pointers *[driver.MaxArgs]uintptr, args *driver.Args) {
 	used := 0
 	for i := range args.Len() {
 		pointers[i] = uintptr(unsafe.Pointer(&b.values[used]))

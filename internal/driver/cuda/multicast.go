@@ -9,8 +9,8 @@ import (
 // fabricVersion is the first driver that knows fabric handles.
 const fabricVersion = 12030
 
-// offers reads an attribute that only newer drivers know. The caller has seen that this is one.
-func (d *Device) offers(attribute int32) bool {
+// hasAttribute reads an attribute that only newer drivers know. The caller has checked the driver's version.
+func (d *Device) hasAttribute(attribute int32) bool {
 	value, err := fetch(d, func(c cu.Caller, value *int32) cu.Status { return c.DeviceGetAttribute(value, attribute, d.id) })
 	return err == nil && value != 0
 }
@@ -22,7 +22,7 @@ func (d *Device) supportsMulticast() error {
 	switch {
 	case missing:
 		lack.Reason, lack.Fix = "the NVIDIA driver has no "+f.String(), "install a newer one"
-	case d.lacks[driver.FeatureVirtualMemory] != nil || !d.offers(cu.DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED):
+	case d.lacks[driver.FeatureVirtualMemory] != nil || !d.hasAttribute(cu.DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED):
 		lack.Reason, lack.Fix = "the driver does not offer it on this GPU", "it needs Hopper or newer GPUs joined by an NVSwitch"
 	default:
 		return nil
@@ -40,7 +40,7 @@ func (d *Device) supportsFabric() error {
 		lack.Reason, lack.Fix = "the NVIDIA driver is older than CUDA 12.3", "install a newer one"
 		return lack
 	}
-	if d.lacks[driver.FeatureVirtualMemory] != nil || !d.offers(cu.DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
+	if d.lacks[driver.FeatureVirtualMemory] != nil || !d.hasAttribute(cu.DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
 		return lack
 	}
 	page, err := d.CreateFabricPage(d.info.PageSize)

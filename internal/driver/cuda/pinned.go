@@ -29,9 +29,9 @@ type pinner struct {
 	mu      sync.Mutex
 	regions map[uintptr]*region
 
-	probeMu sync.Mutex
-	probe   *region // kept until close, because unregistering waits for all running work
-	proved  bool
+	probeMu  sync.Mutex
+	probe    *region // kept until close, because unregistering waits for all running work
+	verified bool
 }
 
 // region is one allocation of pinned memory.
@@ -176,16 +176,16 @@ func (p *pinner) release(r *region) error {
 	return errors.Join(lost, hostmem.Free(r.addr, r.size))
 }
 
-// supportsRegistration proves, the first time, that the GPU can write to a page that was registered.
+// supportsRegistration tests, the first time, that the GPU can write to a page that was registered.
 func (p *pinner) supportsRegistration() error {
 	p.probeMu.Lock()
 	defer p.probeMu.Unlock()
-	if !p.proved && p.refusal.Load() == nil {
+	if !p.verified && p.refusal.Load() == nil {
 		err := p.runProbe()
 		if err != nil && !p.refused(err) {
 			return noHugePinning(err)
 		}
-		p.proved = err == nil
+		p.verified = err == nil
 	}
 	if refusal := p.refusal.Load(); refusal != nil {
 		return refusal

@@ -20,7 +20,7 @@ func (d *Device) NewPool() (driver.Pool, error) {
 		threshold := ffi.Put[uint64](c.Frame, math.MaxUint64)
 		status := c.MemPoolSetAttribute(*pool, cu.MEMPOOL_ATTR_RELEASE_THRESHOLD, ffi.Addr(c.Frame, threshold))
 		if !status.OK() {
-			d.note(c.MemPoolDestroy(*pool))
+			d.logCleanup(c.MemPoolDestroy(*pool))
 		}
 		return status
 	})
@@ -30,7 +30,7 @@ func (d *Device) NewPool() (driver.Pool, error) {
 // DestroyPool implements driver.Pools.
 func (d *Device) DestroyPool(p driver.Pool) error {
 	return d.release(func(c cu.Caller) cu.Status {
-		d.settleFrees(c, p, true)
+		d.syncFinishedFrees(c, p, true)
 		return c.MemPoolDestroy(uintptr(p))
 	})
 }
@@ -50,7 +50,7 @@ func (d *Device) PoolFree(p driver.Pool, s driver.Stream, addr uintptr) error {
 	return d.release(func(c cu.Caller) cu.Status {
 		status := c.MemFreeAsync(addr, uintptr(s))
 		if status.OK() {
-			d.note(d.frees.record(c, freeKey{p, s}))
+			d.logCleanup(d.frees.record(c, freeKey{p, s}))
 		}
 		return status
 	})
@@ -74,7 +74,7 @@ func (d *Device) PoolUsage(p driver.Pool) (driver.PoolUsage, error) {
 // TrimPool implements driver.Pools.
 func (d *Device) TrimPool(p driver.Pool, keep int) error {
 	return d.release(func(c cu.Caller) cu.Status {
-		d.settleFrees(c, p, false)
+		d.syncFinishedFrees(c, p, false)
 		return c.MemPoolTrimTo(uintptr(p), keep)
 	})
 }
@@ -107,8 +107,9 @@ func (f *freeEvents) record(c cu.Caller, key freeKey) cu.Status {
 	return c.EventRecord(f.latest[key], uintptr(key.stream))
 }
 
-// settleFrees shows the driver the frees of p that have finished, and drops their events, or all of them.
-func (d *Device) settleFrees(c cu.Caller, p driver.Pool, all bool) {
+// syncFinishedFrees synchronises on p's finished frees, so that the driver can trim their memory, and destroys their
+// events. If all is set, it destroys the events of unfinished frees too.
+func (d *Device) syncFinishedFrees(c cu.Caller, p driver.Pool, all bool) {
 	d.frees.mu.Lock()
 	defer d.frees.mu.Unlock()
 	for key, event := range d.frees.latest {
@@ -119,9 +120,9 @@ func (d *Device) settleFrees(c cu.Caller, p driver.Pool, all bool) {
 		if done {
 			status = c.EventSynchronize(event)
 		}
-		d.note(status)
+		d.logCleanup(status)
 		if done || all {
-			d.note(c.EventDestroy(event))
+			d.logCleanup(c.EventDestroy(event))
 			delete(d.frees.latest, key)
 		}
 	}

@@ -21,25 +21,26 @@ const slabSignals = 4096
 // waits to be released, and the goroutine that serves it makes no driver call, so a blocked one cannot delay it.
 type runner struct {
 	d       *Device
-	signals waiter[*lane]
+	signals waiter[*funcQueue]
 	serving sync.WaitGroup
 	// returned shows Go's race detector the order that the GPU keeps between a function and what follows it.
 	returned atomic.Uint64
 
-	mu    sync.Mutex       // never held across a driver call
-	lanes map[uint64]*lane // by stream ID, which unlike a handle is never reused
-	idle  []*signal
-	slabs []uintptr
+	mu     sync.Mutex            // never held across a driver call
+	queues map[uint64]*funcQueue // by stream ID, which unlike a handle is never reused
+	idle   []*signal
+	slabs  []uintptr
 }
 
-// lane is a stream's functions. It lasts until the stream has passed the last of them, even if that is destroyed.
-type lane struct {
+// funcQueue is a stream's queued functions. It lasts until the stream has passed the last of them, even if the stream
+// is destroyed first.
+type funcQueue struct {
 	stream  uint64
 	signal  *signal
 	pending atomic.Int64 // calls of Run that have neither failed nor had their function return; rises under runner.mu
-	queue   []func()     // guarded by runner.mu
+	funcs   []func()     // guarded by runner.mu
 
-	submit sync.Mutex // keeps queue in the stream's order
+	submit sync.Mutex // keeps funcs in the stream's order
 	last   uint32     // the number of the newest function in the stream
 }
 
@@ -56,8 +57,8 @@ func (d *Device) Run(s driver.Stream, fn func()) error {
 		return fmt.Errorf("queue a function: %w", err)
 	}
 	for {
-		if l := d.runs.enter(stream); l != nil {
-			return d.runs.enqueue(l, s, fn)
+		if q := d.runs.enter(stream); q != nil {
+			return d.runs.enqueue(q, s, fn)
 		}
 		if err := d.runs.addSlab(); err != nil {
 			return fmt.Errorf("queue a function: %w", err)
@@ -66,7 +67,7 @@ func (d *Device) Run(s driver.Stream, fn func()) error {
 }
 
 func (r *runner) init(d *Device) {
-	r.d, r.lanes = d, map[uint64]*lane{}
+	r.d, r.queues = d, map[uint64]*funcQueue{}
 	r.signals.init(r.probe)
 }
 
@@ -86,113 +87,114 @@ func (r *runner) addSlab() error {
 	return nil
 }
 
-// enter counts one more function on the stream's lane. It returns nil if a new lane finds no signal.
-func (r *runner) enter(stream uint64) *lane {
+// enter counts one more function on the stream's queue. It returns nil if a new queue finds no idle signal.
+func (r *runner) enter(stream uint64) *funcQueue {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	l := r.lanes[stream]
-	if l == nil {
+	q := r.queues[stream]
+	if q == nil {
 		if len(r.idle) == 0 {
 			return nil
 		}
 		signal := r.idle[len(r.idle)-1]
 		r.idle = r.idle[:len(r.idle)-1]
-		l = &lane{stream: stream, signal: signal, last: signal.released.Load()}
-		r.lanes[stream] = l
-		defer r.serving.Go(func() { r.serve(l) })
+		q = &funcQueue{stream: stream, signal: signal, last: signal.released.Load()}
+		r.queues[stream] = q
+		defer r.serving.Go(func() { r.serve(q) })
 	}
-	l.pending.Add(1)
-	return l
+	q.pending.Add(1)
+	return q
 }
 
-func (r *runner) enqueue(l *lane, s driver.Stream, fn func()) error {
-	l.submit.Lock()
-	defer l.submit.Unlock()
+func (r *runner) enqueue(q *funcQueue, s driver.Stream, fn func()) error {
+	q.submit.Lock()
+	defer q.submit.Unlock()
 	// The stream may reach the function before the driver returns.
 	r.mu.Lock()
-	l.queue = append(l.queue, fn)
+	q.funcs = append(q.funcs, fn)
 	r.mu.Unlock()
 	// One call, so that a failure leaves nothing in the stream.
 	err := r.d.submit(func(c cu.Caller) cu.Status {
-		ops := ffi.Put(c.Frame, l.signal.turn(l.last+1))
+		ops := ffi.Put(c.Frame, q.signal.streamOps(q.last+1))
 		return c.StreamBatchMemOp(uintptr(s), uint32(len(ops)), &ops[0], 0)
 	})
 	if err != nil {
 		r.mu.Lock()
-		l.queue = l.queue[:max(0, len(l.queue)-1)]
+		q.funcs = q.funcs[:max(0, len(q.funcs)-1)]
 		r.mu.Unlock()
-		l.pending.Add(-1)
+		q.pending.Add(-1)
 		return fmt.Errorf("queue a function: %w", err)
 	}
-	l.last++
+	q.last++
 	return nil
 }
 
-func (l *lane) reached() bool { return l.signal.reached.Load() != l.signal.released.Load() }
+func (q *funcQueue) reached() bool { return q.signal.reached.Load() != q.signal.released.Load() }
 
-func (l *lane) drained() bool {
-	return l.pending.Load() == 0 && l.signal.passed.Load() == l.signal.released.Load()
+func (q *funcQueue) drained() bool {
+	return q.pending.Load() == 0 && q.signal.passed.Load() == q.signal.released.Load()
 }
 
-func (r *runner) probe(l *lane, tries int) (bool, error) {
+func (r *runner) probe(q *funcQueue, tries int) (bool, error) {
 	for range tries {
-		if l.reached() || l.drained() {
+		if q.reached() || q.drained() {
 			return true, r.d.latch.Err()
 		}
 	}
 	return false, r.d.latch.Err()
 }
 
-func (r *runner) serve(l *lane) {
-	for r.signals.wait(context.Background(), l) == nil {
-		if fn := r.next(l); fn != nil {
-			r.call(l, fn)
-		} else if r.retire(l) {
+func (r *runner) serve(q *funcQueue) {
+	for r.signals.wait(context.Background(), q) == nil {
+		if fn := r.next(q); fn != nil {
+			r.call(q, fn)
+		} else if r.removeIfDrained(q) {
 			return
 		}
 	}
 	// The device is lost. Should the stream still be running, it must not wait for functions that never will.
 	const allQueued = 1 << 30
-	l.signal.released.Add(allQueued)
+	q.signal.released.Add(allQueued)
 }
 
 // next takes the function that the stream has reached, if there is one.
-func (r *runner) next(l *lane) (fn func()) {
+func (r *runner) next(q *funcQueue) (fn func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if l.reached() && len(l.queue) > 0 {
-		fn, l.queue[0] = l.queue[0], nil
-		l.queue = l.queue[1:]
+	if q.reached() && len(q.funcs) > 0 {
+		fn, q.funcs[0] = q.funcs[0], nil
+		q.funcs = q.funcs[1:]
 	}
 	return fn
 }
 
-func (r *runner) call(l *lane, fn func()) {
+func (r *runner) call(q *funcQueue, fn func()) {
 	exited := true
 	defer func() {
 		r.returned.Add(1)
-		l.signal.released.Add(1)
-		l.pending.Add(-1)
-		if exited { // by runtime.Goexit, which takes the lane's goroutine with it
-			r.serving.Go(func() { r.serve(l) })
+		q.signal.released.Add(1)
+		q.pending.Add(-1)
+		if exited { // by runtime.Goexit, which takes the queue's goroutine with it
+			r.serving.Go(func() { r.serve(q) })
 		}
 	}()
-	r.observe()
+	r.syncRaceDetector()
 	fn()
 	exited = false
 }
 
-// observe is called on seeing that work has finished.
-func (r *runner) observe() { r.returned.Load() }
+// syncRaceDetector tells Go's race detector that the functions which have returned happened before the caller. Call it
+// on seeing that a stream's work has finished.
+func (r *runner) syncRaceDetector() { r.returned.Load() }
 
-func (r *runner) retire(l *lane) bool {
+func (r *runner) removeIfDrained(q *funcQueue) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !l.drained() {
+	if !q.drained() {
 		return false
 	}
-	delete(r.lanes, l.stream)
-	r.idle = append(r.idle, l.signal)
+	delete(r.queues, q.stream)
+	r.idle = append(r.idle, q.signal)
 	return true
 }
 
@@ -208,7 +210,7 @@ func (r *runner) close() error {
 			r.signals.close()
 			return r.freeSlabs()
 		case <-time.After(maxInterval):
-			// Lanes learn of a fault from the latch, and only a driver call trips that.
+			// Queues learn of a fault from the latch, and only a driver call trips that.
 			_, _ = r.d.Available()
 		}
 	}

@@ -15,7 +15,7 @@ import (
 )
 
 func (f fixture) awaitRetirement() {
-	testkit.Eventually(f.t, "no lane is left", func() bool { return locked(&f.runs.mu, func() int { return len(f.runs.lanes) }) == 0 })
+	testkit.Eventually(f.t, "no lane is left", func() bool { return locked(&f.runs.mu, func() int { return len(f.runs.queues) }) == 0 })
 }
 
 func TestRunCountersWrap(t *testing.T) {

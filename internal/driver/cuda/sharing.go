@@ -73,7 +73,7 @@ func (d *Device) OpenIPC(h driver.IPCHandle) (base uintptr, size int, err error)
 		start, length := ffi.New[uintptr](c.Frame), ffi.New[int](c.Frame)
 		status := c.MemGetAddressRange(start, length, *base)
 		if !status.OK() {
-			d.note(c.IpcCloseMemHandle(*base))
+			d.logCleanup(c.IpcCloseMemHandle(*base))
 		}
 		size = *length - int(*base-*start)
 		return status

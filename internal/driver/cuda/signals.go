@@ -23,8 +23,9 @@ func signalsAt(addr uintptr, count int) []signal {
 	return unsafe.Slice((*signal)(unsafe.Pointer(&driver.Bytes(addr, count*signalSize)[0])), count)
 }
 
-// turn is the stream's side of function n.
-func (s *signal) turn(n uint32) [3]cu.StreamBatchMemOpParams {
+// streamOps is what a stream does for function n: report that it has arrived, wait for the release, and report that it
+// has passed.
+func (s *signal) streamOps(n uint32) [3]cu.StreamBatchMemOpParams {
 	wait := memOp(cu.STREAM_MEM_OP_WAIT_VALUE_32, &s.released, n)
 	wait.WaitValue.Flags = cu.STREAM_WAIT_VALUE_GEQ
 	return [...]cu.StreamBatchMemOpParams{writeOp(&s.reached, n), wait, writeOp(&s.passed, n)}

@@ -56,7 +56,7 @@ func (d *Device) StreamIdle(s driver.Stream) (idle bool, err error) {
 		idle, status = finished(c.StreamQuery(uintptr(s)))
 		return status
 	})
-	d.runs.observe()
+	d.runs.syncRaceDetector()
 	return idle, err
 }
 

@@ -31,7 +31,7 @@ func (d *Device) IdleWithinBurst(s driver.Stream) (idle, capturing bool, err err
 	runtime.LockOSThread() // The capture mode is the thread's.
 	err = d.onStream(s, func(c cu.Caller) cu.Status { return relaxed(c, ask) })
 	runtime.UnlockOSThread()
-	d.runs.observe()
+	d.runs.syncRaceDetector()
 	return idle, capturing, err
 }
 

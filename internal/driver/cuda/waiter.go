@@ -19,9 +19,9 @@ const (
 	minInterval = 20 * time.Microsecond
 	maxInterval = 10 * time.Millisecond
 
-	// Go's timers can be a millisecond late, so shorter sleeps are naps, which a new wait cannot interrupt.
-	minTimer = 2 * time.Millisecond
-	maxNap   = 100 * time.Microsecond
+	// Go's timers can be a millisecond late, so shorter sleeps use nanosleep, which a new wait cannot interrupt.
+	minTimer     = 2 * time.Millisecond
+	maxNanosleep = 100 * time.Microsecond
 )
 
 // waiter waits for conditions that can only be polled. A goroutine probes for one burst; then, if few others are
@@ -185,7 +185,7 @@ func (w *waiter[K]) poll() {
 	}
 }
 
-// list appends the watches, and retires the poller if there are none.
+// list appends the watches, and marks the poller as stopped if there are none.
 func (w *waiter[K]) list(watches []*watch[K]) []*watch[K] {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -222,14 +222,14 @@ func (w *waiter[K]) sleep(pause time.Duration) {
 		}
 		return
 	}
-	// A nap keeps this processor, so the goroutines that were just woken go first.
+	// nanosleep keeps this processor, so the goroutines that were just woken go first.
 	runtime.Gosched()
 	for start := time.Now(); time.Since(start) < pause; {
 		select {
 		case <-w.changed:
 			return
 		default:
-			nap(min(pause, maxNap))
+			nanosleep(min(pause, maxNanosleep))
 		}
 	}
 }

@@ -17,7 +17,7 @@ func (d *Device) RegisterWords(addr uintptr, size int) (driver.Words, error) {
 		}
 		status := c.MemHostGetDevicePointer(alias, addr, 0)
 		if !status.OK() {
-			d.note(c.MemHostUnregister(addr))
+			d.logCleanup(c.MemHostUnregister(addr))
 		}
 		return status
 	})
@@ -28,7 +28,7 @@ func (d *Device) RegisterWords(addr uintptr, size int) (driver.Words, error) {
 	return driver.Words{Host: addr, Device: alias, Size: size}, err
 }
 
-// registrationRefused tells a system that forbids registering from a passing failure.
+// registrationRefused reports whether err means that this system forbids registering, rather than a temporary failure.
 func registrationRefused(err error) bool {
 	result := cu.ResultOf(err)
 	return errors.Is(err, errors.ErrUnsupported) || result == cu.ERROR_NOT_PERMITTED ||

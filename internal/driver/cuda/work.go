@@ -8,9 +8,9 @@ import (
 	"github.com/gpumem/gpumem/internal/sys/ffi"
 )
 
-// room is the distance from addr to the next place where one registration of pinned memory may end and another
-// begin. The driver refuses an operation that spans two, and splitting any other memory there does no harm.
-func (d *Device) room(addr uintptr) int {
+// bytesToBoundary is the distance from addr to the next place where one registration of pinned memory may end and
+// another begin. The driver refuses an operation that spans two, and splitting other memory there does no harm.
+func (d *Device) bytesToBoundary(addr uintptr) int {
 	return d.pinned.piece - int(addr%uintptr(d.pinned.piece))
 }
 
@@ -21,7 +21,7 @@ func (d *Device) Copy(s driver.Stream, dst, src uintptr, size int) error {
 
 func (d *Device) copy(c cu.Caller, s driver.Stream, dst, src uintptr, size int) (status cu.Status) {
 	for size > 0 && status.OK() {
-		n := min(size, d.room(dst), d.room(src))
+		n := min(size, d.bytesToBoundary(dst), d.bytesToBoundary(src))
 		status = c.MemcpyAsync(dst, src, n, uintptr(s))
 		dst, src, size = dst+uintptr(n), src+uintptr(n), size-n
 	}
@@ -46,7 +46,7 @@ func (d *Device) CopyRows(s driver.Stream, r driver.Rows) error {
 }
 
 func (d *Device) rowsInPiece(addr uintptr, pitch, width int) int {
-	if room := d.room(addr); room >= width {
+	if room := d.bytesToBoundary(addr); room >= width {
 		return (room-width)/pitch + 1
 	}
 	return 0
@@ -85,7 +85,7 @@ func (d *Device) Fill(s driver.Stream, dst uintptr, value uint32, width, count i
 	}
 	return d.submit(func(c cu.Caller) (status cu.Status) {
 		for count > 0 && status.OK() {
-			n := min(count, d.room(dst)/width)
+			n := min(count, d.bytesToBoundary(dst)/width)
 			switch width {
 			case 1:
 				status = c.MemsetD8Async(dst, uint8(value), n, uintptr(s))

@@ -38,22 +38,22 @@ type Device struct {
 	info  driver.Info
 	latch driver.Latch
 	lost  chan struct{} // closed once the latch is seen to be set
-	// touching counts copies and fills in progress. It is raised and waited for under mu, and lowered outside it.
-	touching sync.WaitGroup
+	// activeOps counts copies and fills in progress. It is raised and waited for under mu, and lowered outside it.
+	activeOps sync.WaitGroup
 
 	mu         sync.Mutex // guards what follows, and every stream, event, page, pool and region
 	closed     bool
 	held       int // bytes counted against the capacity
 	lastHandle uintptr
 
-	regions      addressMap
-	reservations addressMap
-	words        addressMap
-	file         *pageFile // nil without virtual memory
-	pages        map[driver.Page]*page
-	seams        int // see countSeams
-	maxSeams     int
-	pools        map[driver.Pool]*pool
+	regions       addressMap
+	reservations  addressMap
+	words         addressMap
+	file          *pageFile // nil without virtual memory
+	pages         map[driver.Page]*page
+	boundaries    int // see countBoundaries
+	maxBoundaries int
+	pools         map[driver.Pool]*pool
 
 	defaultStream stream
 	streams       map[driver.Stream]*stream
@@ -112,7 +112,7 @@ func Open(cfg Config) (*Device, error) {
 		return nil, fmt.Errorf("open host: %w", err)
 	}
 	// The Go runtime dies when it cannot map memory, so leave it a share.
-	d.file, d.maxSeams = file, mappingLimit()/8*7
+	d.file, d.maxBoundaries = file, mappingLimit()/8*7
 	return d, nil
 }
 
@@ -184,9 +184,9 @@ func (d *Device) Close() error {
 	d.closed = true
 	if d.workers > 0 {
 		d.drained = make(chan struct{})
-		_ = d.block(context.Background(), d.drained) // a lost device is closed all the same
+		_ = d.waitUnlocked(context.Background(), d.drained) // a lost device is closed all the same
 	}
-	d.touching.Wait()
+	d.activeOps.Wait()
 	return errors.Join(d.leaks(), d.freeAll())
 }
 
@@ -233,7 +233,7 @@ func (d *Device) freeAll() error {
 	}
 	for _, p := range d.pools {
 		for segment := range p.segments {
-			errs = append(errs, d.giveBack(segment))
+			errs = append(errs, d.freeRegion(segment))
 		}
 	}
 	for _, p := range d.pages {

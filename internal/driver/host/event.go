@@ -125,7 +125,7 @@ func (d *Device) Await(ctx context.Context, handle driver.Event) error {
 	}
 	e.waiters++
 	defer func() { e.waiters-- }()
-	return d.block(ctx, e.latest.reached)
+	return d.waitUnlocked(ctx, e.latest.reached)
 }
 
 // Elapsed is the time between two Records.
@@ -148,8 +148,8 @@ func (d *Device) Elapsed(start, end driver.Event) (time.Duration, error) {
 	return times[1].Sub(times[0]), nil
 }
 
-// block gives up d.mu until done is closed, the device is lost or ctx ends.
-func (d *Device) block(ctx context.Context, done <-chan struct{}) (err error) {
+// waitUnlocked releases d.mu until done is closed, the device is lost or ctx ends.
+func (d *Device) waitUnlocked(ctx context.Context, done <-chan struct{}) (err error) {
 	d.waiters++
 	if d.latchPoll == nil {
 		d.pollLatch()

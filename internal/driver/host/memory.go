@@ -21,8 +21,8 @@ func (d *Device) available() int { return d.info.Memory - d.held }
 // Granularity is the system's page size.
 func (d *Device) Granularity(driver.Kind, int) int { return os.Getpagesize() }
 
-// admit checks what every request for memory or addresses must meet.
-func (d *Device) admit(size int) error {
+// checkRequest checks what every request for memory or addresses must meet.
+func (d *Device) checkRequest(size int) error {
 	switch {
 	case size <= 0:
 		return fmt.Errorf("the size %d is not positive", size)
@@ -47,8 +47,8 @@ func (d *Device) fits(kind driver.Kind, size int) error {
 
 func footprint(size int) int { return bytesize.RoundUp(size, os.Getpagesize()) }
 
-// obtain takes plain memory from the system.
-func (d *Device) obtain(kind driver.Kind, size int) (*region, error) {
+// allocRegion takes plain memory from the system.
+func (d *Device) allocRegion(kind driver.Kind, size int) (*region, error) {
 	if err := d.fits(kind, footprint(size)); err != nil {
 		return nil, err
 	}
@@ -62,9 +62,9 @@ func (d *Device) obtain(kind driver.Kind, size int) (*region, error) {
 	return &region{extent: extent{addr, size}, kind: kind}, nil
 }
 
-// giveBack undoes obtain.
-func (d *Device) giveBack(r *region) error {
-	d.retire(r)
+// freeRegion undoes allocRegion.
+func (d *Device) freeRegion(r *region) error {
+	d.invalidate(r)
 	if err := hostmem.Free(r.addr, r.size); err != nil {
 		r.gone = false
 		return err
@@ -82,10 +82,10 @@ func (d *Device) Alloc(kind driver.Kind, size int) (uintptr, error) {
 	if kind >= driver.KindCount {
 		return 0, fmt.Errorf("alloc: %v is not a kind of memory", kind)
 	}
-	if err := d.admit(size); err != nil {
+	if err := d.checkRequest(size); err != nil {
 		return 0, err
 	}
-	r, err := d.obtain(kind, size)
+	r, err := d.allocRegion(kind, size)
 	if err != nil {
 		return 0, err
 	}
@@ -104,7 +104,7 @@ func (d *Device) Free(kind driver.Kind, addr uintptr, size int) error {
 	if r.kind != kind || r.size != size {
 		return fmt.Errorf("free %d bytes of %s memory at %#x: it was allocated as %d bytes of %s memory", size, kind, addr, r.size, r.kind)
 	}
-	if err := d.giveBack(r); err != nil {
+	if err := d.freeRegion(r); err != nil {
 		return err
 	}
 	d.regions.Delete(addr)
@@ -121,7 +121,7 @@ func (d *Device) KindOf(addr uintptr) (driver.Kind, error) {
 	return driver.Host, nil
 }
 
-// Prefetch has nothing to move, but the memory must last until its turn.
+// Prefetch has nothing to move, but the memory must still be live when the stream reaches it.
 func (d *Device) Prefetch(s driver.Stream, addr uintptr, size int, to driver.Kind) error {
 	if to != driver.GPU && to != driver.Host {
 		return fmt.Errorf("prefetch to %s: the target must be gpu or host", to)

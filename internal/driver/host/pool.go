@@ -52,7 +52,7 @@ func (d *Device) DestroyPool(handle driver.Pool) error {
 func (d *Device) PoolAlloc(ph driver.Pool, sh driver.Stream, size int) (uintptr, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.admit(size); err != nil {
+	if err := d.checkRequest(size); err != nil {
 		return 0, err
 	}
 	p, err := lookup(d.pools, "pool", ph)
@@ -78,15 +78,15 @@ func (d *Device) findSpan(p *pool, s *stream, size int) (*span, error) {
 	if found := p.free.bestFit(s, size); found != nil {
 		return found, nil
 	}
-	p.free.settle()
+	p.free.reclaim()
 	if found := p.free.bestFit(s, size); found != nil {
 		return found, nil
 	}
 	return d.grow(p, size)
 }
 
-// grow adds a segment. The idle segments are all too small, so it trades them in, as CUDA would move their pages;
-// else a run of ever larger requests would reserve their sum.
+// grow adds a segment. The idle segments are all too small, so it frees about as many bytes of them, as CUDA would move
+// their pages. Otherwise a run of ever larger requests would reserve their sum.
 func (d *Device) grow(p *pool, size int) (*span, error) {
 	idle, room := p.free.wholeSegments(), d.available()
 	for _, s := range idle {
@@ -105,7 +105,7 @@ func (d *Device) grow(p *pool, size int) (*span, error) {
 			return nil, err
 		}
 	}
-	segment, err := d.obtain(driver.GPU, size)
+	segment, err := d.allocRegion(driver.GPU, size)
 	if err != nil {
 		return nil, err
 	}
@@ -149,7 +149,7 @@ func (d *Device) PoolFree(ph driver.Pool, sh driver.Stream, addr uintptr) error 
 }
 
 func (d *Device) completeFree(p *pool, block *region) {
-	d.retire(block)
+	d.invalidate(block)
 	if !p.destroyed {
 		return
 	}
@@ -181,7 +181,7 @@ func (d *Device) TrimPool(handle driver.Pool, keep int) error {
 }
 
 func (d *Device) trim(p *pool, keep int) error {
-	p.free.settle()
+	p.free.reclaim()
 	for _, s := range p.free.wholeSegments() {
 		if p.usage.Reserved <= keep {
 			break
@@ -194,7 +194,7 @@ func (d *Device) trim(p *pool, keep int) error {
 }
 
 func (d *Device) releaseIdle(p *pool, whole *span) error {
-	if err := d.giveBack(whole.segment); err != nil {
+	if err := d.freeRegion(whole.segment); err != nil {
 		return err
 	}
 	p.free.remove(whole)

@@ -83,11 +83,12 @@ func (d *Device) resolve(regions []*region, e extent) ([]*region, driver.Kind, e
 	return append(regions, run...), driver.GPU, nil
 }
 
-// retire ends a region. Once it returns, no copy or fill touches the region's addresses on its behalf.
-func (d *Device) retire(r *region) {
+// invalidate marks a region as freed. Once it returns, no copy or fill that was queued on the region touches its
+// addresses.
+func (d *Device) invalidate(r *region) {
 	r.gone = true
 	if r.running > 0 {
 		d.trip(fmt.Errorf("illegal address: %v were released under running work", r.extent))
-		d.touching.Wait()
+		d.activeOps.Wait()
 	}
 }

@@ -13,7 +13,7 @@ import (
 func (d *Device) CreateSharedPage(size int) (driver.Page, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := errors.Join(d.Supports(driver.FeatureSharing), d.admitPages(size)); err != nil {
+	if err := errors.Join(d.Supports(driver.FeatureSharing), d.checkPageRequest(size)); err != nil {
 		return 0, err
 	}
 	if err := d.fits(driver.GPU, size); err != nil {
@@ -57,7 +57,7 @@ func (d *Device) ExportPage(handle driver.Page, writable bool) (*os.File, error)
 func (d *Device) ImportPage(f *os.File, size int) (driver.Page, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := errors.Join(d.Supports(driver.FeatureSharing), d.admitPages(size)); err != nil {
+	if err := errors.Join(d.Supports(driver.FeatureSharing), d.checkPageRequest(size)); err != nil {
 		return 0, err
 	}
 	if err := shm.Check(f, size); err != nil {

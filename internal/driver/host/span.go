@@ -29,11 +29,11 @@ func (f freeSpans) remove(s *span) {
 func (f freeSpans) add(s *span) {
 	for s.joins(s.left) {
 		f.remove(s.left)
-		s = s.left.swallowRight()
+		s = s.left.mergeRight()
 	}
 	for s.joins(s.right) {
 		f.remove(s.right)
-		s.swallowRight()
+		s.mergeRight()
 	}
 	if f[s.freedOn] == nil {
 		f[s.freedOn] = btree.NewBTreeGOptions(smaller, btree.Options{NoLocks: true})
@@ -46,7 +46,7 @@ func (s *span) joins(other *span) bool {
 	return other != nil && !other.inUse && other.freedOn == s.freedOn
 }
 
-func (s *span) swallowRight() *span {
+func (s *span) mergeRight() *span {
 	right := s.right
 	s.size += right.size
 	s.freedAt = max(s.freedAt, right.freedAt)
@@ -86,8 +86,8 @@ func (f freeSpans) take(s *span, size int) {
 	f.add(&rest)
 }
 
-// settle makes idle the spans whose frees have run.
-func (f freeSpans) settle() {
+// reclaim makes idle the pending spans whose frees have run.
+func (f freeSpans) reclaim() {
 	for on, set := range f {
 		if on == nil {
 			continue

@@ -183,7 +183,7 @@ func (d *Device) begin(o *op) bool {
 		r.running++
 	}
 	if o.regions != nil {
-		d.touching.Add(1)
+		d.activeOps.Add(1)
 	}
 	return true
 }
@@ -191,7 +191,7 @@ func (d *Device) begin(o *op) bool {
 // finish takes the operation off the queue, and reports whether another follows.
 func (d *Device) finish(s *stream, o *op, begun bool, fault error) bool {
 	if begun && o.regions != nil {
-		d.touching.Done()
+		d.activeOps.Done()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -29,12 +29,12 @@ func (p *page) closeFile() error {
 	return p.file.Close()
 }
 
-// admitPages is admit for virtual memory.
-func (d *Device) admitPages(size int) error {
+// checkPageRequest is checkRequest for virtual memory.
+func (d *Device) checkPageRequest(size int) error {
 	if err := d.Supports(driver.FeatureVirtualMemory); err != nil {
 		return err
 	}
-	if err := d.admit(size); err != nil {
+	if err := d.checkRequest(size); err != nil {
 		return err
 	}
 	if size%pageSize != 0 {
@@ -47,7 +47,7 @@ func (d *Device) admitPages(size int) error {
 func (d *Device) Reserve(size int) (uintptr, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.admitPages(size); err != nil {
+	if err := d.checkPageRequest(size); err != nil {
 		return 0, err
 	}
 	addr, err := reserveAddresses(size)
@@ -80,7 +80,7 @@ func (d *Device) Unreserve(addr uintptr, size int) error {
 func (d *Device) CreatePage(size int) (driver.Page, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.admitPages(size); err != nil {
+	if err := d.checkPageRequest(size); err != nil {
 		return 0, err
 	}
 	if err := d.fits(driver.GPU, size); err != nil {
@@ -123,7 +123,7 @@ func (d *Device) unref(p *page) error {
 func (d *Device) Map(addr uintptr, size int, handle driver.Page) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.admitPages(size); err != nil {
+	if err := d.checkPageRequest(size); err != nil {
 		return err
 	}
 	p, err := lookup(d.pages, "page", handle)
@@ -138,9 +138,9 @@ func (d *Device) Map(addr uintptr, size int, handle driver.Page) error {
 		return err
 	}
 	p.refs++
-	d.seams -= d.countSeams(m.extent)
+	d.boundaries -= d.countBoundaries(m.extent)
 	d.regions.Set(addr, m)
-	d.seams += d.countSeams(m.extent)
+	d.boundaries += d.countBoundaries(m.extent)
 	return nil
 }
 
@@ -154,15 +154,15 @@ func (d *Device) checkMap(m *region) error {
 		return errors.New("not within one reservation")
 	case d.regions.overlapping(m.extent) != nil:
 		return errors.New("already mapped")
-	case d.seams >= d.maxSeams:
+	case d.boundaries >= d.maxBoundaries:
 		return errMappings
 	}
 	return nil
 }
 
-// countSeams says at how many of e's two ends the kernel starts a new mapping, which is what it limits. It joins
-// neighbours that are neighbours in the file too.
-func (d *Device) countSeams(e extent) int {
+// countBoundaries says at how many of e's two ends Linux starts a new mapping, of which vm.max_map_count limits the
+// number. Linux merges neighbours that are adjacent in the file too.
+func (d *Device) countBoundaries(e extent) int {
 	count := 0
 	for _, addr := range [...]uintptr{e.addr, e.end()} {
 		left, right := d.pageAt(addr-1), d.pageAt(addr)
@@ -211,7 +211,7 @@ func (d *Device) Grant(addr uintptr, size int) error { return d.grant(addr, size
 func (d *Device) grant(addr uintptr, size int, writable bool) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.admitPages(size); err != nil {
+	if err := d.checkPageRequest(size); err != nil {
 		return err
 	}
 	run, err := d.wholeMappings(extent{addr, size})
@@ -239,10 +239,10 @@ func (d *Device) Unmap(addr uintptr, size int) error {
 		return err
 	}
 	for _, m := range run {
-		d.retire(m)
-		d.seams -= d.countSeams(m.extent)
+		d.invalidate(m)
+		d.boundaries -= d.countBoundaries(m.extent)
 		d.regions.Delete(m.addr)
-		d.seams += d.countSeams(m.extent)
+		d.boundaries += d.countBoundaries(m.extent)
 		err = errors.Join(err, d.unref(m.page))
 	}
 	return err

@@ -54,7 +54,7 @@ func TestPagesAreSparseAndPunchedOut(t *testing.T) {
 
 func TestRunningOutOfMappings(t *testing.T) {
 	d, _ := open(t, Config{})
-	d.maxSeams = 10
+	d.maxBoundaries = 10
 	addr := must.Get(d.Reserve(100 * pageSize))
 	for i := range uintptr(50) { // these share one kernel mapping
 		must.Do(d.Map(addr+i*pageSize, pageSize, must.Get(d.CreatePage(pageSize))))

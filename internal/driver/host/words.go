@@ -14,7 +14,7 @@ const wordSize = 4
 func (d *Device) RegisterWords(addr uintptr, size int) (driver.Words, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.admit(size); err != nil {
+	if err := d.checkRequest(size); err != nil {
 		return driver.Words{}, err
 	}
 	e := extent{addr, size}
@@ -33,7 +33,7 @@ func (d *Device) UnregisterWords(w driver.Words) error {
 	if !ok {
 		return fmt.Errorf("unregister %#x: it is not registered", w.Host)
 	}
-	d.retire(r)
+	d.invalidate(r)
 	return nil
 }
 

@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// nap sleeps in the kernel, whose timers are finer than Go's. A signal may cut it short.
-func nap(d time.Duration) {
+// nanosleep sleeps in the kernel, whose timers are finer than Go's. A signal may cut it short.
+func nanosleep(d time.Duration) {
 	length := unix.NsecToTimespec(d.Nanoseconds())
 	_ = unix.Nanosleep(&length, nil)
 }
