@@ -25,7 +25,7 @@ func framed(body string) []byte {
 }
 
 func TestBadClientsAreDropped(t *testing.T) {
-	r := newRig(t, func(s *listenSettings) { s.patience = 300 * time.Millisecond })
+	r := newRig(t, func(s *listenSettings) { s.timeout = 300 * time.Millisecond })
 	r.offer(strings.Repeat("x", maxName), 16, 1)
 	good, _ := r.attach()
 	hello := string(framed(`{"op":"hello","version":1}`))

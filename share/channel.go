@@ -29,21 +29,21 @@ type Channel struct {
 	lifeline *net.UnixConn
 	done     chan struct{}
 
-	// These number the operations in the order of their queueing. A full queue blocks in the driver until the channel
-	// ends, so ending takes neither.
+	// These keep signals, and waits, numbered in the order of their queueing. A holder can block in the driver on a
+	// full queue until the channel ends, so end takes neither.
 	signalling, waiting sync.Mutex
 	lastSignaller       *timeline.Timeline // under signalling
 
-	mu      sync.Mutex
-	signals int64
-	waits   int64
-	users   map[*timeline.Timeline]*use
-	err     error
-	granted int64 // the other side's signals when the channel ended
+	mu           sync.Mutex
+	signals      int64
+	waits        int64
+	users        map[*timeline.Timeline]*streamUse
+	err          error
+	finalSignals int64 // the other side's signals when the channel ended
 }
 
-// use is what one stream has queued on a channel.
-type use struct {
+// streamUse is what one stream has queued on a channel.
+type streamUse struct {
 	lastWait int64
 	passed   timeline.Mark
 	queueing int
@@ -147,7 +147,7 @@ func (c *Channel) wait(s *core.Stream) error {
 	c.mu.Lock()
 	if c.err != nil {
 		defer c.mu.Unlock()
-		if c.waits >= c.granted {
+		if c.waits >= c.finalSignals {
 			return c.err
 		}
 		c.waits++
@@ -177,21 +177,21 @@ func (c *Channel) timelineOf(s *core.Stream) (*timeline.Timeline, error) {
 	return s.Timeline(), nil
 }
 
-// begin needs c.mu.
-func (c *Channel) begin(line *timeline.Timeline) *use {
+// begin notes that a call is queueing on line; follow it with queue. The caller holds c.mu.
+func (c *Channel) begin(line *timeline.Timeline) *streamUse {
 	u := c.users[line]
 	if u == nil {
 		// A channel that outlives many streams must not collect them all.
-		maps.DeleteFunc(c.users, func(_ *timeline.Timeline, old *use) bool { return old.queueing == 0 && old.passed.Known() })
-		u = new(use)
+		maps.DeleteFunc(c.users, func(_ *timeline.Timeline, old *streamUse) bool { return old.queueing == 0 && old.passed.Known() })
+		u = new(streamUse)
 		c.users[line] = u
 	}
 	u.queueing++
 	return u
 }
 
-// queue ends what begin began. If the driver fails, it calls undo with c.mu held.
-func (c *Channel) queue(line *timeline.Timeline, u *use, ops []driver.WordOp, undo func()) error {
+// queue queues ops, and ends the call that begin noted. If the driver fails, it calls undo with c.mu held.
+func (c *Channel) queue(line *timeline.Timeline, u *streamUse, ops []driver.WordOp, undo func()) error {
 	err := line.QueueUncaptured(func(s driver.Stream) error { return c.dev.Driver().QueueWords(s, c.words, ops) })
 	passed := line.Now()
 	if err == nil {

@@ -18,13 +18,13 @@ import (
 type Client struct {
 	dev      *core.Device
 	metadata map[string]string
-	ledger   *ledger
-	channels switchboard
+	leases   *leaseTable
+	channels channelSet
 	life     context.Context
 	close    func() error
 
-	turn   chan struct{} // full while a request is under way
-	broken error         // under turn
+	sem    chan struct{} // full while a request is under way
+	broken error         // under sem
 }
 
 // Attach connects to the owner at path, whose memory must be on the same physical device as dev; [FindDevice] names
@@ -48,14 +48,14 @@ func attach(ctx context.Context, dev *gpumem.Device, path string) (*Client, erro
 		return nil, fmt.Errorf("its memory is on the device %.80q, and %s is %q; open the one that FindDevice names", theirs.UUID, ours.Name(), ours.UUID)
 	}
 	life, end := context.WithCancel(context.Background())
-	c := &Client{dev: d, metadata: greeting.Metadata, ledger: newLedger(d, l), life: life, turn: make(chan struct{}, 1)}
+	c := &Client{dev: d, metadata: greeting.Metadata, leases: newLeaseTable(d, l), life: life, sem: make(chan struct{}, 1)}
 	c.channels.dev = d
 	c.close = closeWithDevice(d, func() error {
 		end()
 		_ = l.SetReadDeadline(time.Now()) // It ends the request under way, unless the connection is closed already.
-		c.turn <- struct{}{}
+		c.sem <- struct{}{}
 		c.channels.close()
-		c.ledger.close()
+		c.leases.close()
 		return nil
 	})
 	return c, nil
@@ -76,7 +76,7 @@ func findDevice(ctx context.Context, path string) (string, error) {
 		return "", err
 	}
 	l.Close()
-	if greeting.Device.Backend == "host" {
+	if greeting.Device.Backend == "host" { // The protocol's name for the host device.
 		return "host", nil
 	}
 	devices, err := gpumem.Devices()
@@ -126,8 +126,8 @@ func sayHello(l link) (reply, error) {
 	return f.reply, nil
 }
 
-// call runs do when it is this request's turn. If ctx ends first, do still finishes, which keeps the connection in
-// step, and its result goes to discard.
+// call runs do with c.sem held. If ctx ends first, do still finishes, so that no reply is left unread, and its result
+// goes to discard.
 func call[T any](ctx context.Context, c *Client, do func() (T, error), discard func(T)) (none T, _ error) {
 	if c == nil || c.dev == nil {
 		return none, errNoClient
@@ -139,7 +139,7 @@ func call[T any](ctx context.Context, c *Client, do func() (T, error), discard f
 		return none, err
 	}
 	select {
-	case c.turn <- struct{}{}:
+	case c.sem <- struct{}{}:
 	case <-c.life.Done():
 		return none, errClientClosed
 	case <-ctx.Done():
@@ -148,7 +148,7 @@ func call[T any](ctx context.Context, c *Client, do func() (T, error), discard f
 	var result T
 	outcome := make(chan error)
 	go func() {
-		defer func() { <-c.turn }()
+		defer func() { <-c.sem }()
 		var err error
 		result, err = do()
 		select {
@@ -167,18 +167,18 @@ func call[T any](ctx context.Context, c *Client, do func() (T, error), discard f
 	}
 }
 
-// exchange shows handle every frame of the reply, and returns the first error. The caller has the turn.
+// exchange sends r, calls handle on each frame of the reply, and returns the first error. The caller holds c.sem.
 func (c *Client) exchange(r request, handle func(*frame) error) (first error) {
 	if c.broken != nil {
 		return c.broken
 	}
-	if err := c.ledger.send(r); err != nil {
-		return c.lose(err)
+	if err := c.leases.send(r); err != nil {
+		return c.markBroken(err)
 	}
 	for more := true; more; {
-		f, err := c.ledger.link.receiveReply()
+		f, err := c.leases.link.receiveReply()
 		if err != nil {
-			return c.lose(err)
+			return c.markBroken(err)
 		}
 		if more = f.More; f.Error != nil {
 			err = f.Error
@@ -191,7 +191,7 @@ func (c *Client) exchange(r request, handle func(*frame) error) (first error) {
 	return first
 }
 
-func (c *Client) lose(cause error) error {
+func (c *Client) markBroken(cause error) error {
 	if c.broken = fmt.Errorf("%w (%w); what was taken stays valid", ErrPeerGone, cause); c.life.Err() != nil {
 		c.broken = errClientClosed
 	}

@@ -49,7 +49,7 @@ func encodeFrame(message any) ([]byte, error) {
 // link is a connection. One goroutine at a time may send, and one receive.
 type link struct {
 	*net.UnixConn
-	patience time.Duration
+	timeout time.Duration
 }
 
 // send does not close the files.
@@ -58,7 +58,7 @@ func (l link) send(message any, files ...*os.File) error {
 	if err != nil {
 		return err
 	}
-	if err := l.SetWriteDeadline(time.Now().Add(l.patience)); err != nil {
+	if err := l.SetWriteDeadline(time.Now().Add(l.timeout)); err != nil {
 		return err
 	}
 	sent := 0
@@ -71,7 +71,8 @@ func (l link) send(message any, files ...*os.File) error {
 	return err
 }
 
-// receiveRequest waits for ever for a frame to begin, and then not for long. The kernel closes any descriptors.
+// receiveRequest waits without limit for a frame's first byte, and for l.timeout for the rest. The kernel closes any
+// descriptors that were sent with it.
 func (l link) receiveRequest() (r request, err error) {
 	var first [1]byte
 	if err := l.SetReadDeadline(time.Time{}); err != nil {
@@ -80,11 +81,11 @@ func (l link) receiveRequest() (r request, err error) {
 	if _, err := io.ReadFull(l, first[:]); err != nil {
 		return r, err
 	}
-	return l.receiveSoon(io.MultiReader(bytes.NewReader(first[:]), l), maxFrame)
+	return l.receiveWithTimeout(io.MultiReader(bytes.NewReader(first[:]), l), maxFrame)
 }
 
-func (l link) receiveSoon(from io.Reader, limit int) (r request, err error) {
-	if err = l.SetReadDeadline(time.Now().Add(l.patience)); err == nil {
+func (l link) receiveWithTimeout(from io.Reader, limit int) (r request, err error) {
+	if err = l.SetReadDeadline(time.Now().Add(l.timeout)); err == nil {
 		err = readFrame(from, limit, &r)
 	}
 	return r, err

@@ -13,15 +13,15 @@ import (
 	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
-// hangUpPatience is how long one side gives the other to mark its own waits as failed.
-const hangUpPatience = 2 * time.Second
+// hangUpTimeout is how long one side gives the other to mark its own waits as failed.
+const hangUpTimeout = 2 * time.Second
 
 func (c *Channel) counter(offset int) *shm.Counter {
 	return shm.CounterAt(c.words.Host + uintptr(offset))
 }
 
-// end fails the streams whose signal has not come, and tells the other side. It releases nothing: a released stream
-// runs on to its next signal, which the other side must not take for a result.
+// end fails the streams whose signal has not come, and tells the other side. It leaves their waits in place: a released
+// stream would run on to its next signal, which the other side would take for a valid result.
 func (c *Channel) end(cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -29,23 +29,23 @@ func (c *Channel) end(cause error) {
 		return
 	}
 	c.err = fmt.Errorf("channel %.200q: %w", c.name, cause)
-	c.granted = c.waits + int64(int32(c.counter(c.layout.Wait).Load()-uint32(c.waits)))
+	c.finalSignals = c.waits + int64(int32(c.counter(c.layout.Wait).Load()-uint32(c.waits)))
 	for line, u := range c.users {
-		if u.lastWait > max(c.granted, 0) {
+		if u.lastWait > max(c.finalSignals, 0) {
 			line.Fail(fmt.Errorf("a signal that the stream waited for never came: %w", c.err))
 		}
 	}
 	close(c.done)
 	// These fail only on a lifeline that is dead, where watch returns anyway.
 	_ = c.lifeline.CloseWrite()
-	_ = c.lifeline.SetReadDeadline(time.Now().Add(hangUpPatience))
+	_ = c.lifeline.SetReadDeadline(time.Now().Add(hangUpTimeout))
 }
 
 // watch returns when the channel has ended and no stream uses its page any more.
 func (c *Channel) watch() {
 	latch := c.dev.Driver().Latch()
 	defer latch.OnTrip(c.end)()             // The signals that the other side waits for will never come.
-	_, _ = c.lifeline.Read(make([]byte, 1)) // Whatever comes is the end.
+	_, _ = c.lifeline.Read(make([]byte, 1)) // Data, EOF and errors all end the channel.
 	c.end(cmp.Or(latch.Err(), ErrPeerGone))
 	c.lifeline.Close()
 
@@ -78,7 +78,7 @@ func (c *Channel) keepReleasing(ctx context.Context) {
 	}
 }
 
-// lastMarks waits for the calls that are still queueing.
+// lastMarks returns the end of each stream's work on the channel, once calls that are still queueing have returned.
 func (c *Channel) lastMarks() (marks []timeline.Mark) {
 	c.signalling.Lock()
 	defer c.signalling.Unlock()

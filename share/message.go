@@ -19,7 +19,7 @@ const (
 	tensorsPerFrame = 512 // fits maxFrame even if every byte of every name is escaped
 	maxLeases       = 1 << 20
 	maxChannels     = 64
-	patience        = 10 * time.Second
+	ioTimeout       = 10 * time.Second
 
 	opHello   = "hello"
 	opList    = "list"

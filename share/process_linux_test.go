@@ -152,7 +152,7 @@ func TestThousandAttachesLeaveNothing(t *testing.T) {
 		case 0:
 			r.start("hoarder", r.path).expect("ready").kill()
 		case 50:
-			r.ok(client.ledger.link.Close())
+			r.ok(client.leases.link.Close())
 		}
 		r.ok(r.server.Withdraw("x"))
 		r.ok(client.Close())

@@ -127,8 +127,8 @@ func (s *Server) remove(name string) (*publication, error) {
 	}
 }
 
-// borrow finds the named publications, or all, as they are at one moment. The caller unrefs each.
-func (s *Server) borrow(names []string, all bool) (found []*publication, refused *refusal) {
+// refPublications finds the named publications, or all, as they are at one moment. The caller unrefs each.
+func (s *Server) refPublications(names []string, all bool) (found []*publication, refused *refusal) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if all {

@@ -21,7 +21,7 @@ type Server struct {
 	dev      *core.Device
 	settings listenSettings
 	socket   *socketFile
-	channels switchboard
+	channels channelSet
 	offers   chan *Channel
 	life     context.Context
 	workers  sync.WaitGroup
@@ -40,7 +40,7 @@ type listenSettings struct {
 	users    []int
 	metadata map[string]string
 	ready    <-chan struct{}
-	patience time.Duration
+	timeout  time.Duration
 }
 
 // WithUsers lets other users attach too, by their numeric IDs as this process sees them.
@@ -71,7 +71,7 @@ type Stats struct {
 // Listen makes a socket at path, to which only this user may attach. It replaces a socket that nobody listens on,
 // and never a live one ([gpumem.ErrBusy]) or any other file ([os.ErrExist]). The server closes with its device.
 func Listen(dev *gpumem.Device, path string, opts ...ListenOption) (*Server, error) {
-	settings := callargs.Apply(listenSettings{patience: patience}, opts)
+	settings := callargs.Apply(listenSettings{timeout: ioTimeout}, opts)
 	srv, err := listen(dev, path, settings)
 	return srv, fail(err, "listen on %q", path)
 }
@@ -136,7 +136,7 @@ func (s *Server) acceptClients() {
 	for s.life.Err() == nil {
 		conn, err := s.socket.Accept()
 		if unix, ok := conn.(*net.UnixConn); ok {
-			s.workers.Go(func() { s.serve(link{unix, s.settings.patience}) })
+			s.workers.Go(func() { s.serve(link{unix, s.settings.timeout}) })
 		} else if !errors.Is(err, net.ErrClosed) {
 			// Most likely out of descriptors, which passes as clients leave.
 			s.dev.Logger().Warn("could not accept a client", "socket", s.socket.path, "error", err)

@@ -37,7 +37,8 @@ func (s *Server) serve(l link) {
 	c.abandon()
 }
 
-// abandon deals with what a client has left behind. It may be alive and still using it.
+// abandon ends a lost client's channels and leases. The client may be alive and still using the leased memory, so that
+// is never reused.
 func (c *session) abandon() {
 	cause := ErrPeerGone
 	if c.server.life.Err() != nil {
@@ -58,7 +59,7 @@ func (c *session) greet() error {
 	if err != nil {
 		return err
 	}
-	hello, err := c.link.receiveSoon(c.link, maxHello)
+	hello, err := c.link.receiveWithTimeout(c.link, maxHello)
 	var refused *refusal
 	switch {
 	case err != nil:
@@ -97,7 +98,7 @@ func (c *session) refuse(code string, cause error) error {
 }
 
 func (c *session) list() error {
-	found, _ := c.server.borrow(nil, true)
+	found, _ := c.server.refPublications(nil, true)
 	infos := make([]tensorInfo, len(found))
 	for i, p := range found {
 		infos[i] = p.info
@@ -112,7 +113,7 @@ func (c *session) list() error {
 }
 
 func (c *session) take(r request) error {
-	rest, refused := c.server.borrow(r.Names, r.All)
+	rest, refused := c.server.refPublications(r.Names, r.All)
 	if refused != nil {
 		return c.link.send(reply{Error: refused})
 	}

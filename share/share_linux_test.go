@@ -125,7 +125,7 @@ func TestAbandonedMemoryIsRetired(t *testing.T) {
 	client, s := r.attach()
 	x := must.Get(client.Take(r.ctx, "x"))
 	r.ok(r.server.Withdraw("x"))
-	r.ok(client.ledger.link.Close())
+	r.ok(client.leases.link.Close())
 	r.awaitStats(Stats{})
 
 	r.ok(r.s.Sync(r.ctx))

@@ -80,7 +80,7 @@ func lockFolder(path string) (unlock func(), err error) {
 				folder.Close()
 			}, nil
 		}
-		if !errors.Is(err, unix.EWOULDBLOCK) || time.Since(start) > patience {
+		if !errors.Is(err, unix.EWOULDBLOCK) || time.Since(start) > ioTimeout {
 			folder.Close()
 			return nil, &os.PathError{Op: "lock", Path: path, Err: err}
 		}

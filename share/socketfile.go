@@ -108,7 +108,7 @@ func dial(ctx context.Context, path string) (link, error) {
 	case errors.Is(err, fs.ErrPermission):
 		err = fmt.Errorf("%w; run as the owner's user, or have the owner allow user %d", err, os.Geteuid())
 	}
-	return link{conn, patience}, err
+	return link{conn, ioTimeout}, err
 }
 
 // noOwnerError matches [ErrPeerGone], so that one test serves a client that waits for its owner to start or come back.

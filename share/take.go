@@ -40,10 +40,10 @@ func (c *Client) take(ctx context.Context, r request) (map[string]gpumem.Tensor,
 			return nil, err
 		}
 		defer c.dev.Exit()
-		t := &taking{ledger: c.ledger, chunks: map[uint64]*mapping{}, tensors: map[string]gpumem.Tensor{}}
+		t := &takeResult{leases: c.leases, chunks: map[uint64]*mapping{}, tensors: map[string]gpumem.Tensor{}}
 		err := c.exchange(r, t.add)
 		for _, m := range t.chunks {
-			c.ledger.unref(m)
+			c.leases.unref(m)
 		}
 		if err != nil {
 			freeAll(t.tensors)
@@ -55,32 +55,32 @@ func (c *Client) take(ctx context.Context, r request) (map[string]gpumem.Tensor,
 
 func freeAll(tensors map[string]gpumem.Tensor) {
 	for _, t := range tensors {
-		_ = t.Free() // Client.Close may have been quicker.
+		_ = t.Free() // Client.Close may have freed it already.
 	}
 }
 
-// taking is a reply to a take, as far as it has come.
-type taking struct {
-	ledger  *ledger
+// takeResult collects the frames of a reply to a take.
+type takeResult struct {
+	leases  *leaseTable
 	chunks  map[uint64]*mapping // each with a reference
 	tensors map[string]gpumem.Tensor
 	err     error
 }
 
-// add goes on through a failed take, to give its leases back.
-func (t *taking) add(f *frame) error {
+// add maps one frame's chunks and tensors. After an error it still reads the frames, to release their leases.
+func (t *takeResult) add(f *frame) error {
 	t.err = cmp.Or(t.err, f.expectFiles(len(f.Chunks)))
 	for i, chunk := range f.Chunks {
 		if t.err == nil && t.chunks[chunk.ID] == nil {
 			var m *mapping
-			if m, t.err = t.ledger.mapChunk(chunk, f.files[i]); t.err == nil {
+			if m, t.err = t.leases.mapChunk(chunk, f.files[i]); t.err == nil {
 				t.chunks[chunk.ID] = m
 			}
 		}
 	}
 	for _, info := range f.Tensors {
 		if t.err != nil {
-			t.ledger.giveBack(info.Lease)
+			t.leases.releaseUnused(info.Lease)
 		} else if err := t.addTensor(info); err != nil {
 			t.err = fmt.Errorf("%.200q: %w", info.Name, err)
 		}
@@ -88,18 +88,18 @@ func (t *taking) add(f *frame) error {
 	return t.err
 }
 
-// addTensor gives the lease back if it fails.
-func (t *taking) addTensor(info tensorInfo) error {
+// addTensor wraps one leased tensor. It releases the lease if it fails.
+func (t *takeResult) addTensor(info tensorInfo) error {
 	m := t.chunks[info.Chunk]
 	elem, err := dtype.Parse(info.DType)
 	if _, repeated := t.tensors[info.Name]; repeated || !m.holds(info) {
 		err = errors.New("the owner sent it twice, or placed it outside the memory that it sent")
 	}
 	if err != nil {
-		t.ledger.giveBack(info.Lease)
+		t.leases.releaseUnused(info.Lease)
 		return err
 	}
-	b, err := t.ledger.wrap(info, m)
+	b, err := t.leases.wrap(info, m)
 	if err != nil {
 		return err
 	}

@@ -17,16 +17,16 @@ import (
 // leasesPerFrame keeps a release far below maxFrame.
 const leasesPerFrame = 1 << 16
 
-// ledger is a client's account of what it maps and what it owes the owner. It outlives the client for as long as
-// any of that memory is in use.
-type ledger struct {
+// leaseTable tracks the chunks that a client has mapped and the leases that it has yet to release. It outlives the
+// client for as long as any of that memory is in use.
+type leaseTable struct {
 	dev     *core.Device
 	link    link
 	writing sync.Mutex
 
 	mu       sync.Mutex
 	mappings map[uint64]*mapping
-	loans    map[*loan]struct{}
+	active   map[*activeLease]struct{}
 	released []uint64 // not sent yet
 	closed   bool
 }
@@ -36,17 +36,17 @@ type mapping struct {
 	chunkInfo
 	addr  uintptr
 	unmap func()
-	refs  int // under ledger.mu
+	refs  int // under leaseTable.mu
 }
 
-// loan is a lease whose memory may be in use.
-type loan struct{ buffer gpumem.Buffer }
+// activeLease is a lease whose memory may be in use.
+type activeLease struct{ buffer gpumem.Buffer }
 
-func newLedger(dev *core.Device, l link) *ledger {
-	return &ledger{dev: dev, link: l, mappings: map[uint64]*mapping{}, loans: map[*loan]struct{}{}}
+func newLeaseTable(dev *core.Device, l link) *leaseTable {
+	return &leaseTable{dev: dev, link: l, mappings: map[uint64]*mapping{}, active: map[*activeLease]struct{}{}}
 }
 
-// holds is true of a nil mapping only for an empty tensor.
+// holds reports whether t lies inside m, with no more access than m has. A nil mapping holds only an empty tensor.
 func (m *mapping) holds(t tensorInfo) bool {
 	if m == nil {
 		return t.Size == 0
@@ -54,8 +54,8 @@ func (m *mapping) holds(t tensorInfo) bool {
 	return t.Offset >= 0 && t.Size >= 0 && t.Offset <= m.Size && t.Size <= m.Size-t.Offset && (m.Writable || !t.Writable)
 }
 
-// mapChunk returns a reference, for unref. Only the request that has the client's turn calls it.
-func (l *ledger) mapChunk(chunk chunkInfo, file *os.File) (*mapping, error) {
+// mapChunk maps a chunk, or finds its mapping, and returns a reference for unref. The caller holds Client.sem.
+func (l *leaseTable) mapChunk(chunk chunkInfo, file *os.File) (*mapping, error) {
 	l.mu.Lock()
 	if m := l.mappings[chunk.ID]; m != nil {
 		defer l.mu.Unlock()
@@ -77,7 +77,7 @@ func (l *ledger) mapChunk(chunk chunkInfo, file *os.File) (*mapping, error) {
 	return m, nil
 }
 
-func (l *ledger) unref(m *mapping) {
+func (l *leaseTable) unref(m *mapping) {
 	if m == nil {
 		return
 	}
@@ -93,12 +93,12 @@ func (l *ledger) unref(m *mapping) {
 	}
 }
 
-// wrap makes the owner of a leased tensor's bytes. It gives the lease back if it fails.
-func (l *ledger) wrap(t tensorInfo, m *mapping) (gpumem.Buffer, error) {
+// wrap makes a buffer for a leased tensor, whose Free releases the lease. If it fails, it releases the lease itself.
+func (l *leaseTable) wrap(t tensorInfo, m *mapping) (gpumem.Buffer, error) {
 	var addr uintptr
-	lent, lease := new(loan), t.Lease
+	active, lease := new(activeLease), t.Lease
 	l.mu.Lock()
-	l.loans[lent] = struct{}{}
+	l.active[active] = struct{}{}
 	if m != nil {
 		m.refs++
 		addr = m.addr + uintptr(t.Offset)
@@ -106,27 +106,27 @@ func (l *ledger) wrap(t tensorInfo, m *mapping) (gpumem.Buffer, error) {
 	l.mu.Unlock()
 	release := func() {
 		l.unref(m)
-		l.settle(lent, lease)
+		l.queueRelease(active, lease)
 	}
 	b, err := l.dev.Wrap(addr, t.Size, core.Wrapping{Kind: driver.GPU, KindKnown: true, ReadOnly: !t.Writable, Release: release})
 	if err != nil {
 		release()
 		return gpumem.Buffer{}, err
 	}
-	lent.buffer = gpumem.Buffer(b.Handle())
-	return lent.buffer, nil
+	active.buffer = gpumem.Buffer(b.Handle())
+	return active.buffer, nil
 }
 
-// giveBack releases a lease that was never used.
-func (l *ledger) giveBack(lease uint64) { l.settle(nil, lease) }
+// releaseUnused releases a lease that was never used.
+func (l *leaseTable) releaseUnused(lease uint64) { l.queueRelease(nil, lease) }
 
-// settle leaves the writing to another goroutine, so that a Free does not wait for a stalled owner. The last release
+// queueRelease has another goroutine tell the owner, so that a Free does not wait for a stalled owner. The last release
 // of a closed client is sent at once, since the process may be about to end.
-func (l *ledger) settle(lent *loan, lease uint64) {
+func (l *leaseTable) queueRelease(active *activeLease, lease uint64) {
 	l.mu.Lock()
-	delete(l.loans, lent)
+	delete(l.active, active)
 	l.released = append(l.released, lease)
-	first, last := len(l.released) == 1, l.closed && len(l.loans) == 0
+	first, last := len(l.released) == 1, l.closed && len(l.active) == 0
 	l.mu.Unlock()
 	if last {
 		l.hangUp()
@@ -135,7 +135,7 @@ func (l *ledger) settle(lent *loan, lease uint64) {
 	}
 }
 
-func (l *ledger) flush() {
+func (l *leaseTable) flush() {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	l.mu.Lock()
@@ -143,20 +143,20 @@ func (l *ledger) flush() {
 	l.released = nil
 	l.mu.Unlock()
 	for leases := range slices.Chunk(released, leasesPerFrame) {
-		_ = l.write(request{Op: opRelease, Leases: leases}) // The owner retires what it does not hear about.
+		_ = l.write(request{Op: opRelease, Leases: leases}) // If this is lost, the owner never reuses that memory.
 	}
 }
 
-// send follows the releases so far.
-func (l *ledger) send(r request) error {
+// send writes the pending releases, and then r.
+func (l *leaseTable) send(r request) error {
 	l.flush()
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	return l.write(r)
 }
 
-// write closes a connection that may have half a frame in it.
-func (l *ledger) write(r request) error {
+// write sends r. After an error it closes the connection, which may have half a frame in it.
+func (l *leaseTable) write(r request) error {
 	err := l.link.send(r)
 	if err != nil {
 		l.link.Close()
@@ -164,21 +164,21 @@ func (l *ledger) write(r request) error {
 	return err
 }
 
-func (l *ledger) hangUp() {
+func (l *leaseTable) hangUp() {
 	l.flush()
 	l.link.Close()
 }
 
 // close is called when no request is under way or will be.
-func (l *ledger) close() {
+func (l *leaseTable) close() {
 	l.mu.Lock()
 	l.closed = true
-	loans := slices.Collect(maps.Keys(l.loans))
+	active := slices.Collect(maps.Keys(l.active))
 	l.mu.Unlock()
-	for _, lent := range loans {
-		_ = lent.buffer.Free() // Its owner may have been quicker.
+	for _, lease := range active {
+		_ = lease.buffer.Free() // The user may have freed it already.
 	}
-	if len(loans) == 0 {
+	if len(active) == 0 {
 		l.hangUp()
 	}
 }
