@@ -30,16 +30,16 @@ func FailedRank(err error) (rank int, ok bool) {
 	return 0, false
 }
 
-// blame names the rank, unless err names one already.
-func blame(rank int, err error) error {
+// withRank adds the rank to err, unless err names one already.
+func withRank(rank int, err error) error {
 	if _, named := FailedRank(err); named {
 		return err
 	}
 	return wrap("run ranks", &ranks.StepError{Rank: rank, Err: err})
 }
 
-// rootCause is not simply the first error: a rank's deferred calls can fail the job, and so let the others return,
-// before it has returned its own.
+// rootCause is the first error that is not a result of another rank's. That may not be the first of all: a rank's
+// deferred calls can fail the job, and so let the others return, before it has returned its own error.
 func rootCause(errs []error) error {
 	for _, err := range errs {
 		if !errors.Is(err, ErrFailed) && !errors.Is(err, context.Canceled) {

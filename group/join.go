@@ -52,7 +52,7 @@ func WithTimeout(timeout time.Duration) Option { return func(s *settings) { s.Ti
 // WithHeartbeatTimeout sets how long a rank of a job that spans nodes may be silent before it counts as dead. The
 // default is 30 seconds. Give all ranks the same. Within a Linux node, a death is noticed at once.
 func WithHeartbeatTimeout(timeout time.Duration) Option {
-	return func(s *settings) { s.Silence = timeout }
+	return func(s *settings) { s.HeartbeatTimeout = timeout }
 }
 
 // Join waits for all the ranks that the launcher started, and returns their group. ctx bounds only that wait.
@@ -97,7 +97,7 @@ func Run(ctx context.Context, size int, fn func(ctx context.Context, g *Group) e
 					return
 				}
 				mu.Lock()
-				errs = append(errs, blame(cfg.Rank, err))
+				errs = append(errs, withRank(cfg.Rank, err))
 				mu.Unlock()
 				_ = g.Fail(err)
 				cancel()

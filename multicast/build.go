@@ -16,7 +16,7 @@ import (
 	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
-// builder makes a region. Each of its steps ends in an agreement, so all ranks go on or stop together.
+// builder makes a region. Each step ends with the ranks exchanging their errors, so all go on or stop together.
 type builder struct {
 	*region
 	ctx    context.Context
@@ -26,7 +26,8 @@ type builder struct {
 	page   driver.Page // of this rank's block
 }
 
-// build takes part in the first agreement even if this rank's arguments are invalid, so that the others hear why.
+// build makes a region. It joins the first collective call even if this rank's arguments are invalid, so that the other
+// ranks get the error too.
 func build(ctx context.Context, g *ranks.Group, dev *core.Device, req request, invalid error, old *region) (*region, error) {
 	if invalid == nil {
 		if invalid = dev.Enter(); invalid == nil {
@@ -39,7 +40,7 @@ func build(ctx context.Context, g *ranks.Group, dev *core.Device, req request, i
 	b := &builder{ctx: ctx, old: old, region: &region{request: req, g: g, dev: dev, rank: g.Rank(), ranks: g.Size()}}
 	defer b.finish()
 	for _, step := range []func() error{
-		b.survey, b.chooseHandles, b.choosePath, b.mapBlocks, b.setUpSignals, b.fill, b.provePeers, b.setUpSwitch, b.watch,
+		b.gatherTopology, b.chooseHandles, b.choosePath, b.mapBlocks, b.setUpSignals, b.fill, b.verifyPeers, b.setUpSwitch, b.watch,
 	} {
 		if err := step(); err != nil {
 			b.free()
@@ -61,32 +62,34 @@ func (b *builder) releasePage(page driver.Page) {
 }
 
 func (b *builder) agree(step string, outcome error) error {
-	return during(step, b.g.Agree(b.ctx, "multicast: "+step, outcome))
+	return wrapStep(step, b.g.Agree(b.ctx, "multicast: "+step, outcome))
 }
 
-func during(step string, err error) error {
+func wrapStep(step string, err error) error {
 	if err == nil {
 		return nil
 	}
 	return fmt.Errorf("%s: %w", step, err)
 }
 
-// settle waits for the builder's stream, even if queueing failed part of the way.
-func (b *builder) settle(queueing error) error { return errors.Join(queueing, b.stream.Sync(b.ctx)) }
+// syncStream waits for the builder's stream, even if queueing failed part of the way.
+func (b *builder) syncStream(queueErr error) error {
+	return errors.Join(queueErr, b.stream.Sync(b.ctx))
+}
 
 func (b *builder) mapBlocks() error {
 	b.layout = newLayout(b.size, b.ranks, b.unit)
 	step := fmt.Sprintf("allocate and map %s for each rank", bytesize.Format(b.stride))
-	made := b.createBlock()
-	return b.passPage(step, b.page, made, func(rank int, page driver.Page) error {
+	createErr := b.createBlock()
+	return b.exchangePages(step, b.page, createErr, func(rank int, page driver.Page) error {
 		defer b.releasePage(page)
-		return b.explainReach(rank, b.mapAt(rank, page))
+		return b.explainMapError(rank, b.mapAt(rank, page))
 	})
 }
 
-// explainReach names the usual reason why the driver will not map another GPU's block.
-func (b *builder) explainReach(rank int, err error) error {
-	sameGPU := b.crew.workerOf[rank] == b.crew.workerOf[b.rank]
+// explainMapError names the usual reason why the driver will not map another GPU's block.
+func (b *builder) explainMapError(rank int, err error) error {
+	sameGPU := b.workers.workerOf[rank] == b.workers.workerOf[b.rank]
 	if err == nil || sameGPU || b.extensions().Peers == nil || errors.Is(err, driver.ErrOutOfMemory) {
 		return err
 	}
@@ -138,24 +141,24 @@ func (b *builder) setUpSignals() error {
 		b.words = driver.Words{Device: b.base, Size: b.ranks * b.stride}
 		b.firstInbox, b.inboxPitch = b.inbox, b.stride
 		b.info.Signals = "stream memory operations on device memory"
-		return b.agree(step, b.addRescueStreams())
+		return b.agree(step, b.addReleaseStreams())
 	}
 	var f *os.File
 	var err error
 	if b.rank == 0 {
-		f, err = shm.Create("gpumem-signals", boardSize(b.ranks))
+		f, err = shm.Create("gpumem-signals", sharedStateSize(b.ranks))
 	}
-	return b.passFile(step, f, err, func(_ int, f *os.File) error { return b.mapBoard(f) })
+	return b.exchangeFiles(step, f, err, func(_ int, f *os.File) error { return b.mapSharedState(f) })
 }
 
-func (r *region) mapBoard(f *os.File) error {
-	words, unmap, err := ops.MapWords(r.dev, f, boardSize(r.ranks))
+func (r *region) mapSharedState(f *os.File) error {
+	words, unmap, err := ops.MapWords(r.dev, f, sharedStateSize(r.ranks))
 	if err != nil {
 		return err
 	}
 	r.onRelease(func() error { unmap(); return nil })
-	r.words, r.inboxPitch, r.board = words, inboxSize(r.ranks), &board{words.Host, r.ranks}
-	r.board.reset(r.rank, r.firstCount)
+	r.words, r.inboxPitch, r.shared = words, inboxSize(r.ranks), &sharedState{words.Host, r.ranks}
+	r.shared.reset(r.rank, r.firstCount)
 	switch {
 	case words.Refusal != nil:
 		r.info.Signals = fmt.Sprintf("the CPU, in stream order (the GPU cannot reach shared host memory: %v)", words.Refusal)
@@ -167,8 +170,8 @@ func (r *region) mapBoard(f *os.File) error {
 	return nil
 }
 
-// fill ends before any rank goes on, so nothing that a peer writes can be erased.
-func (b *builder) fill() error { return b.agree("clear the memory", b.settle(b.queueFill())) }
+// fill initialises this rank's block. Every rank finishes that before any goes on, so it cannot erase a peer's write.
+func (b *builder) fill() error { return b.agree("clear the memory", b.syncStream(b.queueFill())) }
 
 func (b *builder) queueFill() error {
 	block, err := b.partOf(b.rank, 0, b.end)
@@ -180,30 +183,30 @@ func (b *builder) queueFill() error {
 	}
 	tail, err := b.partOf(b.rank, b.table, b.end-b.table)
 	if err == nil {
-		err = ops.Upload(b.ctx, tail, b.stream, b.firstTail())
+		err = ops.Upload(b.ctx, tail, b.stream, b.initialTail())
 	}
 	if err != nil || b.old == nil {
 		return err
 	}
-	return errors.Join(b.keep(0, 0, min(b.size, b.old.size)), b.keep(b.pad, b.old.pad, padSize))
+	return errors.Join(b.copyFromOld(0, 0, min(b.size, b.old.size)), b.copyFromOld(b.pad, b.old.pad, padSize))
 }
 
-// firstTail is the block from the table on.
-func (b *builder) firstTail() []byte {
+// initialTail is the first contents of the block from the address tables to its end.
+func (b *builder) initialTail() []byte {
 	tail := make([]byte, b.end-b.table)
 	at := func(offset int) []byte { return tail[offset-b.table:] }
 	for rank := range b.ranks {
 		binary.LittleEndian.PutUint64(at(b.table+rank*addressSize), uint64(b.block(rank)))
 		binary.LittleEndian.PutUint64(at(b.padTable+rank*addressSize), uint64(b.block(rank))+uint64(b.pad))
 	}
-	copy(at(b.proof+b.rank*proofSize), token(b.rank+1))
+	copy(at(b.selfTest+b.rank*patternSize), selfTestPattern(b.rank+1))
 	for offset := b.inbox; offset < b.end; offset += wordSize {
 		binary.LittleEndian.PutUint32(at(offset), b.firstCount)
 	}
 	return tail
 }
 
-func (b *builder) keep(to, from, size int) error {
+func (b *builder) copyFromOld(to, from, size int) error {
 	dst, dstErr := b.partOf(b.rank, to, size)
 	src, srcErr := b.old.partOf(b.rank, from, size)
 	if err := errors.Join(dstErr, srcErr); err != nil {
@@ -212,8 +215,8 @@ func (b *builder) keep(to, from, size int) error {
 	return ops.CopyFrom(dst, b.stream, src)
 }
 
-// prepare loads the kernels now, because loading may wait for a stream that waits for another rank.
-func (b *builder) prepare() (err error) {
+// loadKernels loads the kernels now, because loading may wait for a stream that waits for another rank.
+func (b *builder) loadKernels() (err error) {
 	b.kernels = kernels.Peer
 	if b.stream, err = b.dev.NewStream(0); err != nil {
 		return err

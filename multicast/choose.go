@@ -12,22 +12,22 @@ import (
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
-// crew is who runs the kernels: the first rank on each GPU. Ranks that share one share its bandwidth too, and a
-// switch between two processes' kernels costs more than most collectives.
-type crew struct {
+// workerSet is the ranks that run the kernels: the first on each GPU. Ranks that share a GPU share its bandwidth too,
+// and a context switch between two processes' kernels costs more than most collectives.
+type workerSet struct {
 	workerOf []int // by rank
 	size     int
-	place    int // this rank's among the workers, or -1
+	index    int // this rank's position among the workers, or -1
 }
 
-func newCrew(gpus []string, own int) crew {
-	c := crew{place: -1}
+func newWorkerSet(gpus []string, own int) workerSet {
+	c := workerSet{index: -1}
 	for rank, gpu := range gpus {
 		worker := slices.Index(gpus, gpu)
 		c.workerOf = append(c.workerOf, worker)
 		if worker == rank {
 			if rank == own {
-				c.place = c.size
+				c.index = c.size
 			}
 			c.size++
 		}
@@ -35,8 +35,8 @@ func newCrew(gpus []string, own int) crew {
 	return c
 }
 
-// survey learns where the other ranks run.
-func (b *builder) survey() error {
+// gatherTopology loads the kernels, and learns each rank's GPU, process and page size.
+func (b *builder) gatherTopology() error {
 	type site struct {
 		GPU      string
 		PageSize int
@@ -46,19 +46,19 @@ func (b *builder) survey() error {
 	if info.CPUStreams {
 		own.GPU = fmt.Sprint("the CPUs of rank ", b.rank)
 	}
-	sites, err := ranks.Gather(b.ctx, b.g, "multicast: load the kernels", own, b.prepare())
+	sites, err := ranks.Gather(b.ctx, b.g, "multicast: load the kernels", own, b.loadKernels())
 	if err != nil {
-		return during("load the kernels", err)
+		return wrapStep("load the kernels", err)
 	}
 	var gpus []string
-	b.siblings = make([]bool, b.ranks)
+	b.inProcess = make([]bool, b.ranks)
 	for rank, s := range sites {
 		gpus, b.unit = append(gpus, s.GPU), max(b.unit, s.PageSize)
-		b.siblings[rank] = !info.CPUStreams && b.g.OneNode() && b.g.Process(rank) == b.g.Process(b.rank)
+		b.inProcess[rank] = !info.CPUStreams && b.g.OneNode() && b.g.Process(rank) == b.g.Process(b.rank)
 	}
-	b.crew = newCrew(gpus, b.rank)
-	for rank, worker := range b.crew.workerOf {
-		// They would need the board to take turns in the GPU's queues.
+	b.workers = newWorkerSet(gpus, b.rank)
+	for rank, worker := range b.workers.workerOf {
+		// Such ranks order their queueing through sharedState, which a group that spans nodes lacks.
 		if !b.g.OneNode() && worker != rank && b.g.Process(worker) == b.g.Process(rank) {
 			return fmt.Errorf("%w: ranks %d and %d share a process and a GPU in a group that spans nodes; give each a GPU",
 				errors.ErrUnsupported, worker, rank)
@@ -87,7 +87,8 @@ func (b *builder) chooseHandles() error {
 	return err
 }
 
-// choosePath decides whether to try the switch, which has a say in the size of the blocks.
+// choosePath decides whether to try the NVSwitch. It runs before the blocks are made, since the multicast granularity
+// affects their size.
 func (b *builder) choosePath() error {
 	if b.path == Peer {
 		b.info.Path, b.info.Reason = Peer, "the peer path was asked for"
@@ -96,7 +97,7 @@ func (b *builder) choosePath() error {
 	unit, err := b.switchUnit()
 	units, err := ranks.Gather(b.ctx, b.g, "multicast: look for a switch", unit, err)
 	if err != nil {
-		return b.fallBack(during("look for a switch", err))
+		return b.fallBack(wrapStep("look for a switch", err))
 	}
 	b.info.Path, b.unit = Switch, bytesize.RoundUp(slices.Max(units), b.unit)
 	return nil
@@ -109,7 +110,7 @@ func (b *builder) switchUnit() (int, error) {
 	switch {
 	case b.ranks == 1:
 		return 0, driver.Unsupported("a switch joins two or more ranks")
-	case b.crew.size < b.ranks:
+	case b.workers.size < b.ranks:
 		return 0, driver.Unsupported("a switch needs a GPU for each rank, and some share one")
 	}
 	if err := ops.LoadBuiltin(b.dev, kernels.Switch.All()...); err != nil {

@@ -66,7 +66,7 @@ func (c call) String() string {
 	return text
 }
 
-// digest folds the call into that of the earlier ones.
+// digest hashes the call together with history, the digest of the earlier calls.
 func (c call) digest(history uint32) uint32 {
 	const golden = 0x9e3779b97f4a7c15
 	h := uint64(history)
@@ -79,14 +79,14 @@ func (c call) digest(history uint32) uint32 {
 
 func (m *Memory) onTensor(s *gpumem.Stream, x gpumem.Tensor, c call) error {
 	return fail(c.op.String(), m.queue(s, func(r *region, s *core.Stream) error {
-		pin, err := core.Handle(x.Buffer()).Buffer().Acquire(s, core.Write)
+		ref, err := core.Handle(x.Buffer()).Buffer().Acquire(s, core.Write)
 		if err != nil {
 			return err
 		}
-		defer pin.Release()
-		c.elem, c.count, c.size = x.DType(), x.Len(), pin.Size
+		defer ref.Release()
+		c.elem, c.count, c.size = x.DType(), x.Len(), ref.Size
 		if c.size > 0 {
-			c.offset = int(pin.Addr - r.block(r.rank))
+			c.offset = int(ref.Addr - r.block(r.rank))
 		}
 		if err := r.checkCall(c); err != nil {
 			return err
@@ -112,31 +112,32 @@ func (r *region) checkCall(c call) error {
 func (r *region) collective(s *core.Stream, c call) error {
 	r.barriers.mu.Lock()
 	defer r.barriers.mu.Unlock()
-	if err := r.count(c); err != nil {
+	if err := r.countCall(c); err != nil {
 		return r.fail(err)
 	}
 	err := r.barrier(s)
 	if err == nil && c.size > 0 && r.ranks > 1 {
-		if err = r.work(s, c); err == nil {
+		if err = r.launchShare(s, c); err == nil {
 			err = r.barrier(s)
 		}
 	}
 	return r.failIf(err)
 }
 
-// count numbers the call, and compares it with those of the other ranks that have come this far. It needs barriers.mu.
-func (r *region) count(c call) error {
+// countCall numbers the call, and compares it with those of the other ranks that have come this far. The caller holds
+// barriers.mu.
+func (r *region) countCall(c call) error {
 	ending := call{op: opEnd}.digest(r.history)
 	r.calls, r.history = r.calls+1, c.digest(r.history)
-	if r.board == nil {
+	if r.shared == nil {
 		return nil
 	}
-	other, differs := r.board.compare(r.rank, r.calls, r.history)
+	other, differs := r.shared.compare(r.rank, r.calls, r.history)
 	if !differs {
 		return nil
 	}
 	theirs := "something else"
-	if r.board.digest(other, r.calls).Load() == entry(r.calls, ending) {
+	if r.shared.digest(other, r.calls).Load() == packDigest(r.calls, ending) {
 		theirs = opEnd.String()
 	}
 	return fmt.Errorf("%w: call %d on the memory is %v on rank %d, and %s on rank %d", ranks.ErrMismatch, r.calls, c, r.rank, theirs, other)
@@ -146,38 +147,38 @@ func (r *region) count(c call) error {
 // wait for the others to close, while they wait for its part in a collective.
 func (r *region) announceEnd() {
 	if r.err() != nil {
-		return // A rank that has not heard yet would report a mismatch in place of the cause.
+		return // A rank that does not know of the failure yet would report a mismatch in its place.
 	}
 	r.barriers.mu.Lock()
 	defer r.barriers.mu.Unlock()
 	var err error
-	r.withWords(func() { err = r.count(call{op: opEnd}) })
+	r.withWords(func() { err = r.countCall(call{op: opEnd}) })
 	_ = r.failIf(err) // The caller's next call of the group reports it.
 }
 
 func (r *region) barrier(s *core.Stream) error {
-	return r.step(s.Timeline(), &r.barriers, barrierWord, r.others, r.others)
+	return r.storeAndWait(s.Timeline(), &r.barriers, barrierWord, r.others, r.others)
 }
 
-// work queues this rank's share, if it has one.
-func (r *region) work(s *core.Stream, c call) error {
-	place, workers := r.crew.place, r.crew.size
+// launchShare queues this rank's share of the collective's kernel, if it has one.
+func (r *region) launchShare(s *core.Stream, c call) error {
+	index, workers := r.workers.index, r.workers.size
 	switch {
-	case place < 0:
+	case index < 0:
 		return nil
 	case c.op == opAllGather:
-		part, first, end := c.size/r.ranks, place*r.ranks/workers, (place+1)*r.ranks/workers
+		part, first, end := c.size/r.ranks, index*r.ranks/workers, (index+1)*r.ranks/workers
 		return r.spread(s, c.offset+first*part, part, first, end-first)
-	case c.op == opBroadcast && r.crew.workerOf[c.root] == r.rank:
+	case c.op == opBroadcast && r.workers.workerOf[c.root] == r.rank:
 		return r.spread(s, c.offset, c.size, c.root, 1)
 	case c.op == opAllReduce:
-		edge := func(place int) int {
-			if place == 0 {
+		edge := func(index int) int {
+			if index == 0 {
 				return c.offset
 			}
-			return min(bytesize.RoundUp(c.offset+place*c.size/workers, alignment), c.offset+c.size)
+			return min(bytesize.RoundUp(c.offset+index*c.size/workers, alignment), c.offset+c.size)
 		}
-		if start, end := edge(place), edge(place+1); start < end {
+		if start, end := edge(index), edge(index+1); start < end {
 			return r.launch(s, r.kernels.Sum[c.elem], start, end-start)
 		}
 	}

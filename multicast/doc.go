@@ -11,6 +11,9 @@
 // [Alloc], [Memory.Resize] and [Memory.Close] are collective calls of the group. Barriers and collectives are queued
 // on a stream, and all ranks must queue the same ones on a Memory, in the same order. They cannot go into a graph.
 //
+// Each collective is at most one kernel on each rank, between two barriers. No kernel spins: streams wait by stream
+// memory operations, or on the CPU where the GPU cannot reach shared host memory (see [Info.Signals]).
+//
 // Queueing does not wait for other processes. Goroutines that are ranks on GPUs do wait for each other: a call returns
 // once the others in its process have queued the signals that it needs.
 //
@@ -18,4 +21,8 @@
 //
 // When the group fails, every stream that has used the Memory or a view of it is marked failed, and only then are its
 // waits released. From then on Sync and Download on those streams report the group's error.
+//
+// On one node the CPU releases the waits after 0.1 s, once the other ranks confirm that they have marked their
+// streams, and at most 2 s later. Across nodes, streams of the highest priority release them after 0.1 s and two
+// heartbeats.
 package multicast

@@ -11,14 +11,15 @@ import (
 )
 
 const (
-	// hearingTime is how long the other ranks of a node have to mark their streams, before they count as dead too.
-	hearingTime = 2 * time.Second
-	// beyond is a lead that passes every queued wait, and that the cyclic comparison still reads as a lead.
-	beyond = 1 << 30
+	// ackTimeout is how long the other ranks of a node have to mark their streams, before they count as dead too.
+	ackTimeout = 2 * time.Second
+	// releaseLead is added to a counter to pass every queued wait. It is small enough that the GPU's cyclic comparison
+	// still sees the result as greater.
+	releaseLead = 1 << 30
 )
 
-// rescue releases this rank's waits after a failure.
-type rescue struct {
+// waitReleaser releases this rank's waits after a failure.
+type waitReleaser struct {
 	streams []driver.Stream // that store the words, where the CPU cannot
 	start   sync.Once
 
@@ -34,7 +35,8 @@ func (r *region) err() error {
 	return r.g.Err()
 }
 
-// fail is for a rank that cannot keep in step. It returns the group's failure, which may be an earlier one.
+// fail fails the group, when this rank cannot queue what the others expect. It returns the group's failure, which may
+// be an earlier one.
 func (r *region) fail(cause error) error {
 	if r.ranks > 1 {
 		cause = r.g.Fail(cause)
@@ -50,9 +52,10 @@ func (r *region) failIf(cause error) error {
 	return r.fail(cause)
 }
 
-// watch is the last step of building. Until then no stream waits for another rank.
+// watch registers the callbacks for a failed group and a lost device. It can be the last step of building, since until
+// then no stream waits for another rank.
 func (b *builder) watch() error {
-	b.onRelease(b.endRescue)
+	b.onRelease(b.stopReleaser)
 	forgetFailure, err := b.g.OnFailure(b.abort)
 	if err != nil {
 		return err
@@ -72,9 +75,9 @@ func (b *builder) watch() error {
 	return nil
 }
 
-// abort marks the streams, and does not wait for their release.
+// abort marks the memory's streams as failed, and starts to release their waits in the background.
 func (r *region) abort(cause error) {
-	r.rescue.start.Do(func() {
+	r.releaser.start.Do(func() {
 		r.failure.Store(&cause)
 		r.owner.Fail(cause)
 		r.withWords(r.acknowledge)
@@ -82,26 +85,26 @@ func (r *region) abort(cause error) {
 	})
 }
 
-// withWords calls fn and reports true, unless the words have gone.
+// withWords calls fn and reports true, unless the signal words are being unmapped.
 func (r *region) withWords(fn func()) bool {
-	r.rescue.mu.Lock()
-	defer r.rescue.mu.Unlock()
-	if !r.rescue.ended {
+	r.releaser.mu.Lock()
+	defer r.releaser.mu.Unlock()
+	if !r.releaser.ended {
 		fn()
 	}
-	return !r.rescue.ended
+	return !r.releaser.ended
 }
 
 func (r *region) acknowledge() {
-	if r.board != nil {
-		r.board.heard(r.rank).Store(1)
+	if r.shared != nil {
+		r.shared.failureAck(r.rank).Store(1)
 	}
 }
 
-func (r *region) endRescue() error {
+func (r *region) stopReleaser() error {
 	r.withWords(func() {
 		r.acknowledge()
-		r.rescue.ended = true
+		r.releaser.ended = true
 	})
 	return nil
 }
@@ -109,9 +112,9 @@ func (r *region) endRescue() error {
 // releaseWaits first lets the others mark their streams, because released work writes wrong data to their blocks and
 // then signals them. It stores again and again, since a signal that was already queued lowers a word when it runs.
 func (r *region) releaseWaits(cause error) {
-	r.g.LetWordSpread()
-	for start, heard := time.Now(), false; time.Since(start) < hearingTime; time.Sleep(time.Millisecond) {
-		if !r.withWords(func() { heard = r.allHeard(cause) }) || heard {
+	r.g.AwaitFailurePropagation()
+	for start, acked := time.Now(), false; time.Since(start) < ackTimeout; time.Sleep(time.Millisecond) {
+		if !r.withWords(func() { acked = r.allAcknowledged(cause) }) || acked {
 			break
 		}
 	}
@@ -121,21 +124,23 @@ func (r *region) releaseWaits(cause error) {
 	}
 }
 
-// allHeard leaves out the rank that the failure names, which has died or knows.
-func (r *region) allHeard(cause error) bool {
+// allAcknowledged reports whether every rank of the node has marked its streams. It skips the rank that caused the
+// failure, which is dead or knows already.
+func (r *region) allAcknowledged(cause error) bool {
 	failure, named := errors.AsType[*ranks.FailureError](cause)
 	for rank, inJob := range r.g.JobRanks() {
-		if r.board != nil && r.board.heard(rank).Load() == 0 && (!named || inJob != failure.Rank) {
+		if r.shared != nil && r.shared.failureAck(rank).Load() == 0 && (!named || inJob != failure.Rank) {
 			return false
 		}
 	}
 	return true
 }
 
+// raiseWords sets every word that this rank's streams wait on high enough for the waits to pass.
 func (r *region) raiseWords() {
 	var stores []driver.WordOp
-	raise := func(offset int, l *lane) {
-		stores = append(stores, driver.WordOp{Offset: offset, Value: l.count.Load() + beyond})
+	raise := func(offset int, seq *sequence) {
+		stores = append(stores, driver.WordOp{Offset: offset, Value: seq.count.Load() + releaseLead})
 	}
 	for rank := range r.ranks {
 		raise(r.offset(r.rank, rank, barrierWord), &r.barriers)
@@ -143,24 +148,25 @@ func (r *region) raiseWords() {
 		raise(r.receipt(rank, barrierWord), &r.barriers)
 		raise(r.receipt(rank, signalWord), &r.sent[rank])
 	}
-	if r.board != nil {
+	if r.shared != nil {
 		driver.RunWordOps(r.words.Host, stores, r.driver().Latch())
 	}
-	for _, s := range r.rescue.streams {
+	for _, s := range r.releaser.streams {
 		if idle, _ := r.driver().StreamIdle(s); idle {
 			_ = r.driver().QueueWords(s, r.words, stores) // The next round tries again.
 		}
 	}
 }
 
-// addRescueStreams makes two of the highest priority, since one may share a hardware queue with a stream that waits.
-func (r *region) addRescueStreams() error {
+// addReleaseStreams makes two streams of the highest priority, since one may share a hardware queue with a stream
+// that waits.
+func (r *region) addReleaseStreams() error {
 	for range 2 {
 		s, err := r.driver().NewStream(math.MinInt16)
 		if err != nil {
 			return err
 		}
-		r.rescue.streams = append(r.rescue.streams, s)
+		r.releaser.streams = append(r.releaser.streams, s)
 		r.onRelease(func() error { return r.driver().DestroyStream(s) })
 		r.onRelease(func() error { return r.awaitIdle(s) })
 	}

@@ -7,17 +7,17 @@ import (
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
-// passPage gives the other ranks this one's page, unless that is 0, and calls take with each of theirs, which take
-// then owns. made is the outcome of making the page.
-func (b *builder) passPage(step string, page driver.Page, made error, take func(rank int, page driver.Page) error) error {
+// exchangePages sends this rank's page, unless it is 0, to the other ranks, and calls take with each of theirs, which
+// take then owns. createErr is the error from creating the page, which all ranks then get.
+func (b *builder) exchangePages(step string, page driver.Page, createErr error, take func(rank int, page driver.Page) error) error {
 	if b.info.Handles == Fabric {
-		return b.passFabric(step, page, made, take)
+		return b.exchangeFabric(step, page, createErr, take)
 	}
 	var f *os.File
-	if made == nil && page != 0 {
-		f, made = b.extensions().ExportPage(page, true)
+	if createErr == nil && page != 0 {
+		f, createErr = b.extensions().ExportPage(page, true)
 	}
-	return b.passFile(step, f, made, func(rank int, f *os.File) error {
+	return b.exchangeFiles(step, f, createErr, func(rank int, f *os.File) error {
 		if rank == b.rank {
 			return nil
 		}
@@ -29,16 +29,16 @@ func (b *builder) passPage(step string, page driver.Page, made error, take func(
 	})
 }
 
-// passFile calls use with the file of each rank that has one, this rank included, and closes them all.
-func (b *builder) passFile(step string, f *os.File, made error, use func(rank int, f *os.File) error) error {
+// exchangeFiles calls use with the file of each rank that has one, this rank included, and closes them all.
+func (b *builder) exchangeFiles(step string, f *os.File, createErr error, use func(rank int, f *os.File) error) error {
 	var own []int
 	if f != nil {
 		defer f.Close()
 		own = []int{int(f.Fd())}
 	}
-	all, err := b.g.AllGatherDescriptors(b.ctx, "multicast: "+step, own, made)
+	all, err := b.g.AllGatherDescriptors(b.ctx, "multicast: "+step, own, createErr)
 	if err != nil {
-		return during(step, err)
+		return wrapStep(step, err)
 	}
 	for rank, fds := range all {
 		for _, fd := range fds {
@@ -52,15 +52,15 @@ func (b *builder) passFile(step string, f *os.File, made error, use func(rank in
 	return b.agree(step, err)
 }
 
-func (b *builder) passFabric(step string, page driver.Page, made error, take func(rank int, page driver.Page) error) error {
+func (b *builder) exchangeFabric(step string, page driver.Page, createErr error, take func(rank int, page driver.Page) error) error {
 	var own *driver.FabricHandle
-	if made == nil && page != 0 {
+	if createErr == nil && page != 0 {
 		own = new(driver.FabricHandle)
-		*own, made = b.extensions().ExportFabric(page)
+		*own, createErr = b.extensions().ExportFabric(page)
 	}
-	all, err := ranks.Gather(b.ctx, b.g, "multicast: "+step, own, made)
+	all, err := ranks.Gather(b.ctx, b.g, "multicast: "+step, own, createErr)
 	if err != nil {
-		return during(step, err)
+		return wrapStep(step, err)
 	}
 	for rank, handle := range all {
 		if err == nil && handle != nil && rank != b.rank {

@@ -23,8 +23,8 @@ var (
 
 // Memory is one rank's handle on a collective allocation. Any goroutine may call its methods.
 type Memory struct {
-	made   bool   // false in the zero value
-	forget func() // the device's claim to close it
+	made       bool   // false in the zero value
+	unregister func() // removes the callback that closes it with the device
 
 	mu      sync.RWMutex           // read-held while work is queued; held through Resize and Close
 	current atomic.Pointer[region] // written under mu; nil once closed
@@ -84,7 +84,7 @@ func alloc(ctx context.Context, g *ranks.Group, dev *core.Device, req request, i
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.current.Store(r)
-	m.forget = dev.OnClose(m.closeWithDevice)
+	m.unregister = dev.OnClose(m.closeWithDevice)
 	return m, nil
 }
 
@@ -114,7 +114,7 @@ func (m *Memory) region() (*region, error) {
 	return nil, errClosed
 }
 
-// lock keeps all other calls out. If it succeeds, the caller unlocks.
+// lock takes m.mu and returns the open region. If it succeeds, the caller unlocks.
 func (m *Memory) lock(ctx context.Context) (*region, error) {
 	if _, err := m.region(); err != nil {
 		return nil, err
@@ -141,7 +141,7 @@ func (m *Memory) Resize(ctx context.Context, size int) error {
 		return fail("resize", err)
 	}
 	defer m.mu.Unlock()
-	tallies, err := old.quiesce(ctx, "multicast resize")
+	counts, err := old.quiesce(ctx, "multicast resize")
 	if err != nil {
 		return fail("resize", err)
 	}
@@ -151,7 +151,7 @@ func (m *Memory) Resize(ctx context.Context, size int) error {
 	if err != nil {
 		return fail("resize", err)
 	}
-	r.inheritSignals(tallies)
+	r.inheritSignals(counts)
 	m.current.Store(r)
 	old.free()
 	return nil
@@ -193,10 +193,10 @@ func (m *Memory) closeWithDevice() error {
 	return nil
 }
 
-// drop needs m.mu.
+// drop frees the region and marks the Memory closed. The caller holds m.mu.
 func (m *Memory) drop() {
 	if r := m.current.Swap(nil); r != nil {
-		m.forget()
+		m.unregister()
 		r.free()
 	}
 }

@@ -20,7 +20,7 @@ const (
 )
 
 // region is a Memory at one size: a range of addresses with every rank's block, a stride apart, and then the
-// multicast mapping. One wrapped buffer owns the range. So its record knows every stream that has used any view, and
+// multicast mapping. One wrapped buffer owns the range. So its entry knows every stream that has used any view, and
 // the range is released only after their work.
 type region struct {
 	request
@@ -30,22 +30,22 @@ type region struct {
 	rank, ranks int
 	info        Info
 	kernels     kernels.Collectives
-	crew        crew
+	workers     workerSet
 
 	base  uintptr
 	owner core.Buffer
 	undo  []func() error // oldest first
 
 	signals
-	failure atomic.Pointer[error]
-	rescue  rescue
-	unwatch func()
+	failure  atomic.Pointer[error]
+	releaser waitReleaser
+	unwatch  func()
 }
 
 // layout is the offsets in a block, which starts with the user's bytes.
 type layout struct {
 	pad, table, padTable int
-	proof                int // a proofSize for each rank, then a word for each
+	selfTest             int // a test pattern for each rank, then a word for each
 	inbox                int // used only across nodes
 	end                  int
 	stride               int
@@ -59,7 +59,7 @@ func newLayout(size, ranks, unit int) (l layout) {
 		return start
 	}
 	l.pad, l.table, l.padTable = next(padSize), next(ranks*addressSize), next(ranks*addressSize)
-	l.proof, l.inbox = next(ranks*(proofSize+wordSize)), next(inboxSize(ranks))
+	l.selfTest, l.inbox = next(ranks*(patternSize+wordSize)), next(inboxSize(ranks))
 	l.stride = bytesize.RoundUp(l.end, unit)
 	return l
 }
@@ -96,20 +96,20 @@ func (r *region) free() {
 
 func (r *region) release() { r.dev.Undo(r.undo) }
 
-// tally is what a rank has queued.
-type tally struct {
+// queuedCounts is how many barriers, signals and waits a rank has queued. Ranks compare them before Close or Resize.
+type queuedCounts struct {
 	Busy              bool
 	Barriers, History uint32
 	Sent, Awaited     []uint32
 }
 
 // quiesce returns once all the ranks' work has finished. The caller keeps new work out.
-func (r *region) quiesce(ctx context.Context, call string) ([]tally, error) {
+func (r *region) quiesce(ctx context.Context, call string) ([]queuedCounts, error) {
 	if err := r.driver().Latch().Err(); err != nil {
 		return nil, r.fail(err) // The others may be waiting for signals that will never run.
 	}
 	r.announceEnd()
-	own := tally{Busy: r.owner.Kept(), Barriers: r.barriers.count.Load(), History: r.history}
+	own := queuedCounts{Busy: r.owner.Kept(), Barriers: r.barriers.count.Load(), History: r.history}
 	for rank := range r.ranks {
 		own.Sent = append(own.Sent, r.sent[rank].count.Load())
 		own.Awaited = append(own.Awaited, r.awaited[rank].count.Load())
@@ -123,7 +123,7 @@ func (r *region) quiesce(ctx context.Context, call string) ([]tally, error) {
 			return nil, fmt.Errorf("%w: rank %d has a Hold, Retain, export or graph on a view; end that first", core.ErrBusy, rank)
 		}
 	}
-	err = checkTallies(all)
+	err = checkQueuedCounts(all)
 	if err == nil {
 		err = r.drain(ctx)
 	}
@@ -133,8 +133,8 @@ func (r *region) quiesce(ctx context.Context, call string) ([]tally, error) {
 	return all, r.g.Agree(ctx, call+": work finished", r.err())
 }
 
-// checkTallies finds work that would wait for ever.
-func checkTallies(all []tally) error {
+// checkQueuedCounts reports a barrier or a wait that could never pass, because another rank did not queue its side.
+func checkQueuedCounts(all []queuedCounts) error {
 	for rank, t := range all {
 		if t.Barriers != all[0].Barriers || t.History != all[0].History {
 			return fmt.Errorf("%w: ranks 0 and %d have queued different barriers or collectives", ranks.ErrMismatch, rank)

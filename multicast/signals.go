@@ -21,7 +21,7 @@ const (
 )
 
 // An inbox has these words for each rank. A rank waits only on its own inbox, so that after a failure it can release
-// its streams without releasing those of a rank that has not heard yet.
+// its streams without releasing those of a rank that does not know of the failure yet.
 const (
 	barrierWord = iota
 	signalWord
@@ -32,31 +32,31 @@ const (
 
 func inboxSize(ranks int) int { return bytesize.RoundUp(ranks*wordsPerRank*wordSize, cacheLine) }
 
-// signals is counters that streams store and wait for. The inboxes are on the board or, across nodes, in the blocks.
+// signals is counters that streams store and wait for. The inboxes are in sharedState or, across nodes, in the blocks.
 type signals struct {
 	words                  driver.Words
 	firstInbox, inboxPitch int
-	board                  *board // nil across nodes
+	shared                 *sharedState // nil across nodes
 	others                 []int
-	// siblings marks the ranks in this process, on GPUs. They share a few hardware queues, where a wait that is ahead
+	// inProcess marks the ranks in this process, on GPUs. They share a few hardware queues, where a wait that is ahead
 	// of the store it needs blocks that store for ever. So such a wait is queued only after its store.
-	siblings []bool
+	inProcess []bool
 
-	barriers       lane
-	calls, history uint32 // of barriers, collectives, closes and resizes, under barriers.mu
-	sent, awaited  []lane // by rank
+	barriers       sequence
+	calls, history uint32     // of barriers, collectives, closes and resizes, under barriers.mu
+	sent, awaited  []sequence // by rank
 }
 
-// lane numbers one kind of operation in the order of queueing.
-type lane struct {
+// sequence numbers one kind of operation in the order of queueing.
+type sequence struct {
 	mu     sync.Mutex
 	count  atomic.Uint32      // written under mu
 	latest *timeline.Timeline // of the last store
-	ops    []driver.WordOp    // kept for its room
+	ops    []driver.WordOp    // reused, to avoid allocating
 }
 
 func (s *signals) initCounts(own, ranks int, first uint32) {
-	s.sent, s.awaited = make([]lane, ranks), make([]lane, ranks)
+	s.sent, s.awaited = make([]sequence, ranks), make([]sequence, ranks)
 	s.barriers.count.Store(first)
 	for rank := range ranks {
 		s.sent[rank].count.Store(first)
@@ -67,8 +67,8 @@ func (s *signals) initCounts(own, ranks int, first uint32) {
 	}
 }
 
-// inheritSignals lets as many waits pass as the old region had signals to spare.
-func (r *region) inheritSignals(old []tally) {
+// inheritSignals carries over from the old region the signals that were sent and not yet waited for.
+func (r *region) inheritSignals(old []queuedCounts) {
 	for from := range r.awaited {
 		r.awaited[from].count.Add(old[r.rank].Awaited[from] - old[from].Sent[r.rank])
 	}
@@ -78,10 +78,10 @@ func (s *signals) offset(to, from, word int) int {
 	return s.firstInbox + to*s.inboxPitch + (from*wordsPerRank+word)*wordSize
 }
 
-// receipt is a word that shows how many of this rank's stores to another have run. On the board it is the stored
-// word itself. Across nodes it is a copy in this rank's inbox, since the other's memory may go with its node.
+// receipt is the offset of a word that counts this rank's finished stores to another rank. On one node it is the stored
+// word itself. Across nodes it is a copy in this rank's inbox, since the other's memory is lost if its node dies.
 func (r *region) receipt(to, word int) int {
-	if r.board != nil {
+	if r.shared != nil {
 		return r.offset(to, r.rank, word)
 	}
 	return r.offset(r.rank, to, word+barrierReceipt)
@@ -101,10 +101,10 @@ func (m *Memory) Signal(s *gpumem.Stream, to int) error {
 		if err := r.checkRank(to); err != nil {
 			return err
 		}
-		l := &r.sent[to]
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		return r.failIf(r.step(s.Timeline(), l, signalWord, []int{to}, nil))
+		seq := &r.sent[to]
+		seq.mu.Lock()
+		defer seq.mu.Unlock()
+		return r.failIf(r.storeAndWait(s.Timeline(), seq, signalWord, []int{to}, nil))
 	}))
 }
 
@@ -115,10 +115,10 @@ func (m *Memory) Wait(s *gpumem.Stream, from int) error {
 		if err := r.checkRank(from); err != nil {
 			return err
 		}
-		l := &r.awaited[from]
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		return r.failIf(r.step(s.Timeline(), l, signalWord, nil, []int{from}))
+		seq := &r.awaited[from]
+		seq.mu.Lock()
+		defer seq.mu.Unlock()
+		return r.failIf(r.storeAndWait(s.Timeline(), seq, signalWord, nil, []int{from}))
 	}))
 }
 
@@ -137,12 +137,12 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 	if err := r.checkStream(s); err != nil {
 		return err
 	}
-	// The pin comes first: a failure then either finds the stream on the record, or is found below.
-	pin, err := r.owner.Acquire(s, core.Write)
+	// Acquire before checking for failure: a concurrent one then either marks this stream, or is seen below.
+	ref, err := r.owner.Acquire(s, core.Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Release()
+	defer ref.Release()
 	if err := r.err(); err != nil {
 		r.owner.Fail(err) // The group's callback may not have run yet.
 		return err
@@ -164,27 +164,28 @@ func (r *region) checkStream(s *core.Stream) error {
 	return err
 }
 
-// step counts on, stores the count at some ranks and waits for it from some. The caller holds l.mu.
-func (r *region) step(line *timeline.Timeline, l *lane, word int, to, from []int) error {
-	count, ops := l.count.Add(1), l.ops[:0]
+// storeAndWait increments seq, then queues a store of the new count to each rank in to, and a wait for it from each
+// rank in from. The caller holds seq.mu.
+func (r *region) storeAndWait(line *timeline.Timeline, seq *sequence, word int, to, from []int) error {
+	count, ops := seq.count.Add(1), seq.ops[:0]
 	if len(to) > 0 {
 		receipt := r.receipt(to[len(to)-1], word)
-		if l.latest != nil && l.latest != line { // The last store, on another stream, must not be overtaken.
+		if seq.latest != nil && seq.latest != line { // The last store, on another stream, must not be overtaken.
 			ops = append(ops, driver.WordOp{Offset: receipt, Value: count - 1, Wait: true})
 		}
-		l.latest = line
+		seq.latest = line
 		for _, rank := range to {
 			ops = append(ops, driver.WordOp{Offset: r.offset(rank, r.rank, word), Value: count})
 		}
-		if r.board == nil {
+		if r.shared == nil {
 			ops = append(ops, driver.WordOp{Offset: receipt, Value: count})
 		}
 	}
-	if r.hasSibling(to) || r.hasSibling(from) {
+	if r.anyInProcess(to) || r.anyInProcess(from) {
 		if err := r.queueWords(line, ops); err != nil {
 			return err
 		}
-		if err := r.meetSiblings(word, count, to, from); err != nil {
+		if err := r.syncInProcess(word, count, to, from); err != nil {
 			return err
 		}
 		ops = ops[:0]
@@ -192,7 +193,7 @@ func (r *region) step(line *timeline.Timeline, l *lane, word int, to, from []int
 	for _, rank := range from {
 		ops = append(ops, driver.WordOp{Offset: r.offset(r.rank, rank, word), Value: count, Wait: true})
 	}
-	l.ops = ops
+	seq.ops = ops
 	return r.queueWords(line, ops)
 }
 
@@ -203,26 +204,26 @@ func (r *region) queueWords(line *timeline.Timeline, ops []driver.WordOp) error 
 	return line.Queue(func(s driver.Stream) error { return r.driver().QueueWords(s, r.words, ops) })
 }
 
-func (s *signals) hasSibling(ranks []int) bool {
+func (s *signals) anyInProcess(ranks []int) bool {
 	for _, rank := range ranks {
-		if s.siblings[rank] {
+		if s.inProcess[rank] {
 			return true
 		}
 	}
 	return false
 }
 
-// meetSiblings tells siblings that this rank's stores have been queued, and blocks until theirs have.
-func (r *region) meetSiblings(word int, count uint32, to, from []int) error {
+// syncInProcess tells the ranks in this process that this rank's stores have been queued, and blocks until theirs have.
+func (r *region) syncInProcess(word int, count uint32, to, from []int) error {
 	for _, rank := range to {
-		if r.siblings[rank] {
-			r.board.queued(r.offset(rank, r.rank, word)).Store(count)
+		if r.inProcess[rank] {
+			r.shared.queued(r.offset(rank, r.rank, word)).Store(count)
 		}
 	}
 	start := time.Now()
 	giveUp := func() bool { return r.err() != nil || time.Since(start) > r.g.Timeout() }
 	for _, rank := range from {
-		if r.siblings[rank] && !r.board.queued(r.offset(r.rank, rank, word)).Await(count, giveUp) {
+		if r.inProcess[rank] && !r.shared.queued(r.offset(r.rank, rank, word)).Await(count, giveUp) {
 			return fmt.Errorf("it waited for rank %d, of the same process, to queue its signal: %w", rank, context.DeadlineExceeded)
 		}
 	}

@@ -18,13 +18,13 @@ func (b *builder) setUpSwitch() error {
 	before := len(b.undo)
 	err := b.bindSwitch()
 	if err == nil {
-		err = b.proveSwitch()
+		err = b.verifySwitch()
 	}
 	if err == nil {
 		b.kernels = kernels.Switch
 		return nil
 	}
-	// While the proof may still be running, the object has to stay until the region goes.
+	// If the self-test may still be running, the multicast object stays until the region is released.
 	if b.stream.Sync(b.ctx) == nil {
 		b.dev.Undo(slices.Clone(b.undo[before:]))
 		b.undo = b.undo[:before]
@@ -32,7 +32,7 @@ func (b *builder) setUpSwitch() error {
 	if err := b.fallBack(err); err != nil {
 		return err
 	}
-	// A failed bind can take the context with it.
+	// A failed bind can break the CUDA context, so check that streams still work.
 	return b.agree("go on without the switch", b.stream.Sync(b.ctx))
 }
 
@@ -52,7 +52,7 @@ func (b *builder) bindSwitch() error {
 			err = join(0, object)
 		}
 	}
-	if err := b.passPage("join the multicast object", object, err, join); err != nil {
+	if err := b.exchangePages("join the multicast object", object, err, join); err != nil {
 		return err
 	}
 	if err = b.extensions().BindMulticast(object, b.page, b.stride); err == nil {

@@ -30,11 +30,11 @@ type Comm struct {
 	info    Info
 	checked bool
 	float8  bool // whether every rank's GPU can reduce it
-	// published is the handle, for those who do not take the turn.
-	published uintptr
+	// publicHandle is the handle, for reading without sem.
+	publicHandle uintptr
 
-	turn          chan struct{} // held by whoever is inside NCCL
-	handle        libnccl.Comm  // under turn; 0 once destroyed or aborted
+	sem           chan struct{} // a lock, held through each NCCL call
+	handle        libnccl.Comm  // under sem; 0 once destroyed or aborted
 	registrations []*Registration
 
 	mu        sync.Mutex
@@ -78,7 +78,7 @@ func New(ctx context.Context, g *group.Group, dev *gpumem.Device, opts ...Option
 	c := &Comm{
 		lib: lib, dev: (*core.Device)(dev), group: own, checked: s.checked,
 		info: Info{Rank: own.Rank(), Size: own.Size(), Library: lib.Path, Version: lib.Version.String()},
-		turn: make(chan struct{}, 1), ended: make(chan struct{}), freed: make(chan struct{}),
+		sem:  make(chan struct{}, 1), ended: make(chan struct{}), freed: make(chan struct{}),
 		wake: make(chan struct{}, 1),
 	}
 	if err := c.open(ctx); err != nil {
@@ -100,10 +100,10 @@ func (c *Comm) open(ctx context.Context) error {
 	if c.unhookJob, err = c.group.OnFailure(c.end); err != nil {
 		return err
 	}
-	err = c.inTurn(ctx, func() (err error) {
+	err = c.withLock(ctx, func() (err error) {
 		c.handle, err = c.lib.Init(id, c.info.Rank, c.info.Size)
-		c.published = uintptr(c.handle)
-		return c.settle(ctx, err)
+		c.publicHandle = uintptr(c.handle)
+		return c.awaitCall(ctx, err)
 	})
 	if err != nil {
 		return c.group.Fail(err) // The others are waiting inside NCCL.
@@ -120,21 +120,21 @@ func (c *Comm) open(ctx context.Context) error {
 
 // agreeOnID does all that can fail before ranks depend on each other inside NCCL.
 func (c *Comm) agreeOnID(ctx context.Context, err error) (id libnccl.UniqueID, _ error) {
-	cards, err := ranks.Gather(ctx, c.group, "NCCL devices", card{
+	infos, err := ranks.Gather(ctx, c.group, "NCCL devices", rankInfo{
 		GPU: c.dev.Info().UUID, Process: c.group.Process(c.info.Rank), HostID: os.Getenv(hostVariable),
 		Started: c.lib.Started(), Version: c.info.Version, Checked: c.checked, ComputeMajor: c.dev.Info().ComputeMajor,
 	}, err)
 	if err != nil {
 		return id, err
 	}
-	c.float8 = !slices.ContainsFunc(cards, func(c card) bool { return c.ComputeMajor < 9 })
-	need, shared, err := posers(cards)
-	if err := cmp.Or(compareCards(cards), err); err != nil {
+	c.float8 = !slices.ContainsFunc(infos, func(c rankInfo) bool { return c.ComputeMajor < 9 })
+	need, shared, err := needHostIDs(infos)
+	if err := cmp.Or(compareRanks(infos), err); err != nil {
 		return id, err
 	}
 	if c.info.SharedGPU = shared; len(need) > 0 {
 		c.dev.Logger().Info("ranks share a GPU, so NCCL will use sockets between them")
-		err = pose(need[c.info.Rank], c.group.OneNode())
+		err = setSharedGPUEnv(need[c.info.Rank], c.group.OneNode())
 	}
 	if err == nil && c.info.Rank == 0 {
 		err = c.dev.Driver().Do(func() (err error) {
@@ -147,9 +147,9 @@ func (c *Comm) agreeOnID(ctx context.Context, err error) (id libnccl.UniqueID, _
 	return id, err
 }
 
-func compareCards(cards []card) error {
-	for rank, c := range cards {
-		switch first := cards[0]; {
+func compareRanks(infos []rankInfo) error {
+	for rank, c := range infos {
+		switch first := infos[0]; {
 		case c.Version != first.Version:
 			return fmt.Errorf("%w: rank 0 has NCCL %s, but rank %d has %s", group.ErrMismatch, first.Version, rank, c.Version)
 		case c.Checked != first.Checked:
@@ -194,7 +194,7 @@ func (c *Comm) Close(ctx context.Context) error {
 func (c *Comm) close(ctx context.Context) (err error) {
 	c.closing.Do(func() {
 		if c.check() == nil {
-			if err = c.inTurn(ctx, func() error { return c.destroy(ctx) }); err != nil {
+			if err = c.withLock(ctx, func() error { return c.destroy(ctx) }); err != nil {
 				err = c.group.Fail(err)
 			}
 		}
@@ -213,7 +213,7 @@ func (c *Comm) close(ctx context.Context) (err error) {
 	return err
 }
 
-// destroy needs the turn.
+// destroy waits for queued work and frees the NCCL communicator. The caller holds c.sem.
 func (c *Comm) destroy(ctx context.Context) error {
 	if c.handle == 0 {
 		return nil
@@ -226,7 +226,7 @@ func (c *Comm) destroy(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := c.settle(ctx, c.lib.Finalize(c.handle)); err != nil {
+	if err := c.awaitCall(ctx, c.lib.Finalize(c.handle)); err != nil {
 		return err
 	}
 	handle := c.handle

@@ -11,35 +11,35 @@ import (
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
-// inTurn calls fn as the only user of the handle, on one thread with the device current.
-func (c *Comm) inTurn(ctx context.Context, fn func() error) error {
+// withLock calls fn with c.sem held, on one thread with the device current.
+func (c *Comm) withLock(ctx context.Context, fn func() error) error {
 	if err := cmp.Or(c.check(), callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	select {
-	case c.turn <- struct{}{}:
+	case c.sem <- struct{}{}:
 	default:
 		select {
-		case c.turn <- struct{}{}:
+		case c.sem <- struct{}{}:
 		case <-c.ended:
 			return c.check()
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
 	}
-	defer func() { <-c.turn }()
+	defer func() { <-c.sem }()
 	if err := c.check(); err != nil {
 		return err
 	}
 	return c.dev.Driver().Do(fn)
 }
 
-// settle waits for the call that returned started to finish in the background. If it cannot, the communicator is
-// aborted, so either way NCCL is done with the call's arguments. It needs the turn.
-func (c *Comm) settle(ctx context.Context, started error) error {
+// awaitCall waits for a non-blocking NCCL call, which returned started, to finish in the background. On any error it
+// aborts the communicator, so either way NCCL is done with the call's arguments. The caller holds c.sem.
+func (c *Comm) awaitCall(ctx context.Context, started error) error {
 	err := started
 	if err == nil {
-		err = c.until(ctx, func() (bool, error) {
+		err = c.poll(ctx, func() (bool, error) {
 			busy, err := c.lib.Busy(c.handle)
 			return !busy, err
 		})
@@ -55,8 +55,8 @@ func (c *Comm) settle(ctx context.Context, started error) error {
 	return err
 }
 
-// until polls, at first without sleeping, since NCCL's thread queues a warm call in microseconds.
-func (c *Comm) until(ctx context.Context, done func() (bool, error)) error {
+// poll calls done until it reports true, at first without sleeping, since NCCL queues a warm call in microseconds.
+func (c *Comm) poll(ctx context.Context, done func() (bool, error)) error {
 	const spin = time.Millisecond
 	for start := time.Now(); ; {
 		if ok, err := done(); ok || err != nil {
@@ -92,8 +92,8 @@ func (c *Comm) fail(cause error) error {
 	return c.check()
 }
 
-// end refuses further work, marks the streams whose work is in doubt, and only then lets an abort release them.
-// It does not wait: an abort can wait for streams that a later callback of the group's has to release.
+// end refuses further work, marks the streams with unfinished work as failed, and then starts the abort that releases
+// them. It does not wait for that: an abort can wait for streams that a later failure callback has to release.
 func (c *Comm) end(cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -110,20 +110,20 @@ func (c *Comm) end(cause error) {
 	c.pending = nil
 	close(c.ended)
 	c.workers.Go(func() {
-		c.turn <- struct{}{}
-		defer func() { <-c.turn }()
+		c.sem <- struct{}{}
+		defer func() { <-c.sem }()
 		c.abort()
 		close(c.freed)
 	})
 }
 
-// abort needs the turn, and follows end.
+// abort frees the NCCL communicator and the registered buffers. The caller holds c.sem, and has called end.
 func (c *Comm) abort() {
 	if handle := c.handle; handle != 0 {
 		c.handle = 0
 		// An aborted kernel may pass on whatever it has, so the peers' streams must be marked first.
-		c.group.LetWordSpread()
-		if err := c.evenIfLost(func() error { return c.lib.Abort(handle) }); err != nil {
+		c.group.AwaitFailurePropagation()
+		if err := c.doEvenIfLost(func() error { return c.lib.Abort(handle) }); err != nil {
 			c.dev.Logger().Warn("NCCL could not abort", "error", err)
 		}
 	}
@@ -133,8 +133,8 @@ func (c *Comm) abort() {
 	c.registrations = nil
 }
 
-// evenIfLost is the driver's Do, but also calls fn on a lost device, where NCCL still has threads and sockets.
-func (c *Comm) evenIfLost(fn func() error) error {
+// doEvenIfLost is the driver's Do, but also calls fn on a lost device, where NCCL still has threads and sockets.
+func (c *Comm) doEvenIfLost(fn func() error) error {
 	called := false
 	err := c.dev.Driver().Do(func() error {
 		called = true

@@ -19,17 +19,17 @@ var reducible = map[dtype.Type]libnccl.DataType{
 	dtype.Float8E4M3: libnccl.Float8e4m3, dtype.Float8E5M2: libnccl.Float8e5m2,
 }
 
-// plan is ops that have been checked, with their memory pinned.
+// plan is ops that have been checked, with a reference to each tensor's memory.
 type plan struct {
 	comm      *Comm
 	stream    *core.Stream
-	pins      []core.Ref
+	refs      []core.Ref
 	transfers []libnccl.Transfer
 }
 
-func (p *plan) unpin() {
-	for _, pin := range p.pins {
-		pin.Release()
+func (p *plan) release() {
+	for _, ref := range p.refs {
+		ref.Release()
 	}
 }
 
@@ -67,14 +67,14 @@ func (p *plan) add(op Op) (err error) {
 	}
 	var dst, src core.Ref
 	if op.kind != libnccl.Recv {
-		if src, err = p.pin(op.src, core.Read); err != nil {
+		if src, err = p.acquire(op.src, core.Read); err != nil {
 			return fmt.Errorf("the source: %w", err)
 		}
 	}
 	if op.kind == libnccl.Broadcast && op.peer == info.Rank {
 		dst = src // NCCL writes nothing there.
 	} else if op.kind != libnccl.Send {
-		if dst, err = p.pin(op.dst, core.Write); err != nil {
+		if dst, err = p.acquire(op.dst, core.Write); err != nil {
 			return fmt.Errorf("the destination: %w", err)
 		}
 	}
@@ -94,15 +94,15 @@ func (p *plan) add(op Op) (err error) {
 	return err
 }
 
-func (p *plan) pin(t gpumem.Tensor, access core.Access) (core.Ref, error) {
-	pin, err := core.Handle(t.Buffer()).Buffer().Acquire(p.stream, access)
+func (p *plan) acquire(t gpumem.Tensor, access core.Access) (core.Ref, error) {
+	ref, err := core.Handle(t.Buffer()).Buffer().Acquire(p.stream, access)
 	if err != nil {
-		return pin, err
+		return ref, err
 	}
-	if p.pins = append(p.pins, pin); pin.Kind == driver.Host {
-		return pin, errors.New("it is host memory, which kernels cannot touch; use GPU or pinned memory")
+	if p.refs = append(p.refs, ref); ref.Kind == driver.Host {
+		return ref, errors.New("it is host memory, which kernels cannot touch; use GPU or pinned memory")
 	}
-	return pin, nil
+	return ref, nil
 }
 
 // checkPair checks that one side of a collective is a rank's part of the other, or apart from it.

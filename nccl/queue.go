@@ -29,7 +29,7 @@ func (c *Comm) queue(ctx context.Context, s *core.Stream, ops []Op) error {
 		return err
 	}
 	p := plan{comm: c, stream: s}
-	defer p.unpin()
+	defer p.release()
 	if err := c.compare(ctx, ops, p.addAll(ops)); err != nil || len(p.transfers) == 0 {
 		return err
 	}
@@ -83,7 +83,7 @@ func (c *Comm) Handle() uintptr {
 	if c.check() != nil {
 		return 0
 	}
-	return c.published
+	return c.publicHandle
 }
 
 func (c *Comm) checkStream(s *core.Stream) error {
@@ -99,7 +99,7 @@ func (c *Comm) checkStream(s *core.Stream) error {
 // launch returns once NCCL's thread has put the work on the stream, so that whatever is queued next comes after it.
 func (c *Comm) launch(ctx context.Context, s *core.Stream, queue func(stream uintptr) error) error {
 	var w *work
-	err := c.inTurn(ctx, func() error {
+	err := c.withLock(ctx, func() error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -116,16 +116,17 @@ func (c *Comm) launch(ctx context.Context, s *core.Stream, queue func(stream uin
 	})
 	switch {
 	case err == nil:
-		w.end.Fence() // Now, so that later work on the stream is not taken for this.
+		w.end.Fence() // Record the event now, so that it does not cover later work on the stream.
 	case ctx.Err() != nil:
 		err = c.fail(err) // The peers may have queued theirs.
 	}
 	return err
 }
 
-// inGroup settles even if queue panics, which leaves the peers waiting for the rest of its calls.
+// inGroup calls queue inside an NCCL group, and waits for NCCL to finish queueing. If queue panics it aborts the
+// communicator, since the peers would wait for the rest of its calls.
 func (c *Comm) inGroup(ctx context.Context, queue func() error) (err error) {
-	defer func() { err = c.settle(ctx, err) }()
+	defer func() { err = c.awaitCall(ctx, err) }()
 	err = errPanicked
 	return c.lib.Group(queue)
 }

@@ -51,29 +51,29 @@ func (c *Comm) register(ctx context.Context, b core.Buffer, window bool) (*Regis
 		return nil, err
 	}
 	r := &Registration{comm: c, size: b.Len(), release: func() {}}
-	claimed := c.inTurn(ctx, func() error { return r.claim(b, window) })
+	holdErr := c.withLock(ctx, func() error { return r.hold(b, window) })
 	request := "a buffer"
 	if window {
 		at, _ := c.lib.PlacementOf(r.addr, r.size)
 		request = fmt.Sprintf("a window of %d bytes at byte %d of a region of %d", r.size, at.Offset, at.RegionSize)
 	}
-	err := c.group.Same(ctx, "NCCL registration", request, claimed)
+	err := c.group.Same(ctx, "NCCL registration", request, holdErr)
 	if err == nil && window {
 		err = r.makeWindow(ctx)
 	}
 	if err == nil && r.window == 0 {
-		err = c.group.Agree(ctx, "NCCL buffer registered", c.inTurn(ctx, r.registerPlainly))
+		err = c.group.Agree(ctx, "NCCL buffer registered", c.withLock(ctx, r.registerBuffer))
 	}
 	if err != nil {
 		// Nothing has used it. If this fails, the communicator has ended and released it.
-		_ = c.inTurn(context.WithoutCancel(ctx), func() error { return c.deregister(r) })
+		_ = c.withLock(context.WithoutCancel(ctx), func() error { return c.deregister(r) })
 		return nil, err
 	}
 	return r, nil
 }
 
-// claim holds the buffer and lists the registration. It needs the turn.
-func (r *Registration) claim(b core.Buffer, window bool) error {
+// hold holds the buffer and lists the registration. The caller holds the communicator's lock.
+func (r *Registration) hold(b core.Buffer, window bool) error {
 	release, err := b.Hold()
 	if err != nil {
 		return err
@@ -116,8 +116,8 @@ func (r *Registration) makeWindow(ctx context.Context) error {
 		r.reason = fmt.Sprintf("windows need NCCL %v, and this is %v", libnccl.SinceWindows, c.lib.Version)
 		return nil
 	}
-	err := c.inTurn(ctx, func() (err error) {
-		r.window, err = c.lib.RegisterWindow(c.handle, r.addr, r.size, func(started error) error { return c.settle(ctx, started) })
+	err := c.withLock(ctx, func() (err error) {
+		r.window, err = c.lib.RegisterWindow(c.handle, r.addr, r.size, func(started error) error { return c.awaitCall(ctx, started) })
 		return err
 	})
 	if err != nil {
@@ -132,21 +132,22 @@ func (r *Registration) makeWindow(ctx context.Context) error {
 		return nil
 	}
 	r.reason = fmt.Sprintf("NCCL gave rank %d no window: it has no symmetric memory for these ranks", without)
-	return c.inTurn(ctx, func() error {
+	return c.withLock(ctx, func() error {
 		err := r.undo()
 		r.window = 0
 		return err
 	})
 }
 
-func (r *Registration) registerPlainly() (err error) {
+func (r *Registration) registerBuffer() (err error) {
 	if r.handle, err = r.comm.lib.Register(r.comm.handle, r.addr, r.size); err == nil && r.handle == 0 {
 		r.reason = strings.TrimPrefix(r.reason+"; NCCL ignores the registration", "; ")
 	}
 	return err
 }
 
-// undo needs the turn. If NCCL will not let go of the memory, only an abort makes it safe to reuse.
+// undo deregisters the memory from NCCL. If that fails it aborts, since nothing else makes the memory safe to reuse.
+// The caller holds the communicator's lock.
 func (r *Registration) undo() (err error) {
 	switch c := r.comm; {
 	case r.window != 0:
@@ -161,7 +162,7 @@ func (r *Registration) undo() (err error) {
 	return err
 }
 
-// deregister needs the turn, and the buffer idle.
+// deregister ends r and releases its buffer, which must be idle. The caller holds c.sem.
 func (c *Comm) deregister(r *Registration) error {
 	at := slices.Index(c.registrations, r)
 	if at < 0 {
@@ -211,7 +212,7 @@ func (r *Registration) Close(ctx context.Context) error {
 		return nil
 	}
 	c := r.comm
-	err := c.inTurn(ctx, func() error {
+	err := c.withLock(ctx, func() error {
 		if !slices.Contains(c.registrations, r) {
 			return nil
 		}

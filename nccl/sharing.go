@@ -9,12 +9,12 @@ import (
 	"sync"
 )
 
-// NCCL refuses two ranks on one GPU, unless each claims to be another machine. They then talk over sockets.
+// NCCL refuses two ranks on one GPU, unless their host IDs differ. They then talk over sockets.
 
 const hostVariable = "NCCL_HOSTID"
 
-// card is what each rank tells the others before a communicator is made.
-type card struct {
+// rankInfo is what each rank tells the others before a communicator is made.
+type rankInfo struct {
 	GPU, Process, HostID string
 	Started              bool // so its environment can no longer change
 	Version              string
@@ -22,14 +22,14 @@ type card struct {
 	ComputeMajor         int
 }
 
-// posers finds the ranks that need a host ID of their own. All ranks get the same answer.
-func posers(cards []card) (need map[int]bool, shared bool, err error) {
+// needHostIDs finds the ranks that need a host ID of their own. All ranks get the same answer.
+func needHostIDs(infos []rankInfo) (need map[int]bool, shared bool, err error) {
 	need = map[int]bool{}
 	byGPU := map[string][]int{}
-	for rank, c := range cards {
+	for rank, c := range infos {
 		for _, other := range byGPU[c.GPU] {
 			shared = true
-			switch o := cards[other]; {
+			switch o := infos[other]; {
 			case o.Process == c.Process:
 				return nil, true, fmt.Errorf("%w: ranks %d and %d are goroutines on one GPU, which NCCL refuses; make them processes, with gpumem run",
 					errors.ErrUnsupported, other, rank)
@@ -48,9 +48,9 @@ func posers(cards []card) (need map[int]bool, shared bool, err error) {
 
 var ownHostID = sync.OnceValue(func() string { return "gpumem-" + rand.Text() })
 
-// pose sets the environment for ranks that share a GPU. Settings of the user's about the network stay.
-func pose(asMachine, oneNode bool) (err error) {
-	if asMachine {
+// setSharedGPUEnv sets the environment for ranks that share a GPU. It keeps any network settings that the user made.
+func setSharedGPUEnv(ownHost, oneNode bool) (err error) {
+	if ownHost {
 		err = os.Setenv(hostVariable, ownHostID())
 	}
 	for name, value := range map[string]string{"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} {

@@ -10,14 +10,14 @@ import (
 )
 
 func TestWhoPosesAsAMachine(t *testing.T) {
-	for want, cards := range map[string][]card{
+	for want, cards := range map[string][]rankInfo{
 		"map[] false":               {{GPU: "a", Started: true}, {GPU: "b"}},
 		"map[0:true 2:true] true":   {{GPU: "a", Process: "0"}, {GPU: "b", Process: "1"}, {GPU: "a", Process: "2"}},
 		"map[] true":                {{Process: "0", HostID: "x", Started: true}, {Process: "1", HostID: "y", Started: true}},
 		"NCCL started before":       {{Process: "0", Started: true}, {Process: "1"}},
 		"are goroutines on one GPU": {{}, {}},
 	} {
-		if got := fmt.Sprintln(posers(cards)); !strings.Contains(got, want) {
+		if got := fmt.Sprintln(needHostIDs(cards)); !strings.Contains(got, want) {
 			t.Errorf("%+v: got %q, want %q", cards, got, want)
 		}
 	}
@@ -28,7 +28,7 @@ func TestPosingReachesC(t *testing.T) {
 	t.Setenv(hostVariable, "")
 	t.Setenv("NCCL_IB_DISABLE", "")
 	t.Setenv("NCCL_SOCKET_IFNAME", "the user's")
-	if err := pose(true, true); err != nil {
+	if err := setSharedGPUEnv(true, true); err != nil {
 		t.Fatal(err)
 	}
 	for name, want := range map[string]string{hostVariable: ownHostID(), "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "the user's"} {

@@ -61,9 +61,9 @@ func (c *Comm) unfinished() []*work {
 	return list
 }
 
-// drain waits for all queued work. It needs the turn.
+// drain waits for all queued work. The caller holds c.sem.
 func (c *Comm) drain(ctx context.Context) error {
-	return c.until(ctx, func() (bool, error) {
+	return c.poll(ctx, func() (bool, error) {
 		if len(c.unfinished()) == 0 {
 			c.mu.Lock()
 			defer c.mu.Unlock()
@@ -117,10 +117,10 @@ func (c *Comm) inspect() (busy bool, err error) {
 // transferError is what NCCL's own threads have found, such as a broken connection.
 func (c *Comm) transferError() error {
 	select {
-	case c.turn <- struct{}{}:
-		defer func() { <-c.turn }()
+	case c.sem <- struct{}{}:
+		defer func() { <-c.sem }()
 	default:
-		return nil // Whoever has the turn is polling too.
+		return nil // Whoever holds the lock is polling too.
 	}
 	if c.handle == 0 {
 		return nil

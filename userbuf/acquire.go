@@ -67,10 +67,10 @@ func tensorSize(t dtype.Type, dims []int) (int, error) {
 }
 
 func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout string, invalid error) (core.Buffer, error) {
-	if err := p.takeTurn(ctx); err != nil {
+	if err := p.lock(ctx); err != nil {
 		return core.Buffer{}, err
 	}
-	defer p.endTurn()
+	defer p.unlock()
 	if err := p.group.Err(); err != nil {
 		return core.Buffer{}, err
 	}
@@ -80,7 +80,7 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 		err = p.slotTable.CheckStream(s)
 	}
 	if err == nil && kept {
-		index, err = p.outwaitHold(ctx)
+		index, err = p.awaitHold(ctx)
 	}
 	full := index == len(p.slots)
 	if full || p.cfg.Checked {
@@ -90,7 +90,7 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 		err = p.grow(ctx)
 	}
 	if err == nil {
-		err = p.follow(index, s)
+		err = p.orderAfterUsers(index, s)
 	}
 	if err != nil {
 		return core.Buffer{}, err
@@ -109,8 +109,9 @@ func (p *Pool) describeAcquire(index, size int, layout string) string {
 	return fmt.Sprintf("an acquire of %d bytes%s at slot %d, with %d in use", size, layout, index, p.slotTable.Counts().InUse)
 }
 
-// outwaitHold does not move on to a higher slot, because the other ranks would not.
-func (p *Pool) outwaitHold(ctx context.Context) (int, error) {
+// awaitHold waits until nothing keeps the lowest free slot. It does not take a higher one, because the other ranks
+// would not.
+func (p *Pool) awaitHold(ctx context.Context) (int, error) {
 	for waits, start := 0, time.Now(); ; waits++ {
 		index, kept := p.slotTable.FirstFree()
 		if !kept {
@@ -127,9 +128,9 @@ func (p *Pool) outwaitHold(ctx context.Context) (int, error) {
 	}
 }
 
-// follow orders s after the slot's earlier users. A collective ends with a barrier of its own, so only an exposed
-// slot has users on other ranks.
-func (p *Pool) follow(index int, s *core.Stream) error {
+// orderAfterUsers orders s after the slot's earlier users. A collective ends with a barrier of its own, so only an
+// exposed slot has users on other ranks.
+func (p *Pool) orderAfterUsers(index int, s *core.Stream) error {
 	if err := p.slotTable.Follow(index, s); err != nil {
 		return err
 	}

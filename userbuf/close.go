@@ -20,13 +20,13 @@ import (
 //
 // A rank that leaves early calls Group.Fail first, or closes only its device, since the others may be waiting for it.
 func (p *Pool) Close(ctx context.Context) error {
-	err := p.takeTurn(ctx)
+	err := p.lock(ctx)
 	if errors.Is(err, errClosed) || errors.Is(err, errNoPool) {
 		return nil
 	} else if err != nil {
 		return fail("close", err)
 	}
-	defer p.endTurn()
+	defer p.unlock()
 	p.group.Ending()
 	kept, err := ranks.Gather(ctx, p.group, "userbuf close", p.kept(), nil)
 	if err != nil {
@@ -42,10 +42,10 @@ func (p *Pool) kept() bool {
 	return p.slotTable.Counts().Kept > 0 || slices.ContainsFunc(*p.slabs.Load(), viewKept)
 }
 
-// release needs the turn.
+// release frees the slabs and closes the pool's group. The caller holds p.sem.
 func (p *Pool) release(ctx context.Context) error {
 	kept := p.slotTable.Counts().Kept > 0
-	slabs, leak := p.retire()
+	slabs, leak := p.shutDown()
 	var err error
 	for _, sl := range slabs {
 		err = cmp.Or(err, p.closeSlab(ctx, sl))
@@ -57,16 +57,16 @@ func (p *Pool) release(ctx context.Context) error {
 	return cmp.Or(err, p.group.Close(), leak)
 }
 
-// retire ends all use of the pool. It returns the slabs in the order of making, which is the same on every rank.
-func (p *Pool) retire() (slabs []*slab, leak error) {
+// shutDown ends all use of the pool. It returns the slabs oldest first, which is the same order on every rank.
+func (p *Pool) shutDown() (slabs []*slab, leak error) {
 	slabs = slices.SortedFunc(slices.Values(*p.slabs.Swap(nil)), func(a, b *slab) int { return a.first - b.first })
 	p.slots = nil
 	p.unhookDev()
 	if err := p.group.Err(); err != nil {
 		p.slotTable.Fail(err) // The callback may not have run yet.
 	}
-	if lent := p.slotTable.Clear(); lent > 0 {
-		leak = fmt.Errorf("%w: %d of the pool's buffers", gpumem.ErrLeak, lent)
+	if inUse := p.slotTable.Clear(); inUse > 0 {
+		leak = fmt.Errorf("%w: %d of the pool's buffers", gpumem.ErrLeak, inUse)
 	}
 	return slabs, leak
 }
@@ -96,14 +96,14 @@ func (p *Pool) closeWithDevice() error {
 		return fail("close", fmt.Errorf("%w: a buffer is held; release each Hold and export first", gpumem.ErrBusy))
 	}
 	if p.group.Size() > 1 && p.slabs.Load() != nil {
-		// Before the turn, which a call that waits for another rank may have.
+		// Before the lock, which a call that waits for another rank may hold.
 		_ = p.group.Fail(errors.New("it closed its device before its user buffers"))
 	}
-	if p.takeTurn(context.Background()) != nil {
+	if p.lock(context.Background()) != nil {
 		return nil //nolint:nilerr // It has closed meanwhile.
 	}
-	defer p.endTurn()
-	slabs, leak := p.retire()
+	defer p.unlock()
+	slabs, leak := p.shutDown()
 	for _, sl := range slabs {
 		if sl.window != nil {
 			_ = sl.local.Free() // The registration holds it until the communicator closes.

@@ -18,7 +18,7 @@ import (
 //
 // Over NCCL, ctx covers the work until it has finished, as in nccl.Comm.Queue.
 func (p *Pool) AllReduce(ctx context.Context, s *gpumem.Stream, x gpumem.Tensor) error {
-	slot, err := p.admitSum(ctx, (*core.Stream)(s), x)
+	slot, err := p.checkAllReduce(ctx, (*core.Stream)(s), x)
 	switch {
 	case err != nil || x.Len() == 0:
 		return fail("all-reduce", err)
@@ -28,7 +28,7 @@ func (p *Pool) AllReduce(ctx context.Context, s *gpumem.Stream, x gpumem.Tensor)
 	return p.cfg.Comm.Queue(ctx, s, nccl.AllReduce(x, x, nccl.Sum))
 }
 
-func (p *Pool) admitSum(ctx context.Context, s *core.Stream, x gpumem.Tensor) (slot Slot, err error) {
+func (p *Pool) checkAllReduce(ctx context.Context, s *core.Stream, x gpumem.Tensor) (slot Slot, err error) {
 	_, err = p.table()
 	if err = cmp.Or(err, callargs.CheckContext(ctx)); err != nil {
 		return Slot{}, err
@@ -51,10 +51,10 @@ func (p *Pool) admitSum(ctx context.Context, s *core.Stream, x gpumem.Tensor) (s
 // All ranks must call it. It queues a barrier on s, so later work there sees what each rank queued before its own
 // call. The slot's next acquire queues another, so no rank reuses the slot under work on these views.
 func (p *Pool) Peers(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([]gpumem.Buffer, error) {
-	if err := p.takeTurn(ctx); err != nil {
+	if err := p.lock(ctx); err != nil {
 		return nil, fail("peers", err)
 	}
-	defer p.endTurn()
+	defer p.unlock()
 	views, err := p.expose(ctx, s, b)
 	return views, fail("peers", err)
 }

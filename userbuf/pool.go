@@ -77,7 +77,7 @@ type Pool struct {
 	// slabs is sorted by address, and replaced as a whole so that lookups never wait for growth. It is nil once closed.
 	slabs atomic.Pointer[[]*slab]
 
-	turn      chan struct{} // held by whoever changes what follows
+	sem       chan struct{} // a lock for the fields below
 	slots     []slotState
 	unhookDev func()
 	unhookJob func()
@@ -93,7 +93,7 @@ type slotState struct {
 // Close the pool before g and dev.
 func New(ctx context.Context, g *group.Group, dev *gpumem.Device, cfg Config) (*Pool, error) {
 	const operation = "new pool"
-	p := &Pool{cfg: cfg, dev: (*core.Device)(dev), turn: make(chan struct{}, 1), unhookDev: func() {}, unhookJob: func() {}}
+	p := &Pool{cfg: cfg, dev: (*core.Device)(dev), sem: make(chan struct{}, 1), unhookDev: func() {}, unhookJob: func() {}}
 	invalid := cfg.check(g)
 	if invalid == nil {
 		if invalid = p.dev.Enter(); invalid == nil {
@@ -104,8 +104,8 @@ func New(ctx context.Context, g *group.Group, dev *gpumem.Device, cfg Config) (*
 	if p.group, err = (*ranks.Group)(g).Split(ctx, ranks.Choice{}, invalid); err != nil {
 		return nil, fail(operation, err)
 	}
-	p.turn <- struct{}{}
-	defer p.endTurn()
+	p.sem <- struct{}{}
+	defer p.unlock()
 	if err := p.open(ctx); err != nil {
 		_ = p.release(ctx) // The first error is the cause.
 		return nil, fail(operation, err)
@@ -182,28 +182,29 @@ func (p *Pool) table() ([]*slab, error) {
 	return nil, errClosed
 }
 
-// takeTurn heeds ctx only if it has to wait, so that a deadline cannot decide a warm call differently on two ranks.
-func (p *Pool) takeTurn(ctx context.Context) error {
+// lock takes p.sem. It checks ctx only if it has to wait, so that a deadline cannot fail an uncontended call on one
+// rank and not on another.
+func (p *Pool) lock(ctx context.Context) error {
 	_, err := p.table()
 	if err = cmp.Or(err, callargs.CheckContext(ctx)); err != nil {
 		return err
 	}
 	select {
-	case p.turn <- struct{}{}:
+	case p.sem <- struct{}{}:
 	default:
 		select {
-		case p.turn <- struct{}{}:
+		case p.sem <- struct{}{}:
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
 	}
 	if _, err = p.table(); err != nil {
-		p.endTurn()
+		p.unlock()
 	}
 	return err
 }
 
-func (p *Pool) endTurn() { <-p.turn }
+func (p *Pool) unlock() { <-p.sem }
 
 // compare gives every rank an error if one has, or if their descriptions of a call differ.
 func (p *Pool) compare(ctx context.Context, description string, invalid error) error {

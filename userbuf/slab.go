@@ -43,7 +43,7 @@ func (sl *slab) path() (path, reason string) {
 	return "nccl " + sl.window.Path(), sl.window.Reason()
 }
 
-// grow needs the turn. Every rank comes to the same counts, and sees the same errors.
+// grow adds a slab. Every rank computes the same size and gets the same errors. The caller holds p.sem.
 func (p *Pool) grow(ctx context.Context) error {
 	have := len(p.slots)
 	count := max(1, min(firstSlots, firstBytes/p.pitch), min(have, stepBytes/p.pitch))
@@ -68,7 +68,7 @@ func (p *Pool) addSlab(ctx context.Context, count int) (err error) {
 		err = p.makeMemory(ctx, sl)
 	}
 	if err == nil {
-		if err = p.shelve(sl); err != nil {
+		if err = p.addSlots(sl); err != nil {
 			err = p.group.Fail(err) // The device is closing, and the others have their slabs.
 		}
 	}
@@ -78,7 +78,7 @@ func (p *Pool) addSlab(ctx context.Context, count int) (err error) {
 	return nil
 }
 
-func (p *Pool) shelve(sl *slab) (err error) {
+func (p *Pool) addSlots(sl *slab) (err error) {
 	if sl.addr, err = sl.local.Addr(); err != nil {
 		return err
 	}
@@ -103,7 +103,7 @@ func (p *Pool) makeMemory(ctx context.Context, sl *slab) (err error) {
 	if err != nil {
 		return err
 	}
-	local, _ := sl.memory.Local() // If the device has closed it, shelve fails.
+	local, _ := sl.memory.Local() // If the device has closed it, addSlots fails.
 	sl.local = core.Handle(local).Buffer()
 	return nil
 }

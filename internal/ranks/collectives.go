@@ -72,7 +72,7 @@ type Choice struct {
 
 // Split makes a group for each colour, ordered by key and then by rank. A negative colour gives nil.
 func (g *Group) Split(ctx context.Context, own Choice, stepErr error) (child *Group, err error) {
-	err = g.inTurn(ctx, func(ctx context.Context) error {
+	err = g.withLock(ctx, func(ctx context.Context) error {
 		encoded, err := g.round(ctx, "Split", encode(own), stepErr)
 		if err != nil {
 			return err

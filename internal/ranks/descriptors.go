@@ -10,7 +10,7 @@ import (
 // or up to MaxDescriptors. This rank's are copied too, so the caller closes fds, and the whole result with
 // CloseDescriptors. The copies are closed on exec. Errors are as for Exchange, and leave nothing open.
 func (g *Group) AllGatherDescriptors(ctx context.Context, call string, fds []int, stepErr error) (all [][]int, err error) {
-	err = g.inTurn(ctx, func(ctx context.Context) error {
+	err = g.withLock(ctx, func(ctx context.Context) error {
 		all = make([][]int, len(g.members))
 		if stepErr == nil {
 			all[g.rank], stepErr = g.copyForPassing(fds)

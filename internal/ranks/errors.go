@@ -79,26 +79,26 @@ func nameRanks(ranks []int) string {
 	return "ranks " + strings.Join(names, ", ")
 }
 
-// portable are the errors that errors.Is still finds on other ranks, so that all take the same fallback.
-var portable = []error{
+// portableErrors are the errors that errors.Is still finds on other ranks, so that all take the same fallback.
+var portableErrors = []error{
 	errors.ErrUnsupported, driver.ErrOutOfMemory, driver.ErrDeviceLost, ErrMismatch, context.DeadlineExceeded, context.Canceled,
 }
 
-// report is one rank's error as the others get it.
-type report struct {
+// remoteError is one rank's error as the others get it.
+type remoteError struct {
 	Rank  int
 	Text  string
 	Kinds uint // a bit for each of portable
 }
 
-func describe(rank int, err error) *report {
+func newRemoteError(rank int, err error) *remoteError {
 	if err == nil {
 		return nil
 	}
 	const longest = 4096
 	text := err.Error()
-	r := &report{Rank: rank, Text: text[:min(len(text), longest)]}
-	for i, kind := range portable {
+	r := &remoteError{Rank: rank, Text: text[:min(len(text), longest)]}
+	for i, kind := range portableErrors {
 		if errors.Is(err, kind) {
 			r.Kinds |= 1 << i
 		}
@@ -106,10 +106,10 @@ func describe(rank int, err error) *report {
 	return r
 }
 
-func (r *report) Error() string { return r.Text }
+func (r *remoteError) Error() string { return r.Text }
 
-func (r *report) Unwrap() (kinds []error) {
-	for i, kind := range portable {
+func (r *remoteError) Unwrap() (kinds []error) {
+	for i, kind := range portableErrors {
 		if r.Kinds&(1<<i) != 0 {
 			kinds = append(kinds, kind)
 		}

@@ -16,22 +16,22 @@ type Group struct {
 	members []int  // their ranks in the job
 	rank    int
 
-	turn  chan struct{} // held through a collective call
-	calls uint64        // under turn
+	sem   chan struct{} // a lock, held through a collective call
+	calls uint64        // under sem
 
-	open     context.Context
-	shut     context.CancelCauseFunc
-	usable   context.Context // until it is shut or the job fails
-	retire   context.CancelFunc
-	closing  sync.Once
-	children []*Group  // under job.mu
-	parts    []*func() // under job.mu; see OnEnding
+	open         context.Context
+	markClosed   context.CancelCauseFunc
+	usable       context.Context // until it is closed or the job fails
+	markUnusable context.CancelFunc
+	closing      sync.Once
+	children     []*Group  // under job.mu
+	onEnding     []*func() // under job.mu; see OnEnding
 }
 
 func newGroup(j *job, parent *Group, name string, members []int) *Group {
-	g := &Group{job: j, parent: parent, name: name, members: members, rank: slices.Index(members, j.Rank), turn: make(chan struct{}, 1)}
-	g.open, g.shut = context.WithCancelCause(context.Background())
-	g.usable, g.retire = context.WithCancel(j.sound)
+	g := &Group{job: j, parent: parent, name: name, members: members, rank: slices.Index(members, j.Rank), sem: make(chan struct{}, 1)}
+	g.open, g.markClosed = context.WithCancelCause(context.Background())
+	g.usable, g.markUnusable = context.WithCancel(j.healthy)
 	return g
 }
 
@@ -155,33 +155,33 @@ func (g *Group) OnFailure(call func(error)) (forget func(), err error) {
 func (g *Group) OnEnding(call func()) (forget func()) {
 	g.job.mu.Lock()
 	defer g.job.mu.Unlock()
-	g.parts = append(g.parts, &call)
+	g.onEnding = append(g.onEnding, &call)
 	return func() {
 		g.job.mu.Lock()
 		defer g.job.mu.Unlock()
-		g.parts = slices.DeleteFunc(g.parts, func(other *func()) bool { return other == &call })
+		g.onEnding = slices.DeleteFunc(g.onEnding, func(other *func()) bool { return other == &call })
 	}
 }
 
-// Ending tells all that was made from the group that its owner is about to wait for the other ranks, to close it.
+// Ending runs the OnEnding callbacks. The group's owner calls it before it waits for the other ranks in a Close.
 func (g *Group) Ending() {
 	g.job.mu.Lock()
-	parts := slices.Clone(g.parts)
+	parts := slices.Clone(g.onEnding)
 	g.job.mu.Unlock()
 	for _, call := range parts {
 		(*call)()
 	}
 }
 
-// LetWordSpread waits until the other ranks should have heard of the job's failure, if there is one. Call it before
-// releasing work that would then hand them wrong data.
-func (g *Group) LetWordSpread() {
+// AwaitFailurePropagation sleeps until the other ranks should know of the job's failure, if there is one. Call it
+// before releasing work that would then hand them wrong data.
+func (g *Group) AwaitFailurePropagation() {
 	if g.job.err() == nil || g.Size() == 1 {
 		return
 	}
 	delay := 100 * time.Millisecond
-	if g.job.spread {
-		delay += 2 * g.job.pulse()
+	if g.job.multiNode {
+		delay += 2 * g.job.heartbeatInterval()
 	}
 	time.Sleep(time.Until(g.job.failedAt.Add(delay)))
 }
@@ -202,8 +202,8 @@ func (g *Group) Close() (err error) {
 		if watched && g.job.err() == nil {
 			err = g.Fail(errors.New("it closed the group before the communicators and buffers that were made from it"))
 		}
-		g.turn <- struct{}{}
-		defer func() { <-g.turn }()
+		g.sem <- struct{}{}
+		defer func() { <-g.sem }()
 		for _, child := range children {
 			err = errors.Join(err, child.Close())
 		}
@@ -218,8 +218,8 @@ func (g *Group) Close() (err error) {
 func (g *Group) detach() (children []*Group, watched bool) {
 	g.job.mu.Lock()
 	defer g.job.mu.Unlock()
-	g.shut(errClosed)
-	g.retire()
+	g.markClosed(errClosed)
+	g.markUnusable()
 	if g.parent != nil {
 		g.parent.children = slices.DeleteFunc(g.parent.children, func(other *Group) bool { return other == g })
 	}

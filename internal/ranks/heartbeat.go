@@ -13,29 +13,31 @@ import (
 
 const signedOff = "left"
 
-// lookout is what a rank knows of the one that it watches.
-type lookout struct {
+// watchedRank is the rank whose heartbeat this one watches: its last value, and when that was first seen.
+type watchedRank struct {
 	rank  int
 	last  string
 	since time.Time
 }
 
-func (j *job) pulse() time.Duration { return min(max(j.Silence/10, time.Millisecond), time.Second) }
+func (j *job) heartbeatInterval() time.Duration {
+	return min(max(j.HeartbeatTimeout/10, time.Millisecond), time.Second)
+}
 
-func (j *job) beat() {
-	ticker := time.NewTicker(j.pulse())
+func (j *job) runHeartbeat() {
+	ticker := time.NewTicker(j.heartbeatInterval())
 	defer ticker.Stop()
-	next := lookout{rank: (j.Rank + 1) % j.Size, since: time.Now()}
+	next := watchedRank{rank: (j.Rank + 1) % j.Size, since: time.Now()}
 	reached := time.Now()
 	for count := 0; ; count++ {
-		if err := j.beatOnce(count, &next); err == nil {
+		if err := j.heartbeatOnce(count, &next); err == nil {
 			reached = time.Now()
-		} else if j.running.Err() == nil && time.Since(reached) > j.Silence {
-			_ = j.fail(j.Rank, fmt.Errorf("it could not use the store for %v: %w", j.Silence, err))
+		} else if j.running.Err() == nil && time.Since(reached) > j.HeartbeatTimeout {
+			_ = j.fail(j.Rank, fmt.Errorf("it could not use the store for %v: %w", j.HeartbeatTimeout, err))
 		}
 		select {
 		case <-ticker.C:
-		case <-j.sound.Done():
+		case <-j.healthy.Done():
 			return
 		case <-j.running.Done():
 			return
@@ -43,8 +45,8 @@ func (j *job) beat() {
 	}
 }
 
-func (j *job) beatOnce(count int, next *lookout) error {
-	ctx, cancel := context.WithTimeout(j.running, j.Silence)
+func (j *job) heartbeatOnce(count int, next *watchedRank) error {
+	ctx, cancel := context.WithTimeout(j.running, j.HeartbeatTimeout)
 	defer cancel()
 	if err := j.Store.Set(ctx, j.rankKey("beat", j.Rank), []byte(strconv.Itoa(count))); err != nil {
 		return err
@@ -52,32 +54,32 @@ func (j *job) beatOnce(count int, next *lookout) error {
 	if notice, found, err := j.Store.Get(ctx, j.key("failure", "first")); err != nil {
 		return err
 	} else if found {
-		_ = j.heed(j.Rank, notice)
+		_ = j.handleFailure(j.Rank, notice)
 		return nil
 	}
 	return j.watch(ctx, next)
 }
 
-func (j *job) watch(ctx context.Context, next *lookout) error {
+func (j *job) watch(ctx context.Context, next *watchedRank) error {
 	for next.rank != j.Rank {
 		beat, _, err := j.Store.Get(ctx, j.rankKey("beat", next.rank))
 		switch {
 		case err != nil:
 			return err
 		case string(beat) == signedOff:
-			*next = lookout{rank: (next.rank + 1) % j.Size, since: time.Now()}
+			*next = watchedRank{rank: (next.rank + 1) % j.Size, since: time.Now()}
 			continue
 		case string(beat) != next.last:
 			next.last, next.since = string(beat), time.Now()
-		case time.Since(next.since) > j.Silence:
-			_ = j.fail(next.rank, fmt.Errorf("it has given no sign of life for %v", j.Silence))
+		case time.Since(next.since) > j.HeartbeatTimeout:
+			_ = j.fail(next.rank, fmt.Errorf("it has given no sign of life for %v", j.HeartbeatTimeout))
 		}
 		break
 	}
 	return nil
 }
 
-// postFailure may fail unseen: this rank's heartbeat stops too.
+// postFailure stores the job's first failure. It ignores errors: this rank's heartbeat stops too, which the others see.
 func (j *job) postFailure(ctx context.Context, notice []byte) {
 	if _, found, _ := j.Store.Get(ctx, j.key("failure", "first")); !found {
 		_ = j.Store.Set(ctx, j.key("failure", "first"), notice)

@@ -1,9 +1,9 @@
 // Package ranks is the implementation of package group, with what multicast and nccl need beyond it. A feature
 // package converts a handle to reach it: (*ranks.Group)(g).
 //
-// A job is one rank's tie to all the others, and a Group is some of the job's ranks. Ranks first meet in a store
-// (meet.go). After that, those of one node talk over Unix sockets, which also carry descriptors and close when a
-// rank dies (links.go). The others leave messages and heartbeats in the store (mail.go, heartbeat.go). A collective
+// A job is one rank's connection to all the others, and a Group is some of the job's ranks. Ranks first meet in a store
+// (rendezvous.go). After that, those of one node talk over Unix sockets, which also carry descriptors and close when a
+// rank dies (links.go). The others leave messages and heartbeats in the store (messages.go, heartbeat.go). A collective
 // call sends each member's value to the group's first rank, which answers with all of them (exchange.go).
 //
 // A failure belongs to the job: it reaches every rank and every group, and is final.
@@ -26,10 +26,10 @@ import (
 )
 
 const (
-	defaultTimeout = 10 * time.Minute
-	defaultSilence = 30 * time.Second
-	// farewellTimeout bounds what a rank still tries to tell the others when it fails or leaves.
-	farewellTimeout = 2 * time.Second
+	defaultTimeout          = 10 * time.Minute
+	defaultHeartbeatTimeout = 30 * time.Second
+	// cleanupTimeout bounds what a rank still tries to tell the others when it fails or leaves.
+	cleanupTimeout = 2 * time.Second
 )
 
 // Config says who a rank is and where it meets the others.
@@ -40,8 +40,8 @@ type Config struct {
 	Name string
 	// Owned is closed when the rank leaves.
 	Owned io.Closer
-	// Timeout bounds each collective call, and Silence the time between heartbeats.
-	Timeout, Silence time.Duration
+	// Timeout bounds each collective call, and HeartbeatTimeout the time between heartbeats.
+	Timeout, HeartbeatTimeout time.Duration
 
 	// The rest is for tests.
 
@@ -53,22 +53,22 @@ type Config struct {
 
 type job struct {
 	Config
-	epoch   string // in front of every key; new at each meeting
-	members []member
-	links   []*link // by rank; nil for this rank and for those that only the store reaches
-	inbox   inbox
-	spread  bool // some ranks are reached through the store
+	epoch     string // in front of every key; new at each rendezvous
+	members   []member
+	links     []*link // by rank; nil for this rank and for those that only the store reaches
+	inbox     inbox
+	multiNode bool // some ranks are reached through the store
 
 	running  context.Context // until the rank leaves
 	stop     context.CancelFunc
 	workers  sync.WaitGroup
 	listener io.Closer
 
-	// answering is read-held while a first rank sends a call's result, so that word of a failure never overtakes it.
-	answering sync.RWMutex
-	sound     context.Context // until the job fails
-	spoil     context.CancelFunc
-	settled   chan struct{} // closed once the others have been told and the callbacks have returned
+	// answering is read-held while a group's first rank sends a result, so that a failure notice never overtakes it.
+	answering      sync.RWMutex
+	healthy        context.Context // until the job fails
+	markFailed     context.CancelFunc
+	failureHandled chan struct{} // closed once the others have been told and the callbacks have returned
 
 	mu       sync.Mutex
 	failure  *FailureError
@@ -86,15 +86,15 @@ type watcher struct {
 func Join(ctx context.Context, cfg Config) (*Group, error) {
 	step := cfg.Step
 	cfg.Step = nil
-	cfg.Timeout, cfg.Silence = cmp.Or(cfg.Timeout, defaultTimeout), cmp.Or(cfg.Silence, defaultSilence)
-	j := &job{Config: cfg, settled: make(chan struct{})}
-	j.sound, j.spoil = context.WithCancel(context.Background())
+	cfg.Timeout, cfg.HeartbeatTimeout = cmp.Or(cfg.Timeout, defaultTimeout), cmp.Or(cfg.HeartbeatTimeout, defaultHeartbeatTimeout)
+	j := &job{Config: cfg, failureHandled: make(chan struct{})}
+	j.healthy, j.markFailed = context.WithCancel(context.Background())
 	j.running, j.stop = context.WithCancel(context.Background())
 	if err := cmp.Or(cfg.check(), callargs.CheckContext(ctx)); err != nil {
 		j.disconnect()
 		return nil, err
 	}
-	ctx, cancel := j.bound(ctx)
+	ctx, cancel := j.withTimeout(ctx)
 	defer cancel()
 	if err := j.connect(ctx); err != nil {
 		j.disconnect()
@@ -130,8 +130,8 @@ func (c Config) check() error {
 		return errNoSuchRank(c.Rank, c.Size)
 	case c.Store == nil:
 		return errors.New("the store is nil")
-	case c.Timeout < 0 || c.Silence < 0:
-		return fmt.Errorf("the timeout %v is negative", min(c.Timeout, c.Silence))
+	case c.Timeout < 0 || c.HeartbeatTimeout < 0:
+		return fmt.Errorf("the timeout %v is negative", min(c.Timeout, c.HeartbeatTimeout))
 	}
 	return nil
 }
@@ -145,26 +145,26 @@ func (j *job) connect(ctx context.Context) error {
 	if listener != nil {
 		j.listener = listener
 	}
-	if err := j.meet(ctx, self); err != nil {
+	if err := j.rendezvous(ctx, self); err != nil {
 		return err
 	}
 	j.link(ctx, listener)
-	if j.spread {
-		j.workers.Go(j.beat)
+	if j.multiNode {
+		j.workers.Go(j.runHeartbeat)
 	}
 	return nil
 }
 
-func (j *job) bound(ctx context.Context) (context.Context, context.CancelFunc) {
+func (j *job) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	cause := fmt.Errorf("the group's timeout of %v has passed: %w", j.Timeout, context.DeadlineExceeded)
 	return context.WithTimeoutCause(ctx, j.Timeout, cause)
 }
 
-func farewell() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.Background(), farewellTimeout)
+func cleanupContext() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.Background(), cleanupTimeout)
 }
 
-// fail records the job's first failure, and returns whichever that is. It does not wait.
+// fail stores the job's first failure, and returns whichever that is. It does not wait.
 func (j *job) fail(rank int, cause error) error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -176,9 +176,9 @@ func (j *job) fail(rank int, cause error) error {
 		return failure
 	}
 	j.failure, j.failedAt = failure, time.Now()
-	j.spoil()
+	j.markFailed()
 	go func() {
-		defer close(j.settled)
+		defer close(j.failureHandled)
 		var telling sync.WaitGroup
 		telling.Go(func() { j.announce(failure) })
 		for w := j.nextWatcher(); w != nil; w = j.nextWatcher() {
@@ -202,7 +202,7 @@ func (j *job) nextWatcher() *watcher {
 
 func (j *job) err() error {
 	select {
-	case <-j.sound.Done():
+	case <-j.healthy.Done():
 		return j.failure
 	default:
 		return nil
@@ -215,11 +215,11 @@ func (j *job) announce(failure *FailureError) {
 	if j.running.Err() != nil {
 		return
 	}
-	ctx, cancel := farewell()
+	ctx, cancel := cleanupContext()
 	defer cancel()
-	notice := encode(describe(failure.Rank, failure.Err))
-	j.tellNode(ctx, frame{kind: frameFailure, body: notice})
-	if j.spread {
+	notice := encode(newRemoteError(failure.Rank, failure.Err))
+	j.sendToNode(ctx, frame{kind: frameFailure, body: notice})
+	if j.multiNode {
 		j.postFailure(ctx, notice)
 	}
 }
@@ -231,14 +231,14 @@ func (j *job) leave() {
 	failed := j.failure != nil
 	j.mu.Unlock()
 	if failed {
-		<-j.settled
+		<-j.failureHandled
 	}
 	crashed := j.running.Err() != nil
-	ctx, cancel := farewell()
+	ctx, cancel := cleanupContext()
 	defer cancel()
-	j.tellNode(ctx, frame{kind: frameGoodbye})
+	j.sendToNode(ctx, frame{kind: frameGoodbye})
 	j.hangUp()
-	if j.spread && !crashed {
+	if j.multiNode && !crashed {
 		j.signOff(ctx)
 	}
 	j.disconnect()

@@ -31,7 +31,7 @@ func (j *job) link(ctx context.Context, listener *net.UnixListener) {
 		case listener != nil && m.Node == j.members[j.Rank].Node:
 			j.links[rank] = &link{accepted: make(chan struct{}), writing: make(chan struct{}, 1), ended: make(chan struct{})}
 		default:
-			j.spread = true
+			j.multiNode = true
 		}
 	}
 	if listener != nil {
@@ -129,23 +129,23 @@ func (j *job) listenTo(rank int, conn *net.UnixConn) error {
 		case f.kind == frameGoodbye:
 			return errLeft
 		case f.kind == frameFailure:
-			return j.heed(rank, f.body)
+			return j.handleFailure(rank, f.body)
 		}
 		j.inbox.put(address{rank, f.topic}, f)
 	}
 }
 
-// heed takes another rank's word of a failure.
-func (j *job) heed(from int, notice []byte) error {
-	failure := new(report)
+// handleFailure fails the job with the failure that another rank has sent.
+func (j *job) handleFailure(from int, notice []byte) error {
+	failure := new(remoteError)
 	if err := decode(notice, failure); err != nil {
 		return j.fail(from, err)
 	}
 	return j.fail(failure.Rank, failure)
 }
 
-// tellNode tells whichever ranks still listen.
-func (j *job) tellNode(ctx context.Context, f frame) {
+// sendToNode sends f to every rank of this node that is still connected.
+func (j *job) sendToNode(ctx context.Context, f frame) {
 	var all sync.WaitGroup
 	for _, l := range j.links {
 		if l != nil {
@@ -155,7 +155,7 @@ func (j *job) tellNode(ctx context.Context, f frame) {
 	all.Wait()
 }
 
-// send says nothing of a peer that has gone: reading from it tells whether it died or left.
+// send ignores a peer that has gone, because only reading from it shows whether it died or left.
 func (l *link) send(ctx context.Context, f frame) error {
 	if connected, err := l.awaitPeer(ctx); !connected {
 		return err
@@ -188,7 +188,7 @@ func (l *link) write(ctx context.Context, f frame) error {
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		defer close(interrupted)
-		// Time enough for a frame that is not held up, so that word of the failure can follow it.
+		// Time enough for a frame that is not held up, so that the failure notice can follow it.
 		_ = l.out.SetWriteDeadline(time.Now().Add(100 * time.Millisecond))
 	})
 	err := writeFrame(l.out, f)

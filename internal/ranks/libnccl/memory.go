@@ -53,13 +53,13 @@ func (l *Library) Deregister(c Comm, handle uintptr) error {
 	return l.call(l.deregister, uintptr(c), handle)
 }
 
-// RegisterWindow starts to make a symmetric window, and calls settle, which must not return until the communicator
+// RegisterWindow starts to make a symmetric window, and calls await, which must not return until the communicator
 // is idle or aborted: up to then NCCL may write the result. That is 0 where NCCL has no symmetric memory.
-func (l *Library) RegisterWindow(c Comm, addr uintptr, size int, settle func(started error) error) (uintptr, error) {
+func (l *Library) RegisterWindow(c Comm, addr uintptr, size int, await func(started error) error) (uintptr, error) {
 	f := ffi.NewFrame()
 	defer f.Release()
 	out := ffi.New[uintptr](f)
-	err := settle(l.call(l.windowRegister, uintptr(c), addr, uintptr(size), ffi.Addr(f, out), windowSymmetric))
+	err := await(l.call(l.windowRegister, uintptr(c), addr, uintptr(size), ffi.Addr(f, out), windowSymmetric))
 	return *out, err
 }
 

@@ -140,7 +140,7 @@ func play(t *testing.T, cfg Config, rank int, store rankstore.Store, fn Func, st
 	r := &Rank{Ctx: ctx, Fault: cfg.Fault}
 	r.strike = func() { strike(r) }
 	joining := ranks.Config{
-		Rank: rank, Size: cfg.Size, Store: store, Timeout: cfg.Timeout, Silence: 2 * time.Second,
+		Rank: rank, Size: cfg.Size, Store: store, Timeout: cfg.Timeout, HeartbeatTimeout: 2 * time.Second,
 		Step: func(string) error { return r.Step() },
 	}
 	if cfg.Nodes > 1 {

@@ -7,11 +7,11 @@ import (
 	"time"
 )
 
-// lateAnswer is how long after a failure a rank still waits for a result that may be on its way. A rank that exits
+// resultGrace is how long after a failure a rank still waits for a result that may be on its way. A rank that exits
 // straight after its last call must not undo that call for the others.
-const lateAnswer = 500 * time.Millisecond
+const resultGrace = 500 * time.Millisecond
 
-func (j *job) mailKey(from, to int, topic string) string {
+func (j *job) messageKey(from, to int, topic string) string {
 	return j.key("mail", fmt.Sprintf("%s.%d.%d", topic, from, to))
 }
 
@@ -19,7 +19,7 @@ func (j *job) send(ctx context.Context, to int, topic string, body []byte) error
 	if l := j.links[to]; l != nil {
 		return l.send(ctx, frame{kind: frameMessage, topic: topic, body: body})
 	}
-	return j.Store.Set(ctx, j.mailKey(j.Rank, to, topic), body)
+	return j.Store.Set(ctx, j.messageKey(j.Rank, to, topic), body)
 }
 
 // receive waits for a message, and for as long as grace after the job has failed.
@@ -30,7 +30,7 @@ func (j *job) receive(ctx context.Context, from int, topic string, grace time.Du
 		select {
 		case <-ctx.Done():
 			return
-		case <-j.sound.Done():
+		case <-j.healthy.Done():
 		}
 		select {
 		case <-ctx.Done():
@@ -42,7 +42,7 @@ func (j *job) receive(ctx context.Context, from int, topic string, grace time.Du
 		return j.receiveOver(ctx, l, address{from, topic})
 	}
 	err = poll(ctx, func() (found bool, err error) {
-		f.body, found, err = j.take(ctx, j.mailKey(from, j.Rank, topic))
+		f.body, found, err = j.take(ctx, j.messageKey(from, j.Rank, topic))
 		return found, err
 	})
 	return f, err
@@ -69,9 +69,10 @@ func (j *job) receiveOver(ctx context.Context, l *link, a address) (f frame, err
 	return f, nil
 }
 
-// part sends a last word to a rank that sends the same when it leaves, and sees that neither is kept for ever.
-func (j *job) part(ctx context.Context, peer int, topic string, word []byte) {
-	if j.send(ctx, peer, topic, word) != nil {
+// sendGoodbye sends a last message to a peer that sends the same when it leaves. Neither will be received, so it sees
+// that they do not stay in the inbox or the store.
+func (j *job) sendGoodbye(ctx context.Context, peer int, topic string, message []byte) {
+	if j.send(ctx, peer, topic, message) != nil {
 		return
 	}
 	if j.links[peer] != nil {
@@ -79,7 +80,7 @@ func (j *job) part(ctx context.Context, peer int, topic string, word []byte) {
 		return
 	}
 	// Each writes before it looks, so at least one finds the other's.
-	if theirs, _, _ := j.take(ctx, j.mailKey(peer, j.Rank, topic)); bytes.Equal(theirs, word) {
-		_ = j.Store.Delete(ctx, j.mailKey(j.Rank, peer, topic))
+	if theirs, _, _ := j.take(ctx, j.messageKey(peer, j.Rank, topic)); bytes.Equal(theirs, message) {
+		_ = j.Store.Delete(ctx, j.messageKey(j.Rank, peer, topic))
 	}
 }

@@ -11,13 +11,14 @@ import (
 	"time"
 )
 
-// Ranks meet like this. Rank 0 posts a random epoch as the invitation. Each other rank posts its card under
-// whichever epoch it finds there, and waits for a verdict addressed to its own random ID. An invitation that an
-// earlier job left is never answered, and no old key can pass for a new one.
+// The rendezvous goes like this. Rank 0 stores a random epoch. Each other rank stores its member under whichever
+// epoch it finds, and waits for a joinReply under its own random ID. So nobody replies in an epoch that an earlier
+// job left behind, and no old key can pass for a new one. In the store's keys, the epoch is the "invitation", a member
+// a "card" and a reply a "verdict".
 
 const protocol = 1
 
-// member is a rank's card.
+// member is what a rank tells the others about itself.
 type member struct {
 	Protocol int
 	Size     int
@@ -27,7 +28,7 @@ type member struct {
 	Process  string
 }
 
-type verdict struct{ Refusal *report }
+type joinReply struct{ Refusal *remoteError }
 
 var thisProcess = rand.Text()
 
@@ -38,41 +39,41 @@ func newMember(cfg Config) member {
 	}
 }
 
-func (j *job) invitationKey() string { return "gpumem." + j.Name + ".invitation" }
+func (j *job) epochKey() string { return "gpumem." + j.Name + ".invitation" }
 
 func (j *job) key(kind, name string) string { return "gpumem." + j.epoch + "." + kind + "." + name }
 
 func (j *job) rankKey(kind string, rank int) string { return j.key(kind, strconv.Itoa(rank)) }
 
-func (j *job) meet(ctx context.Context, self member) error {
+func (j *job) rendezvous(ctx context.Context, self member) error {
 	switch {
 	case j.Size == 1:
 		j.members = []member{self}
 		return nil
 	case j.Rank == 0:
-		return j.host(ctx, self)
+		return j.leadRendezvous(ctx, self)
 	}
-	return j.attend(ctx, self)
+	return j.joinRendezvous(ctx, self)
 }
 
-func (j *job) host(ctx context.Context, self member) error {
+func (j *job) leadRendezvous(ctx context.Context, self member) error {
 	j.epoch = rand.Text()
 	j.members = make([]member, j.Size)
 	j.members[0] = self
-	if err := j.Store.Set(ctx, j.invitationKey(), []byte(j.epoch)); err != nil {
+	if err := j.Store.Set(ctx, j.epochKey(), []byte(j.epoch)); err != nil {
 		return err
 	}
-	err := j.collectCards(ctx)
+	err := j.collectMembers(ctx)
 	if err != nil {
 		var cancel context.CancelFunc
-		ctx, cancel = farewell()
+		ctx, cancel = cleanupContext()
 		defer cancel()
 	}
-	// Before any verdict, or a rank that joins again would answer this invitation twice.
-	if err = cmp.Or(err, j.Store.Delete(ctx, j.invitationKey())); err == nil {
+	// Delete the epoch before any reply, or a rank that joins again would use it twice.
+	if err = cmp.Or(err, j.Store.Delete(ctx, j.epochKey())); err == nil {
 		err = j.Store.Set(ctx, j.key("roster", "all"), encode(j.members))
 	}
-	answer := encode(verdict{describe(0, err)})
+	answer := encode(joinReply{newRemoteError(0, err)})
 	for _, m := range j.members[1:] {
 		if m.ID != "" {
 			err = cmp.Or(err, j.Store.Set(ctx, j.key("verdict", m.ID), answer))
@@ -81,7 +82,7 @@ func (j *job) host(ctx context.Context, self member) error {
 	return err
 }
 
-func (j *job) collectCards(ctx context.Context) error {
+func (j *job) collectMembers(ctx context.Context) error {
 	var refusal error
 	missing := make([]int, j.Size-1)
 	for i := range missing {
@@ -89,13 +90,13 @@ func (j *job) collectCards(ctx context.Context) error {
 	}
 	err := poll(ctx, func() (bool, error) {
 		for _, rank := range slices.Clone(missing) {
-			card := &j.members[rank]
-			if found, err := j.takeValue(ctx, j.rankKey("card", rank), card); err != nil {
+			m := &j.members[rank]
+			if found, err := j.takeValue(ctx, j.rankKey("card", rank), m); err != nil {
 				return false, err
 			} else if found {
-				refusal = cmp.Or(refusal, j.checkCard(rank, *card))
+				refusal = cmp.Or(refusal, j.checkMember(rank, *m))
 				// Ranks that the others do not count may never come.
-				missing = slices.DeleteFunc(missing, func(r int) bool { return r == rank || r >= card.Size })
+				missing = slices.DeleteFunc(missing, func(r int) bool { return r == rank || r >= m.Size })
 			}
 		}
 		return len(missing) == 0, nil
@@ -106,28 +107,28 @@ func (j *job) collectCards(ctx context.Context) error {
 	return cmp.Or(refusal, err)
 }
 
-func (j *job) checkCard(rank int, card member) error {
+func (j *job) checkMember(rank int, m member) error {
 	switch {
-	case card.Protocol != protocol:
+	case m.Protocol != protocol:
 		return fmt.Errorf("%w: ranks 0 and %d were built with versions of gpumem that cannot work together", ErrMismatch, rank)
-	case card.Size != j.Size:
-		return fmt.Errorf("%w: rank 0 expects %d ranks, but rank %d expects %d", ErrMismatch, j.Size, rank, card.Size)
+	case m.Size != j.Size:
+		return fmt.Errorf("%w: rank 0 expects %d ranks, but rank %d expects %d", ErrMismatch, j.Size, rank, m.Size)
 	}
 	return nil
 }
 
-func (j *job) attend(ctx context.Context, self member) error {
-	var answer verdict
+func (j *job) joinRendezvous(ctx context.Context, self member) error {
+	var answer joinReply
 	err := poll(ctx, func() (bool, error) {
 		if j.epoch != "" {
 			if found, err := j.takeValue(ctx, j.key("verdict", self.ID), &answer); found || err != nil {
 				return found, err
 			}
 		}
-		return false, j.followInvitation(ctx, self)
+		return false, j.followEpoch(ctx, self)
 	})
 	if err != nil {
-		j.withdrawCard()
+		j.withdrawMember()
 		return fmt.Errorf("rank %d was not let in; see that all %d ranks run, each with its own number, and share a store: %w", j.Rank, j.Size, err)
 	}
 	if answer.Refusal != nil {
@@ -150,36 +151,36 @@ func (j *job) readRoster(ctx context.Context, self member) error {
 	return nil
 }
 
-func (j *job) followInvitation(ctx context.Context, self member) error {
-	epoch, found, err := j.Store.Get(ctx, j.invitationKey())
+func (j *job) followEpoch(ctx context.Context, self member) error {
+	epoch, found, err := j.Store.Get(ctx, j.epochKey())
 	if !found || string(epoch) == j.epoch || !isEpoch(epoch) {
 		return err
 	}
-	j.withdrawCard()
+	j.withdrawMember()
 	j.epoch = string(epoch)
 	return j.Store.Set(ctx, j.rankKey("card", j.Rank), encode(self))
 }
 
-// isEpoch passes over a damaged invitation, which could not be part of a key.
+// isEpoch rejects a damaged epoch, which could not be part of a key.
 func isEpoch(text []byte) bool {
 	return len(text) == len(thisProcess) && !slices.ContainsFunc(text, func(c byte) bool { return (c < 'A' || c > 'Z') && (c < '2' || c > '7') })
 }
 
-func (j *job) withdrawCard() {
+func (j *job) withdrawMember() {
 	if j.epoch != "" {
-		j.tidy(j.rankKey("card", j.Rank))
+		j.deleteKey(j.rankKey("card", j.Rank))
 	}
 }
 
 func (j *job) forgetRoster() {
 	if j.Rank == 0 && j.Size > 1 {
-		j.tidy(j.key("roster", "all"))
+		j.deleteKey(j.key("roster", "all"))
 	}
 }
 
-// tidy deletes a key that would only take up room.
-func (j *job) tidy(key string) {
-	ctx, cancel := farewell()
+// deleteKey deletes a key that is no longer needed. It ignores errors, since a key left behind only takes up room.
+func (j *job) deleteKey(key string) {
+	ctx, cancel := cleanupContext()
 	defer cancel()
 	_ = j.Store.Delete(ctx, key)
 }
