@@ -58,10 +58,10 @@ func watch(tb testing.TB, dev *gpumem.Device) {
 	})
 
 	d := (*core.Device)(dev)
-	observer := core.Observer{Stacks: true, See: leaks.see, Holders: leaks.noteClosing}
+	observer := core.Observer{Stacks: true, See: leaks.onChange, Holders: leaks.noteClosing}
 	if d.Info().CPUAccess {
 		poison := poisoner{d}
-		observer.Prepare, observer.Release, observer.Race = poison.fresh, poison.freed, races.add
+		observer.Prepare, observer.Release, observer.Race = poison.onAlloc, poison.onFree, races.add
 	} else {
 		tb.Logf("gpumemtest: on %v leaks are checked, but race detection and poisoning are off; set GPUMEM_DEVICE=host for those", dev)
 	}

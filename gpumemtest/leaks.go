@@ -14,7 +14,7 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
-// leaks remembers the blocks that were live when their allocator closed, whether or not the test looked at the error.
+// leaks remembers the allocations that were live when their allocator closed, even if the test ignored the error.
 type leaks struct {
 	mu     sync.Mutex
 	live   map[*core.Allocation]struct{}
@@ -25,7 +25,7 @@ func newLeaks() *leaks {
 	return &leaks{live: map[*core.Allocation]struct{}{}, leaked: map[*core.Allocation]struct{}{}}
 }
 
-func (l *leaks) see(c core.Change) {
+func (l *leaks) onChange(c core.Change) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch c.Op {
@@ -37,7 +37,8 @@ func (l *leaks) see(c core.Change) {
 	}
 }
 
-// noteClosing is an observer's Holders, which a Close asks just before it frees what is left. It adds nothing to the error.
+// noteClosing marks a closing allocator's live allocations as leaked. It is the observer's Holders, which Close calls
+// just before it frees them. It adds nothing to Close's error.
 func (l *leaks) noteClosing(among []*core.Allocator) string {
 	if len(among) != 1 || !among[0].Closed() {
 		return ""
@@ -52,7 +53,7 @@ func (l *leaks) noteClosing(among []*core.Allocator) string {
 	return ""
 }
 
-// reports takes the result of the device's Close.
+// reports describes the leaks. closing is the result of the device's Close.
 func (l *leaks) reports(closing error) (reports []string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -69,7 +70,7 @@ func (l *leaks) reports(closing error) (reports []string) {
 	return append(reports, leftOut(len(sites), "call sites that leak")...)
 }
 
-// site is the blocks of one allocator that one call stack made.
+// site is the allocations of one allocator that one call stack made.
 type site struct {
 	allocator    *core.Allocator
 	stack        []uintptr
@@ -77,13 +78,13 @@ type site struct {
 }
 
 // bySite puts the most bytes first.
-func bySite(blocks map[*core.Allocation]struct{}) []site {
+func bySite(allocations map[*core.Allocation]struct{}) []site {
 	type key struct {
 		allocator *core.Allocator
 		stack     string
 	}
 	sites := map[key]site{}
-	for b := range blocks {
+	for b := range allocations {
 		k := key{b.Allocator, formatStack(b.Stack)}
 		sites[k] = site{b.Allocator, b.Stack, sites[k].count + 1, sites[k].bytes + b.Size}
 	}

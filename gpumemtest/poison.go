@@ -24,8 +24,8 @@ const poisonedEdge = 64 * bytesize.KiB
 // streams wait for another.
 type poisoner struct{ dev *core.Device }
 
-// fresh is an observer's Prepare.
-func (p poisoner) fresh(b *core.Allocation, ready timeline.Mark) (queued bool) {
+// onAlloc poisons a new allocation once its earlier users have finished. It is the observer's Prepare.
+func (p poisoner) onAlloc(b *core.Allocation, ready timeline.Mark) (queued bool) {
 	if b.Size == 0 || !b.Allocator.MayOverwrite() {
 		return false
 	}
@@ -36,8 +36,9 @@ func (p poisoner) fresh(b *core.Allocation, ready timeline.Mark) (queued bool) {
 	return p.queue(ready.Timeline, func() { poison(b) }) == nil
 }
 
-// freed has each stream that is still busy with the block count down, and the last to arrive poison it.
-func (p poisoner) freed(b *core.Allocation, marks []timeline.Mark) []timeline.Mark {
+// onFree poisons a freed allocation once the last stream that uses it has finished, and returns marks that cover the
+// poisoning. It is the observer's Release.
+func (p poisoner) onFree(b *core.Allocation, marks []timeline.Mark) []timeline.Mark {
 	// GPU memory that no stream has used is poisoned already, and may still be its last owner's.
 	if b.Size == 0 || !b.Allocator.MayOverwrite() || len(marks) == 0 && b.Allocator.Kind() == driver.GPU {
 		return marks
@@ -52,7 +53,7 @@ func (p poisoner) freed(b *core.Allocation, marks []timeline.Mark) []timeline.Ma
 	}
 	arrive()
 	for _, m := range busy {
-		// After a failure the count never ends, and the block is left as it is.
+		// After a failure the count never ends, and the memory is left as it is.
 		if after, err := p.after(m, b.Allocator.Kind(), arrive); err == nil {
 			marks = append(marks, after)
 		}
@@ -62,17 +63,17 @@ func (p poisoner) freed(b *core.Allocation, marks []timeline.Mark) []timeline.Ma
 
 // after queues fn behind m, and returns a mark that covers it.
 func (p poisoner) after(m timeline.Mark, kind driver.Kind, fn func()) (timeline.Mark, error) {
-	// A capture may reuse GPU memory at once, which a deputy's work would prevent.
+	// A capture may reuse GPU memory at once, which work on a helper stream would prevent.
 	if err := p.queue(m.Timeline, fn); err == nil || kind == driver.GPU && errors.Is(err, timeline.ErrCapturing) {
 		return m.Timeline.Now(), err
 	}
 	// The stream is closed or capturing.
-	deputy, err := p.dev.NewStream(0)
+	helper, err := p.dev.NewStream(0)
 	if err != nil {
 		return timeline.Mark{}, err
 	}
-	defer deputy.Close()
-	line := deputy.Timeline()
+	defer helper.Close()
+	line := helper.Timeline()
 	if err = m.Precede(line); err == nil {
 		err = p.queue(line, fn)
 	}

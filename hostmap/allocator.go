@@ -27,7 +27,7 @@ type Allocator struct {
 	closed  atomic.Bool // written under mu
 
 	mu               sync.RWMutex
-	forget           func() // ends the device's promise to close this
+	unregister       func() // removes the callback that closes this with the device
 	chunks           btree.Map[uintptr, *chunk]
 	byDevice, byHost btree.Map[uintptr, *Block] // live blocks that are not empty
 }
@@ -82,7 +82,7 @@ func (a *Allocator) alloc(size int) (*Block, error) {
 	}
 	b := &Block{allocator: a, owner: owner, size: size}
 	if err := a.index(b); err != nil {
-		_ = owner.Free() // Close may have been quicker.
+		_ = owner.Free() // It fails only if Close has freed it already.
 		return nil, err
 	}
 	return b, nil
@@ -97,7 +97,7 @@ func (a *Allocator) newChunk(size int) (addr uintptr, release func() error, err 
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.chunks.Set(c.device, c)
-	unlist := sync.OnceFunc(func() { // Once, since a new chunk may have the address by a second try.
+	unlist := sync.OnceFunc(func() { // A release can be retried, and by then a new chunk may have the address.
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		a.chunks.Delete(c.device)
@@ -149,7 +149,7 @@ func (a *Allocator) close() error {
 	}
 	a.mu.Lock()
 	a.closed.Store(true)
-	live, forget := a.byDevice.Values(), a.forget
+	live, forget := a.byDevice.Values(), a.unregister
 	a.byDevice.Clear()
 	a.byHost.Clear()
 	a.mu.Unlock()
@@ -165,5 +165,5 @@ func (a *Allocator) close() error {
 func (a *Allocator) closeWithDevice() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.forget = a.dev.OnClose(a.Close)
+	a.unregister = a.dev.OnClose(a.Close)
 }

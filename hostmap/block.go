@@ -40,8 +40,8 @@ func (b *Block) Buffer() gpumem.Buffer {
 	return gpumem.Buffer(b.view.Handle())
 }
 
-// enter keeps the memory in place until b.mu.RUnlock.
-func (b *Block) enter() error {
+// rlock read-locks a live block, which keeps its memory in place. If it succeeds, the caller calls b.mu.RUnlock.
+func (b *Block) rlock() error {
 	if b == nil || b.allocator == nil {
 		return errNoBlock
 	}
@@ -59,7 +59,7 @@ func (b *Block) enter() error {
 // Bytes is the CPU's side. The slice is unchecked, and expires at Free. Under [GDRCopy], reading it is far slower
 // than [Block.ReadAt].
 func (b *Block) Bytes() ([]byte, error) {
-	if err := b.enter(); err != nil {
+	if err := b.rlock(); err != nil {
 		return nil, fail("bytes", err)
 	}
 	defer b.mu.RUnlock()
@@ -68,7 +68,7 @@ func (b *Block) Bytes() ([]byte, error) {
 
 // WriteAt copies p into the CPU's side, for a later [Allocator.Flush]. A write that would pass the end writes nothing.
 func (b *Block) WriteAt(p []byte, offset int64) (n int, err error) {
-	if err := b.enter(); err != nil {
+	if err := b.rlock(); err != nil {
 		return 0, fail("write", err)
 	}
 	defer b.mu.RUnlock()
@@ -84,7 +84,7 @@ func (b *Block) WriteAt(p []byte, offset int64) (n int, err error) {
 // ReadAt copies from the CPU's side, as of the last [Allocator.Fetch] at least. As [io.ReaderAt] asks, a read that
 // would pass the end gives the bytes up to it, and [io.EOF].
 func (b *Block) ReadAt(p []byte, offset int64) (n int, err error) {
-	if err := b.enter(); err != nil {
+	if err := b.rlock(); err != nil {
 		return 0, fail("read", err)
 	}
 	defer b.mu.RUnlock()

@@ -43,7 +43,7 @@ func (a *Allocator) flush(ctx context.Context, ranges []Range) error {
 		return err
 	}
 	if a.path == Mirror {
-		return a.exchange(ctx, ranges, core.Write)
+		return a.copyMirror(ctx, ranges, core.Write)
 	}
 	fence.Full()
 	return nil
@@ -67,7 +67,7 @@ func (a *Allocator) fetch(ctx context.Context, s *core.Stream, ranges []Range) e
 	}
 	if a.path == Mirror {
 		// A copy that was left running would land on what the CPU writes next.
-		return a.exchange(context.Background(), ranges, core.Read)
+		return a.copyMirror(context.Background(), ranges, core.Read)
 	}
 	fence.Full()
 	return nil
@@ -96,7 +96,7 @@ func (a *Allocator) checkRanges(ctx context.Context, ranges []Range) error {
 }
 
 func (a *Allocator) checkBlock(b *Block) error {
-	if err := b.enter(); err != nil {
+	if err := b.rlock(); err != nil {
 		return err
 	}
 	defer b.mu.RUnlock()
@@ -106,20 +106,20 @@ func (a *Allocator) checkBlock(b *Block) error {
 	return nil
 }
 
-// exchange copies between a mirror's sides, and waits. The access is that to the device's side.
+// copyMirror copies between a mirror's sides, and waits. access is how it uses the device's side.
 //
 // Copies queued on the user's stream would run at some later time, and so differ from mapped memory: they would read
 // newer writes of the CPU's, overtake or undo those of another stream's Flush, and be invisible to other streams.
-func (a *Allocator) exchange(ctx context.Context, ranges []Range, access core.Access) error {
+func (a *Allocator) copyMirror(ctx context.Context, ranges []Range, access core.Access) error {
 	if err := a.queueCopies(ranges, access); err != nil {
 		return err
 	}
 	return a.stream.Sync(ctx)
 }
 
-// batch is the working memory of one exchange.
+// batch is the working memory of one copyMirror.
 type batch struct {
-	pins   []core.Ref
+	refs   []core.Ref
 	copies []kernels.Range
 }
 
@@ -130,11 +130,11 @@ func (a *Allocator) queueCopies(ranges []Range, access core.Access) error {
 	defer work.recycle()
 	for i, r := range ranges {
 		if i == 0 || r.block != ranges[i-1].block {
-			pin, err := r.block.owner.Acquire(a.stream, access)
+			ref, err := r.block.owner.Acquire(a.stream, access)
 			if err != nil {
 				return fmt.Errorf("range %d: %w", i, err)
 			}
-			work.pins = append(work.pins, pin)
+			work.refs = append(work.refs, ref)
 		} else if before := ranges[i-1]; before.offset+before.size == r.offset {
 			work.copies[len(work.copies)-1].Size += r.size
 			continue
@@ -157,10 +157,10 @@ func (a *Allocator) queueCopies(ranges []Range, access core.Access) error {
 }
 
 func (b *batch) recycle() {
-	for _, pin := range b.pins {
-		pin.Release()
+	for _, ref := range b.refs {
+		ref.Release()
 	}
-	clear(b.pins)
-	b.pins, b.copies = b.pins[:0], b.copies[:0]
+	clear(b.refs)
+	b.refs, b.copies = b.refs[:0], b.copies[:0]
 	batches.Put(b)
 }

@@ -29,7 +29,7 @@ func (s gdrSource) close() error { return s.session.Close() }
 
 func (s gdrSource) fill(c *chunk, size int) (err error) {
 	size = bytesize.RoundUp(size, gdr.PageSize)
-	if c.device, err = s.takeAligned(c, size); err != nil {
+	if c.device, err = s.allocAligned(c, size); err != nil {
 		return err
 	}
 	if err := s.drv.Optional().SyncMemOps(c.device); err != nil {
@@ -43,11 +43,11 @@ func (s gdrSource) fill(c *chunk, size int) (err error) {
 	return nil
 }
 
-// takeAligned returns size bytes that start a page, though the driver promises a multiple of 256 only.
-func (s gdrSource) takeAligned(c *chunk, size int) (uintptr, error) {
-	// Where it deals in whole pages it aligns to them too, and a margin would cost one more of its large units.
+// allocAligned returns size bytes that start a page, though the driver promises a multiple of 256 only.
+func (s gdrSource) allocAligned(c *chunk, size int) (uintptr, error) {
+	// A driver that allocates whole pages aligns to them too, and padding would then cost one more of its large units.
 	if s.drv.Granularity(driver.GPU, size)%gdr.PageSize == 0 {
-		addr, err := c.take(s.drv, driver.GPU, size)
+		addr, err := c.alloc(s.drv, driver.GPU, size)
 		if err != nil || addr%gdr.PageSize == 0 {
 			return addr, err
 		}
@@ -55,6 +55,6 @@ func (s gdrSource) takeAligned(c *chunk, size int) (uintptr, error) {
 			return 0, err
 		}
 	}
-	addr, err := c.take(s.drv, driver.GPU, size+gdr.PageSize)
+	addr, err := c.alloc(s.drv, driver.GPU, size+gdr.PageSize)
 	return uintptr(bytesize.RoundUp(int(addr), gdr.PageSize)), err
 }

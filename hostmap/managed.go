@@ -17,7 +17,7 @@ func (managedSource) kind() driver.Kind { return driver.Managed }
 func (managedSource) close() error { return nil }
 
 func (s managedSource) fill(c *chunk, size int) (err error) {
-	if c.device, err = c.take(s.drv, driver.Managed, size); err != nil {
+	if c.device, err = c.alloc(s.drv, driver.Managed, size); err != nil {
 		return err
 	}
 	c.host = c.device

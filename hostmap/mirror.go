@@ -21,7 +21,7 @@ func (mirrorSource) kind() driver.Kind { return driver.GPU }
 func (s mirrorSource) close() error { return s.copies.Close() }
 
 func (s mirrorSource) fill(c *chunk, size int) (err error) {
-	if c.device, err = c.take(s.drv, driver.GPU, size); err != nil {
+	if c.device, err = c.alloc(s.drv, driver.GPU, size); err != nil {
 		return err
 	}
 	pinned, err := s.copies.Alloc(nil, size)

@@ -60,7 +60,7 @@ func choose(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, erro
 		return nil, err
 	}
 	defer dev.Exit()
-	// Now, so that no Flush has to.
+	// Loading may wait for the whole device, so do it here rather than in a Flush.
 	if err := ops.LoadBuiltin(dev, kernels.CopyBatch); err != nil {
 		return nil, err
 	}
@@ -71,7 +71,7 @@ func choose(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, erro
 	var reasons []string
 	for i := 0; ; i++ {
 		cfg.Path = candidates[i]
-		a, err := openProved(ctx, dev, cfg)
+		a, err := openVerified(ctx, dev, cfg)
 		if err == nil {
 			a.reason = strings.Join(reasons, "; ")
 			a.closeWithDevice()
@@ -85,13 +85,13 @@ func choose(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, erro
 	}
 }
 
-// openProved tries the path in an allocator of its own, which leaves the user's limit and statistics untouched.
-func openProved(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, error) {
+// openVerified tries the path in an allocator of its own, which leaves the user's limit and statistics untouched.
+func openVerified(ctx context.Context, dev *core.Device, cfg Config) (*Allocator, error) {
 	trial, err := open(dev, cfg, core.Config{ChunkSize: gdr.PageSize})
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(trial.prove(ctx), trial.close()); err != nil {
+	if err := errors.Join(trial.selfTest(ctx), trial.close()); err != nil {
 		return nil, err
 	}
 	return open(dev, cfg, core.Config{Limit: cfg.Limit})
@@ -113,22 +113,22 @@ func open(dev *core.Device, cfg Config, pool core.Config) (a *Allocator, err err
 	return a, nil
 }
 
-// The proof has enough pieces to be copied by a kernel rather than by the driver.
+// The self-test has enough pieces to be copied by a kernel rather than by the driver.
 const (
-	proofPieces = 8
-	proofPiece  = 256
-	proofSize   = proofPieces * proofPiece
+	selfTestPieces = 8
+	selfTestPiece  = 256
+	selfTestSize   = selfTestPieces * selfTestPiece
 )
 
-// prove has a kernel copy the first half of a block to the second. The bytes are random, so that none left by an
-// earlier proof can pass.
-func (a *Allocator) prove(ctx context.Context) error {
-	b, err := a.alloc(2 * proofSize)
+// selfTest has a kernel copy the first half of a block to the second. The bytes are random, so that none left by an
+// earlier test can pass.
+func (a *Allocator) selfTest(ctx context.Context) error {
+	b, err := a.alloc(2 * selfTestSize)
 	if err != nil {
 		return err
 	}
 	defer b.Free()
-	sent, received := make([]byte, 2*proofSize), make([]byte, proofSize)
+	sent, received := make([]byte, 2*selfTestSize), make([]byte, selfTestSize)
 	rand.Read(sent)
 	if err := b.chunk.write(b.host, sent); err != nil {
 		return err
@@ -139,27 +139,27 @@ func (a *Allocator) prove(ctx context.Context) error {
 	if err := a.copyHalf(b); err != nil {
 		return err
 	}
-	if err := a.fetch(ctx, a.stream, []Range{b.Range(proofSize, proofSize)}); err != nil {
+	if err := a.fetch(ctx, a.stream, []Range{b.Range(selfTestSize, selfTestSize)}); err != nil {
 		return err
 	}
-	if err := b.chunk.read(received, b.host+proofSize); err != nil {
+	if err := b.chunk.read(received, b.host+selfTestSize); err != nil {
 		return err
 	}
-	if !bytes.Equal(received, sent[:proofSize]) {
+	if !bytes.Equal(received, sent[:selfTestSize]) {
 		return errors.New("the mapping was made, but bytes sent through a kernel came back changed; check the driver and the IOMMU")
 	}
 	return nil
 }
 
 func (a *Allocator) copyHalf(b *Block) error {
-	pin, err := b.owner.Acquire(a.stream, core.Write)
+	ref, err := b.owner.Acquire(a.stream, core.Write)
 	if err != nil {
 		return err
 	}
-	defer pin.Release()
+	defer ref.Release()
 	var pieces []kernels.Range
-	for at := pin.Addr; at < pin.Addr+proofSize; at += proofPiece {
-		pieces = append(pieces, kernels.Range{Dst: at + proofSize, Src: at, Size: proofPiece})
+	for at := ref.Addr; at < ref.Addr+selfTestSize; at += selfTestPiece {
+		pieces = append(pieces, kernels.Range{Dst: at + selfTestSize, Src: at, Size: selfTestPiece})
 	}
 	return ops.CopyRanges(a.stream, pieces)
 }

@@ -25,7 +25,7 @@ type chunk struct {
 
 func (c *chunk) onRelease(step func() error) { c.undo = append(c.undo, step) }
 
-// release undoes the steps, last first. After an error, another call carries on.
+// release runs the undo steps, last first. After an error, calling it again resumes at the step that failed.
 func (c *chunk) release() error {
 	for last := len(c.undo) - 1; last >= 0; last-- {
 		if err := c.undo[last](); err != nil && !errors.Is(err, driver.ErrDeviceLost) {
@@ -36,8 +36,8 @@ func (c *chunk) release() error {
 	return nil
 }
 
-// take allocates from the driver until c is released.
-func (c *chunk) take(drv driver.Device, kind driver.Kind, size int) (uintptr, error) {
+// alloc allocates from the driver until c is released.
+func (c *chunk) alloc(drv driver.Device, kind driver.Kind, size int) (uintptr, error) {
 	addr, err := drv.Alloc(kind, size)
 	if err == nil {
 		c.onRelease(func() error { return drv.Free(kind, addr, size) })

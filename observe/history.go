@@ -47,14 +47,14 @@ type event struct {
 	Time      time.Time
 	Allocator string
 	Addr      uintptr
-	Stream    uintptr // the handle of the stream that allocated the block, or 0
+	Stream    uintptr // the handle of the stream that made the allocation, or 0
 	Size      int
 	Reserved  int // by all the device's allocators of that kind
 
 	stack []uintptr
 }
 
-// History keeps a device's latest allocations and frees, and the older blocks that were live when those began.
+// History keeps a device's latest allocations and frees, and the older allocations that were live by then.
 type History struct {
 	dev   *core.Device
 	kinds []driver.Kind
@@ -124,7 +124,7 @@ func (h *History) addEvent(c core.Change) {
 	h.ring[h.oldest], h.oldest = e, (h.oldest+1)%h.limit
 }
 
-// applyTo updates a set of live blocks, by address, for the event.
+// applyTo updates a set of live allocations, by address, for the event.
 func (e event) applyTo(live map[uintptr]event) {
 	switch e.Action {
 	case allocated, existing:
@@ -135,8 +135,8 @@ func (e event) applyTo(live map[uintptr]event) {
 	}
 }
 
-// events lists the history, oldest first. Every free has its block's event before it, so a running sum gives the bytes
-// in use. Blocks from before the oldest event kept bear that event's time.
+// events lists the history, oldest first. Every free follows its allocation's event, so a running sum gives the bytes
+// in use. Allocations from before the oldest event kept bear that event's time.
 func (h *History) events() []event {
 	if h == nil {
 		return nil
@@ -165,7 +165,7 @@ func (h *History) checkWrite(w io.Writer) error {
 }
 
 // WriteLog writes the history so far as an RMM log, which gpumem replay and package trace read. It begins with the
-// blocks that were live before the oldest event kept, so every free has its allocation.
+// allocations that were live before the oldest event kept, so every free has its allocation.
 func (h *History) WriteLog(w io.Writer) error {
 	const op = "write the log"
 	if err := h.checkWrite(w); err != nil {

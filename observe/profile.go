@@ -13,7 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
-// defaultSampleRate is high because taking a sample costs as much as twenty unsampled calls, and a model's blocks
+// defaultSampleRate is high because taking a sample costs as much as twenty unsampled calls, and a model's buffers
 // average tens of MiB.
 const defaultSampleRate = 2 * bytesize.GiB
 

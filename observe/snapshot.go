@@ -16,10 +16,10 @@ import (
 type extent struct {
 	addr, end uintptr
 	stream    uintptr
-	blocks    []event // live, by address
+	blocks    []event // live allocations, by address; PyTorch's format calls them blocks
 }
 
-// reservedExtents is the memory that the pools hold now. Other strategies have only their live blocks to show.
+// reservedExtents is the memory that the pools hold now. Other strategies have only live allocations to show.
 func (h *History) reservedExtents() (extents []extent) {
 	for _, a := range h.dev.Allocators() {
 		if !slices.Contains(h.kinds, a.Kind()) {
@@ -39,8 +39,8 @@ func (h *History) reservedExtents() (extents []extent) {
 	return extents
 }
 
-// layOut puts the blocks that are live after the events into extents. The events and the extents were read at
-// different moments, so a block may lie outside every extent; it then adds or widens one.
+// layOut puts the allocations that are live after the events into extents. The events and the extents were read at
+// different moments, so an allocation may lie outside every extent; it then adds or widens one.
 func (h *History) layOut(events []event) (merged []extent) {
 	h.mu.Lock()
 	extents, stopped := slices.Clone(h.extents), h.stopped

@@ -62,9 +62,9 @@ func (p *plan) checkDestinations(s *core.Stream, dst map[string]gpumem.Tensor) e
 
 // checkUsable refuses a tensor that is zero, freed, of another device, or read-only where it is to be written.
 func checkUsable(s *core.Stream, t gpumem.Tensor, access core.Access) error {
-	pin, err := coreBuffer(t).Acquire(s, access)
+	ref, err := coreBuffer(t).Acquire(s, access)
 	if err == nil {
-		pin.Release()
+		ref.Release()
 	}
 	return err
 }

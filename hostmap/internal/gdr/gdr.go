@@ -14,7 +14,7 @@ import (
 // PageSize is the unit in which GPU memory is pinned.
 const PageSize = 64 << 10
 
-// calls covers every call but the copies. The library has no locks, and some of its state is the process's.
+// calls is held through every library call but the copies. The library has no locks, and has process-wide state.
 var calls sync.Mutex
 
 type function struct {
@@ -59,13 +59,13 @@ func Open(path string) (*Session, error) {
 		return nil, driver.Unsupported("libgdrapi cannot open /dev/gdrdrv; load the gdrdrv module, and pass that device into the container")
 	}
 	if err := s.checkModule(f, *v); err != nil {
-		return nil, errors.Join(err, s.leave(f))
+		return nil, errors.Join(err, s.unref(f))
 	}
 	return s, nil
 }
 
-// checkModule passes a library that maps through the driver's dma-buf instead. Asking that one for the module's
-// version would abort the process.
+// checkModule checks the kernel module's version. It skips that if the library maps through the driver's dma-buf, where
+// asking for the version would abort the process.
 func (s *Session) checkModule(f *ffi.Frame, library version) error {
 	if library.atLeast(2, 6) {
 		const usingDMABuf = 3
@@ -141,10 +141,10 @@ func (s *Session) Close() error {
 	defer calls.Unlock()
 	f := ffi.NewFrame()
 	defer f.Release()
-	return s.leave(f)
+	return s.unref(f)
 }
 
-func (s *Session) leave(f *ffi.Frame) error {
+func (s *Session) unref(f *ffi.Frame) error {
 	if s.users--; s.users > 0 {
 		return nil
 	}

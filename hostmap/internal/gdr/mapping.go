@@ -52,13 +52,13 @@ func (s *Session) Map(addr uintptr, size int) (*Mapping, error) {
 	}
 	s.users++
 	m := &Mapping{session: s, handle: *handle, size: size}
-	if err := m.establish(f, addr); err != nil {
+	if err := m.mapPinned(f, addr); err != nil {
 		return nil, errors.Join(err, m.undo(f))
 	}
 	return m, nil
 }
 
-func (m *Mapping) establish(f *ffi.Frame, addr uintptr) error {
+func (m *Mapping) mapPinned(f *ffi.Frame, addr uintptr) error {
 	s, base, got := m.session, ffi.New[uintptr](f), ffi.New[info](f)
 	if err := s.mmap.call(f, s.handle, m.handle, ffi.Addr(f, base), uintptr(m.size)); err != nil {
 		return err
@@ -98,7 +98,7 @@ func (m *Mapping) undo(f *ffi.Frame) error {
 		}
 	}
 	m.base, m.handle = 0, 0 // The library frees the handle even if unpinning fails.
-	return errors.Join(s.unpin.call(f, s.handle, handle), s.leave(f))
+	return errors.Join(s.unpin.call(f, s.handle, handle), s.unref(f))
 }
 
 // Write copies src to an address in the mapping, and fences.
@@ -124,7 +124,7 @@ func (m *Mapping) Read(dst []byte, src uintptr) error {
 	return m.copy(m.session.copyFrom, pin(&pinner, dst), src, len(dst))
 }
 
-// pin takes a slice that is not empty.
+// pin keeps data, which must not be empty, from moving, and returns its address.
 func pin(pinner *runtime.Pinner, data []byte) uintptr {
 	pinner.Pin(&data[0])
 	return uintptr(unsafe.Pointer(&data[0]))
