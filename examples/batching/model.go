@@ -17,11 +17,11 @@ var modelPTX []byte
 type model func(s *gpumem.Stream, y, x gpumem.Tensor) error
 
 func loadModel(dev *gpumem.Device) (model, error) {
-	module, err := dev.LoadModule(modelPTX) // It closes with the device.
-	if errors.Is(err, errors.ErrUnsupported) && dev.Info().Backend == "host" {
+	if errors.Is(dev.Require(gpumem.FeatureKernels), errors.ErrUnsupported) {
 		fmt.Println("The host device is no GPU: a Go function stands in for the kernel.")
 		return modelOnHost, nil
 	}
+	module, err := dev.LoadModule(modelPTX) // It closes with the device.
 	if err != nil {
 		return nil, err
 	}

@@ -33,7 +33,7 @@ func run(ctx context.Context, library string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, dev.Close()) }()
-	if dev.Info().Backend != "cuda" {
+	if errors.Is(dev.Require(gpumem.FeatureKernels), errors.ErrUnsupported) {
 		return errors.New("cuBLAS needs an NVIDIA GPU, and this is the host device; run it on a machine with one")
 	}
 	s, err := dev.NewStream()

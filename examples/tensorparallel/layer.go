@@ -4,6 +4,7 @@ import (
 	"context"
 	_ "embed"
 	"encoding/binary"
+	"errors"
 	"math"
 
 	"github.com/gpumem/gpumem"
@@ -21,7 +22,7 @@ type layer struct {
 }
 
 func newLayer(ctx context.Context, s *gpumem.Stream, weights []float32, rank, ranks int) (l layer, err error) {
-	if dev := s.Device(); dev.Info().Backend != "host" {
+	if dev := s.Device(); !errors.Is(dev.Require(gpumem.FeatureKernels), errors.ErrUnsupported) {
 		module, err := dev.LoadModule(partialPTX) // It closes with the device.
 		if err != nil {
 			return l, err
