@@ -34,6 +34,8 @@ type Config struct {
 }
 
 // Defaults are the settings for this machine.
+//
+// Cutting a copy into pieces costs a tenth even with no staging, and larger slots are no faster.
 func Defaults() Config {
 	processors := runtime.GOMAXPROCS(0)
 	return Config{
