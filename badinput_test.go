@@ -13,11 +13,11 @@ import (
 )
 
 func TestBadArgumentsAreNamedAndChangeNothing(t *testing.T) {
-	r := newRig(t)
-	x, ints := r.tensor(gpumem.GPU, dtype.Float32, 4, 4), r.tensor(gpumem.Host, dtype.Int32, 4, 4)
-	flat, managed := r.tensor(gpumem.GPU, dtype.Float32, 15), r.alloc(gpumem.Managed, 8)
-	b, ctx, s, pool := x.Buffer(), r.ctx(), r.s, r.dev.Allocator(gpumem.GPU)
-	want, before := r.scribble(b), r.dev.Stats().Kinds
+	r := newPair(t)
+	x, ints := r.Tensor(gpumem.GPU, dtype.Float32, 4, 4), r.Tensor(gpumem.Host, dtype.Int32, 4, 4)
+	flat, managed := r.Tensor(gpumem.GPU, dtype.Float32, 15), r.Alloc(gpumem.Managed, 8)
+	b, ctx, s, pool := x.Buffer(), r.Ctx, r.S, r.Dev.Allocator(gpumem.GPU)
+	want, before := r.scribble(b), r.Dev.Stats().Kinds
 	var noContext context.Context
 
 	r.refused(errorOf(s.Alloc(-1)), "the size -1 is negative")
@@ -69,25 +69,25 @@ func TestBadArgumentsAreNamedAndChangeNothing(t *testing.T) {
 	r.refused(managed.Prefetch(s, gpumem.Pinned), "not to pinned")
 	r.refused(managed.Advise(99), "99 is not a kind of advice")
 
-	r.refused(errorOf(r.dev.Wrap(r.ptr(b), -1)), "negative")
-	r.refused(errorOf(r.dev.Wrap(^uintptr(7), 16)), "overflows")
-	r.refused(errorOf(r.dev.Wrap(r.ptr(b), 8, gpumem.WithKind(9))), "not a kind of memory")
-	r.refused(errorOf(r.dev.Wrap(r.ptr(b), 1<<45)), "the size is too large")
+	r.refused(errorOf(r.Dev.Wrap(r.Ptr(b), -1)), "negative")
+	r.refused(errorOf(r.Dev.Wrap(^uintptr(7), 16)), "overflows")
+	r.refused(errorOf(r.Dev.Wrap(r.Ptr(b), 8, gpumem.WithKind(9))), "not a kind of memory")
+	r.refused(errorOf(r.Dev.Wrap(r.Ptr(b), 1<<45)), "the size is too large")
 	if runtime.GOOS == "linux" {
-		r.refused(errorOf(r.dev.Wrap(4096, 8)), "not all memory of this process")
+		r.refused(errorOf(r.Dev.Wrap(4096, 8)), "not all memory of this process")
 	}
 
 	r.refused(s.Run(nil), "the function is nil")
-	r.refused(r.dev.Do(nil), "the function is nil")
-	r.refused(errorOf(r.dev.AdoptStream(s.Handle(), gpumem.WithPriority(-1))), "keeps its priority")
-	r.refused(errorOf(r.dev.AdoptStream(0, gpumem.WithOwnership())), "cannot be owned")
-	r.refused(errorOf(r.dev.AdoptStream(2)), "per-thread")
-	r.refused(r.dev.Require("teleport"), errors.ErrUnsupported, "teleport", "no such feature")
+	r.refused(r.Dev.Do(nil), "the function is nil")
+	r.refused(errorOf(r.Dev.AdoptStream(s.Handle(), gpumem.WithPriority(-1))), "keeps its priority")
+	r.refused(errorOf(r.Dev.AdoptStream(0, gpumem.WithOwnership())), "cannot be owned")
+	r.refused(errorOf(r.Dev.AdoptStream(2)), "per-thread")
+	r.refused(r.Dev.Require("teleport"), errors.ErrUnsupported, "teleport", "no such feature")
 	r.refused(errorOf(pool.Trim(ctx, -1)), "negative")
-	r.refused(r.dev.Allocator(gpumem.Host).SetChunkSize(-1), "negative")
+	r.refused(r.Dev.Allocator(gpumem.Host).SetChunkSize(-1), "negative")
 	r.refused(pool.Close(), "closes with its device")
 	for _, err := range []error{
-		s.Sync(noContext), need(r.dev.NewEvent())(r).Sync(noContext), errorOf(pool.Trim(noContext, 0)), errorOf(x.Text(noContext, s)),
+		s.Sync(noContext), need(r.Dev.NewEvent())(r).Sync(noContext), errorOf(pool.Trim(noContext, 0)), errorOf(x.Text(noContext, s)),
 		gpumem.Upload(noContext, s, x, make([]float32, 16)), gpumem.Download(noContext, s, make([]float32, 16), x),
 		errorOf(b.ReaderAt(noContext, s).ReadAt(make([]byte, 8), 0)), errorOf(b.WriterAt(noContext, s).WriteAt(make([]byte, 8), 0)),
 		b.UploadFrom(noContext, s, bytes.NewReader(make([]byte, 64)), 0),
@@ -95,12 +95,12 @@ func TestBadArgumentsAreNamedAndChangeNothing(t *testing.T) {
 		r.refused(err, "the context is nil")
 	}
 
-	r.holds(b, want)
-	r.equal("statistics", r.dev.Stats().Kinds, before)
+	r.Holds(b, want)
+	r.equal("statistics", r.Dev.Stats().Kinds, before)
 }
 
 func TestBadConfigsAreNamed(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	for cause, config := range map[string]gpumem.AllocatorConfig{
 		"not a kind of memory":     {Kind: 9},
 		"not a strategy":           {Strategy: 9},
@@ -115,7 +115,7 @@ func TestBadConfigsAreNamed(t *testing.T) {
 		"only the Pool strategy":   {Strategy: gpumem.Direct, ChunkSize: 1},
 		"has a PageSize":           {Kind: gpumem.Host, PageSize: 2 << 20},
 	} {
-		r.refused(errorOf(r.dev.NewAllocator(config)), cause)
+		r.refused(errorOf(r.Dev.NewAllocator(config)), cause)
 	}
-	r.equal("allocators", len(r.dev.Stats().Allocators), len(everyKind))
+	r.equal("allocators", len(r.Dev.Stats().Allocators), len(everyKind))
 }

@@ -11,11 +11,6 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
-func (r rig) view(b gpumem.Buffer, offset, size int) gpumem.Buffer {
-	r.Helper()
-	return need(b.Slice(offset, size))(r)
-}
-
 // blockCopies copies each block of src to the same place in dst, in a shuffled order.
 func blockCopies(tb testing.TB, dst, src gpumem.Buffer, size int) (copies []gpumem.Copy) {
 	for _, i := range rand.New(rand.NewPCG(1, 2)).Perm(dst.Len() / size) {
@@ -25,7 +20,7 @@ func blockCopies(tb testing.TB, dst, src gpumem.Buffer, size int) (copies []gpum
 }
 
 // batchMatchesSlices copies each of the sizes between every pair of the kinds, at any alignment, in one batch.
-func (r rig) batchMatchesSlices(kinds []gpumem.Kind, sizes []int) {
+func (r streamPair) batchMatchesSlices(kinds []gpumem.Kind, sizes []int) {
 	random := rand.New(rand.NewPCG(3, uint64(len(sizes))))
 	total := 0
 	for _, size := range sizes {
@@ -35,24 +30,24 @@ func (r rig) batchMatchesSlices(kinds []gpumem.Kind, sizes []int) {
 	var checks []func()
 	sources, contents := make([]gpumem.Buffer, len(kinds)), make([][]byte, len(kinds))
 	for i, kind := range kinds {
-		sources[i] = r.alloc(kind, total)
+		sources[i] = r.Alloc(kind, total)
 		contents[i] = r.scribble(sources[i])
 	}
 	for _, kind := range kinds {
-		dst := r.alloc(kind, total*len(kinds))
+		dst := r.Alloc(kind, total*len(kinds))
 		want, at := r.scribble(dst), 0
 		for i, src := range sources {
 			for _, size := range sizes {
 				from := random.IntN(total - size + 1)
 				at += random.IntN(32)
-				copies = append(copies, gpumem.Copy{Dst: r.view(dst, at, size), Src: r.view(src, from, size)})
+				copies = append(copies, gpumem.Copy{Dst: r.View(dst, at, size), Src: r.View(src, from, size)})
 				at += copy(want[at:], contents[i][from:from+size])
 			}
 		}
-		checks = append(checks, func() { r.holds(dst, want) })
+		checks = append(checks, func() { r.Holds(dst, want) })
 	}
 	random.Shuffle(len(copies), func(i, j int) { copies[i], copies[j] = copies[j], copies[i] })
-	r.ok(r.s.CopyBatch(copies))
+	r.OK(r.S.CopyBatch(copies))
 	for _, check := range checks {
 		check()
 	}
@@ -63,9 +58,9 @@ func TestCopyBatchOfAnySizesAndKinds(t *testing.T) {
 	for size := range 200 {
 		small = append(small, size)
 	}
-	rigs := map[string]func(*testing.T) rig{
-		"device":  newRig,
-		"standin": func(t *testing.T) rig { return standInRig(t, standin.New(t, standin.Config{}), 0) },
+	rigs := map[string]func(*testing.T) streamPair{
+		"device":  newPair,
+		"standin": func(t *testing.T) streamPair { return standInPair(t, standin.New(t, standin.Config{}), 0) },
 	}
 	for name, open := range rigs {
 		t.Run(name, func(t *testing.T) {
@@ -75,78 +70,78 @@ func TestCopyBatchOfAnySizesAndKinds(t *testing.T) {
 			const justSmall = 2<<20 - 1 // five of them need two rounds of packing
 			r.batchMatchesSlices([]gpumem.Kind{gpumem.GPU, gpumem.Host},
 				[]int{justSmall, justSmall, justSmall, justSmall, justSmall, justSmall + 1, pastBounce, 7})
-			r.ok(r.s.CopyBatch(nil))
+			r.OK(r.S.CopyBatch(nil))
 		})
 	}
 }
 
 func TestCopyBatchOfManyBuffers(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	const buffers = 300
-	src := r.alloc(gpumem.Pinned, buffers*64)
+	src := r.Alloc(gpumem.Pinned, buffers*64)
 	want := r.scribble(src)
 	dsts := make([]gpumem.Buffer, buffers)
 	var copies []gpumem.Copy
 	for _, part := range [][2]int{{8, 0}, {0, 8}, {32, 32}, {8, 24}} {
 		for i := range dsts {
 			if dsts[i].Len() == 0 {
-				dsts[i] = r.alloc(gpumem.GPU, 64)
+				dsts[i] = r.Alloc(gpumem.GPU, 64)
 			}
-			copies = append(copies, gpumem.Copy{Dst: r.view(dsts[i], part[0], part[1]), Src: r.view(src, i*64+part[0], part[1])})
+			copies = append(copies, gpumem.Copy{Dst: r.View(dsts[i], part[0], part[1]), Src: r.View(src, i*64+part[0], part[1])})
 		}
 	}
-	r.ok(r.s.CopyBatch(copies))
+	r.OK(r.S.CopyBatch(copies))
 	for i, dst := range dsts {
-		r.holds(dst, want[i*64:][:64])
+		r.Holds(dst, want[i*64:][:64])
 	}
 }
 
 func TestCopyBatchKeepsStreamOrder(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	for _, to := range everyKind {
 		for _, from := range everyKind {
-			r.run(fmt.Sprint(to, " from ", from), func(r rig) {
-				dst, src := r.alloc(to, 4096), r.alloc(from, 4096)
+			r.run(fmt.Sprint(to, " from ", from), func(r streamPair) {
+				dst, src := r.Alloc(to, 4096), r.Alloc(from, 4096)
 				want := r.scribble(src)
-				r.inOrder(dst, func() { r.ok(r.s.CopyBatch(blockCopies(r, dst, src, 256))) })
-				r.holds(dst, want)
+				r.inOrder(dst, func() { r.OK(r.S.CopyBatch(blockCopies(r, dst, src, 256))) })
+				r.Holds(dst, want)
 			})
 		}
 	}
 }
 
 func TestQueuedBatchesKeepTheirTablesAndBuffers(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	const batches, size = 20, 1024
-	dst, src := r.alloc(gpumem.GPU, batches*size), r.alloc(gpumem.Pinned, batches*size)
-	r.ok(r.dev.Preload(), r.s.CopyBatch(blockCopies(t, dst, src, 64)))
+	dst, src := r.Alloc(gpumem.GPU, batches*size), r.Alloc(gpumem.Pinned, batches*size)
+	r.OK(r.Dev.Preload(), r.S.CopyBatch(blockCopies(t, dst, src, 64)))
 	want := r.scribble(src)
-	r.sync()
-	resume := r.stall(r.s)
+	r.Sync(r.S)
+	resume := r.Stall(r.S)
 	for i := range batches {
-		copies := blockCopies(t, r.view(dst, i*size, size), r.view(src, i*size, size), 64)
-		r.ok(r.s.CopyBatch(copies))
+		copies := blockCopies(t, r.View(dst, i*size, size), r.View(src, i*size, size), 64)
+		r.OK(r.S.CopyBatch(copies))
 		clear(copies)
 	}
-	r.ok(src.Free())
-	clear(need(r.alloc(gpumem.Pinned, batches*size).Bytes())(t))
+	r.OK(src.Free())
+	clear(need(r.Alloc(gpumem.Pinned, batches*size).Bytes())(t))
 	resume()
-	r.holds(dst, want)
+	r.Holds(dst, want)
 }
 
 func TestRefusedBatchQueuesNothing(t *testing.T) {
-	r := newRig(t)
-	dst, src, spare := r.alloc(gpumem.GPU, 1024), r.alloc(gpumem.GPU, 1024), r.alloc(gpumem.GPU, 512)
-	freed, foreign := r.alloc(gpumem.GPU, 8), newRig(t).alloc(gpumem.GPU, 8)
-	r.ok(freed.Free())
-	reborn := r.alloc(gpumem.GPU, 8) // takes over the freed buffer's record
-	cutOff := r.view(spare, 500, 8)
-	spare = need(spare.Resize(r.s, 100))(t)
-	readOnly := r.own(r.dev.Wrap(r.ptr(spare), 8, gpumem.WithReadOnly()))
-	from, to := r.view(src, 0, 8), r.view(spare, 0, 8)
+	r := newPair(t)
+	dst, src, spare := r.Alloc(gpumem.GPU, 1024), r.Alloc(gpumem.GPU, 1024), r.Alloc(gpumem.GPU, 512)
+	freed, foreign := r.Alloc(gpumem.GPU, 8), newPair(t).Alloc(gpumem.GPU, 8)
+	r.OK(freed.Free())
+	reborn := r.Alloc(gpumem.GPU, 8) // takes over the freed buffer's record
+	cutOff := r.View(spare, 500, 8)
+	spare = need(spare.Resize(r.S, 100))(t)
+	readOnly := r.Own(r.Dev.Wrap(r.Ptr(spare), 8, gpumem.WithReadOnly()))
+	from, to := r.View(src, 0, 8), r.View(spare, 0, 8)
 	want := r.scribble(dst)
 	r.scribble(src)
-	good := append(blockCopies(t, dst, src, 64), gpumem.Copy{Dst: reborn, Src: from}, gpumem.Copy{Dst: r.view(spare, 64, 8), Src: from})
+	good := append(blockCopies(t, dst, src, 64), gpumem.Copy{Dst: reborn, Src: from}, gpumem.Copy{Dst: r.View(spare, 64, 8), Src: from})
 	for name, c := range map[string]struct {
 		gpumem.Copy
 		cause any
@@ -157,27 +152,27 @@ func TestRefusedBatchQueuesNothing(t *testing.T) {
 		"read-only":   {gpumem.Copy{Dst: readOnly, Src: from}, gpumem.ErrReadOnly},
 		"resized":     {gpumem.Copy{Dst: cutOff, Src: from}, "resized"},
 		"lengths":     {gpumem.Copy{Dst: to, Src: src}, "1024 bytes and the destination 8"},
-		"two writers": {gpumem.Copy{Dst: r.view(dst, 1016, 8), Src: from}, "write the same bytes"},
-		"chained":     {gpumem.Copy{Dst: to, Src: r.view(dst, 5, 8)}, "reads bytes that copy"},
-		"shifted":     {gpumem.Copy{Dst: to, Src: r.view(spare, 7, 8)}, "overlap"},
+		"two writers": {gpumem.Copy{Dst: r.View(dst, 1016, 8), Src: from}, "write the same bytes"},
+		"chained":     {gpumem.Copy{Dst: to, Src: r.View(dst, 5, 8)}, "reads bytes that copy"},
+		"shifted":     {gpumem.Copy{Dst: to, Src: r.View(spare, 7, 8)}, "overlap"},
 	} {
-		r.run(name, func(r rig) {
-			r.refused(r.s.CopyBatch(append(good, c.Copy)), c.cause, " 18")
-			r.holds(dst, want)
+		r.run(name, func(r streamPair) {
+			r.refused(r.S.CopyBatch(append(good, c.Copy)), c.cause, " 18")
+			r.Holds(dst, want)
 		})
 	}
-	r.ok(r.s.CopyBatch(append(good, gpumem.Copy{Dst: dst, Src: dst})))
+	r.OK(r.S.CopyBatch(append(good, gpumem.Copy{Dst: dst, Src: dst})))
 	r.refused((*gpumem.Stream)(nil).CopyBatch(good), "stream is nil")
 }
 
 func TestWarmBatchIsOneLaunchWithNoGarbage(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
-	r := standInRig(t, lib, 0)
-	copies := blockCopies(t, r.alloc(gpumem.GPU, 1<<16), r.alloc(gpumem.Pinned, 1<<16), 64)
+	r := standInPair(t, lib, 0)
+	copies := blockCopies(t, r.Alloc(gpumem.GPU, 1<<16), r.Alloc(gpumem.Pinned, 1<<16), 64)
 	r.equal("loads before the first batch", lib.Calls("cuModuleLoadDataEx"), 0)
 	var err error
-	garbage := testing.AllocsPerRun(99, func() { err = cmp.Or(err, r.s.CopyBatch(copies)) })
-	r.ok(err)
+	garbage := testing.AllocsPerRun(99, func() { err = cmp.Or(err, r.S.CopyBatch(copies)) })
+	r.OK(err)
 	r.equal("loads, launches and copies",
 		[]int{lib.Calls("cuModuleLoadDataEx"), lib.Calls("cuLaunchKernel"), lib.Calls("cuMemcpyAsync")}, []int{1, 100, 0})
 	// The race detector makes sync.Pool drop items.

@@ -18,20 +18,20 @@ func TestEachDriverReleaseWorksOrSaysWhatItLacks(t *testing.T) {
 	for _, version := range []int{12000, 12080, 13000} {
 		for _, missing := range []string{"", "cuMemCreate", "cuLaunchKernel"} {
 			t.Run(fmt.Sprint(version, missing), func(t *testing.T) {
-				r := standInRig(t, standin.New(t, standin.Config{Version: version, Missing: missing}), 0)
+				r := standInPair(t, standin.New(t, standin.Config{Version: version, Missing: missing}), 0)
 				const size, tail = 5 << 30, 4 << 10
-				huge := r.own(r.allocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}).Alloc(r.s, size))
-				dst, src := r.view(huge, size-tail, tail), r.alloc(gpumem.GPU, tail)
+				huge := r.Own(r.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}).Alloc(r.S, size))
+				dst, src := r.View(huge, size-tail, tail), r.Alloc(gpumem.GPU, tail)
 				want := r.scribble(src)
-				err := r.s.CopyBatch(blockCopies(t, dst, src, 64))
+				err := r.S.CopyBatch(blockCopies(t, dst, src, 64))
 				if missing == "cuLaunchKernel" {
 					r.refused(err, errors.ErrUnsupported, missing)
-					err = dst.CopyFrom(r.s, src)
+					err = dst.CopyFrom(r.S, src)
 				}
-				r.ok(err)
-				r.holds(dst, want)
+				r.OK(err)
+				r.Holds(dst, want)
 				if missing == "cuMemCreate" {
-					r.refused(r.dev.Require(gpumem.FeatureVirtualMemory), errors.ErrUnsupported, missing)
+					r.refused(r.Dev.Require(gpumem.FeatureVirtualMemory), errors.ErrUnsupported, missing)
 				}
 			})
 		}
@@ -41,22 +41,22 @@ func TestEachDriverReleaseWorksOrSaysWhatItLacks(t *testing.T) {
 // This is at its strictest with GOEXPERIMENT=cgocheck2 and -gcflags=all=-d=checkptr.
 func TestGoSlicesReachTheDriverWhileTheCollectorRuns(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(1))
-	withKernels(t, func(r rig) {
+	withKernels(t, func(r streamPair) {
 		_, echo := r.kernel("echo")
 		const size = 4 << 10
-		out, dst, src := r.zeroed(gpumem.GPU, len(echoed)), r.alloc(gpumem.GPU, size), r.alloc(gpumem.GPU, size)
+		out, dst, src := r.zeroed(gpumem.GPU, len(echoed)), r.Alloc(gpumem.GPU, size), r.Alloc(gpumem.GPU, size)
 		for round := range byte(20) {
 			values := slices.Repeat([]byte{round}, size)
 			args, copies := echoArgs(out), blockCopies(r, dst, src, 64)
-			r.ok(out.Fill(r.s, 0), gpumem.Upload(r.ctx(), r.s, need(gpumem.AsTensor(src, dtype.Uint8, size))(r), values))
-			r.ok(r.s.Launch(echo, oneThread, args...), r.s.CopyBatch(copies))
-			r.refused(r.s.Launch(echo, oneThread, echoArgs(values)...), "Go memory")
+			r.OK(out.Fill(r.S, 0), gpumem.Upload(r.Ctx, r.S, need(gpumem.AsTensor(src, dtype.Uint8, size))(r), values))
+			r.OK(r.S.Launch(echo, oneThread, args...), r.S.CopyBatch(copies))
+			r.refused(r.S.Launch(echo, oneThread, echoArgs(values)...), "Go memory")
 			clear(values)
 			clear(args)
 			clear(copies)
 			runtime.GC()
-			r.holds(out, echoed)
-			r.holds(dst, slices.Repeat([]byte{round}, size))
+			r.Holds(out, echoed)
+			r.Holds(dst, slices.Repeat([]byte{round}, size))
 		}
 	})
 }

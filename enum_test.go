@@ -8,7 +8,7 @@ import (
 )
 
 func TestEnumsTravelByName(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	type setting struct {
 		Kinds      []gpumem.Kind
 		Strategies []gpumem.Strategy
@@ -20,7 +20,7 @@ func TestEnumsTravelByName(t *testing.T) {
 	text := need(json.Marshal(want))(t)
 	r.equal("JSON", string(text), `{"Kinds":["gpu","host","pinned","managed"],"Strategies":["pool","driver","direct"]}`)
 	var got setting
-	r.ok(json.Unmarshal(text, &got), got.Kinds[0].UnmarshalText([]byte("GPU")))
+	r.OK(json.Unmarshal(text, &got), got.Kinds[0].UnmarshalText([]byte("GPU")))
 	r.refused(got.Kinds[1].UnmarshalText([]byte("cpu")), `"cpu" is not a kind`, "gpu, host, pinned, managed")
 	r.equal("read back", got, want)
 	r.refused(errorOf(gpumem.Strategy(3).MarshalText()), "Strategy(3) is not a strategy")

@@ -9,18 +9,18 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 )
 
-func fillsInOrder[T dtype.Element](r rig, kind gpumem.Kind, value T, count int) {
+func fillsInOrder[T dtype.Element](r streamPair, kind gpumem.Kind, value T, count int) {
 	r.Helper()
-	x, element := r.tensor(kind, dtype.Of[T](), count+2), need(binary.Append(nil, binary.LittleEndian, value))(r)
-	want := r.inOrder(x.Buffer(), func() { r.ok(gpumem.Fill(r.s, need(x.Slice(1, count))(r), value)) })
+	x, element := r.Tensor(kind, dtype.Of[T](), count+2), need(binary.Append(nil, binary.LittleEndian, value))(r)
+	want := r.inOrder(x.Buffer(), func() { r.OK(gpumem.Fill(r.S, need(x.Slice(1, count))(r), value)) })
 	copy(want[len(element):], bytes.Repeat(element, count))
-	r.holds(x.Buffer(), want)
+	r.Holds(x.Buffer(), want)
 }
 
 func TestFillKeepsStreamOrderAndItsBounds(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	for _, kind := range everyKind {
-		r.run(kind.String(), func(r rig) {
+		r.run(kind.String(), func(r streamPair) {
 			fillsInOrder(r, kind, true, 1)
 			fillsInOrder(r, kind, int8(-3), 1001)
 			fillsInOrder(r, kind, dtype.ToF16(0.1), 1001)
@@ -37,12 +37,12 @@ func TestFillKeepsStreamOrderAndItsBounds(t *testing.T) {
 }
 
 func TestWithZerosClearsReusedMemory(t *testing.T) {
-	newRig(t).eachAllocator(func(r rig, a *gpumem.Allocator) {
-		dirty := r.own(a.Alloc(r.s, 1001))
+	newPair(t).eachAllocator(func(r streamPair, a *gpumem.Allocator) {
+		dirty := r.Own(a.Alloc(r.S, 1001))
 		r.scribble(dirty)
-		r.sync()
-		r.ok(dirty.Free())
-		r.holds(r.own(a.Alloc(r.s, 1001, gpumem.WithZeros(), nil)), make([]byte, 1001))
-		r.holds(r.own(a.Alloc(r.s, 0, gpumem.WithZeros())), nil)
+		r.Sync(r.S)
+		r.OK(dirty.Free())
+		r.Holds(r.Own(a.Alloc(r.S, 1001, gpumem.WithZeros(), nil)), make([]byte, 1001))
+		r.Holds(r.Own(a.Alloc(r.S, 0, gpumem.WithZeros())), nil)
 	})
 }

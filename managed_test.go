@@ -8,20 +8,20 @@ import (
 )
 
 func TestManagedMemoryKeepsItsBytesThroughAdviceAndPrefetch(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	for _, strategy := range []gpumem.Strategy{gpumem.Pool, gpumem.Direct} {
-		a := r.allocator(gpumem.AllocatorConfig{Kind: gpumem.Managed, Strategy: strategy})
-		b, gpu := need(r.own(a.Alloc(nil, 70100)).Slice(99, 70001))(r), r.alloc(gpumem.GPU, 70001)
+		a := r.NewAllocator(gpumem.AllocatorConfig{Kind: gpumem.Managed, Strategy: strategy})
+		b, gpu := need(r.Own(a.Alloc(nil, 70100)).Slice(99, 70001))(r), r.Alloc(gpumem.GPU, 70001)
 		for _, advice := range []gpumem.Advice{
 			gpumem.ReadMostly, gpumem.PreferGPU, gpumem.PreferHost, gpumem.AccessedByGPU, gpumem.AccessedByHost, gpumem.NoAdvice,
 		} {
 			data, want := need(b.Bytes())(r), bytes.Repeat([]byte{byte(advice) + 1}, b.Len())
 			copy(data, want)
-			r.ok(b.Advise(advice), b.Prefetch(r.s, gpumem.GPU), gpu.CopyFrom(r.s, b), b.Fill(r.s, 0), b.Prefetch(r.s, gpumem.Host))
-			r.holds(gpu, want)
+			r.OK(b.Advise(advice), b.Prefetch(r.S, gpumem.GPU), gpu.CopyFrom(r.S, b), b.Fill(r.S, 0), b.Prefetch(r.S, gpumem.Host))
+			r.Holds(gpu, want)
 			r.equal("bytes that the CPU sees cleared", bytes.Count(data, []byte{0}), b.Len())
 		}
-		empty := r.own(a.Alloc(nil, 0))
-		r.ok(empty.Advise(gpumem.ReadMostly), empty.Prefetch(r.s, gpumem.GPU))
+		empty := r.Own(a.Alloc(nil, 0))
+		r.OK(empty.Advise(gpumem.ReadMostly), empty.Prefetch(r.S, gpumem.GPU))
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
@@ -48,14 +49,14 @@ func TestOpenFallsBackOnlyWhenUnnamedAndThereIsNoGPU(t *testing.T) {
 				if fellBack := c.name == "" && c.opens == "host"; strings.Contains(log.String(), "using the host device") != fellBack {
 					t.Errorf("%+v: logged %q", c, &log)
 				}
-				rig{T: t}.ok(dev.Close())
+				must.Pass(t, dev.Close())
 			}
 		})
 	}
 }
 
 func TestOpenRefusesBadNames(t *testing.T) {
-	r := rig{T: t}
+	r := noDevice(t)
 	for _, name := range []string{"gpu", " ", "host:0", "cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999"} {
 		r.refused(errorOf(gpumem.Open(name)), `"`+name+`"`, `use "cuda:N" or "host"`)
 	}
@@ -63,28 +64,28 @@ func TestOpenRefusesBadNames(t *testing.T) {
 }
 
 func TestDevicesListsWhatOpenGives(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	listed := map[string]gpumem.DeviceInfo{}
 	for _, info := range need(gpumem.Devices())(r) {
 		listed[info.Name] = info
 	}
-	r.equal("info", listed[r.dev.Info().Name], r.dev.Info())
+	r.equal("info", listed[r.Dev.Info().Name], r.Dev.Info())
 	r.equal("the host's backend", listed["host"].Backend, "host")
 }
 
 func TestHostCapacityBoundsGPUMemory(t *testing.T) {
 	dev := need(gpumem.Open("host", gpumem.WithHostCapacity(8<<20), gpumem.WithLogger(nil), nil))(t)
-	t.Cleanup(func() { rig{T: t}.ok(dev.Close()) })
-	r := rig{T: t, dev: dev, s: testdev.NewStream(t, dev)}
-	r.alloc(gpumem.GPU, 6<<20)
+	t.Cleanup(func() { must.Pass(t, dev.Close()) })
+	r := streamPair{Rig: testdev.RigOn(t, dev)}
+	r.Alloc(gpumem.GPU, 6<<20)
 	r.equal("memory and free", []int{dev.Info().Memory, need(dev.Available())(r)}, []int{8 << 20, 2 << 20})
-	r.refused(errorOf(r.s.Alloc(4<<20)), gpumem.ErrOutOfMemory, "on host", "the device has 2.0 MiB free")
+	r.refused(errorOf(r.S.Alloc(4<<20)), gpumem.ErrOutOfMemory, "on host", "the device has 2.0 MiB free")
 }
 
 func TestMissingFeatureSaysWhyAndHowToGetIt(t *testing.T) {
-	r := rig{T: t}
+	r := noDevice(t)
 	dev, _, err := testdev.OpenWith("", testdev.Options{}, func(d *faulty.Device) { d.Hide(driver.FeatureDriverPool) })
-	r.ok(err)
+	r.OK(err)
 	for _, err := range []error{dev.Require(gpumem.FeatureDriverPool), errorOf(dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.DriverPool}))} {
 		lack, ok := errors.AsType[*gpumem.UnsupportedError](err)
 		if !ok || lack.Feature != gpumem.FeatureDriverPool || lack.Reason == "" || lack.Fix == "" {
@@ -92,17 +93,17 @@ func TestMissingFeatureSaysWhyAndHowToGetIt(t *testing.T) {
 		}
 		r.refused(err, errors.ErrUnsupported, lack.Reason, lack.Fix)
 	}
-	r.ok(dev.Require(gpumem.FeatureManagedMemory), dev.Close())
+	r.OK(dev.Require(gpumem.FeatureManagedMemory), dev.Close())
 }
 
 func TestOwnedStreamIsDestroyedByClose(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
 	inner := need(testdev.OpenCore("cuda:0", testdev.Options{Library: lib.Path}))(t)
-	r, dev := rig{T: t}, (*gpumem.Device)(inner)
+	r, dev := noDevice(t), (*gpumem.Device)(inner)
 	foreign := uintptr(need(inner.Driver().NewStream(0))(t))
-	r.ok(need(dev.AdoptStream(foreign))(t).Close())
+	r.OK(need(dev.AdoptStream(foreign))(t).Close())
 	r.equal("destroyed when lent", lib.Calls("cuStreamDestroy"), 0)
-	r.ok(need(dev.AdoptStream(foreign, gpumem.WithOwnership()))(t).Close())
+	r.OK(need(dev.AdoptStream(foreign, gpumem.WithOwnership()))(t).Close())
 	r.equal("destroyed when owned", lib.Calls("cuStreamDestroy"), 1)
-	r.ok(dev.Do(func() error { r.equal("the current GPU inside Do", lib.CurrentGPU(), 0); return nil }), dev.Close())
+	r.OK(dev.Do(func() error { r.equal("the current GPU inside Do", lib.CurrentGPU(), 0); return nil }), dev.Close())
 }

@@ -12,13 +12,13 @@ import (
 )
 
 func TestTensorDescribesItsShape(t *testing.T) {
-	r := newRig(t)
-	x := r.tensor(gpumem.GPU, dtype.Float32, 10, 11, 12)
+	r := newPair(t)
+	x := r.Tensor(gpumem.GPU, dtype.Float32, 10, 11, 12)
 	x.Shape()[0] = 99
 	r.equal("layout", []any{x.DType(), x.Rank(), x.Shape(), x.Strides(), x.Contiguous()}, "[float32 3 [10 11 12] [132 12 1] true]")
 	r.equal("lengths", []int{x.Len(), x.Buffer().Len()}, []int{1320, 5280})
 	r.equal("dimensions", []int{x.Dim(0), x.Dim(-3), x.Dim(2), x.Dim(-1), x.Dim(3), x.Dim(-4)}, []int{10, 10, 12, 12, 0, 0})
-	scalar := r.tensor(gpumem.GPU, dtype.Float32)
+	scalar := r.Tensor(gpumem.GPU, dtype.Float32)
 	r.equal("a scalar", []any{scalar.Shape(), scalar.Len(), scalar.Buffer().Len()}, "[[] 1 4]")
 	r.equal("comparable", []bool{reflect.TypeOf(x).Comparable(), reflect.TypeOf(x.Buffer()).Comparable()}, "[false false]")
 }
@@ -35,7 +35,7 @@ func TestViewsAndShapes(t *testing.T) {
 	unsqueeze := func(dim int) tensorStep { return func(x tensor) (tensor, error) { return x.Unsqueeze(dim) } }
 	cube, four, fives := []int{16, 8, 4}, []int{2, 3, 4, 5}, []int{5, 5, 5, 5, 5}
 
-	r := newRig(t)
+	r := newPair(t)
 	for i, c := range []struct {
 		dims    []int
 		steps   steps
@@ -99,8 +99,8 @@ func TestViewsAndShapes(t *testing.T) {
 		{[]int{5, 0, 5}, steps{at(4), slice(0, 0)}, "[0 5]", ""},
 		{[]int{5, 0, 5}, steps{at(0, 0)}, "", "(0, 0) is outside the shape (5, 0, 5)"},
 	} {
-		r.run(fmt.Sprint(i, c.dims), func(r rig) {
-			whole, last := r.tensor(gpumem.GPU, dtype.Float32, c.dims...), len(c.steps)-1
+		r.run(fmt.Sprint(i, c.dims), func(r streamPair) {
+			whole, last := r.Tensor(gpumem.GPU, dtype.Float32, c.dims...), len(c.steps)-1
 			x := whole
 			for _, step := range c.steps[:last] {
 				x = need(step(x))(r)
@@ -110,10 +110,10 @@ func TestViewsAndShapes(t *testing.T) {
 				r.refused(err, c.refusal)
 				return
 			}
-			r.ok(err)
+			r.OK(err)
 			got := fmt.Sprint(x.Shape())
-			if ptr := r.ptr(x); ptr != 0 {
-				got += fmt.Sprint(" at ", (ptr-r.ptr(whole))/4)
+			if ptr := r.Ptr(x); ptr != 0 {
+				got += fmt.Sprint(" at ", (ptr-r.Ptr(whole))/4)
 			}
 			r.equal("view and bytes", []any{got, x.Buffer().Len()}, []any{c.want, 4 * x.Len()})
 		})
@@ -121,12 +121,12 @@ func TestViewsAndShapes(t *testing.T) {
 }
 
 func TestEveryIndexLandsOnItsStrides(t *testing.T) {
-	r := newRig(t)
-	x := r.tensor(gpumem.GPU, dtype.Float32, 5, 4, 3, 6)
+	r := newPair(t)
+	x := r.Tensor(gpumem.GPU, dtype.Float32, 5, 4, 3, 6)
 	var visit func(index []int, first int)
 	visit = func(index []int, first int) {
 		view, dim := need(x.At(index...))(r), len(index)
-		r.equal(fmt.Sprint(index), []any{r.ptr(view) - r.ptr(x), view.Shape()}, []any{4 * first, x.Shape()[dim:]})
+		r.equal(fmt.Sprint(index), []any{r.Ptr(view) - r.Ptr(x), view.Shape()}, []any{4 * first, x.Shape()[dim:]})
 		if dim == x.Rank() {
 			return
 		}
@@ -143,37 +143,37 @@ func TestEveryIndexLandsOnItsStrides(t *testing.T) {
 }
 
 func TestTensorResizeKeepsLeadingRows(t *testing.T) {
-	r := newRig(t)
-	x := r.tensor(gpumem.GPU, dtype.Float32, 16, 8, 4)
+	r := newPair(t)
+	x := r.Tensor(gpumem.GPU, dtype.Float32, 16, 8, 4)
 	want, row := r.scribble(x.Buffer()), need(x.At(15))(r)
-	small := need(x.Resize(r.s, 8, 8, 4))(r)
+	small := need(x.Resize(r.S, 8, 8, 4))(r)
 	r.equal("shrunk", []any{small.Shape(), small.Buffer().Len(), small.Buffer().Cap()}, "[[8 8 4] 1024 2048]")
-	r.refused(errorOf(row.Ptr(r.s)), "resized to 1024")
-	large := need(small.Resize(r.s, 32, 8, 4))(r)
+	r.refused(errorOf(row.Ptr(r.S)), "resized to 1024")
+	large := need(small.Resize(r.S, 32, 8, 4))(r)
 	r.equal("grown", []any{large.Shape(), large.Len(), large.Buffer().Cap()}, "[[32 8 4] 1024 4096]")
-	r.holds(need(large.Slice(0, 8))(r).Buffer(), want[:1024])
-	r.refused(errorOf(row.Resize(r.s, 4)), gpumem.ErrNotOwner)
+	r.Holds(need(large.Slice(0, 8))(r).Buffer(), want[:1024])
+	r.refused(errorOf(row.Resize(r.S, 4)), gpumem.ErrNotOwner)
 }
 
-func roundTrips[T dtype.Element](r rig, want ...T) {
+func roundTrips[T dtype.Element](r streamPair, want ...T) {
 	r.Helper()
-	x := r.tensor(gpumem.GPU, dtype.Of[T](), len(want))
-	r.ok(gpumem.Upload(r.ctx(), r.s, x, want))
-	host := r.tensor(gpumem.Host, x.DType(), len(want))
-	r.ok(host.CopyFrom(r.s, x))
-	r.sync()
+	x := r.Tensor(gpumem.GPU, dtype.Of[T](), len(want))
+	r.OK(gpumem.Upload(r.Ctx, r.S, x, want))
+	host := r.Tensor(gpumem.Host, x.DType(), len(want))
+	r.OK(host.CopyFrom(r.S, x))
+	r.Sync(r.S)
 	r.equal(x.String(), []any{valuesOn[T](r, x), need(gpumem.Values[T](host))(r)}, []any{want, want})
 }
 
 func TestExtremeValuesRoundTrip(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	roundTrips(r, false, true)
 	roundTrips[int8](r, math.MinInt8, math.MaxInt8)
 	roundTrips[uint8](r, 0, math.MaxUint8)
 	roundTrips[int32](r, math.MinInt32, math.MaxInt32)
 	roundTrips[uint32](r, 0, math.MaxUint32)
 	roundTrips[int64](r, math.MinInt64, math.MaxInt64)
-	roundTrips(r, math.MaxUint64, uint64(r.ptr(r.alloc(gpumem.GPU, 1))))
+	roundTrips(r, math.MaxUint64, uint64(r.Ptr(r.Alloc(gpumem.GPU, 1))))
 	roundTrips(r, -math.MaxFloat64, math.SmallestNonzeroFloat64)
 	roundTrips(r, dtype.ToBF16(-3e38), dtype.ToBF16(0.1))
 	roundTrips[float32](r)

@@ -10,7 +10,7 @@ import (
 )
 
 func TestTextLaysOutValuesAsNumPyDoes(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	for _, c := range []struct {
 		dims []int
 		want string
@@ -25,19 +25,19 @@ func TestTextLaysOutValuesAsNumPyDoes(t *testing.T) {
 		{[]int{16385}, "[    0,     1,     2, ..., 16382, 16383, 16384]"},
 		{[]int{1001, 1}, "[[   0],\n [   1],\n [   2],\n ...,\n [ 998],\n [ 999],\n [1000]]"},
 	} {
-		x := r.tensor(gpumem.GPU, dtype.Int32, c.dims...)
+		x := r.Tensor(gpumem.GPU, dtype.Int32, c.dims...)
 		values := make([]int32, x.Len())
 		for i := range values {
 			values[i] = int32(i)
 		}
-		r.ok(gpumem.Upload(r.ctx(), r.s, x, values))
+		r.OK(gpumem.Upload(r.Ctx, r.S, x, values))
 		r.equal(x.String(), r.text(x), c.want)
 	}
 	r.equal("commas in the longest that is whole", strings.Count(r.text(r.encoded(dtype.Int8, make([]float32, 1000), 1000)), ","), 999)
 }
 
 func TestTextPrintsEveryType(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	values := make([]float32, 20001) // more than one download
 	for i := range values {
 		values[i] = float32(1 + i%2)
@@ -55,31 +55,31 @@ func TestTextPrintsEveryType(t *testing.T) {
 }
 
 func TestTextWaitsForTheStream(t *testing.T) {
-	r := newRig(t)
+	r := newPair(t)
 	x := r.encoded(dtype.Int8, []float32{1, 1}, 2)
-	r.ok(gpumem.Fill(r.s, x, int8(1)))
-	r.sync()
-	resume := r.stall(r.s)
-	r.ok(gpumem.Fill(r.s, x, int8(-7)))
-	r.refused(errorOf(x.Text(r.brief(), r.s)), "deadline")
+	r.OK(gpumem.Fill(r.S, x, int8(1)))
+	r.Sync(r.S)
+	resume := r.Stall(r.S)
+	r.OK(gpumem.Fill(r.S, x, int8(-7)))
+	r.refused(errorOf(x.Text(r.brief(), r.S)), "deadline")
 	resume()
 	r.equal("values", r.text(x), "[-7, -7]")
 }
 
 func TestHandlesDescribeThemselves(t *testing.T) {
-	r := newRig(t)
-	on := " on " + r.dev.Info().Name
+	r := newPair(t)
+	on := " on " + r.Dev.Info().Name
 	for want, handle := range map[string]fmt.Stringer{
-		"Buffer(1023 B, gpu" + on + ")":              r.alloc(gpumem.GPU, 1023),
-		"Buffer(1.0 KiB, host" + on + ")":            r.alloc(gpumem.Host, 1024),
-		"Buffer(1.5 MiB, pinned" + on + ")":          r.alloc(gpumem.Pinned, 3<<19),
-		"Tensor(bfloat16 (2, 3), managed" + on + ")": r.tensor(gpumem.Managed, dtype.BFloat16, 2, 3),
-		`pool "two\nlines"` + on:                     r.allocator(gpumem.AllocatorConfig{Name: "two\nlines"}),
+		"Buffer(1023 B, gpu" + on + ")":              r.Alloc(gpumem.GPU, 1023),
+		"Buffer(1.0 KiB, host" + on + ")":            r.Alloc(gpumem.Host, 1024),
+		"Buffer(1.5 MiB, pinned" + on + ")":          r.Alloc(gpumem.Pinned, 3<<19),
+		"Tensor(bfloat16 (2, 3), managed" + on + ")": r.Tensor(gpumem.Managed, dtype.BFloat16, 2, 3),
+		`pool "two\nlines"` + on:                     r.NewAllocator(gpumem.AllocatorConfig{Name: "two\nlines"}),
 		"Buffer(none)":                               gpumem.Buffer{},
 		"Tensor(none)":                               gpumem.Tensor{},
 		"no device":                                  (*gpumem.Device)(nil),
 		"no allocator":                               (*gpumem.Allocator)(nil),
-		r.dev.Info().Name:                            r.dev,
+		r.Dev.Info().Name:                            r.Dev,
 	} {
 		r.equal("String", handle, want)
 	}

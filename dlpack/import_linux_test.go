@@ -15,7 +15,7 @@ import (
 )
 
 func TestImportReadsWhatProducersReallySend(t *testing.T) {
-	r := newRig(t)
+	r := newExchange(t)
 	p := r.peer()
 	for name, c := range map[string]struct {
 		change func(*foreign)
@@ -34,20 +34,20 @@ func TestImportReadsWhatProducersReallySend(t *testing.T) {
 		if c.change(f); f.deleter != 0 {
 			want++
 		}
-		x := must.Get(Import(r.s, f.handle()))
-		if got := r.read(r.s, x); !slices.Equal(x.Shape(), c.shape) || !slices.Equal(got, f.data[c.first:][:x.Len()]) {
+		x := must.Get(Import(r.S, f.handle()))
+		if got := r.read(r.S, x); !slices.Equal(x.Shape(), c.shape) || !slices.Equal(got, f.data[c.first:][:x.Len()]) {
 			t.Errorf("%s: got %v %v", name, x, got)
 		}
-		r.ok(x.Free())
+		r.OK(x.Free())
 		testkit.Eventually(r, name+" is deleted", func() bool { return p.deletions() == want })
 	}
 }
 
 func TestImportUnpairsFourBitFloats(t *testing.T) {
-	r := newRig(t)
+	r := newExchange(t)
 	f := r.foreign(r.peer())
 	f.tensor.dtype = cType{code: 17, bits: 4, lanes: 2}
-	x := must.Get(Import(r.s, f.handle()))
+	x := must.Get(Import(r.S, f.handle()))
 	defer x.Free()
 	if x.DType() != dtype.Float4E2M1 || !slices.Equal(x.Shape(), []int{2, 6}) || x.Buffer().Len() != 6 {
 		t.Errorf("got %v", x)
@@ -55,7 +55,7 @@ func TestImportUnpairsFourBitFloats(t *testing.T) {
 }
 
 func TestImportRefusesAndDeletesOnce(t *testing.T) {
-	r := newRig(t)
+	r := newExchange(t)
 	p := r.peer()
 	cases := map[string]func(*foreign){
 		"DLPack 2.0":                       func(f *foreign) { f.major, f.tensor.shape = 2, 1 },
@@ -77,60 +77,60 @@ func TestImportRefusesAndDeletesOnce(t *testing.T) {
 		"another device: cuda:99":          func(f *foreign) { f.tensor.device = cDevice{kind: int32(CUDA), id: 99} },
 		"another device: device type 10, ": func(f *foreign) { f.tensor.device.kind = 10 },
 	}
-	if isCUDA(r.dev) {
+	if isCUDA(r.Dev) {
 		cases["its address is host memory"] = func(f *foreign) {
-			f.tensor.device = cDevice{kind: int32(CUDA), id: int32(deviceID(r.dev, CUDA))}
+			f.tensor.device = cDevice{kind: int32(CUDA), id: int32(deviceID(r.Dev, CUDA))}
 		}
 	}
 	expectRefusal := func(words string, s *gpumem.Stream, f *foreign, opts ...ImportOption) {
 		before := p.deletions()
 		_, err := Import(s, f.handle(), opts...)
-		if r.refused(err, words); p.deletions() != before+1 {
+		if r.Fails(err, nil, words); p.deletions() != before+1 {
 			t.Errorf("%s: the deleter ran %d times", words, p.deletions()-before)
 		}
 	}
 	for words, change := range cases {
 		f := r.foreign(p)
 		change(f)
-		expectRefusal(words, r.s, f)
+		expectRefusal(words, r.S, f)
 	}
 	expectRefusal("stream is nil", nil, r.foreign(p))
-	expectRefusal("producer's stream", r.s, r.foreign(p), WithProducerStream(-7))
+	expectRefusal("producer's stream", r.S, r.foreign(p), WithProducerStream(-7))
 
-	_, versioned := Import(r.s, 0)
-	_, legacy := ImportLegacy(r.s, 0)
-	r.refused(versioned, "address is 0")
-	r.refused(legacy, "address is 0")
+	_, versioned := Import(r.S, 0)
+	_, legacy := ImportLegacy(r.S, 0)
+	r.Fails(versioned, nil, "address is 0")
+	r.Fails(legacy, nil, "address is 0")
 }
 
 func TestDeleterWaitsForTheLastOwnerAndQueuedWork(t *testing.T) {
-	r := newRig(t)
+	r := newExchange(t)
 	p := r.peer()
-	x := must.Get(Import(r.s, r.foreign(p).handle()))
+	x := must.Get(Import(r.S, r.foreign(p).handle()))
 	row := must.Get(must.Get(x.At(1)).Retain())
-	r.ok(x.Free())
-	resume := testdev.Stall(t, r.s)
-	r.ok(r.s.Run(func([][]byte) error { return nil }, row.Buffer()))
-	r.ok(row.Free())
+	r.OK(x.Free())
+	resume := testdev.Stall(t, r.S)
+	r.OK(r.S.Run(func([][]byte) error { return nil }, row.Buffer()))
+	r.OK(row.Free())
 	if time.Sleep(20 * time.Millisecond); p.deletions() != 0 {
 		t.Error("the deleter ran before the queued work")
 	}
 	resume()
 	testkit.Eventually(r, "the deleter runs", func() bool { return p.deletions() > 0 })
-	if r.ok(r.dev.Close()); p.deletions() != 1 {
+	if r.OK(r.Dev.Close()); p.deletions() != 1 {
 		t.Errorf("the deleter ran %d times", p.deletions())
 	}
 }
 
 func TestOurStreamWaitsForTheProducers(t *testing.T) {
-	r := newRig(t)
+	r := newExchange(t)
 	x := r.tensor(gpumem.GPU, 1)
 	for name, producer := range r.consumers() {
-		m := must.Get(Export(r.ctx, r.s, x, WithConsumerStream(NoSync)))
+		m := must.Get(Export(r.Ctx, r.S, x, WithConsumerStream(NoSync)))
 		resume := testdev.Stall(t, producer)
-		y := must.Get(Import(r.s, m, WithProducerStream(name)))
-		r.expectStalled(r.s)
+		y := must.Get(Import(r.S, m, WithProducerStream(name)))
+		r.StillWaits(r.S)
 		resume()
-		r.ok(errors.Join(r.s.Sync(r.ctx), y.Free()))
+		r.OK(errors.Join(r.S.Sync(r.Ctx), y.Free()))
 	}
 }

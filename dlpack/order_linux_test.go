@@ -15,20 +15,20 @@ import (
 func TestTheRaceCheckSeesAHandOver(t *testing.T) {
 	t.Setenv("GPUMEM_DEVICE", "host")
 	dev := gpumemtest.Open(t)
-	r := rig{t, t.Context(), dev, testdev.NewStream(t, dev)}
+	r := exchange{testdev.RigOn(t, dev)}
 	for name, consumer := range r.consumers() {
 		x := r.tensor(gpumem.GPU, 1)
 		readAfterFill := func(value int32, export Stream, opts ...ImportOption) {
-			r.ok(gpumem.Fill(r.s, x, value))
-			y := must.Get(Import(consumer, must.Get(Export(r.ctx, r.s, x, WithConsumerStream(export))), opts...))
+			r.OK(gpumem.Fill(r.S, x, value))
+			y := must.Get(Import(consumer, must.Get(Export(r.Ctx, r.S, x, WithConsumerStream(export))), opts...))
 			if got := r.read(consumer, x); got[0] != value {
 				t.Errorf("stream %d read %v, want %d", name, got, value)
 			}
-			r.ok(y.Free())
+			r.OK(y.Free())
 		}
 		readAfterFill(2, name)
-		readAfterFill(3, NoSync, WithProducerStream(StreamOf(r.s)))
-		r.ok(errors.Join(x.Free(), r.s.Sync(r.ctx)))
+		readAfterFill(3, NoSync, WithProducerStream(StreamOf(r.S)))
+		r.OK(errors.Join(x.Free(), r.S.Sync(r.Ctx)))
 		testkit.Eventually(r, "the exports have ended", func() bool { return dev.Stats().Kinds[gpumem.GPU].InUse == 0 })
 	}
 }

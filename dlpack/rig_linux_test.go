@@ -1,11 +1,8 @@
 package dlpack
 
 import (
-	"context"
 	"os"
-	"strings"
 	"testing"
-	"time"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
@@ -20,53 +17,29 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
-type rig struct {
-	*testing.T
-	ctx context.Context
-	dev *gpumem.Device
-	s   *gpumem.Stream
-}
+// exchange adds tensors to export, and a C library that stands for the other side.
+type exchange struct{ testdev.Rig }
 
-func newRig(t *testing.T) rig {
-	dev := testdev.Open(t)
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
-	t.Cleanup(cancel)
-	return rig{t, ctx, dev, testdev.NewStream(t, dev)}
-}
-
-func (r rig) ok(err error) {
-	r.Helper()
-	if err != nil {
-		r.Fatal(err)
-	}
-}
-
-func (r rig) refused(err error, words string) {
-	r.Helper()
-	if err == nil || !strings.Contains(err.Error(), words) {
-		r.Errorf("got %v, want an error with %q", err, words)
-	}
-}
+func newExchange(t *testing.T) exchange { return exchange{testdev.NewRig(t)} }
 
 // tensor is freed at the end of the test, unless it has been already.
-func (r rig) tensor(kind gpumem.Kind, values ...int32) gpumem.Tensor {
-	t := must.Get(r.dev.Allocator(kind).NewTensor(r.s, dtype.Int32, len(values)))
-	r.Cleanup(func() { _ = t.Free() })
-	r.ok(gpumem.Upload(r.ctx, r.s, t, values))
-	r.ok(r.s.Sync(r.ctx))
+func (r exchange) tensor(kind gpumem.Kind, values ...int32) gpumem.Tensor {
+	t := r.Tensor(kind, dtype.Int32, len(values))
+	r.OK(gpumem.Upload(r.Ctx, r.S, t, values))
+	r.OK(r.S.Sync(r.Ctx))
 	return t
 }
 
-func (r rig) read(s *gpumem.Stream, t gpumem.Tensor) []int32 {
+func (r exchange) read(s *gpumem.Stream, t gpumem.Tensor) []int32 {
 	values := make([]int32, t.Len())
-	r.ok(gpumem.Download(r.ctx, s, values, t))
+	r.OK(gpumem.Download(r.Ctx, s, values, t))
 	return values
 }
 
 // peer is testdata/peer, loaded afresh.
 type peer struct{ ffi.Library }
 
-func (r rig) peer() peer {
+func (r exchange) peer() peer {
 	return peer{must.Get(ffi.Load(standin.Build(r, os.DirFS("testdata/peer"))))}
 }
 
@@ -84,10 +57,10 @@ type foreign struct {
 	data           [128]int32
 }
 
-func (r rig) foreign(p peer) *foreign {
+func (r exchange) foreign(p peer) *foreign {
 	const size = int(unsafe.Sizeof(foreign{}))
 	addr := must.Get(hostmem.Alloc(size))
-	r.Cleanup(func() { r.ok(hostmem.Free(addr, size)) })
+	r.Cleanup(func() { r.OK(hostmem.Free(addr, size)) })
 	f := at[foreign](addr)
 	f.major, f.deleter = majorVersion, p.Symbol("count_deletion")
 	f.tensor = cTensor{

@@ -8,45 +8,46 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func TestStall(t *testing.T) {
-	r := newRig(t)
+	r := newChecked(t)
 	resume := gpumemtest.Stall(t, r.a)
 	e := r.record(r.a)
-	r.ok(r.b.Sync(r.ctx))
+	r.OK(r.b.Sync(r.Ctx))
 	time.Sleep(10 * time.Millisecond)
 	if done, err := e.Done(); done || err != nil {
 		t.Fatalf("behind the stall, Done gives %v, %v", done, err)
 	}
 	resume()
 	resume()
-	r.ok(e.Sync(r.ctx))
+	r.OK(e.Sync(r.Ctx))
 }
 
 func TestStallEndsBeforeAnyCleanup(t *testing.T) {
-	r := newRig(t)
+	r := newChecked(t)
 	gpumemtest.Stall(t, r.a)
-	t.Cleanup(func() { r.ok(r.dev.Close()) })
+	t.Cleanup(func() { r.OK(r.Dev.Close()) })
 }
 
 func TestFailAllocFailsOnlyTheNth(t *testing.T) {
-	r := newRig(t)
-	pool, x := r.allocator(gpumem.AllocatorConfig{}), r.alloc(size)
-	r.ok(r.alloc(size).Free())
+	r := newChecked(t)
+	pool, x := r.NewAllocator(gpumem.AllocatorConfig{}), r.alloc(size)
+	r.OK(r.alloc(size).Free())
 	requests := []func() (gpumem.Buffer, error){
 		func() (gpumem.Buffer, error) { return r.a.Alloc(size) },
-		func() (gpumem.Buffer, error) { return r.dev.Allocator(gpumem.Host).Alloc(nil, size) },
-		func() (gpumem.Buffer, error) { return pool.AllocWait(r.ctx, r.a, size) },
+		func() (gpumem.Buffer, error) { return r.Dev.Allocator(gpumem.Host).Alloc(nil, size) },
+		func() (gpumem.Buffer, error) { return pool.AllocWait(r.Ctx, r.a, size) },
 		func() (gpumem.Buffer, error) { _, err := x.Resize(r.a, x.Cap()+1); return gpumem.Buffer{}, err },
 	}
 	for n := 1; n <= len(requests)+1; n++ {
-		stop := gpumemtest.FailAlloc(t, r.dev, n)
+		stop := gpumemtest.FailAlloc(t, r.Dev, n)
 		for i, request := range requests {
 			b, err := request()
-			r.ok(b.Free())
+			r.OK(b.Free())
 			if i+1 != n {
-				r.ok(err)
+				r.OK(err)
 			} else if !errors.Is(err, gpumem.ErrOutOfMemory) || !strings.Contains(err.Error(), "FailAlloc") {
 				t.Errorf("request %d gives %v", n, err)
 			}
@@ -59,10 +60,10 @@ func TestFailAllocFailsOnlyTheNth(t *testing.T) {
 }
 
 func TestFailAllocCountsGrowthInPlace(t *testing.T) {
-	needPages(t)
-	r := newRig(t)
-	x := r.own(r.a.Alloc(size, gpumem.WithMaxSize(8<<20)))
-	gpumemtest.FailAlloc(t, r.dev, 1)
+	testdev.NeedLinux(t, "pools of pages")
+	r := newChecked(t)
+	x := r.Own(r.a.Alloc(size, gpumem.WithMaxSize(8<<20)))
+	gpumemtest.FailAlloc(t, r.Dev, 1)
 	if _, err := x.Resize(r.a, 4<<20); !errors.Is(err, gpumem.ErrOutOfMemory) {
 		t.Errorf("got %v, want ErrOutOfMemory", err)
 	}

@@ -12,12 +12,12 @@ import (
 func TestLeaksNameTheirSites(t *testing.T) {
 	var small, large string
 	f := fakeTest(func(tb testing.TB) {
-		r := newRig(tb)
+		r := newChecked(tb)
 		r.alloc(4096)
 		for range 3 {
 			small = at(r.a.Alloc(256))(here())
 		}
-		large = at(r.dev.Allocator(gpumem.Pinned).Alloc(nil, 1<<20))(here())
+		large = at(r.Dev.Allocator(gpumem.Pinned).Alloc(nil, 1<<20))(here())
 	})
 	f.wantErrors(t, []string{gpumem.ErrLeak.Error()},
 		[]string{"1 buffer of 1.0 MiB", `"pinned"`, t.Name(), large},
@@ -31,9 +31,9 @@ func at(gpumem.Buffer, error) func(string) string { return func(line string) str
 func TestLeakIsReportedThoughItsErrorIsDropped(t *testing.T) {
 	var line string
 	f := fakeTest(func(tb testing.TB) {
-		r := newRig(tb)
-		defer r.dev.Close()
-		pool := r.allocator(gpumem.AllocatorConfig{Name: "kv"})
+		r := newChecked(tb)
+		defer r.Dev.Close()
+		pool := r.NewAllocator(gpumem.AllocatorConfig{Name: "kv"})
 		defer pool.Close()
 		line = at(pool.Alloc(r.a, 1))(here())
 	})
@@ -44,8 +44,8 @@ func TestHoldThatIsNeverReleased(t *testing.T) {
 	var dev *gpumem.Device
 	var release func()
 	f := fakeTest(func(tb testing.TB) {
-		r := newRig(tb)
-		dev = r.dev
+		r := newChecked(tb)
+		dev = r.Dev
 		release, _ = r.alloc(size).Hold()
 	})
 	f.wantErrors(t, []string{"hold"}, []string{"1 buffer", t.Name()})
@@ -56,13 +56,13 @@ func TestHoldThatIsNeverReleased(t *testing.T) {
 }
 
 func TestWhatIsNoLeak(t *testing.T) {
-	r := newRig(t)
-	grown := r.own(r.alloc(size).Resize(r.a, 1<<20))
-	r.own(grown.Retain())
+	r := newChecked(t)
+	grown := r.Own(r.alloc(size).Resize(r.a, 1<<20))
+	r.Own(grown.Retain())
 	r.capture(r.a, func() error { return r.alloc(size).Fill(r.a, 0) })
 
-	small := r.allocator(gpumem.AllocatorConfig{Limit: 2 << 20})
-	r.own(small.Alloc(r.a, size))
+	small := r.NewAllocator(gpumem.AllocatorConfig{Limit: 2 << 20})
+	r.Own(small.Alloc(r.a, size))
 	if _, err := small.Alloc(r.a, 4<<20); !errors.Is(err, gpumem.ErrOutOfMemory) {
 		t.Errorf("got %v, want ErrOutOfMemory", err)
 	}
@@ -70,7 +70,7 @@ func TestWhatIsNoLeak(t *testing.T) {
 
 func TestManyLeaksAreCutShort(t *testing.T) {
 	f := fakeTest(func(tb testing.TB) {
-		r := newRig(tb)
+		r := newChecked(tb)
 		atEachDepth(25, func() { _, _ = r.a.Alloc(1) })
 	})
 	f.wantErrors(t, append(make([][]string, 21), []string{"20 of 25 call sites"})...)

@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // node is a vertex of the happens-before graph. A nil node is the beginning of time.
@@ -54,7 +55,7 @@ type point struct {
 
 // model does each step on the device and in a graph, which it searches in full.
 type model struct {
-	*rig
+	*checked
 	rand    *rand.Rand
 	lanes   []*lane
 	buffers []*cells
@@ -71,7 +72,7 @@ type model struct {
 func pick[T any](m *model, from []T) T { return from[m.rand.IntN(len(from))] }
 
 func (m *model) newCells() *cells {
-	return &cells{Buffer: m.own(pick(m, m.lanes).Alloc(size)), users: map[*lane]bool{}}
+	return &cells{Buffer: m.Own(pick(m, m.lanes).Alloc(size)), users: map[*lane]bool{}}
 }
 
 func (m *model) queue(l *lane, after ...*node) *node {
@@ -102,7 +103,7 @@ func (m *model) touch(l *lane, touches ...touch) {
 
 func (m *model) part(c *cells, length int, write bool) (gpumem.Buffer, touch) {
 	offset := m.rand.IntN(size - length + 1)
-	return m.view(c.Buffer, offset, length), touch{of: c, bytes: (1<<length - 1) << offset, write: write}
+	return m.View(c.Buffer, offset, length), touch{of: c, bytes: (1<<length - 1) << offset, write: write}
 }
 
 func (m *model) resume() {
@@ -119,13 +120,13 @@ func (m *model) step() {
 	src, read := m.part(y, length, false)
 	switch m.rand.IntN(20) {
 	case 0:
-		m.ok(dst.Fill(l.Stream, 1))
+		m.OK(dst.Fill(l.Stream, 1))
 		m.touch(l, written)
 	case 1:
-		m.ok(dst.CopyFrom(l.Stream, src))
+		m.OK(dst.CopyFrom(l.Stream, src))
 		m.touch(l, written, read)
 	case 2:
-		m.ok(l.Run(nothing, dst, src.AsReadOnly()))
+		m.OK(l.Run(nothing, dst, src.AsReadOnly()))
 		m.touch(l, written, read)
 	case 3:
 		copies := []gpumem.Copy{{Dst: dst, Src: src}}
@@ -134,12 +135,12 @@ func (m *model) step() {
 			copies = append(copies, gpumem.Copy{Dst: otherDst, Src: otherSrc})
 			written.bytes, read.bytes = written.bytes|otherWritten.bytes, read.bytes|otherRead.bytes
 		}
-		m.ok(l.CopyBatch(copies))
+		m.OK(l.CopyBatch(copies))
 		m.touch(l, written, read)
 	case 4:
 		const twoColumns = 0x0303030303030303
 		block := gpumem.Block{Dim: 1, DstStart: m.rand.IntN(7), SrcStart: m.rand.IntN(7), Count: 2}
-		m.ok(m.tensor(x.Buffer, 8, 8).CopyBlock(l.Stream, m.tensor(y.Buffer, 8, 8), block))
+		m.OK(m.tensor(x.Buffer, 8, 8).CopyBlock(l.Stream, m.tensor(y.Buffer, 8, 8), block))
 		written.bytes, read.bytes = twoColumns<<block.DstStart, twoColumns<<block.SrcStart
 		m.touch(l, written, read)
 	case 5:
@@ -148,44 +149,44 @@ func (m *model) step() {
 		m.touch(l, written)
 	case 6:
 		m.resume()
-		m.download(l.Stream, src)
+		m.On(l.Stream).Read(src)
 		m.touch(l, read)
 		m.await(l.last)
 	case 7:
 		m.resume()
-		m.ok(l.Sync(m.ctx))
+		m.OK(l.Sync(m.Ctx))
 		m.await(l.last)
 	case 8:
 		m.resume()
-		m.ok(e.Sync(m.ctx))
+		m.OK(e.Sync(m.Ctx))
 		m.await(e.node)
 	case 9:
 		if done, _ := e.Done(); done {
 			m.await(e.node)
 		}
 	case 10, 11:
-		m.ok(l.Record(e.Event))
+		m.OK(l.Record(e.Event))
 		e.node = m.queue(l)
 	case 12, 13, 14:
-		m.ok(l.Wait(e.Event))
+		m.OK(l.Wait(e.Event))
 		m.queue(l, e.node)
 	case 15:
 		m.resumes = append(m.resumes, gpumemtest.Stall(m, l.Stream))
 	case 16:
-		m.ok(x.Free())
+		m.OK(x.Free())
 		m.buffers[0] = m.newCells()
 	case 17:
 		m.move(l, x)
 	case 18:
-		m.ok(l.Close())
-		m.lanes[slices.Index(m.lanes, l)] = &lane{Stream: m.stream()}
+		m.OK(l.Close())
+		m.lanes[slices.Index(m.lanes, l)] = &lane{Stream: m.NewStream()}
 	case 19:
 		if m.graph == nil {
 			m.graph = m.capture(l.Stream, func() error { return dst.CopyFrom(l.Stream, src) })
 			m.captured = []touch{written, read}
 			return
 		}
-		m.ok(m.graph.Launch(l.Stream))
+		m.OK(m.graph.Launch(l.Stream))
 		m.queue(l, m.lastLaunch)
 		m.touch(l, m.captured...)
 		m.lastLaunch = l.last
@@ -197,7 +198,7 @@ func (m *model) move(l *lane, c *cells) {
 	if slices.ContainsFunc(m.captured, func(t touch) bool { return t.of == c }) {
 		return
 	}
-	m.own(c.Resize(l.Stream, c.Cap()+1))
+	m.Own(c.Resize(l.Stream, c.Cap()+1))
 	for user := range c.users {
 		m.queue(l, user.last)
 	}
@@ -211,10 +212,10 @@ func TestAgainstABruteForceModel(t *testing.T) {
 	for seed := range uint64(seeds) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			got := 0
-			m := &model{rig: &rig{TB: t, ctx: t.Context(), dev: gpumemtest.Open(t)}, rand: rand.New(rand.NewPCG(seed, 0))}
-			must.Get((*core.Device)(m.dev).Observe(core.Observer{Race: func(streamrace.Race) { got++ }}))
+			m := &model{checked: &checked{Rig: testdev.Rig{Dev: gpumemtest.Open(t)}.For(t)}, rand: rand.New(rand.NewPCG(seed, 0))}
+			must.Get((*core.Device)(m.Dev).Observe(core.Observer{Race: func(streamrace.Race) { got++ }}))
 			for range 2 + seed%3 {
-				m.lanes = append(m.lanes, &lane{Stream: m.stream()})
+				m.lanes = append(m.lanes, &lane{Stream: m.NewStream()})
 				m.buffers = append(m.buffers, m.newCells())
 				m.events = append(m.events, &point{Event: m.record(m.lanes[0].Stream)})
 			}

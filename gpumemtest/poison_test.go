@@ -10,19 +10,20 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/gpumemtest"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func allAre(data []byte, want byte) bool { return bytes.Count(data, []byte{want}) == len(data) }
 
-func (r *rig) wantAll(what string, data []byte, want byte) {
+func (r *checked) wantAll(what string, data []byte, want byte) {
 	if r.Helper(); !allAre(data, want) {
 		r.Fatalf("%s: not all %#x: % x ...", what, want, data[:min(len(data), 8)])
 	}
 }
 
-func (r *rig) bytes(b gpumem.Buffer) []byte {
+func (r *checked) bytes(b gpumem.Buffer) []byte {
 	data, err := b.Bytes()
-	r.ok(err)
+	r.OK(err)
 	return data
 }
 
@@ -40,34 +41,34 @@ func TestUninitialisedMemoryIsPoison(t *testing.T) {
 	onHost(t)
 	for _, cfg := range configs {
 		t.Run(cfg.Name, func(t *testing.T) {
-			r := newRig(t)
-			pool := r.allocator(cfg)
-			x := r.own(pool.Alloc(r.a, size))
-			r.wantAll("new", r.download(r.b, x), gpumemtest.Poison)
+			r := newChecked(t)
+			pool := r.NewAllocator(cfg)
+			x := r.Own(pool.Alloc(r.a, size))
+			r.wantAll("new", r.On(r.b).Read(x), gpumemtest.Poison)
 
 			resume := gpumemtest.Stall(t, r.a)
-			r.ok(errors.Join(x.Fill(r.a, 1), x.Free()))
-			x = r.own(pool.Alloc(r.a, 1000))
+			r.OK(errors.Join(x.Fill(r.a, 1), x.Free()))
+			x = r.Own(pool.Alloc(r.a, 1000))
 			resume()
-			r.wantAll("reused", r.download(r.b, x), gpumemtest.Poison)
+			r.wantAll("reused", r.On(r.b).Read(x), gpumemtest.Poison)
 
-			r.ok(x.Fill(r.a, 2))
-			grown := r.download(r.b, r.own(x.Resize(r.b, 5000)))
+			r.OK(x.Fill(r.a, 2))
+			grown := r.On(r.b).Read(r.Own(x.Resize(r.b, 5000)))
 			r.wantAll("kept", grown[:1000], 2)
 			r.wantAll("added", grown[1000:], gpumemtest.Poison)
-			r.wantAll("zeros", r.download(r.a, r.own(pool.Alloc(r.a, size, gpumem.WithZeros()))), 0)
+			r.wantAll("zeros", r.Read(r.Own(pool.Alloc(r.a, size, gpumem.WithZeros()))), 0)
 		})
 	}
 }
 
 func TestStaleBytesArePoison(t *testing.T) {
 	onHost(t)
-	r := newRig(t)
-	x := r.allocKind(gpumem.Host, size)
+	r := newChecked(t)
+	x := r.Alloc(gpumem.Host, size)
 	stale := r.bytes(x)
 	clear(stale)
 	release, err := x.Hold()
-	r.ok(errors.Join(err, x.Free()))
+	r.OK(errors.Join(err, x.Free()))
 	r.wantAll("held", stale, 0)
 	release()
 	r.wantAll("freed", stale, gpumemtest.Poison)
@@ -75,29 +76,29 @@ func TestStaleBytesArePoison(t *testing.T) {
 
 func TestPoisonFollowsEveryStreamAndBlocksNone(t *testing.T) {
 	onHost(t)
-	for name, end := range map[string]func(r *rig, x gpumem.Buffer){
-		"open":      func(r *rig, x gpumem.Buffer) { r.ok(x.Free()) },
-		"closed":    func(r *rig, x gpumem.Buffer) { r.ok(errors.Join(r.b.Close(), x.Free())) },
-		"capturing": func(r *rig, x gpumem.Buffer) { r.capture(r.b, x.Free) },
+	for name, end := range map[string]func(r *checked, x gpumem.Buffer){
+		"open":      func(r *checked, x gpumem.Buffer) { r.OK(x.Free()) },
+		"closed":    func(r *checked, x gpumem.Buffer) { r.OK(errors.Join(r.b.Close(), x.Free())) },
+		"capturing": func(r *checked, x gpumem.Buffer) { r.capture(r.b, x.Free) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := newRig(t)
-			pool := r.allocator(gpumem.AllocatorConfig{Kind: gpumem.Pinned})
-			x, copied := r.own(pool.Alloc(nil, size)), r.alloc(size)
-			r.own(pool.Alloc(nil, size)) // keeps the chunk
+			r := newChecked(t)
+			pool := r.NewAllocator(gpumem.AllocatorConfig{Kind: gpumem.Pinned})
+			x, copied := r.Own(pool.Alloc(nil, size)), r.alloc(size)
+			r.Own(pool.Alloc(nil, size)) // keeps the chunk
 			stale := r.bytes(x)
 			clear(stale)
 			resumeA, resumeB := gpumemtest.Stall(t, r.a), gpumemtest.Stall(t, r.b)
-			r.ok(errors.Join(r.a.Run(nothing, x.AsReadOnly()), copied.CopyFrom(r.b, x)))
-			r.ok(r.c.Wait(r.record(r.b)))
+			r.OK(errors.Join(r.a.Run(nothing, x.AsReadOnly()), copied.CopyFrom(r.b, x)))
+			r.OK(r.c.Wait(r.record(r.b)))
 			end(r, x)
 			resumeA()
-			r.ok(r.a.Sync(r.ctx))
+			r.OK(r.a.Sync(r.Ctx))
 			r.wantAll("with a copy still queued", stale, 0)
 			resumeB()
-			r.wantAll("the copy", r.download(r.c, copied), 0)
-			_, err := pool.Trim(r.ctx, 0)
-			r.ok(err)
+			r.wantAll("the copy", r.On(r.c).Read(copied), 0)
+			_, err := pool.Trim(r.Ctx, 0)
+			r.OK(err)
 			r.wantAll("afterwards", stale, gpumemtest.Poison)
 		})
 	}
@@ -105,43 +106,43 @@ func TestPoisonFollowsEveryStreamAndBlocksNone(t *testing.T) {
 
 func TestPoisonKeepsReuseInStreamOrder(t *testing.T) {
 	onHost(t)
-	r := newRig(t)
+	r := newChecked(t)
 	x := r.alloc(size)
 	gpumemtest.Stall(t, r.a)
 	before, err := x.Ptr(r.a)
-	r.ok(err)
+	r.OK(err)
 	reuse := func() error {
-		r.ok(x.Free())
+		r.OK(x.Free())
 		x = r.alloc(size)
 		if after, err := x.Ptr(r.a); err != nil || after != before {
 			t.Errorf("the address went from %#x to %#x (%v)", before, after, err)
 		}
 		return nil
 	}
-	r.ok(reuse())
+	r.OK(reuse())
 	r.capture(r.a, reuse)
 }
 
 func TestFreeWhileAsleep(t *testing.T) {
 	onHost(t)
-	needPages(t)
-	r := newRig(t)
-	pool, x, y := r.dev.Allocator(gpumem.GPU), r.alloc(size), r.alloc(size)
-	r.ok(errors.Join(x.Fill(r.a, 1), y.Fill(r.a, 2), pool.Sleep(r.ctx), x.Free(), pool.Wake(r.ctx)))
-	r.wantAll("the neighbour", r.download(r.b, y), 2)
+	testdev.NeedLinux(t, "pools of pages")
+	r := newChecked(t)
+	pool, x, y := r.Dev.Allocator(gpumem.GPU), r.alloc(size), r.alloc(size)
+	r.OK(errors.Join(x.Fill(r.a, 1), y.Fill(r.a, 2), pool.Sleep(r.Ctx), x.Free(), pool.Wake(r.Ctx)))
+	r.wantAll("the neighbour", r.On(r.b).Read(y), 2)
 }
 
 // Each goroutine has its own streams and shares the pools, so neither a race nor poison may show.
 func TestReuseAcrossStreamsIsClean(t *testing.T) {
 	onHost(t)
-	r := newRig(t)
+	r := newChecked(t)
 	var pools []*gpumem.Allocator
 	for _, cfg := range configs {
-		pools = append(pools, r.allocator(cfg))
+		pools = append(pools, r.NewAllocator(cfg))
 	}
 	var wg sync.WaitGroup
 	for seed := range uint64(4) {
-		streams, e := []*gpumem.Stream{r.stream(), r.stream()}, r.record(r.a)
+		streams, e := []*gpumem.Stream{r.NewStream(), r.NewStream()}, r.record(r.a)
 		wg.Go(func() {
 			random := rand.New(rand.NewPCG(seed, 0))
 			for round := range 1000 {
@@ -160,7 +161,7 @@ func TestReuseAcrossStreamsIsClean(t *testing.T) {
 					return
 				}
 			}
-			if err := errors.Join(streams[0].Sync(r.ctx), streams[1].Sync(r.ctx)); err != nil {
+			if err := errors.Join(streams[0].Sync(r.Ctx), streams[1].Sync(r.Ctx)); err != nil {
 				t.Error(err)
 			}
 		})

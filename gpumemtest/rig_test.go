@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/gpumemtest"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // fakeTB keeps what a test would have reported. Any method that it lacks panics.
@@ -83,102 +84,47 @@ func here() string {
 	return fmt.Sprintf("%s:%d", file, line)
 }
 
-// rig is a checked device with three streams.
-type rig struct {
-	testing.TB
-	ctx     context.Context
-	dev     *gpumem.Device
-	a, b, c *gpumem.Stream
+// checked adds two more streams to a rig whose device gpumemtest watches.
+type checked struct {
+	testdev.Rig
+	a, b, c *gpumem.Stream // a is S
 }
 
-func newRig(tb testing.TB, opts ...gpumem.Option) *rig {
-	r := &rig{TB: tb, dev: gpumemtest.Open(tb, opts...)}
-	var cancel func()
-	r.ctx, cancel = context.WithTimeout(tb.Context(), 10*time.Second)
-	tb.Cleanup(cancel)
-	r.a, r.b, r.c = r.stream(), r.stream(), r.stream()
-	return r
+func newChecked(tb testing.TB, opts ...gpumem.Option) *checked {
+	r := testdev.RigOn(tb, gpumemtest.Open(tb, opts...))
+	return &checked{r, r.S, r.NewStream(), r.NewStream()}
 }
 
-func (r *rig) ok(err error) {
-	if err != nil {
-		r.Helper()
-		r.Fatal(err)
-	}
-}
+func (r *checked) alloc(size int) gpumem.Buffer { return r.Own(r.a.Alloc(size)) }
 
-func (r *rig) stream() *gpumem.Stream {
-	s, err := r.dev.NewStream()
-	r.ok(err)
-	return s
-}
-
-// own frees b at the end, unless the test has.
-func (r *rig) own(b gpumem.Buffer, err error) gpumem.Buffer {
-	r.ok(err)
-	r.Cleanup(func() { _ = b.Free() })
-	return b
-}
-
-func (r *rig) alloc(size int) gpumem.Buffer { return r.own(r.a.Alloc(size)) }
-
-func (r *rig) allocKind(kind gpumem.Kind, size int) gpumem.Buffer {
-	return r.own(r.dev.Allocator(kind).Alloc(r.a, size))
-}
-
-func (r *rig) allocator(cfg gpumem.AllocatorConfig) *gpumem.Allocator {
-	a, err := r.dev.NewAllocator(cfg)
-	r.ok(err)
-	return a
-}
-
-func (r *rig) view(b gpumem.Buffer, offset, size int) gpumem.Buffer {
-	v, err := b.Slice(offset, size)
-	r.ok(err)
-	return v
-}
-
-func (r *rig) tensor(b gpumem.Buffer, dims ...int) gpumem.Tensor {
+func (r *checked) tensor(b gpumem.Buffer, dims ...int) gpumem.Tensor {
 	t, err := gpumem.AsTensor(b, dtype.Uint8, dims...)
-	r.ok(err)
+	r.OK(err)
 	return t
 }
 
-func (r *rig) record(s *gpumem.Stream) *gpumem.Event {
-	e, err := r.dev.NewEvent()
-	r.ok(err)
-	r.ok(s.Record(e))
+func (r *checked) record(s *gpumem.Stream) *gpumem.Event {
+	e, err := r.Dev.NewEvent()
+	r.OK(err)
+	r.OK(s.Record(e))
 	return e
 }
 
-func (r *rig) upload(s *gpumem.Stream, b gpumem.Buffer) {
-	r.ok(gpumem.Upload(r.ctx, s, r.tensor(b, b.Len()), make([]byte, b.Len())))
+func (r *checked) upload(s *gpumem.Stream, b gpumem.Buffer) {
+	r.OK(gpumem.Upload(r.Ctx, s, r.tensor(b, b.Len()), make([]byte, b.Len())))
 }
 
-func (r *rig) download(s *gpumem.Stream, b gpumem.Buffer) []byte {
-	data := make([]byte, b.Len())
-	r.ok(gpumem.Download(r.ctx, s, data, r.tensor(b, b.Len())))
-	return data
-}
-
-func (r *rig) capture(s *gpumem.Stream, fn func() error) *gpumem.Graph {
+func (r *checked) capture(s *gpumem.Stream, fn func() error) *gpumem.Graph {
 	g, err := s.Capture(fn)
-	r.ok(err)
+	r.OK(err)
 	return g
 }
 
 // drain lets the work on s finish in a way that orders nothing.
-func (r *rig) drain(s *gpumem.Stream) {
+func (r *checked) drain(s *gpumem.Stream) {
 	done := make(chan struct{})
-	r.ok(s.Run(func([][]byte) error { close(done); return nil }))
+	r.OK(s.Run(func([][]byte) error { close(done); return nil }))
 	<-done
-}
-
-// needPages skips a test of sleep or of growth in place on a system that has neither.
-func needPages(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("pools are made of pages only on Linux")
-	}
 }
 
 func nothing([][]byte) error { return nil }

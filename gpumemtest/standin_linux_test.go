@@ -17,12 +17,12 @@ func TestChecksUnderTheStandInDriver(t *testing.T) {
 		t.Fatal(err)
 	}
 	f := fakeTest(func(tb testing.TB) {
-		r := &rig{TB: tb, ctx: tb.Context(), dev: (*gpumem.Device)(inner)}
-		gpumemtest.Watch(tb, r.dev)
-		r.a, r.b = r.stream(), r.stream()
-		gpumemtest.FailAlloc(tb, r.dev, 2)
+		r := &checked{Rig: testdev.Rig{Dev: (*gpumem.Device)(inner)}.For(tb)}
+		gpumemtest.Watch(tb, r.Dev)
+		r.a, r.b = r.NewStream(), r.NewStream()
+		gpumemtest.FailAlloc(tb, r.Dev, 2)
 		leaked, err := r.a.Alloc(size)
-		r.ok(errors.Join(err, leaked.Fill(r.a, 1), leaked.Fill(r.b, 1)))
+		r.OK(errors.Join(err, leaked.Fill(r.a, 1), leaked.Fill(r.b, 1)))
 		if _, err := r.a.Alloc(size); !errors.Is(err, gpumem.ErrOutOfMemory) {
 			t.Errorf("got %v, want ErrOutOfMemory", err)
 		}

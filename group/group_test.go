@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -29,13 +28,6 @@ func everywhere(t *testing.T, size int, fn testranks.Func) {
 			t.Parallel()
 			testranks.Run(t, cfg, fn)
 		})
-	}
-}
-
-func wantError(t *testing.T, err, kind error, text string) {
-	t.Helper()
-	if err == nil || kind != nil && !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got %v, want %v with %q", err, kind, text)
 	}
 }
 
@@ -90,7 +82,7 @@ func TestAgree(t *testing.T) {
 	everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
 		own := []error{nil, fmt.Errorf("no room: %w", gpumem.ErrOutOfMemory), errors.ErrUnsupported}[r.Rank()]
 		err := r.Agree(r.Ctx, "load weights", own)
-		wantError(t, err, gpumem.ErrOutOfMemory, "load weights: failed on rank 1: no room: out of memory; also on rank 2")
+		must.Fail(t, err, gpumem.ErrOutOfMemory, "load weights: failed on rank 1: no room: out of memory; also on rank 2")
 		wantRank(t, err, 1)
 		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, group.ErrFailed) || r.Rank() == 1 && !errors.Is(err, own) {
 			t.Errorf("%v is of the wrong kind", err)
@@ -102,17 +94,17 @@ func TestAgree(t *testing.T) {
 func TestBadArgumentsReachAllRanks(t *testing.T) {
 	testranks.Run(t, testranks.Config{Size: 3}, func(t *testing.T, r *testranks.Rank) {
 		_, err := r.AllGather(r.Ctx, make([]byte, r.Rank()<<20))
-		wantError(t, err, nil, "rank 2: its value has 2097152 bytes")
+		must.Fail(t, err, nil, "rank 2: its value has 2097152 bytes")
 		_, err = r.Broadcast(r.Ctx, 3, nil)
-		wantError(t, err, nil, "no rank 3")
+		must.Fail(t, err, nil, "no rank 3")
 		_, err = r.SplitRanks(r.Ctx, [][]int{{0, 1}, {1, 0}, nil}[r.Rank()])
-		wantError(t, err, group.ErrMismatch, "rank 0 lists [0 1], but rank 1 lists [1 0]")
+		must.Fail(t, err, group.ErrMismatch, "rank 0 lists [0 1], but rank 1 lists [1 0]")
 		_, err = r.SplitRanks(r.Ctx, [][]int{{0}, {1, 1}, {2, 7}}[r.Rank()])
-		wantError(t, err, nil, "rank 1 is listed twice")
+		must.Fail(t, err, nil, "rank 1 is listed twice")
 		_, err = r.SplitAlong(r.Ctx, group.Layout{Pipeline: 1 + r.Rank()/2*2}, group.TensorParallel)
-		wantError(t, err, group.ErrMismatch, "rank 2 has the tensor axis of tensor 1 x context 1 x pipeline 3")
+		must.Fail(t, err, group.ErrMismatch, "rank 2 has the tensor axis of tensor 1 x context 1 x pipeline 3")
 		_, err = r.SplitAlong(r.Ctx, group.Layout{Tensor: 2}, group.TensorParallel)
-		wantError(t, err, nil, "takes 2 ranks, but there are 3")
+		must.Fail(t, err, nil, "takes 2 ranks, but there are 3")
 		must.Pass(t, r.Barrier(r.Ctx))
 	})
 }
@@ -141,7 +133,7 @@ func TestSplit(t *testing.T) {
 		if !isDone(nested) || isDone(r.Group) {
 			t.Error("closing a group must end it and those split from it, and no other")
 		}
-		wantError(t, nested.Barrier(r.Ctx), gpumem.ErrClosed, "closed")
+		must.Fail(t, nested.Barrier(r.Ctx), gpumem.ErrClosed, "closed")
 		must.Pass(t, r.Barrier(r.Ctx))
 	})
 }
@@ -149,8 +141,8 @@ func TestSplit(t *testing.T) {
 func TestDifferentCallsAreCaught(t *testing.T) {
 	everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
 		_, err := r.Broadcast(r.Ctx, r.Rank()/2, []byte("x"))
-		wantError(t, err, group.ErrMismatch, `called "Broadcast from rank 1" where rank 0 called "Broadcast from rank 0"`)
-		wantError(t, r.Barrier(r.Ctx), group.ErrFailed, "rank 2")
+		must.Fail(t, err, group.ErrMismatch, `called "Broadcast from rank 1" where rank 0 called "Broadcast from rank 0"`)
+		must.Fail(t, r.Barrier(r.Ctx), group.ErrFailed, "rank 2")
 	})
 }
 
@@ -165,7 +157,7 @@ func TestLeavingIsNoFailureUntilTheRankIsNeeded(t *testing.T) {
 				time.Sleep(50 * time.Millisecond)
 				must.Pass(t, rest.Barrier(r.Ctx))
 				err = r.Barrier(r.Ctx)
-				wantError(t, err, group.ErrFailed, "closed the group")
+				must.Fail(t, err, group.ErrFailed, "closed the group")
 				wantRank(t, err, leaver)
 			})
 		})
@@ -176,12 +168,12 @@ func TestGivingUpFailsTheOthers(t *testing.T) {
 	everywhere(t, 3, func(t *testing.T, r *testranks.Rank) {
 		if r.Rank() == 2 {
 			<-r.Done()
-			wantError(t, r.Err(), context.DeadlineExceeded, "waiting for rank 2")
+			must.Fail(t, r.Err(), context.DeadlineExceeded, "waiting for rank 2")
 			return
 		}
 		ctx, cancel := context.WithTimeout(r.Ctx, []time.Duration{time.Second / 2, time.Minute}[r.Rank()])
 		defer cancel()
-		wantError(t, r.Barrier(ctx), context.DeadlineExceeded, "waiting for rank 2")
+		must.Fail(t, r.Barrier(ctx), context.DeadlineExceeded, "waiting for rank 2")
 	})
 }
 
@@ -223,7 +215,7 @@ func TestDeathOnAnotherNodeIsNoticedWhileIdle(t *testing.T) {
 		}
 		must.Pass(t, r.Step())
 		<-r.Done()
-		wantError(t, r.Err(), group.ErrFailed, "rank 2: it has given no sign of life")
+		must.Fail(t, r.Err(), group.ErrFailed, "rank 2: it has given no sign of life")
 	})
 }
 
@@ -235,7 +227,7 @@ func TestRunReturnsTheCause(t *testing.T) {
 		}
 		return g.Barrier(ctx)
 	})
-	wantError(t, err, cause, "rank 1")
+	must.Fail(t, err, cause, "rank 1")
 	wantRank(t, err, 1)
 
 	err = group.Run(t.Context(), 3, func(ctx context.Context, g *group.Group) error {
@@ -246,7 +238,7 @@ func TestRunReturnsTheCause(t *testing.T) {
 		}
 		return g.Barrier(ctx)
 	})
-	wantError(t, err, cause, "rank 1")
+	must.Fail(t, err, cause, "rank 1")
 
 	err = group.Run(t.Context(), 2, func(ctx context.Context, g *group.Group) error {
 		if g.Rank() == 1 {
@@ -254,19 +246,19 @@ func TestRunReturnsTheCause(t *testing.T) {
 		}
 		return g.Barrier(ctx)
 	}, group.WithTimeout(10*time.Second))
-	wantError(t, err, nil, "rank 1: its goroutine ended")
+	must.Fail(t, err, nil, "rank 1: its goroutine ended")
 
-	wantError(t, group.Run(t.Context(), 0, nil), nil, "cannot have 0 ranks")
-	wantError(t, group.Run(t.Context(), 1, nil), nil, "nil")
+	must.Fail(t, group.Run(t.Context(), 0, nil), nil, "cannot have 0 ranks")
+	must.Fail(t, group.Run(t.Context(), 1, nil), nil, "nil")
 }
 
 func TestNilAndZeroGroups(t *testing.T) {
 	for _, g := range []*group.Group{nil, {}} {
-		wantError(t, g.Barrier(t.Context()), nil, "the group is nil")
+		must.Fail(t, g.Barrier(t.Context()), nil, "the group is nil")
 		_, err := g.SplitAlong(t.Context(), group.Layout{}, group.TensorParallel)
-		wantError(t, err, nil, "the group is nil")
+		must.Fail(t, err, nil, "the group is nil")
 		_, err = g.OpenDevice()
-		wantError(t, err, nil, "the group is nil")
+		must.Fail(t, err, nil, "the group is nil")
 		if !isDone(g) {
 			t.Error("Err is not nil, but Done is open")
 		}

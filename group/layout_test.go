@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 func TestAxes(t *testing.T) {
@@ -33,11 +34,11 @@ func TestAxes(t *testing.T) {
 		t.Errorf("got %+v, %v", place, err)
 	}
 	_, err = cube.Ranks(9, 0)
-	wantError(t, err, nil, "Axis(9) is not an axis")
+	must.Fail(t, err, nil, "Axis(9) is not an axis")
 	_, err = cube.Place(8)
-	wantError(t, err, nil, "no rank 8")
+	must.Fail(t, err, nil, "no rank 8")
 	_, err = group.Layout{Pipeline: 2}.Place(1) // The first stage in a job of four, but the second in a job of two.
-	wantError(t, err, nil, "call Fit first")
+	must.Fail(t, err, nil, "call Fit first")
 }
 
 func TestLayoutDevices(t *testing.T) {
@@ -52,7 +53,7 @@ func TestLayoutDevices(t *testing.T) {
 	for want, devices := range map[string][]int{"device 3 is listed twice": {3, 3}, "no device -1": {-1}, "no device 16": {0, 16}} {
 		layout.Devices = devices
 		_, err := layout.Place(1)
-		wantError(t, err, nil, want)
+		must.Fail(t, err, nil, want)
 	}
 }
 
@@ -66,6 +67,6 @@ func TestFit(t *testing.T) {
 		"cannot have 4294967296 ranks":     {Tensor: 1 << 16, Pipeline: 1 << 16},
 	} {
 		_, err := layout.Fit(12)
-		wantError(t, err, nil, want)
+		must.Fail(t, err, nil, want)
 	}
 }

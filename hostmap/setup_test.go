@@ -92,7 +92,7 @@ func TestEachGDRCopyCallFailing(t *testing.T) {
 			return
 		}
 		if err != nil {
-			says(t, err, "gdr")
+			must.Fail(t, err, nil, "gdr")
 		}
 	}
 }
@@ -128,7 +128,7 @@ func TestChoice(t *testing.T) {
 			}
 			lib.SetMemoryNode(c.node - 1)
 			cfg := hostmap.Config{GDRCopyLibrary: lib.NewGDRCopy(c.gdr).Path}
-			r := newRig(t, openOn(t, lib, nil), cfg)
+			r := newMapper(t, openOn(t, lib, nil), cfg)
 			if r.a.Path() != c.want || r.a.Stats().Path != c.want.String() || r.a.Stats().Reason != r.a.Reason() {
 				t.Fatalf("got %s", r.a.Stats().Path)
 			}
@@ -137,15 +137,15 @@ func TestChoice(t *testing.T) {
 			}
 			for i, reason := range c.reasons {
 				cfg.Path = hostmap.NUMA + hostmap.Path(i)
-				says(t, errors.New(r.a.Reason()), "not "+cfg.Path.String()+": ")
-				says(t, errors.New(r.a.Reason()), reason)
-				err := second(hostmap.New(r.ctx, r.dev, cfg))
-				says(t, err, reason)
+				must.Fail(t, errors.New(r.a.Reason()), nil, "not "+cfg.Path.String()+": ")
+				must.Fail(t, errors.New(r.a.Reason()), nil, reason)
+				err := second(hostmap.New(r.Ctx, r.Dev, cfg))
+				must.Fail(t, err, nil, reason)
 				if errors.Is(err, errors.ErrUnsupported) == strings.Contains(err.Error(), "changed") {
 					t.Errorf("only a failed proof is not a lack of support: %v", err)
 				}
 			}
-			must.Pass(t, roundTrip(r.ctx, r.a, r.s, 5000))
+			must.Pass(t, roundTrip(r.Ctx, r.a, r.S, 5000))
 		})
 	}
 }
@@ -161,8 +161,8 @@ func TestForcedPathNamesWhatIsMissing(t *testing.T) {
 		"has no gdr_open":                 {Path: hostmap.GDRCopy, GDRCopyLibrary: standin.Build(t, fstest.MapFS{"a.c": {Data: []byte("int a;")}})},
 	} {
 		_, err := hostmap.New(t.Context(), dev, cfg)
-		says(t, err, want)
-		is(t, err, errors.ErrUnsupported)
+		must.Fail(t, err, nil, want)
+		must.Fail(t, err, errors.ErrUnsupported)
 	}
 }
 
@@ -180,7 +180,7 @@ func TestEveryPathMustPassItsProof(t *testing.T) {
 			}
 			cfg := hostmap.Config{Path: path, GDRCopyLibrary: lib.NewGDRCopy(standin.GDRConfig{}).Path}
 			dev := openOn(t, lib, func(d driver.Device) driver.Device { return deaf{d} })
-			says(t, second(hostmap.New(t.Context(), dev, cfg)), "came back changed")
+			must.Fail(t, second(hostmap.New(t.Context(), dev, cfg)), nil, "came back changed")
 		})
 	}
 }
@@ -193,7 +193,7 @@ func TestAllocatorsOnTwoGPUsAtOnce(t *testing.T) {
 		dev := must.Get(testdev.OpenCore(name, testdev.Options{Library: lib.Path}))
 		defer func() { must.Pass(t, dev.Close()) }()
 		for range 3 {
-			group.Go(func() { is(t, scenario(cfg)((*gpumem.Device)(dev)), nil) })
+			group.Go(func() { must.Pass(t, scenario(cfg)((*gpumem.Device)(dev))) })
 		}
 	}
 	group.Wait()
@@ -202,20 +202,20 @@ func TestAllocatorsOnTwoGPUsAtOnce(t *testing.T) {
 func TestLostDeviceStillCloses(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
 	gdr := lib.NewGDRCopy(standin.GDRConfig{})
-	r := newRig(t, openOn(t, lib, nil), forceGDR(gdr))
+	r := newMapper(t, openOn(t, lib, nil), forceGDR(gdr))
 	b := r.alloc(100)
 	lib.Fault(700)
-	is(t, r.a.Fetch(r.ctx, r.s, b.All()), gpumem.ErrDeviceLost)
-	is(t, r.a.Flush(r.ctx, b.All()), gpumem.ErrDeviceLost)
+	must.Fail(t, r.a.Fetch(r.Ctx, r.S, b.All()), gpumem.ErrDeviceLost)
+	must.Fail(t, r.a.Flush(r.Ctx, b.All()), gpumem.ErrDeviceLost)
 	must.Pass(t, b.Free())
 	must.Pass(t, r.a.Close())
 }
 
 func TestMirrorShowsInTheDevicesStatistics(t *testing.T) {
-	r := newRig(t, testdev.Open(t), hostmap.Config{Path: hostmap.Mirror})
+	r := newMapper(t, testdev.Open(t), hostmap.Config{Path: hostmap.Mirror})
 	r.alloc(4 << 20)
-	if kinds := r.dev.Stats().Kinds; kinds[gpumem.GPU].Reserved != 4<<20 || kinds[gpumem.Pinned].Reserved != 4<<20 {
-		t.Errorf("got %v", r.dev.Stats())
+	if kinds := r.Dev.Stats().Kinds; kinds[gpumem.GPU].Reserved != 4<<20 || kinds[gpumem.Pinned].Reserved != 4<<20 {
+		t.Errorf("got %v", r.Dev.Stats())
 	}
 }
 

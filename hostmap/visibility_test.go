@@ -20,9 +20,9 @@ import (
 )
 
 // reflect replaces each of 256 words w with 256 - w: in a kernel on a GPU, and in a function on the host device.
-func (r *rig) reflect(b gpumem.Buffer) {
-	if r.dev.Info().Backend == "host" {
-		must.Pass(r, r.s.Run(func(data [][]byte) error {
+func (r *mapper) reflect(b gpumem.Buffer) {
+	if r.OnHost() {
+		r.OK(r.S.Run(func(data [][]byte) error {
 			for word := range slices.Chunk(data[0], 4) {
 				binary.LittleEndian.PutUint32(word, 256-binary.LittleEndian.Uint32(word))
 			}
@@ -31,36 +31,36 @@ func (r *rig) reflect(b gpumem.Buffer) {
 		return
 	}
 	image, err := os.ReadFile("testdata/reflect.ptx")
-	must.Pass(r, err)
-	module, err := r.dev.LoadModule(image)
-	must.Pass(r, err)
+	r.OK(err)
+	module, err := r.Dev.LoadModule(image)
+	r.OK(err)
 	kernel, err := module.Kernel("reflect")
-	must.Pass(r, err)
-	must.Pass(r, r.s.Launch(kernel, gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 1}, Block: gpumem.Dim3{X: 256}}, b))
+	r.OK(err)
+	r.OK(r.S.Launch(kernel, gpumem.LaunchConfig{Grid: gpumem.Dim3{X: 1}, Block: gpumem.Dim3{X: 256}}, b))
 }
 
 func TestKernelReadsAndWrites(t *testing.T) {
-	everyPath(t, func(r *rig) {
+	everyPath(t, func(r *mapper) {
 		if strings.Contains(r.Name(), "stand-in") {
 			r.Skip("the stand-in runs no PTX")
 		}
 		b := r.alloc(1024)
 		words, err := b.Bytes()
-		must.Pass(r, err)
+		r.OK(err)
 		var want []byte
 		for i := range uint32(256) {
 			binary.LittleEndian.PutUint32(words[4*i:], i)
 			want = binary.LittleEndian.AppendUint32(want, 256-i)
 		}
-		must.Pass(r, r.a.Flush(r.ctx, b.All()))
+		r.OK(r.a.Flush(r.Ctx, b.All()))
 		r.reflect(b.Buffer())
-		must.Pass(r, r.a.Fetch(r.ctx, r.s, b.All()))
+		r.OK(r.a.Fetch(r.Ctx, r.S, b.All()))
 		r.hostHas(b, want)
 	})
 }
 
 func TestScatteredRangesBothWays(t *testing.T) {
-	everyPath(t, func(r *rig) {
+	everyPath(t, func(r *mapper) {
 		var blocks []*hostmap.Block
 		var model [][]byte
 		for _, size := range []int{1, 40, 5000, 60000, 65537, 3 << 20} {
@@ -73,19 +73,19 @@ func TestScatteredRangesBothWays(t *testing.T) {
 				i := rand.N(len(blocks))
 				b, offset := blocks[i], rand.N(blocks[i].Len())
 				data := noise(rand.N(min(b.Len()-offset, 700) + 1))
-				must.Pass(r, second(write(b, data, int64(offset))))
+				r.OK(second(write(b, data, int64(offset))))
 				copy(model[i][offset:], data)
 				half := len(data) / 2
 				ranges = append(ranges, b.Range(offset, half), b.Range(offset+half, len(data)-half), b.Range(offset, half))
 			}
 			return ranges
 		}
-		must.Pass(r, r.a.Flush(r.ctx, change((*hostmap.Block).WriteAt)...))
+		r.OK(r.a.Flush(r.Ctx, change((*hostmap.Block).WriteAt)...))
 		for i, b := range blocks {
 			r.deviceHas(b, model[i])
 		}
-		must.Pass(r, r.a.Fetch(r.ctx, r.s, change(func(b *hostmap.Block, data []byte, offset int64) (int, error) {
-			return b.Buffer().WriterAt(r.ctx, r.s).WriteAt(data, offset)
+		r.OK(r.a.Fetch(r.Ctx, r.S, change(func(b *hostmap.Block, data []byte, offset int64) (int, error) {
+			return b.Buffer().WriterAt(r.Ctx, r.S).WriteAt(data, offset)
 		})...))
 		for i, b := range blocks {
 			r.hostHas(b, model[i])
@@ -94,7 +94,7 @@ func TestScatteredRangesBothWays(t *testing.T) {
 }
 
 func TestOnlyTheRangesNamedMove(t *testing.T) {
-	everyPath(t, func(r *rig) {
+	everyPath(t, func(r *mapper) {
 		// Odd bytes are the CPU's, and even ones the device's. Each hands its own over while the other's are changed.
 		const size = 64
 		b := r.alloc(size)
@@ -102,17 +102,17 @@ func TestOnlyTheRangesNamedMove(t *testing.T) {
 			want := noise(size)
 			var odd, even []hostmap.Range
 			for i := 0; i < size; i += 2 {
-				must.Pass(r, second(b.Buffer().WriterAt(r.ctx, r.s).WriteAt(want[i:i+1], int64(i))))
-				must.Pass(r, second(b.WriteAt(want[i+1:i+2], int64(i+1))))
+				r.OK(second(b.Buffer().WriterAt(r.Ctx, r.S).WriteAt(want[i:i+1], int64(i))))
+				r.OK(second(b.WriteAt(want[i+1:i+2], int64(i+1))))
 				even, odd = append(even, b.Range(i, 1)), append(odd, b.Range(i+1, 1))
 			}
-			must.Pass(r, r.s.Sync(r.ctx))
+			r.OK(r.S.Sync(r.Ctx))
 			if flushFirst {
-				must.Pass(r, r.a.Flush(r.ctx, odd...))
+				r.OK(r.a.Flush(r.Ctx, odd...))
 			}
-			must.Pass(r, r.a.Fetch(r.ctx, r.s, even...))
+			r.OK(r.a.Fetch(r.Ctx, r.S, even...))
 			r.hostHas(b, want)
-			must.Pass(r, r.a.Flush(r.ctx, odd...))
+			r.OK(r.a.Flush(r.Ctx, odd...))
 			r.deviceHas(b, want)
 		}
 	})
@@ -120,29 +120,29 @@ func TestOnlyTheRangesNamedMove(t *testing.T) {
 
 // The first half is flushed for work on a stalled stream. The second is flushed with it, changed and flushed again.
 func TestFlushIsOverWhenItReturns(t *testing.T) {
-	everyPath(t, func(r *rig) {
+	everyPath(t, func(r *mapper) {
 		const half = 512
 		b, want := r.alloc(2*half), noise(2*half)
-		seen, err := r.s.Alloc(half)
-		must.Pass(r, err)
+		seen, err := r.S.Alloc(half)
+		r.OK(err)
 		defer seen.Free()
 		first, err := b.Buffer().Slice(0, half)
-		must.Pass(r, err)
+		r.OK(err)
 		r.put(b, 0, noise(2*half))
-		must.Pass(r, seen.CopyFrom(r.s, first))
+		r.OK(seen.CopyFrom(r.S, first))
 		r.deviceHas(b, must.Get(b.Bytes())) // A GPU loads what copies need now, and not during the stall.
-		stalled := testdev.NewStream(r, r.dev)
+		stalled := testdev.NewStream(r, r.Dev)
 		resume := testdev.Stall(r, stalled)
 
 		r.put(b, 0, want)
-		must.Pass(r, seen.CopyFrom(stalled, first))
+		r.OK(seen.CopyFrom(stalled, first))
 		copy(want[half:], noise(half))
 		r.put(b, half, want[half:])
 		r.deviceHas(b, want)
 
 		resume()
 		got := make([]byte, half)
-		must.Pass(r, second(seen.ReaderAt(r.ctx, stalled).ReadAt(got, 0)))
+		r.OK(second(seen.ReaderAt(r.Ctx, stalled).ReadAt(got, 0)))
 		if !bytes.Equal(got, want[:half]) {
 			r.Error("the stalled work missed the flush before it")
 		}
@@ -151,33 +151,33 @@ func TestFlushIsOverWhenItReturns(t *testing.T) {
 }
 
 func TestFetchWaitsAndCanBeCancelled(t *testing.T) {
-	everyPath(t, func(r *rig) {
+	everyPath(t, func(r *mapper) {
 		b, source := r.alloc(256), r.alloc(256)
 		before, after := noise(256), noise(256)
 		r.put(b, 0, before)
 		r.put(source, 0, after)
-		must.Pass(r, r.alloc(256).Buffer().CopyFrom(r.s, source.Buffer())) // A GPU loads what copies need before the stall.
-		must.Pass(r, r.s.Sync(r.ctx))
-		resume := testdev.Stall(r, r.s)
-		must.Pass(r, b.Buffer().CopyFrom(r.s, source.Buffer()))
-		brief, cancel := context.WithTimeout(r.ctx, 10*time.Millisecond)
+		r.OK(r.alloc(256).Buffer().CopyFrom(r.S, source.Buffer())) // A GPU loads what copies need before the stall.
+		r.OK(r.S.Sync(r.Ctx))
+		resume := testdev.Stall(r, r.S)
+		r.OK(b.Buffer().CopyFrom(r.S, source.Buffer()))
+		brief, cancel := context.WithTimeout(r.Ctx, 10*time.Millisecond)
 		defer cancel()
-		is(r, r.a.Fetch(brief, r.s, b.All()), context.DeadlineExceeded)
+		r.Is(r.a.Fetch(brief, r.S, b.All()), context.DeadlineExceeded)
 		r.hostHas(b, before)
 		resume()
-		must.Pass(r, r.a.Fetch(r.ctx, r.s, b.All()))
+		r.OK(r.a.Fetch(r.Ctx, r.S, b.All()))
 		r.hostHas(b, after)
 	})
 }
 
 func TestManyGoroutines(t *testing.T) {
-	everyPath(t, func(r *rig) {
+	everyPath(t, func(r *mapper) {
 		var group sync.WaitGroup
 		for range 6 {
-			s := testdev.NewStream(r, r.dev)
+			s := testdev.NewStream(r, r.Dev)
 			group.Go(func() {
 				for range 20 {
-					if err := roundTrip(r.ctx, r.a, s, 1+rand.N(20000)); err != nil {
+					if err := roundTrip(r.Ctx, r.a, s, 1+rand.N(20000)); err != nil {
 						r.Error(err)
 						return
 					}
@@ -190,14 +190,14 @@ func TestManyGoroutines(t *testing.T) {
 
 func TestMirrorFlushIsOneLaunch(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
-	r := newRig(t, openOn(t, lib, nil), hostmap.Config{Path: hostmap.Mirror})
+	r := newMapper(t, openOn(t, lib, nil), hostmap.Config{Path: hostmap.Mirror})
 	blocks := []*hostmap.Block{r.alloc(1 << 20), r.alloc(1 << 20)}
 	var ranges []hostmap.Range
 	for i := range 1000 {
 		ranges = append(ranges, blocks[i%2].Range(1000*i, 256))
 	}
 	launches, copies := lib.Calls("cuLaunchKernel"), lib.Calls("cuMemcpyAsync")
-	must.Pass(t, r.a.Flush(r.ctx, ranges...))
+	must.Pass(t, r.a.Flush(r.Ctx, ranges...))
 	if launches, copies = lib.Calls("cuLaunchKernel")-launches, lib.Calls("cuMemcpyAsync")-copies; launches != 1 || copies != 0 {
 		t.Errorf("%d launches and %d copies", launches, copies)
 	}
@@ -207,8 +207,8 @@ func TestMirrorFlushIsOneLaunch(t *testing.T) {
 	data := noise(256)
 	garbage := testing.AllocsPerRun(300, func() {
 		must.Pass(t, second(blocks[0].WriteAt(data, 0)))
-		must.Pass(t, r.a.Flush(r.ctx, ranges...))
-		must.Pass(t, r.a.Flush(r.ctx, blocks[0].Range(0, 64)))
+		must.Pass(t, r.a.Flush(r.Ctx, ranges...))
+		must.Pass(t, r.a.Flush(r.Ctx, blocks[0].Range(0, 64)))
 	})
 	if garbage > 0 {
 		t.Errorf("a write and two flushes made %v allocations", garbage)
@@ -218,7 +218,7 @@ func TestMirrorFlushIsOneLaunch(t *testing.T) {
 func TestMappedFlushCallsNoDriver(t *testing.T) {
 	lib := standin.New(t, standin.Config{})
 	gdr := lib.NewGDRCopy(standin.GDRConfig{})
-	r := newRig(t, openOn(t, lib, nil), forceGDR(gdr))
+	r := newMapper(t, openOn(t, lib, nil), forceGDR(gdr))
 	b, data := r.alloc(4096), noise(4096)
 	calls, copies := lib.Calls(""), gdr.Copies()
 	r.put(b, 0, data)
@@ -227,6 +227,6 @@ func TestMappedFlushCallsNoDriver(t *testing.T) {
 		t.Errorf("%d driver calls and %d of GDRCopy's copies", calls, copies)
 	}
 	copy(must.Get(b.Bytes()), noise(4096))
-	must.Pass(t, r.a.Flush(r.ctx, b.All()))
+	must.Pass(t, r.a.Flush(r.Ctx, b.All()))
 	r.deviceHas(b, must.Get(b.Bytes()))
 }

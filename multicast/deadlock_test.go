@@ -16,33 +16,33 @@ import (
 
 // A free that synchronised the device would wait for rank 0's stream, which waits for the rank that is freeing.
 func TestFreeingWhileAPeerWaitsForThisRank(t *testing.T) {
-	play(t, testranks.Config{Size: 2}, func(p *player) {
+	play(t, testranks.Config{Size: 2}, func(p *multicastRank) {
 		m := p.alloc(64)
 		var buffers []gpumem.Buffer
 		for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Pinned, gpumem.Managed} {
-			b := must.Get(p.dev.Allocator(kind).Alloc(p.s, 4<<20))
-			p.ok(b.Fill(p.s, 1))
+			b := must.Get(p.Dev.Allocator(kind).Alloc(p.S, 4<<20))
+			p.OK(b.Fill(p.S, 1))
 			buffers = append(buffers, b)
 		}
-		p.ok(p.s.Sync(p.Ctx))
-		p.ok(p.Barrier(p.Ctx))
+		p.OK(p.S.Sync(p.Ctx))
+		p.OK(p.Barrier(p.Ctx))
 		// Between goroutines on one GPU, Wait returns only once the signal has been queued.
 		waited := make(chan error, 1)
-		if p.me == 0 {
-			go func() { waited <- m.Wait(p.s, 1) }()
+		if p.Me == 0 {
+			go func() { waited <- m.Wait(p.S, 1) }()
 			time.Sleep(10 * time.Millisecond)
 		}
-		p.ok(p.Barrier(p.Ctx))
+		p.OK(p.Barrier(p.Ctx))
 		for _, b := range buffers {
-			p.ok(b.Free())
+			p.OK(b.Free())
 		}
 		runtime.GC()
-		if p.me == 1 {
-			waited <- m.Signal(p.s, 0)
+		if p.Me == 1 {
+			waited <- m.Signal(p.S, 0)
 		}
-		p.ok(<-waited)
-		p.ok(p.s.Sync(p.Ctx))
-		p.ok(m.Close(p.Ctx))
+		p.OK(<-waited)
+		p.OK(p.S.Sync(p.Ctx))
+		p.OK(m.Close(p.Ctx))
 	})
 }
 
@@ -77,15 +77,15 @@ func TestARankStopsAtEachStep(t *testing.T) {
 		struck = testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
 			p, _ := audited(t, r, "host", testdev.Options{})
 			own := r.Ctx
-			if p.me != rank {
+			if p.Me != rank {
 				own = ctx
 				defer close(returned)
 			}
-			m, err := Alloc(own, p.Group, p.dev, 1000)
+			m, err := Alloc(own, p.Group, p.Dev, 1000)
 			if err == nil {
 				err = errors.Join(m.Resize(own, 4<<20), m.Close(own))
 			}
-			errs[p.me] = err
+			errs[p.Me] = err
 		})
 		if struck != (errs[0] != nil) || struck != (errs[1] != nil) || t.Failed() {
 			t.Fatalf("with rank %d stopped at step %d, the ranks got %v", rank, step, errs)

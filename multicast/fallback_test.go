@@ -5,9 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
@@ -20,16 +18,15 @@ func (unregistering) RegisterWords(addr uintptr, size int) (driver.Words, error)
 }
 
 func TestSignalsThroughTheCPUOnAGPU(t *testing.T) {
-	if !onGPU {
+	if !testdev.OnGPU {
 		t.Skip("GPUMEM_DEVICE names no GPU")
 	}
 	for kind, processes := range map[string]bool{"goroutines": false, "processes": true} {
 		t.Run(kind, func(t *testing.T) {
 			cfg := testranks.Config{Size: 2, Processes: processes, Timeout: 15 * time.Second}
 			testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-				dev := must.Get(testdev.OpenCore("", testdev.Options{Wrap: func(d driver.Device) driver.Device { return unregistering{d} }}))
-				p := newPlayer(t, r, (*gpumem.Device)(dev))
-				t.Cleanup(func() { p.ok(dev.Close()) })
+				dev := testdev.OpenNamed(t, "", testdev.Options{Wrap: func(d driver.Device) driver.Device { return unregistering{d} }})
+				p := newMulticastRank(t, r, dev)
 				m := p.alloc(blockSize)
 				if signals := m.Info().Signals; !strings.Contains(signals, "the CPU") {
 					t.Errorf("signals go by %s", signals)

@@ -18,8 +18,8 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 )
 
-// audited is a player whose test fails if its device has not given everything back by the end.
-func audited(t *testing.T, r *testranks.Rank, name string, opts testdev.Options) (*player, *faulty.Device) {
+// audited is a multicastRank whose test fails if its device has not given everything back by the end.
+func audited(t *testing.T, r *testranks.Rank, name string, opts testdev.Options) (*multicastRank, *faulty.Device) {
 	dev, drv, err := testdev.OpenWith(name, opts, nil)
 	if err != nil {
 		t.Fatal(err)
@@ -30,12 +30,12 @@ func audited(t *testing.T, r *testranks.Rank, name string, opts testdev.Options)
 			t.Errorf("closing the device gave %v, and left %q", err, left)
 		}
 	})
-	return newPlayer(t, r, dev), drv
+	return newMulticastRank(t, r, dev), drv
 }
 
 // life takes a Memory from Alloc to Close. It must end by itself, whatever fails.
-func (p *player) life(resize bool, opts ...Option) error {
-	m, err := Alloc(p.Ctx, p.Group, p.dev, 1000, opts...)
+func (p *multicastRank) life(resize bool, opts ...Option) error {
+	m, err := Alloc(p.Ctx, p.Group, p.Dev, 1000, opts...)
 	if err == nil {
 		if err = p.sumOnce(m); err != nil {
 			p.Fail(err) // An upload that fails is this rank's own news.
@@ -45,7 +45,7 @@ func (p *player) life(resize bool, opts ...Option) error {
 		err = errors.Join(err, m.Close(p.Ctx))
 	}
 	if p.Ctx.Err() != nil {
-		p.t.Errorf("it ended only at the deadline, with %v", err)
+		p.Errorf("it ended only at the deadline, with %v", err)
 	}
 	return err
 }
@@ -61,7 +61,7 @@ func TestFaultAtEachStep(t *testing.T) {
 				failures.Store(0)
 				cfg.Fault = testranks.Fault{Rank: rank, Step: step, Kill: kill}
 				struck = testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-					if p, _ := audited(t, r, "", testdev.Options{}); p.life(!onGPU, WithPath(Peer)) != nil {
+					if p, _ := audited(t, r, "", testdev.Options{}); p.life(!testdev.OnGPU, WithPath(Peer)) != nil {
 						failures.Add(1)
 					}
 				})
@@ -72,7 +72,7 @@ func TestFaultAtEachStep(t *testing.T) {
 			}
 			run(0, 0)
 			defer leakCheck(t)()
-			if onGPU {
+			if testdev.OnGPU {
 				for step := 2; run(step%cfg.Size, step); {
 					step += 4
 				}
@@ -98,10 +98,10 @@ func TestProcessKilledAtEachStep(t *testing.T) {
 	fn := func(t *testing.T, r *testranks.Rank) {
 		p, _ := audited(t, r, "", testdev.Options{})
 		if err := p.life(false); err != nil || r.Fault.Step <= leastSteps {
-			p.fails(err, group.ErrFailed, fmt.Sprint("rank ", r.Fault.Rank))
+			p.Fails(err, group.ErrFailed, fmt.Sprint("rank ", r.Fault.Rank))
 		}
 	}
-	if onGPU {
+	if testdev.OnGPU {
 		testranks.Run(t, cfg, fn)
 	} else if faults := testranks.Sweep(t, cfg, fn); faults < cfg.Size*leastSteps {
 		t.Errorf("only %d faults struck", faults)
@@ -109,18 +109,18 @@ func TestProcessKilledAtEachStep(t *testing.T) {
 }
 
 // sweepDriver fails each driver call of each rank in turn, or every stride-th.
-func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*testing.T, *testranks.Rank) (*player, *faulty.Device)) {
+func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*testing.T, *testranks.Rank) (*multicastRank, *faulty.Device)) {
 	cfg.Timeout = 10 * time.Second
 	for rank := range cfg.Size {
 		for nth, fired := 1+rank%stride, true; fired; nth += stride {
 			testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
 				p, drv := open(t, r)
-				if p.me == rank {
+				if p.Me == rank {
 					drv.FailNth(nth)
 					defer func() { fired = drv.Fired() }()
 				}
 				if err := p.life(false); err != nil {
-					p.fails(err, nil, faulty.ErrInjected.Error())
+					p.Fails(err, nil, faulty.ErrInjected.Error())
 				}
 			})
 			if t.Failed() || nth < 3 && !fired {
@@ -133,53 +133,53 @@ func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*test
 func TestEachDriverCallFails(t *testing.T) {
 	testdev.NeedLinux(t, "memory that ranks share")
 	stride := 1
-	if onGPU {
+	if testdev.OnGPU {
 		stride = 17
 	}
-	sweepDriver(t, testranks.Config{Size: 2}, stride, func(t *testing.T, r *testranks.Rank) (*player, *faulty.Device) {
+	sweepDriver(t, testranks.Config{Size: 2}, stride, func(t *testing.T, r *testranks.Rank) (*multicastRank, *faulty.Device) {
 		return audited(t, r, "", testdev.Options{})
 	})
 }
 
 // outliveRank queues sums that the last rank never joins, because it calls die.
-func (p *player) outliveRank(die func()) {
+func (p *multicastRank) outliveRank(die func()) {
 	m := p.alloc(1000)
-	p.ok(p.sumOnce(m))
-	x, bystander := must.Get(TensorAt(must.Get(m.Local()), dtype.Float32, 0, 8)), testdev.NewStream(p.t, p.dev)
+	p.OK(p.sumOnce(m))
+	x, bystander := must.Get(TensorAt(must.Get(m.Local()), dtype.Float32, 0, 8)), p.NewStream()
 	must.Get(x.Ptr(bystander))
 	_ = p.Barrier(p.Ctx) // The last rank may have died by its end.
 	last := p.Size() - 1
-	if p.me == last {
+	if p.Me == last {
 		time.Sleep(50 * time.Millisecond)
 		die()
 		_ = m.Close(p.Ctx)
 		return
 	}
 	// The survivors queue different amounts, so that one's late signals lower the words of the other.
-	for range 1 + 5*p.me {
-		if err := errors.Join(m.AllReduce(p.s, x), m.Wait(p.s, last)); err != nil {
-			p.fails(err, group.ErrFailed)
+	for range 1 + 5*p.Me {
+		if err := errors.Join(m.AllReduce(p.S, x), m.Wait(p.S, last)); err != nil {
+			p.Fails(err, group.ErrFailed)
 		}
 	}
 	culprit := fmt.Sprint("rank ", last)
-	p.fails(gpumem.Download(p.Ctx, p.s, make([]float32, 8), x), group.ErrFailed, culprit)
-	p.fails(p.s.Sync(p.Ctx), group.ErrFailed, culprit)
-	reader := testdev.NewStream(p.t, p.dev) // It has never touched the memory.
-	p.fails(gpumem.Download(p.Ctx, reader, make([]float32, 8), x), group.ErrFailed, culprit)
-	late := testdev.NewStream(p.t, p.dev)
-	p.fails(m.Wait(late, last), group.ErrFailed)
-	p.fails(late.Sync(p.Ctx), group.ErrFailed)
-	p.fails(m.Close(p.Ctx), group.ErrFailed)
-	p.fails(bystander.Sync(p.Ctx), group.ErrFailed)
-	p.ok(p.Ctx.Err())
+	p.Fails(gpumem.Download(p.Ctx, p.S, make([]float32, 8), x), group.ErrFailed, culprit)
+	p.Fails(p.S.Sync(p.Ctx), group.ErrFailed, culprit)
+	reader := p.NewStream() // It has never touched the memory.
+	p.Fails(gpumem.Download(p.Ctx, reader, make([]float32, 8), x), group.ErrFailed, culprit)
+	late := p.NewStream()
+	p.Fails(m.Wait(late, last), group.ErrFailed)
+	p.Fails(late.Sync(p.Ctx), group.ErrFailed)
+	p.Fails(m.Close(p.Ctx), group.ErrFailed)
+	p.Fails(bystander.Sync(p.Ctx), group.ErrFailed)
+	p.OK(p.Ctx.Err())
 }
 
-func (p *player) crash() { (*ranks.Group)(p.Group).Crash(testranks.ErrInjected) }
+func (p *multicastRank) crash() { (*ranks.Group)(p.Group).Crash(testranks.ErrInjected) }
 
 func TestRankDiesLater(t *testing.T) {
 	t.Run("process", func(t *testing.T) {
 		const step = 1000
-		play(t, testranks.Config{Size: 3, Processes: true, Fault: testranks.Fault{Rank: 2, Step: step, Kill: true}}, func(p *player) {
+		play(t, testranks.Config{Size: 3, Processes: true, Fault: testranks.Fault{Rank: 2, Step: step, Kill: true}}, func(p *multicastRank) {
 			p.outliveRank(func() {
 				for range step {
 					_ = p.Step()
@@ -187,36 +187,36 @@ func TestRankDiesLater(t *testing.T) {
 			})
 		})
 	})
-	for name, die := range map[string]func(*player){
-		"goroutine":       (*player).crash,
-		"closes device":   func(p *player) { p.ok(p.dev.Close()) },
-		"closes group":    func(p *player) { p.fails(p.Close(), group.ErrFailed) },
-		"fails by choice": func(p *player) { p.Fail(nil) },
+	for name, die := range map[string]func(*multicastRank){
+		"goroutine":       (*multicastRank).crash,
+		"closes device":   func(p *multicastRank) { p.OK(p.Dev.Close()) },
+		"closes group":    func(p *multicastRank) { p.Fails(p.Close(), group.ErrFailed) },
+		"fails by choice": func(p *multicastRank) { p.Fail(nil) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			play(t, testranks.Config{Size: 3}, func(p *player) { p.outliveRank(func() { die(p) }) })
+			play(t, testranks.Config{Size: 3}, func(p *multicastRank) { p.outliveRank(func() { die(p) }) })
 		})
 	}
 }
 
 // A rank that is released first signals the other, which must not take that for a finished sum.
 func TestSlowRankHearsBeforeOthersRelease(t *testing.T) {
-	if onGPU {
+	if testdev.OnGPU {
 		t.Skip("goroutine ranks on a GPU queue no wait whose signal is missing")
 	}
-	play(t, testranks.Config{Size: 2}, func(p *player) {
-		if p.me == 1 { // This runs before the memory's own callback.
+	play(t, testranks.Config{Size: 2}, func(p *multicastRank) {
+		if p.Me == 1 { // This runs before the memory's own callback.
 			defer must.Get((*ranks.Group)(p.Group).OnFailure(func(error) { time.Sleep(400 * time.Millisecond) }))()
 		}
 		m := p.alloc(1)
-		p.ok(m.Wait(p.s, 1-p.me))
-		p.ok(m.Signal(p.s, 1-p.me))
-		if err := p.Barrier(p.Ctx); err == nil && p.me == 0 {
+		p.OK(m.Wait(p.S, 1-p.Me))
+		p.OK(m.Signal(p.S, 1-p.Me))
+		if err := p.Barrier(p.Ctx); err == nil && p.Me == 0 {
 			time.Sleep(20 * time.Millisecond)
 			p.Fail(nil)
 		}
-		p.fails(p.s.Sync(p.Ctx), group.ErrFailed)
-		p.fails(m.Close(p.Ctx), group.ErrFailed)
+		p.Fails(p.S.Sync(p.Ctx), group.ErrFailed)
+		p.Fails(m.Close(p.Ctx), group.ErrFailed)
 	})
 }
 
@@ -225,9 +225,9 @@ func TestCapturingStreamIsRefused(t *testing.T) {
 	testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
 		p, drv := audited(t, r, "", testdev.Options{})
 		m := p.alloc(1000)
-		drv.SetCapturing(driver.Stream(p.s.Handle()), true)
-		p.fails(m.Signal(p.s, 0), nil, "capturing")
-		drv.SetCapturing(driver.Stream(p.s.Handle()), false)
-		p.ok(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
+		drv.SetCapturing(driver.Stream(p.S.Handle()), true)
+		p.Fails(m.Signal(p.S, 0), nil, "capturing")
+		drv.SetCapturing(driver.Stream(p.S.Handle()), false)
+		p.OK(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
 	})
 }

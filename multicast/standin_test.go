@@ -27,7 +27,7 @@ type machine struct {
 }
 
 func (c machine) build(t *testing.T) *standin.Driver {
-	if onGPU {
+	if testdev.OnGPU {
 		t.Skip("the stand-in needs no GPU")
 	}
 	lib := standin.New(t, c.Config)
@@ -36,11 +36,11 @@ func (c machine) build(t *testing.T) *standin.Driver {
 	return lib
 }
 
-func (c machine) open(t *testing.T, r *testranks.Rank, lib *standin.Driver) (*player, *faulty.Device) {
+func (c machine) open(t *testing.T, r *testranks.Rank, lib *standin.Driver) (*multicastRank, *faulty.Device) {
 	return audited(t, r, fmt.Sprint("cuda:", r.Rank()%c.GPUs), testdev.Options{Library: lib.Path})
 }
 
-func (c machine) play(t *testing.T, lib *standin.Driver, fn func(*player)) {
+func (c machine) play(t *testing.T, lib *standin.Driver, fn func(*multicastRank)) {
 	testranks.Run(t, testranks.Config{Size: c.ranks, Nodes: c.nodes, Timeout: 20 * time.Second}, func(t *testing.T, r *testranks.Rank) {
 		p, _ := c.open(t, r, lib)
 		fn(p)
@@ -77,15 +77,15 @@ func TestPathsOnTheStandIn(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c.play(t, c.build(t), func(p *player) {
+			c.play(t, c.build(t), func(p *multicastRank) {
 				m := p.alloc(blockSize, c.force, nearWrap(0))
 				if info := m.Info(); info.Path != c.path || info.Handles != c.handles {
-					p.t.Fatalf("the ranks chose %v", info)
+					p.Fatalf("the ranks chose %v", info)
 				}
 				if _, err := m.Multicast(); c.path == Switch {
-					p.ok(err)
+					p.OK(err)
 				} else {
-					p.fails(err, errors.ErrUnsupported, c.reason)
+					p.Fails(err, errors.ErrUnsupported, c.reason)
 				}
 				p.checkEverything(m, []dtype.Type{dtype.Float32})
 			})
@@ -103,14 +103,14 @@ func TestSwitchFailsOnOneRank(t *testing.T) {
 		{"cuMemImportFromShareableHandle", 3*2 + 1}, {"cuMulticastBindMem", 2}, {"cuMemMap", 3*3 + 2},
 	} {
 		lib.Fail(c.function, c.nth, illegalState)
-		switched.play(t, lib, func(p *player) {
+		switched.play(t, lib, func(p *multicastRank) {
 			m := p.alloc(1000)
 			_, err := m.Multicast()
-			p.fails(err, errors.ErrUnsupported, c.function, "401")
-			p.ok(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
+			p.Fails(err, errors.ErrUnsupported, c.function, "401")
+			p.OK(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
 		})
 		lib.Fail(c.function, c.nth, illegalState)
-		switched.play(t, lib, func(p *player) { p.fails(p.life(false, WithPath(Switch)), nil, c.function) })
+		switched.play(t, lib, func(p *multicastRank) { p.Fails(p.life(false, WithPath(Switch)), nil, c.function) })
 	}
 }
 
@@ -118,58 +118,58 @@ func TestGPUsWithoutPeerAccess(t *testing.T) {
 	c := machine{Config: threeGPUs, ranks: 2}
 	lib := c.build(t)
 	lib.Fail("cuMemSetAccess", c.ranks+1, invalidDevice) // Each rank maps its own block first.
-	c.play(t, lib, func(p *player) { p.fails(p.life(false), nil, "cuMemSetAccess", "needs peer access", "nccl") })
+	c.play(t, lib, func(p *multicastRank) { p.Fails(p.life(false), nil, "cuMemSetAccess", "needs peer access", "nccl") })
 }
 
 func TestFabricThatIsOnlyOffered(t *testing.T) {
 	c := twoNodes
 	c.fabric = standin.Faulty
 	lib := c.build(t)
-	c.play(t, lib, func(p *player) {
-		p.fails(p.dev.Require(gpumem.FeatureFabric), errors.ErrUnsupported, "NOT_PERMITTED")
-		p.fails(p.life(false), errors.ErrUnsupported, "several nodes", "NOT_PERMITTED", "IMEX")
+	c.play(t, lib, func(p *multicastRank) {
+		p.Fails(p.Dev.Require(gpumem.FeatureFabric), errors.ErrUnsupported, "NOT_PERMITTED")
+		p.Fails(p.life(false), errors.ErrUnsupported, "several nodes", "NOT_PERMITTED", "IMEX")
 	})
 	lib.SetFabric(standin.Working)
-	c.play(t, lib, func(p *player) {
-		p.fails(p.life(false, WithHandles(Descriptors)), errors.ErrUnsupported, "several nodes")
+	c.play(t, lib, func(p *multicastRank) {
+		p.Fails(p.life(false, WithHandles(Descriptors)), errors.ErrUnsupported, "several nodes")
 	})
 	lib.Fail("cuMemImportFromShareableHandle", 2, notPermitted)
-	c.play(t, lib, func(p *player) { p.fails(p.life(false), nil, "NOT_PERMITTED") })
+	c.play(t, lib, func(p *multicastRank) { p.Fails(p.life(false), nil, "NOT_PERMITTED") })
 	c.GPUs = 1
-	c.play(t, lib, func(p *player) { p.fails(p.life(false), errors.ErrUnsupported, "share a process and a GPU") })
+	c.play(t, lib, func(p *multicastRank) { p.Fails(p.life(false), errors.ErrUnsupported, "share a process and a GPU") })
 }
 
 func TestEachSwitchCallFails(t *testing.T) {
 	c := twoNodes
 	c.nodes = 1
 	lib := c.build(t)
-	sweepDriver(t, testranks.Config{Size: c.ranks}, 1, func(t *testing.T, r *testranks.Rank) (*player, *faulty.Device) {
+	sweepDriver(t, testranks.Config{Size: c.ranks}, 1, func(t *testing.T, r *testranks.Rank) (*multicastRank, *faulty.Device) {
 		return c.open(t, r, lib)
 	})
 }
 
 func TestWaitsOnDeviceMemoryAreReleased(t *testing.T) {
 	c := machine{threeGPUs, standin.Absent, standin.Working, 3, 3}
-	c.play(t, c.build(t), func(p *player) { p.outliveRank(func() { p.Fail(nil) }) })
+	c.play(t, c.build(t), func(p *multicastRank) { p.outliveRank(func() { p.Fail(nil) }) })
 }
 
 func TestSiblingsQueueNoWaitBeforeItsStore(t *testing.T) {
 	c := machine{Config: standin.Config{GPUs: 1}, ranks: 2}
 	lib := c.build(t)
-	c.play(t, lib, func(p *player) {
+	c.play(t, lib, func(p *multicastRank) {
 		m := p.alloc(1)
 		before := lib.Calls("cuStreamBatchMemOp")
-		p.ok(p.Barrier(p.Ctx))
-		if p.me == 1 {
+		p.OK(p.Barrier(p.Ctx))
+		if p.Me == 1 {
 			time.Sleep(50 * time.Millisecond)
 			if lib.Calls("cuStreamBatchMemOp") != before {
-				p.t.Error("rank 0 queued its wait first")
+				p.Error("rank 0 queued its wait first")
 			}
-			p.ok(m.Signal(p.s, 0))
+			p.OK(m.Signal(p.S, 0))
 		} else {
-			p.ok(m.Wait(p.s, 1))
+			p.OK(m.Wait(p.S, 1))
 		}
-		p.ok(m.Close(p.Ctx))
+		p.OK(m.Close(p.Ctx))
 	})
 }
 
@@ -179,10 +179,10 @@ func TestLostDeviceFailsTheGroup(t *testing.T) {
 	testranks.Run(t, testranks.Config{Size: c.ranks, Timeout: 10 * time.Second}, func(t *testing.T, r *testranks.Rank) {
 		p, drv := c.open(t, r, lib)
 		m := p.alloc(1)
-		if p.Barrier(p.Ctx) == nil && p.me == 1 {
+		if p.Barrier(p.Ctx) == nil && p.Me == 1 {
 			drv.FailWhen(func(string) error { drv.FailWhen(nil); return gpumem.ErrDeviceLost })
 		}
-		p.fails(m.Barrier(p.s), gpumem.ErrDeviceLost, "rank 1")
-		p.fails(m.Close(p.Ctx), gpumem.ErrDeviceLost)
+		p.Fails(m.Barrier(p.S), gpumem.ErrDeviceLost, "rank 1")
+		p.Fails(m.Close(p.Ctx), gpumem.ErrDeviceLost)
 	})
 }

@@ -18,10 +18,10 @@ import (
 
 func TestWorkThatCannotFinishIsAborted(t *testing.T) {
 	m := newMachine(t, ncclstandin.Config{})
-	t.Run("context", func(t *testing.T) { m.run(t, 2, (*rig).checkContextAborts) })
+	t.Run("context", func(t *testing.T) { m.run(t, 2, (*commRank).checkContextAborts) })
 	t.Run("death", func(t *testing.T) {
 		struck := testranks.Run(t, deathAfterStrand, func(t *testing.T, r *testranks.Rank) {
-			g := newRig(t, r, m.open(t, r.Rank()), m.Path)
+			g := newCommRank(t, r, m.open(t, r.Rank()), m.Path)
 			must.Pass(t, g.connect())
 			g.checkDeathAborts()
 		})
@@ -30,69 +30,69 @@ func TestWorkThatCannotFinishIsAborted(t *testing.T) {
 		}
 	})
 	t.Run("connection", func(t *testing.T) {
-		m.run(t, 2, func(g *rig) {
-			if g.strand(g.Ctx); g.me == 0 {
+		m.run(t, 2, func(g *commRank) {
+			if g.strand(g.Ctx); g.Me == 0 {
 				m.Disconnect(0)
-				wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "remote process exited")
+				g.Fails(g.S.Sync(g.Ctx), group.ErrFailed, "remote process exited")
 			}
 			<-g.Done()
 		})
 	})
 	t.Run("close", func(t *testing.T) {
-		m.run(t, 2, func(g *rig) {
-			if g.strand(g.Ctx); g.me == 0 {
+		m.run(t, 2, func(g *commRank) {
+			if g.strand(g.Ctx); g.Me == 0 {
 				ctx, cancel := context.WithTimeout(g.Ctx, 20*time.Millisecond)
 				defer cancel()
-				wantError(g.t, g.comm.Close(ctx), context.DeadlineExceeded, "close")
-				wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "aborted")
+				g.Fails(g.comm.Close(ctx), context.DeadlineExceeded, "close")
+				g.Fails(g.S.Sync(g.Ctx), group.ErrFailed, "aborted")
 			}
 			<-g.Done()
 		})
 	})
 	t.Run("timeout", func(t *testing.T) {
 		err := group.Run(t.Context(), 2, func(ctx context.Context, ranks *group.Group) error {
-			g := newRig(t, &testranks.Rank{Group: ranks, Ctx: ctx}, m.open(t, ranks.Rank()), m.Path)
+			g := newCommRank(t, &testranks.Rank{Group: ranks, Ctx: ctx}, m.open(t, ranks.Rank()), m.Path)
 			must.Pass(t, g.connect())
 			g.strand(ctx)
 			<-g.Done()
-			return g.s.Sync(ctx)
+			return g.S.Sync(ctx)
 		}, group.WithTimeout(time.Second))
-		wantError(t, err, context.DeadlineExceeded, "timeout of 1s")
+		must.Fail(t, err, context.DeadlineExceeded, "timeout of 1s")
 	})
 }
 
 func TestFinishedWorkOutlivesItsContextAndKeepsItsMemory(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
-		src, dst := g.tensor(dtype.Float32, 64, input(g.me)), g.tensor(dtype.Float32, 64, zero)
-		must.Pass(g.t, g.s.Sync(g.Ctx))
-		other := testdev.NewStream(g.t, g.dev)
-		resume := testdev.Stall(g.t, other)
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+		src, dst := g.tensor(dtype.Float32, 64, input(g.Me)), g.tensor(dtype.Float32, 64, zero)
+		g.OK(g.S.Sync(g.Ctx))
+		other := g.NewStream()
+		resume := testdev.Stall(g.TB, other)
 		ctx, cancel := context.WithCancel(g.Ctx)
 		defer cancel()
-		must.Pass(g.t, g.comm.Queue(ctx, other, nccl.AllReduce(dst, src, nccl.Sum)))
-		must.Pass(g.t, src.Free())
+		g.OK(g.comm.Queue(ctx, other, nccl.AllReduce(dst, src, nccl.Sum)))
+		g.OK(src.Free())
 		g.expect("the next buffer", g.tensor(dtype.Float32, 64, zero), zero)
 		resume()
-		must.Pass(g.t, other.Sync(ctx))
+		g.OK(other.Sync(ctx))
 		cancel()
 		g.expect("sum", dst, g.reduced(nccl.Sum, input))
 		time.Sleep(30 * time.Millisecond)
-		must.Pass(g.t, g.comm.Err())
+		g.OK(g.comm.Err())
 	})
 }
 
 // wholeLife stops at the first error. If there is none, the sum must be right.
 func (m machine) wholeLife(t *testing.T, r *testranks.Rank) error {
-	g := newRig(t, r, m.open(t, r.Rank()), m.Path)
+	g := newCommRank(t, r, m.open(t, r.Rank()), m.Path)
 	if err := g.connect(); err != nil {
 		return err
 	}
-	x, err := g.windows().NewTensor(g.s, dtype.Float32, 100)
+	x, err := g.windows().NewTensor(g.S, dtype.Float32, 100)
 	defer x.Free()
 	if err := g.Agree(g.Ctx, "allocate", err); err != nil {
 		return err
 	}
-	g.set(x, input(g.me))
+	g.set(x, input(g.Me))
 	if _, err := g.comm.RegisterWindow(g.Ctx, x.Buffer()); err != nil {
 		return err
 	}
@@ -102,7 +102,7 @@ func (m machine) wholeLife(t *testing.T, r *testranks.Rank) error {
 	if err := g.queue(nccl.AllReduce(x, x, nccl.Sum)); err != nil {
 		return err
 	}
-	if err := g.s.Sync(g.Ctx); err != nil {
+	if err := g.S.Sync(g.Ctx); err != nil {
 		return err
 	}
 	g.expect("sum", x, g.reduced(nccl.Sum, input))
@@ -137,24 +137,24 @@ func TestEveryCallOfNCCLFails(t *testing.T) {
 		testranks.Run(t, testranks.Config{Size: 2}, func(t *testing.T, r *testranks.Rank) { errs[r.Rank()] = m.wholeLife(t, r) })
 		if err := errors.Join(errs...); m.FailurePending() {
 			must.Pass(t, err)
-		} else if wantError(t, err, nil, "stand-in error"); errors.Is(err, context.DeadlineExceeded) {
+		} else if must.Fail(t, err, nil, "stand-in error"); errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("call %d: a rank was left waiting: %v", nth, err)
 		}
 	}
 }
 
 func TestClosingInAnyOrder(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
 		x := g.windowTensor(1)
 		r, err := g.comm.RegisterWindow(g.Ctx, x.Buffer())
-		if must.Pass(g.t, err); r.Window() == 0 || g.comm.Handle() == 0 {
-			g.t.Error("a handle is missing")
+		if g.OK(err); r.Window() == 0 || g.comm.Handle() == 0 {
+			g.Error("a handle is missing")
 		}
-		must.Pass(g.t, x.Free())
-		must.Pass(g.t, g.dev.Close())
-		must.Pass(g.t, errors.Join(r.Close(g.Ctx), g.comm.Close(g.Ctx), g.Barrier(g.Ctx)))
-		if wantError(g.t, g.queue(), gpumem.ErrClosed, "communicator"); g.comm.Handle() != 0 {
-			g.t.Error("a freed handle is given out")
+		g.OK(x.Free())
+		g.OK(g.Dev.Close())
+		g.OK(errors.Join(r.Close(g.Ctx), g.comm.Close(g.Ctx), g.Barrier(g.Ctx)))
+		if g.Fails(g.queue(), gpumem.ErrClosed, "communicator"); g.comm.Handle() != 0 {
+			g.Error("a freed handle is given out")
 		}
 	})
 }

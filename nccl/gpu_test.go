@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -18,17 +16,17 @@ import (
 )
 
 // onGPU runs ranks as processes that share the GPU which $GPUMEM_DEVICE names.
-func onGPU(t *testing.T, cfg testranks.Config, fn func(*rig)) {
-	if !strings.HasPrefix(os.Getenv("GPUMEM_DEVICE"), "cuda") {
+func onGPU(t *testing.T, cfg testranks.Config, fn func(*commRank)) {
+	if !testdev.OnGPU {
 		t.Skip("$GPUMEM_DEVICE names no GPU")
 	}
 	t.Parallel()
 	cfg.Processes, cfg.Timeout, cfg.Env = true, time.Minute, testdev.NCCLEnv()
 	testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) {
-		g, start := newRig(t, r, testdev.Open(t), ""), time.Now()
+		g, start := newCommRank(t, r, testdev.Open(t), ""), time.Now()
 		must.Pass(t, g.connect())
 		t.Logf("%+v after %v", g.comm.Info(), time.Since(start))
-		if g.comm.Info().SharedGPU != (g.n > 1) {
+		if g.comm.Info().SharedGPU != (g.N > 1) {
 			t.Error("SharedGPU is wrong")
 		}
 		fn(g)
@@ -39,51 +37,51 @@ func onGPU(t *testing.T, cfg testranks.Config, fn func(*rig)) {
 func TestValuesOnAGPU(t *testing.T) {
 	t.Parallel()
 	for size := 1; size <= 4; size++ {
-		t.Run(fmt.Sprint(size), func(t *testing.T) { onGPU(t, testranks.Config{Size: size}, (*rig).checkValues) })
+		t.Run(fmt.Sprint(size), func(t *testing.T) { onGPU(t, testranks.Config{Size: size}, (*commRank).checkValues) })
 	}
 }
 
 // strand has rank 0 queue, on connections that exist, a sum that rank 1 never joins.
-func (g *rig) strand(ctx context.Context) {
-	x := g.tensor(dtype.Float32, 1000, input(g.me))
-	must.Pass(g.t, g.queue(nccl.AllReduce(x, x, nccl.Sum)))
+func (g *commRank) strand(ctx context.Context) {
+	x := g.tensor(dtype.Float32, 1000, input(g.Me))
+	g.OK(g.queue(nccl.AllReduce(x, x, nccl.Sum)))
 	g.expect("sum", x, g.reduced(nccl.Sum, input))
-	if g.me == 0 {
-		must.Pass(g.t, g.comm.Queue(ctx, g.s, nccl.AllReduce(x, x, nccl.Sum)))
+	if g.Me == 0 {
+		g.OK(g.comm.Queue(ctx, g.S, nccl.AllReduce(x, x, nccl.Sum)))
 	}
 	// A rank that has passed this may be gone before the other has.
 	if err := g.Barrier(g.Ctx); !errors.Is(err, group.ErrFailed) {
-		must.Pass(g.t, err)
+		g.OK(err)
 	}
 }
 
-func (g *rig) checkContextAborts() {
+func (g *commRank) checkContextAborts() {
 	ctx, cancel := context.WithCancel(g.Ctx)
 	g.strand(ctx)
-	if cancel(); g.me == 0 {
-		wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "a context ended before its work had finished")
+	if cancel(); g.Me == 0 {
+		g.Fails(g.S.Sync(g.Ctx), group.ErrFailed, "a context ended before its work had finished")
 	} else {
 		<-g.Done()
-		must.Pass(g.t, g.s.Sync(g.Ctx)) // Its own work was complete.
+		g.OK(g.S.Sync(g.Ctx)) // Its own work was complete.
 	}
-	wantError(g.t, g.queue(), context.Canceled, "rank 0")
+	g.Fails(g.queue(), context.Canceled, "rank 0")
 }
 
 // The rank that dies has made four calls in New, and one in strand.
 var deathAfterStrand = testranks.Config{Size: 2, Fault: testranks.Fault{Rank: 1, Step: 6, Kill: true}}
 
-func (g *rig) checkDeathAborts() {
+func (g *commRank) checkDeathAborts() {
 	g.strand(g.Ctx)
 	if g.Step() != nil {
 		return
 	}
 	for range 2 {
-		wantError(g.t, g.s.Sync(g.Ctx), group.ErrFailed, "work was aborted")
+		g.Fails(g.S.Sync(g.Ctx), group.ErrFailed, "work was aborted")
 	}
 }
 
 func TestAContextAbortsOnAGPU(t *testing.T) {
-	onGPU(t, testranks.Config{Size: 2}, (*rig).checkContextAborts)
+	onGPU(t, testranks.Config{Size: 2}, (*commRank).checkContextAborts)
 }
 
-func TestADeathAbortsOnAGPU(t *testing.T) { onGPU(t, deathAfterStrand, (*rig).checkDeathAborts) }
+func TestADeathAbortsOnAGPU(t *testing.T) { onGPU(t, deathAfterStrand, (*commRank).checkDeathAborts) }

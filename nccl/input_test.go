@@ -25,7 +25,7 @@ func TestTheHostDeviceIsUnsupported(t *testing.T) {
 	defer dev.Close()
 	testranks.Run(t, testranks.Config{Size: 2}, func(t *testing.T, r *testranks.Rank) {
 		_, err := nccl.New(r.Ctx, r.Group, dev)
-		wantError(t, err, errors.ErrUnsupported, "NCCL needs a GPU")
+		must.Fail(t, err, errors.ErrUnsupported, "NCCL needs a GPU")
 		must.Pass(t, r.Barrier(r.Ctx))
 	})
 }
@@ -42,28 +42,28 @@ func TestLibrariesThatWillNotDo(t *testing.T) {
 		text + ".gone": "was not found", text: "text.so", m.cuda.Path: "is not NCCL", only("2708"): "NCCL 2.7.8, which is too old", only("22800"): "lacks nccl",
 	} {
 		t.Setenv("GPUMEM_NCCL", path)
-		wantError(t, load(dev), errors.ErrUnsupported, want)
+		must.Fail(t, load(dev), errors.ErrUnsupported, want)
 	}
-	wantError(t, load(dev, nccl.WithLibrary(text+".gone")), nil, "site-packages/nvidia/nccl/lib")
+	must.Fail(t, load(dev, nccl.WithLibrary(text+".gone")), nil, "site-packages/nvidia/nccl/lib")
 	must.Pass(t, load(dev, nccl.WithLibrary(m.Path)))
-	wantError(t, load(nil), nil, "the device is nil")
+	must.Fail(t, load(nil), nil, "the device is nil")
 
 	testranks.Run(t, testranks.Config{Size: 2}, func(t *testing.T, r *testranks.Rank) {
-		g := newRig(t, r, m.open(t, r.Rank()), []string{m.Path, text + ".gone"}[r.Rank()])
-		wantError(t, g.connect(), errors.ErrUnsupported, "rank 1")
-		g = newRig(t, r, dev, m.Path)
-		wantError(t, g.connect(), errors.ErrUnsupported, "goroutines on one GPU")
-		wantError(t, g.connect([]nccl.Option{nil, nccl.WithChecks()}[r.Rank()]), group.ErrMismatch, "WithChecks")
+		g := newCommRank(t, r, m.open(t, r.Rank()), []string{m.Path, text + ".gone"}[r.Rank()])
+		must.Fail(t, g.connect(), errors.ErrUnsupported, "rank 1")
+		g = newCommRank(t, r, dev, m.Path)
+		must.Fail(t, g.connect(), errors.ErrUnsupported, "goroutines on one GPU")
+		must.Fail(t, g.connect([]nccl.Option{nil, nccl.WithChecks()}[r.Rank()]), group.ErrMismatch, "WithChecks")
 	})
 }
 
 func TestBadArguments(t *testing.T) {
 	m := newMachine(t, ncclstandin.Config{})
-	m.run(t, 2, func(g *rig) {
+	m.run(t, 2, func(g *commRank) {
 		x, freed, narrow := g.tensor(dtype.Float32, 8, zero), g.tensor(dtype.Float32, 8, zero), g.tensor(dtype.Int16, 8, zero)
-		must.Pass(g.t, freed.Free())
-		host, err := g.dev.Allocator(gpumem.Host).NewTensor(nil, dtype.Float32, 8)
-		must.Pass(g.t, err)
+		g.OK(freed.Free())
+		host, err := g.Dev.Allocator(gpumem.Host).NewTensor(nil, dtype.Float32, 8)
+		g.OK(err)
 		defer host.Free()
 		for want, op := range map[string]nccl.Op{
 			"zero value":                     {},
@@ -74,48 +74,48 @@ func TestBadArguments(t *testing.T) {
 			"Reduction(9) is not":            nccl.AllReduce(x, x, 9),
 			"with 2 ranks 16 go with 8":      nccl.AllGather(x, x),
 			"with 2 ranks 6 go with 3":       nccl.ReduceScatter(g.slice(x, 0, 3), x, nccl.Sum),
-			"overlap, but not exactly":       nccl.AllGather(x, g.slice(x, 4-4*g.me, 4)),
+			"overlap, but not exactly":       nccl.AllGather(x, g.slice(x, 4-4*g.Me, 4)),
 			"do not fill whole bytes":        nccl.AllGather(g.tensor(dtype.Int4, 6, zero), g.tensor(dtype.Int4, 3, zero)),
 			"no rank 2":                      nccl.Send(x, 2),
 			"no rank -1":                     nccl.Broadcast(x, -1),
-			"sends to itself need receives ": nccl.Send(x, g.me),
+			"sends to itself need receives ": nccl.Send(x, g.Me),
 		} {
-			wantError(g.t, g.queue(op), nil, want)
+			g.Fails(g.queue(op), nil, want)
 		}
-		wantError(g.t, g.queue(nccl.Broadcast(x, 0), nccl.Recv(freed, 0)), gpumem.ErrFreed, "op 1, a receive")
-		wantError(g.t, g.comm.Queue(g.Ctx, nil), nil, "the stream is nil")
-		wantError(g.t, g.comm.Queue(g.Ctx, testdev.NewStream(g.t, m.open(g.t, 3))), nil, "another device")
-		wantError(g.t, (*nccl.Comm)(nil).Queue(g.Ctx, g.s), nil, "the communicator is nil")
-		_, err = g.windows().Alloc(g.s, 1<<40)
-		wantError(g.t, err, gpumem.ErrOutOfMemory, "")
+		g.Fails(g.queue(nccl.Broadcast(x, 0), nccl.Recv(freed, 0)), gpumem.ErrFreed, "op 1, a receive")
+		g.Fails(g.comm.Queue(g.Ctx, nil), nil, "the stream is nil")
+		g.Fails(g.comm.Queue(g.Ctx, testdev.NewStream(g.TB, m.open(g.TB, 3))), nil, "another device")
+		g.Fails((*nccl.Comm)(nil).Queue(g.Ctx, g.S), nil, "the communicator is nil")
+		_, err = g.windows().Alloc(g.S, 1<<40)
+		g.Fails(err, gpumem.ErrOutOfMemory, "")
 		g.checkBroadcast()
 	})
 }
 
 func TestACapturingStreamIsRefused(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
 		x := g.tensor(dtype.Float32, 8, zero)
-		graph, err := g.s.Capture(func() error {
-			wantError(g.t, g.queue(nccl.AllReduce(x, x, nccl.Sum)), gpumem.ErrCapturing, "")
-			wantError(g.t, g.comm.Do(g.Ctx, g.s, func(uintptr) error { return errors.New("it was called") }), gpumem.ErrCapturing, "")
+		graph, err := g.S.Capture(func() error {
+			g.Fails(g.queue(nccl.AllReduce(x, x, nccl.Sum)), gpumem.ErrCapturing, "")
+			g.Fails(g.comm.Do(g.Ctx, g.S, func(uintptr) error { return errors.New("it was called") }), gpumem.ErrCapturing, "")
 			return nil
 		})
-		must.Pass(g.t, errors.Join(err, graph.Close()))
+		g.OK(errors.Join(err, graph.Close()))
 		g.checkBroadcast()
 	})
 }
 
 func TestChecksCatchRanksThatDiffer(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *rig) {
-		x := g.tensor(dtype.Float32, 8+g.me, zero)
-		wantError(g.t, g.queue(nccl.AllReduce(x, x, nccl.Sum)), group.ErrMismatch, "rank 1 has all-reduce of 9 float32 (sum)")
-		wantError(g.t, g.queue(nccl.Broadcast(g.slice(x, 0, 8), 2*g.me)), nil, "failed on rank 1: there is no rank 2")
+	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+		x := g.tensor(dtype.Float32, 8+g.Me, zero)
+		g.Fails(g.queue(nccl.AllReduce(x, x, nccl.Sum)), group.ErrMismatch, "rank 1 has all-reduce of 9 float32 (sum)")
+		g.Fails(g.queue(nccl.Broadcast(g.slice(x, 0, 8), 2*g.Me)), nil, "failed on rank 1: there is no rank 2")
 		g.checkValues()
 	}, nccl.WithChecks())
 }
 
 func TestWindows(t *testing.T) {
-	newMachine(t, ncclstandin.Config{NoWindowOn: 1 << 2}).run(t, 3, func(g *rig) {
+	newMachine(t, ncclstandin.Config{NoWindowOn: 1 << 2}).run(t, 3, func(g *commRank) {
 		x := g.windowTensor(4096)
 		for _, c := range []struct {
 			bad  gpumem.Tensor
@@ -127,15 +127,15 @@ func TestWindows(t *testing.T) {
 			{g.slice(x, 0, 0), "not empty"},
 			{gpumem.Tensor{}, "zero value"},
 		} {
-			_, err := g.comm.RegisterWindow(g.Ctx, []gpumem.Tensor{x, c.bad, x}[g.me].Buffer())
-			wantError(g.t, err, nil, c.want)
+			_, err := g.comm.RegisterWindow(g.Ctx, []gpumem.Tensor{x, c.bad, x}[g.Me].Buffer())
+			g.Fails(err, nil, c.want)
 		}
 		r, err := g.comm.RegisterWindow(g.Ctx, x.Buffer())
-		if must.Pass(g.t, err); r.Window() != 0 || !strings.Contains(r.Reason(), "NCCL gave rank 2 no window") {
-			g.t.Errorf("got %q", r.Reason())
+		if g.OK(err); r.Window() != 0 || !strings.Contains(r.Reason(), "NCCL gave rank 2 no window") {
+			g.Errorf("got %q", r.Reason())
 		}
 		_, err = g.comm.Register(g.Ctx, g.slice(x, 4095, 1).Buffer())
-		wantError(g.t, err, nil, "registered already")
+		g.Fails(err, nil, "registered already")
 	})
 }
 

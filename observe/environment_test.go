@@ -18,7 +18,7 @@ func TestTracedProgram(t *testing.T) {
 		t.Skip("runs only as a child")
 	}
 	dev := must.Get(gpumem.Open("host"))
-	rig{dev, must.Get(dev.NewStream()), must.Get(dev.NewAllocator(gpumem.AllocatorConfig{Limit: 256 * mib}))}.work(t)
+	workload{testdev.RigOn(t, dev), must.Get(dev.NewAllocator(gpumem.AllocatorConfig{Limit: 256 * mib}))}.work(t)
 	os.Exit(7)
 }
 

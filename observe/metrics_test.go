@@ -47,18 +47,18 @@ func wantMetrics(t *testing.T, c prometheus.Collector, want map[string]int) {
 }
 
 func TestMetricsPassTheLinter(t *testing.T) {
-	r := newRig(t)
-	must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "bad \xff\n\"name"}))
-	if problems, err := testutil.CollectAndLint(observe.NewCollector(r.dev)); err != nil || len(problems) > 0 {
+	r := newWorkload(t)
+	must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Name: "bad \xff\n\"name"}))
+	if problems, err := testutil.CollectAndLint(observe.NewCollector(r.Dev)); err != nil || len(problems) > 0 {
 		t.Error(problems, err)
 	}
 }
 
 // Dashboards depend on these. A later release may add to them, and may change none.
 func TestReleasedMetricsRemain(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	registry := prometheus.NewPedanticRegistry()
-	must.Pass(t, registry.Register(observe.NewCollector(r.dev)))
+	must.Pass(t, registry.Register(observe.NewCollector(r.Dev)))
 	series := map[string]bool{}
 	for _, family := range must.Get(registry.Gather()) {
 		for _, m := range family.GetMetric() {
@@ -66,7 +66,7 @@ func TestReleasedMetricsRemain(t *testing.T) {
 			for _, label := range m.GetLabel() {
 				key += " " + label.GetName() + "=" + label.GetValue()
 			}
-			series[strings.Replace(key, "device="+r.dev.Info().Name, "device=D", 1)] = true
+			series[strings.Replace(key, "device="+r.Dev.Info().Name, "device=D", 1)] = true
 		}
 	}
 	for _, want := range []string{
@@ -94,8 +94,8 @@ func TestReleasedMetricsRemain(t *testing.T) {
 }
 
 func TestMetricsOfNamesakesAndClosedAllocators(t *testing.T) {
-	r, other := newRig(t), newRig(t)
-	c := observe.NewCollector(r.dev, nil, other.dev, r.dev)
+	r, other := newWorkload(t), newWorkload(t)
+	c := observe.NewCollector(r.Dev, nil, other.Dev, r.Dev)
 	r.work(t)
 	b := other.loadWeights(mib)
 	counts := map[string]int{"allocations_total gpu": 13, "allocation_failures_total gpu": 1, "allocation_waits_total gpu": 0}
@@ -106,36 +106,36 @@ func TestMetricsOfNamesakesAndClosedAllocators(t *testing.T) {
 	})
 	must.Pass(t, b.Free())
 	must.Pass(t, other.pool.Close())
-	must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "kv"}))
+	must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Name: "kv"}))
 	wantMetrics(t, c, map[string]int{"in_use_bytes kv gpu": 64*mib + 1000, "limit_bytes kv gpu": -1, "frees_total gpu": 11})
-	must.Pass(t, other.dev.Close())
+	must.Pass(t, other.Dev.Close())
 	wantMetrics(t, c, counts)
 }
 
 func TestEveryCopyIsCountedOnce(t *testing.T) {
-	r, ctx := newRig(t), t.Context()
+	r, ctx := newWorkload(t), t.Context()
 	peer := testdev.Open(t)
 	peerStream := testdev.NewStream(t, peer)
-	alloc := func(kind gpumem.Kind) gpumem.Buffer { return keep(t, must.Get(r.dev.Allocator(kind).Alloc(r.s, kib))) }
+	alloc := func(kind gpumem.Kind) gpumem.Buffer { return keep(t, must.Get(r.Dev.Allocator(kind).Alloc(r.S, kib))) }
 	gpu, gpu2, host, pinned := alloc(gpumem.GPU), alloc(gpumem.GPU), alloc(gpumem.Host), alloc(gpumem.Pinned)
 	tensor, far := must.Get(gpumem.AsTensor(gpu, dtype.Uint8, kib)), keep(t, must.Get(peerStream.Alloc(kib)))
 	keep(t, r.loadWeights(kib))
 	sleeping := r.pool.Stats().Reserved
-	c := observe.NewCollector(r.dev)
+	c := observe.NewCollector(r.Dev)
 	type moved = map[string]int
 	for name, step := range map[string]struct {
 		do   func() error
 		want moved
 	}{
-		"upload":   {func() error { return gpumem.Upload(ctx, r.s, tensor, make([]uint8, kib)) }, moved{"host_to_device": kib}},
-		"download": {func() error { return gpumem.Download(ctx, r.s, make([]uint8, kib), tensor) }, moved{"device_to_host": kib}},
-		"reader":   {func() error { return gpu.UploadFrom(ctx, r.s, bytes.NewReader(make([]byte, kib)), 0) }, moved{"host_to_device": kib}},
-		"staged":   {func() error { return gpu.CopyFrom(r.s, host) }, moved{"host_to_device": kib}},
-		"on CPU":   {func() error { return pinned.CopyFrom(r.s, host) }, moved{"host_to_host": kib}},
-		"peer":     {func() error { return gpu.CopyFromPeer(r.s, far, peerStream) }, moved{"from_peer": kib}},
-		"move":     {func() error { _, err := alloc(gpumem.GPU).Resize(r.s, mib); return err }, moved{"device_to_device": kib}},
+		"upload":   {func() error { return gpumem.Upload(ctx, r.S, tensor, make([]uint8, kib)) }, moved{"host_to_device": kib}},
+		"download": {func() error { return gpumem.Download(ctx, r.S, make([]uint8, kib), tensor) }, moved{"device_to_host": kib}},
+		"reader":   {func() error { return gpu.UploadFrom(ctx, r.S, bytes.NewReader(make([]byte, kib)), 0) }, moved{"host_to_device": kib}},
+		"staged":   {func() error { return gpu.CopyFrom(r.S, host) }, moved{"host_to_device": kib}},
+		"on CPU":   {func() error { return pinned.CopyFrom(r.S, host) }, moved{"host_to_host": kib}},
+		"peer":     {func() error { return gpu.CopyFromPeer(r.S, far, peerStream) }, moved{"from_peer": kib}},
+		"move":     {func() error { _, err := alloc(gpumem.GPU).Resize(r.S, mib); return err }, moved{"device_to_device": kib}},
 		"batch": {
-			func() error { return r.s.CopyBatch([]gpumem.Copy{{Dst: gpu2, Src: gpu}, {Dst: host, Src: gpu}}) },
+			func() error { return r.S.CopyBatch([]gpumem.Copy{{Dst: gpu2, Src: gpu}, {Dst: host, Src: gpu}}) },
 			moved{"device_to_device": kib, "device_to_host": kib},
 		},
 		"sleep": {
@@ -143,7 +143,7 @@ func TestEveryCopyIsCountedOnce(t *testing.T) {
 			moved{"device_to_host": sleeping, "host_to_device": sleeping},
 		},
 	} {
-		if name == "sleep" && r.dev.Require(gpumem.FeatureVirtualMemory) != nil {
+		if name == "sleep" && r.Dev.Require(gpumem.FeatureVirtualMemory) != nil {
 			continue
 		}
 		before, got := scrape(t, c), moved{}
@@ -160,10 +160,10 @@ func TestEveryCopyIsCountedOnce(t *testing.T) {
 }
 
 func TestScrapeWaitsForNoStream(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	b := r.serveRequest(mib)
-	defer testdev.Stall(t, r.s)()
-	must.Get(b.Ptr(r.s))
+	defer testdev.Stall(t, r.S)()
+	must.Get(b.Ptr(r.S))
 	must.Pass(t, b.Free())
-	wantMetrics(t, observe.NewCollector(r.dev), map[string]int{"in_use_bytes kv gpu": 0, "frees_total gpu": 1})
+	wantMetrics(t, observe.NewCollector(r.Dev), map[string]int{"in_use_bytes kv gpu": 0, "frees_total gpu": 1})
 }

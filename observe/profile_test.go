@@ -27,7 +27,7 @@ func profileBytes(t *testing.T, p *observe.Profile) []byte {
 	return written(t, func(w io.Writer) error { _, err := p.WriteTo(w); return err })
 }
 
-// checkWorkProfile wants the exact figures of rig.work.
+// checkWorkProfile wants the exact figures of workload.work.
 func checkWorkProfile(t *testing.T, data []byte) {
 	t.Helper()
 	parsed, err := profile.Parse(bytes.NewReader(data))
@@ -49,11 +49,11 @@ func checkWorkProfile(t *testing.T, data []byte) {
 }
 
 func TestProfileOfEveryAllocationIsExact(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	p := r.profile(1)
 	r.work(t)
 	checkWorkProfile(t, profileBytes(t, p))
-	if sites := p.Sites(); len(sites) != 3 || !strings.HasPrefix(sites[0].String(), "observe_test.rig.loadWeights (rig_test.go:") {
+	if sites := p.Sites(); len(sites) != 3 || !strings.HasPrefix(sites[0].String(), "observe_test.workload.loadWeights (rig_test.go:") {
 		t.Errorf("the sites are %v, want one for each line of work that succeeds", sites)
 	}
 	must.Pass(t, p.Close())
@@ -65,7 +65,7 @@ func TestGoToolPprofOpensFileAndURL(t *testing.T) {
 	if _, err := exec.LookPath("go"); err != nil {
 		t.Skip("needs Go")
 	}
-	r := newRig(t)
+	r := newWorkload(t)
 	p := r.profile(1)
 	r.work(t)
 	path := filepath.Join(t.TempDir(), "gpu.pb.gz")
@@ -87,16 +87,16 @@ func TestGoToolPprofOpensFileAndURL(t *testing.T) {
 
 func TestEveryWayToAllocateStartsAtTheUsersFrame(t *testing.T) {
 	testdev.NeedLinux(t, "growth in place")
-	r := newRig(t)
+	r := newWorkload(t)
 	small := keep(t, r.loadWeights(1))
-	growing := keep(t, must.Get(r.pool.Alloc(r.s, 1, gpumem.WithMaxSize(64*mib))))
+	growing := keep(t, must.Get(r.pool.Alloc(r.S, 1, gpumem.WithMaxSize(64*mib))))
 	p := r.profile(1)
-	must.Get(small.Resize(r.s, kib))
-	must.Get(growing.Resize(r.s, 2*kib))
-	keep(t, must.Get(r.s.NewTensor(dtype.Uint8, 3*kib)).Buffer())
-	keep(t, must.Get(r.pool.AllocWait(t.Context(), r.s, 4*kib, gpumem.WithZeros())))
-	keep(t, must.Get(r.dev.Allocator(gpumem.Pinned).Alloc(nil, 5*kib)))
-	keep(t, must.Get(must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct})).Alloc(r.s, 6*kib)))
+	must.Get(small.Resize(r.S, kib))
+	must.Get(growing.Resize(r.S, 2*kib))
+	keep(t, must.Get(r.S.NewTensor(dtype.Uint8, 3*kib)).Buffer())
+	keep(t, must.Get(r.pool.AllocWait(t.Context(), r.S, 4*kib, gpumem.WithZeros())))
+	keep(t, must.Get(r.Dev.Allocator(gpumem.Pinned).Alloc(nil, 5*kib)))
+	keep(t, must.Get(must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct})).Alloc(r.S, 6*kib)))
 	sites := p.Sites()
 	if len(sites) != 7 || sites[6].InUseBytes != 0 || sites[6].AllocObjects != 2 || len(sites[6].Frames) != 0 {
 		t.Fatalf("got %v, want six lines and the two earlier buffers", sites)
@@ -109,7 +109,7 @@ func TestEveryWayToAllocateStartsAtTheUsersFrame(t *testing.T) {
 }
 
 func TestSamplingIsUnbiased(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	p := r.profile(64 * kib)
 	const rounds = 100_000
 	for range rounds {
@@ -133,7 +133,7 @@ func TestSamplingIsUnbiased(t *testing.T) {
 }
 
 func TestUnsampledCallsMakeNoGarbage(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	r.profile(math.MaxInt)
 	if garbage := testing.AllocsPerRun(1000, func() { _ = r.serveRequest(kib).Free() }); garbage != 0 {
 		t.Errorf("%v allocations for each pair", garbage)
@@ -142,17 +142,17 @@ func TestUnsampledCallsMakeNoGarbage(t *testing.T) {
 
 func TestOutOfMemoryAndLeaksNameTheirSites(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	r := newRig(t)
+	r := newWorkload(t)
 	p := r.profile(0)
 	namesake := r
-	namesake.pool = must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "kv"}))
+	namesake.pool = must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Name: "kv"}))
 	keep(t, namesake.loadWeights(100*mib))
 	r.loadWeights(16 * mib)
 	for range 30 {
 		r.serveRequest(8 * mib)
 	}
 	holders := regexp.MustCompile(`serveRequest \(rig_test.go:\d+\) with 240\S* MiB, \S+loadWeights \S+ with 16\S* MiB$`)
-	if _, err := r.pool.Alloc(r.s, mib); !errors.Is(err, gpumem.ErrOutOfMemory) || !holders.MatchString(err.Error()) {
+	if _, err := r.pool.Alloc(r.S, mib); !errors.Is(err, gpumem.ErrOutOfMemory) || !holders.MatchString(err.Error()) {
 		t.Errorf("a full pool gave %v", err)
 	}
 	if err := r.pool.Close(); !errors.Is(err, gpumem.ErrLeak) || !holders.MatchString(err.Error()) {
@@ -165,7 +165,7 @@ func TestOutOfMemoryAndLeaksNameTheirSites(t *testing.T) {
 }
 
 func TestBadArguments(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	closed := must.Get(gpumem.Open("host"))
 	must.Pass(t, closed.Close())
 	second := func(_ any, err error) error { return err }
@@ -176,10 +176,10 @@ func TestBadArguments(t *testing.T) {
 		{"device is nil", second(observe.StartProfile(nil, observe.ProfileConfig{}))},
 		{"device is nil", second(observe.StartHistory(nil, observe.HistoryConfig{}))},
 		{"device is closed", second(observe.StartLog(closed, io.Discard, observe.LogConfig{}))},
-		{"-1 is negative", second(observe.StartProfile(r.dev, observe.ProfileConfig{SampleRate: -1}))},
-		{"-1, is negative", second(observe.StartHistory(r.dev, observe.HistoryConfig{Events: -1}))},
-		{"not a kind", second(observe.StartHistory(r.dev, observe.HistoryConfig{Kinds: []gpumem.Kind{9}}))},
-		{"writer is nil", second(observe.StartLog(r.dev, nil, observe.LogConfig{}))},
+		{"-1 is negative", second(observe.StartProfile(r.Dev, observe.ProfileConfig{SampleRate: -1}))},
+		{"-1, is negative", second(observe.StartHistory(r.Dev, observe.HistoryConfig{Events: -1}))},
+		{"not a kind", second(observe.StartHistory(r.Dev, observe.HistoryConfig{Kinds: []gpumem.Kind{9}}))},
+		{"writer is nil", second(observe.StartLog(r.Dev, nil, observe.LogConfig{}))},
 		{"writer is nil", second(r.profile(0).WriteTo(nil))},
 		{"never started", second((*observe.Profile)(nil).WriteTo(io.Discard))},
 		{"never started", new(observe.History).WriteSnapshot(io.Discard)},

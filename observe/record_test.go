@@ -20,13 +20,13 @@ import (
 )
 
 func TestLogHoldsTheKindsAskedFor(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	var gpu, pinned bytes.Buffer
-	gpuLog := must.Get(observe.StartLog(r.dev, &gpu, observe.LogConfig{}))
-	pinnedLog := must.Get(observe.StartLog(r.dev, &pinned, observe.LogConfig{Kinds: []gpumem.Kind{gpumem.Pinned}}))
+	gpuLog := must.Get(observe.StartLog(r.Dev, &gpu, observe.LogConfig{}))
+	pinnedLog := must.Get(observe.StartLog(r.Dev, &pinned, observe.LogConfig{Kinds: []gpumem.Kind{gpumem.Pinned}}))
 	r.work(t)
 	keep(t, r.serveRequest(0))
-	keep(t, must.Get(r.dev.Allocator(gpumem.Pinned).Alloc(nil, 7)))
+	keep(t, must.Get(r.Dev.Allocator(gpumem.Pinned).Alloc(nil, 7)))
 	must.Pass(t, errors.Join(gpuLog.Close(), pinnedLog.Close(), gpuLog.Close()))
 	if got := summarize(t, gpu.Bytes()); got != workSummary {
 		t.Errorf("the default log has %+v", got)
@@ -34,7 +34,7 @@ func TestLogHoldsTheKindsAskedFor(t *testing.T) {
 	if got := summarize(t, pinned.Bytes()); got != (summary{allocs: 1, live: 7}) {
 		t.Errorf("the log of pinned memory has %+v", got)
 	}
-	result, err := trace.Replay(t.Context(), r.dev, must.Get(trace.Read(&gpu)), trace.ReplayConfig{WarmPasses: -1})
+	result, err := trace.Replay(t.Context(), r.Dev, must.Get(trace.Read(&gpu)), trace.ReplayConfig{WarmPasses: -1})
 	if err != nil || result.PeakLive != 65*mib {
 		t.Errorf("the replay gave %+v, %v", result, err)
 	}
@@ -42,10 +42,10 @@ func TestLogHoldsTheKindsAskedFor(t *testing.T) {
 
 func TestHistoryThatWrapsOrBeginsLateIsWhole(t *testing.T) {
 	for _, limit := range []int{1, 2, 5, 1000} {
-		r := newRig(t)
+		r := newWorkload(t)
 		keep(t, r.serveRequest(3))
 		early := r.serveRequest(kib)
-		h := must.Get(observe.StartHistory(r.dev, observe.HistoryConfig{Events: limit}))
+		h := must.Get(observe.StartHistory(r.Dev, observe.HistoryConfig{Events: limit}))
 		r.work(t)
 		must.Pass(t, early.Free())
 		log, snapshot := summarize(t, written(t, h.WriteLog)), summarize(t, written(t, h.WriteSnapshot))
@@ -59,16 +59,16 @@ func TestHistoryThatWrapsOrBeginsLateIsWhole(t *testing.T) {
 }
 
 // churn passes buffers between goroutines, which resize, share and free them, so that addresses change hands.
-func churn(t *testing.T, r rig, passed chan gpumem.Buffer) {
-	s := must.Get(r.dev.NewStream())
+func churn(t *testing.T, r workload, passed chan gpumem.Buffer) {
+	s := must.Get(r.Dev.NewStream())
 	defer s.Close()
 	for range 1500 {
 		var opts []gpumem.AllocOption
-		if rand.IntN(200) == 0 && r.dev.Require(gpumem.FeatureVirtualMemory) == nil {
+		if rand.IntN(200) == 0 && r.Dev.Require(gpumem.FeatureVirtualMemory) == nil {
 			opts = append(opts, gpumem.WithMaxSize(mib))
 		}
-		passed <- must.Get(r.dev.Allocator(gpumem.Kind(rand.IntN(2))).Alloc(s, 1+rand.IntN(kib)))
-		passed <- must.Get(r.dev.Allocator(gpumem.GPU).Alloc(s, 1+rand.IntN(kib), opts...))
+		passed <- must.Get(r.Dev.Allocator(gpumem.Kind(rand.IntN(2))).Alloc(s, 1+rand.IntN(kib)))
+		passed <- must.Get(r.Dev.Allocator(gpumem.GPU).Alloc(s, 1+rand.IntN(kib), opts...))
 		for range 2 {
 			b := <-passed
 			switch rand.IntN(4) {
@@ -87,7 +87,7 @@ func churn(t *testing.T, r rig, passed chan gpumem.Buffer) {
 }
 
 func TestRecordingsStayInOrderWhileObserversComeAndGo(t *testing.T) {
-	r := newRig(t)
+	r := newWorkload(t)
 	kinds := []gpumem.Kind{gpumem.GPU, gpumem.Host}
 	passed, done := make(chan gpumem.Buffer, 8), make(chan struct{})
 	var workers sync.WaitGroup
@@ -96,9 +96,9 @@ func TestRecordingsStayInOrderWhileObserversComeAndGo(t *testing.T) {
 	}
 	go func() { workers.Wait(); close(done) }()
 	var out bytes.Buffer
-	log, p := must.Get(observe.StartLog(r.dev, &out, observe.LogConfig{Kinds: kinds})), r.profile(kib)
+	log, p := must.Get(observe.StartLog(r.Dev, &out, observe.LogConfig{Kinds: kinds})), r.profile(kib)
 	for running := true; running; {
-		h := must.Get(observe.StartHistory(r.dev, observe.HistoryConfig{Events: 50, Kinds: kinds}))
+		h := must.Get(observe.StartHistory(r.Dev, observe.HistoryConfig{Events: 50, Kinds: kinds}))
 		written(t, h.WriteSnapshot)
 		must.Pass(t, h.Close())
 		if got := summarize(t, written(t, h.WriteLog)); got.live < 0 || got.frees > got.allocs {
@@ -122,21 +122,21 @@ func TestRecordingsStayInOrderWhileObserversComeAndGo(t *testing.T) {
 }
 
 // poolResource draws on another allocator.
-type poolResource struct{ rig }
+type poolResource struct{ workload }
 
 func (p poolResource) Alloc(request gpumem.Request) (gpumem.Region, error) {
 	b := p.loadWeights(request.Size)
-	return gpumem.Region{Ptr: must.Get(b.Ptr(p.s)), Size: request.Size, Tag: b}, nil
+	return gpumem.Region{Ptr: must.Get(b.Ptr(p.S)), Size: request.Size, Tag: b}, nil
 }
 
 func (poolResource) Free(region gpumem.Region) error { return region.Tag.(gpumem.Buffer).Free() }
 
 func TestMemoryOfNestedAllocatorsIsRecordedOnce(t *testing.T) {
-	r := newRig(t)
-	h := must.Get(observe.StartHistory(r.dev, observe.HistoryConfig{}))
-	inner := must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Resource: poolResource{r}}))
-	keep(t, must.Get(inner.Alloc(r.s, kib)))
-	must.Pass(t, must.Get(inner.Alloc(r.s, kib)).Free())
+	r := newWorkload(t)
+	h := must.Get(observe.StartHistory(r.Dev, observe.HistoryConfig{}))
+	inner := must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Resource: poolResource{r}}))
+	keep(t, must.Get(inner.Alloc(r.S, kib)))
+	must.Pass(t, must.Get(inner.Alloc(r.S, kib)).Free())
 	if got := summarize(t, written(t, h.WriteLog)); got != (summary{allocs: 1, live: r.pool.Stats().InUse}) {
 		t.Errorf("the log has %+v", got)
 	}
@@ -148,8 +148,8 @@ func TestFullDiskStopsOnlyTheRecording(t *testing.T) {
 		t.Skip(err)
 	}
 	defer full.Close()
-	r := newRig(t)
-	log, h := must.Get(observe.StartLog(r.dev, full, observe.LogConfig{})), must.Get(observe.StartHistory(r.dev, observe.HistoryConfig{}))
+	r := newWorkload(t)
+	log, h := must.Get(observe.StartLog(r.Dev, full, observe.LogConfig{})), must.Get(observe.StartHistory(r.Dev, observe.HistoryConfig{}))
 	r.work(t)
 	_, profileErr := r.profile(0).WriteTo(full)
 	for i, err := range []error{log.Close(), log.Err(), h.WriteLog(full), h.WriteSnapshot(full), profileErr} {
@@ -174,17 +174,17 @@ runpy.run_path(os.path.join(os.path.dirname(importlib.util.find_spec("torch").or
 }
 
 func TestPyTorchOpensTheSnapshot(t *testing.T) {
-	r := newRig(t)
-	h := must.Get(observe.StartHistory(r.dev, observe.HistoryConfig{}))
+	r := newWorkload(t)
+	h := must.Get(observe.StartHistory(r.Dev, observe.HistoryConfig{}))
 	r.work(t)
-	direct := must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "\xff直", Strategy: gpumem.Direct}))
-	keep(t, must.Get(direct.Alloc(r.s, 2*mib)))
+	direct := must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Name: "\xff直", Strategy: gpumem.Direct}))
+	keep(t, must.Get(direct.Alloc(r.S, 2*mib)))
 	snapshot := written(t, h.WriteSnapshot)
 	testkit.Eventually(t, "a chunk that the failure freed is back", func() bool { return r.pool.Stats().Reserved <= 128*mib })
 	reserved := strconv.Itoa(r.pool.Stats().Reserved/mib + 2)
 	wantText(t, memoryViz(t, "stats", snapshot), "total_allocated: 66.0MiB", "total_reserved: "+reserved+".0MiB")
 	wantText(t, memoryViz(t, "trace", snapshot), "34 entries", ":64.0MiB]", "raise OutOfMemoryError # 512.0MiB")
-	wantText(t, string(snapshot), "observe_test.rig.loadWeights", "rig_test.go")
+	wantText(t, string(snapshot), "observe_test.workload.loadWeights", "rig_test.go")
 }
 
 func TestHistoryKeepsWhatWasLiveAtClose(t *testing.T) {
@@ -201,7 +201,7 @@ func TestHistoryKeepsWhatWasLiveAtClose(t *testing.T) {
 	}
 }
 
-// The samples hold rig.work, as the first release wrote it. They are never written again.
+// The samples hold workload.work, as the first release wrote it. They are never written again.
 func TestStoredFilesStillOpen(t *testing.T) {
 	read := func(name string) []byte { return must.Get(os.ReadFile(filepath.Join("testdata", name))) }
 	for _, name := range []string{"work.csv", "work.pickle"} {

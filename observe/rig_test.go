@@ -27,16 +27,16 @@ func wantText(t *testing.T, text string, parts ...string) {
 	}
 }
 
-type rig struct {
-	dev  *gpumem.Device
-	s    *gpumem.Stream
+// workload adds to the rig a pool, and functions that allocate from it under names that profiles show.
+type workload struct {
+	testdev.Rig
 	pool *gpumem.Allocator
 }
 
-// newRig has a pool named "kv" with a limit of 256 MiB.
-func newRig(t *testing.T) rig {
-	dev := testdev.Open(t)
-	return rig{dev, testdev.NewStream(t, dev), must.Get(dev.NewAllocator(gpumem.AllocatorConfig{Name: "kv", Limit: 256 * mib}))}
+// newWorkload has a pool named "kv" with a limit of 256 MiB.
+func newWorkload(t *testing.T) workload {
+	r := testdev.NewRig(t)
+	return workload{r, r.NewAllocator(gpumem.AllocatorConfig{Name: "kv", Limit: 256 * mib})}
 }
 
 // keep frees b when the test ends.
@@ -45,24 +45,24 @@ func keep(t *testing.T, b gpumem.Buffer) gpumem.Buffer {
 	return b
 }
 
-func (r rig) loadWeights(size int) gpumem.Buffer { return must.Get(r.pool.Alloc(r.s, size)) }
+func (r workload) loadWeights(size int) gpumem.Buffer { return must.Get(r.pool.Alloc(r.S, size)) }
 
-func (r rig) serveRequest(size int) gpumem.Buffer { return must.Get(r.pool.Alloc(r.s, size)) }
+func (r workload) serveRequest(size int) gpumem.Buffer { return must.Get(r.pool.Alloc(r.S, size)) }
 
 // work leaves 64 MiB of weights and a request of 1000 bytes live, after ten requests of 1 MiB and a failure.
-func (r rig) work(t *testing.T) {
+func (r workload) work(t *testing.T) {
 	keep(t, r.loadWeights(64*mib))
 	for range 10 {
 		must.Pass(t, r.serveRequest(mib).Free())
 	}
-	if _, err := r.pool.Alloc(r.s, 512*mib); err == nil {
+	if _, err := r.pool.Alloc(r.S, 512*mib); err == nil {
 		t.Fatal("the limit did not hold")
 	}
 	keep(t, r.serveRequest(1000))
 }
 
-func (r rig) profile(rate int) *observe.Profile {
-	return must.Get(observe.StartProfile(r.dev, observe.ProfileConfig{SampleRate: rate}))
+func (r workload) profile(rate int) *observe.Profile {
+	return must.Get(observe.StartProfile(r.Dev, observe.ProfileConfig{SampleRate: rate}))
 }
 
 func written(t *testing.T, write func(io.Writer) error) []byte {

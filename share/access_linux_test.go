@@ -25,7 +25,7 @@ func framed(body string) []byte {
 }
 
 func TestBadClientsAreDropped(t *testing.T) {
-	r := newRig(t, func(s *listenSettings) { s.timeout = 300 * time.Millisecond })
+	r := newSharer(t, func(s *listenSettings) { s.timeout = 300 * time.Millisecond })
 	r.offer(strings.Repeat("x", maxName), 16, 1)
 	good, _ := r.attach()
 	hello := string(framed(`{"op":"hello","version":1}`))
@@ -43,7 +43,7 @@ func TestBadClientsAreDropped(t *testing.T) {
 		hello + string(framed(`{"op":"release","leases":[1]}`)),
 		hello + strings.Repeat(string(framed(`{"op":"list"}`)), 1000), // and reads none of the replies
 	} {
-		l := must.Get(dial(r.ctx, r.path))
+		l := must.Get(dial(r.Ctx, r.path))
 		defer l.Close()
 		must.Get(io.WriteString(l, sent))
 	}
@@ -55,31 +55,31 @@ func TestBadClientsAreDropped(t *testing.T) {
 	r.awaitStats(Stats{Published: 1, Clients: 2})
 	time.Sleep(400 * time.Millisecond)
 	r.awaitStats(Stats{Published: 1, Clients: 2})
-	if len(must.Get(good.TakeAll(r.ctx))) != 1 {
+	if len(must.Get(good.TakeAll(r.Ctx))) != 1 {
 		t.Error("an idle client can no longer take")
 	}
 }
 
 func TestNewerClientsAreUnderstood(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	r.offer("x", 16, 1)
-	l := must.Get(dial(r.ctx, r.path))
+	l := must.Get(dial(r.Ctx, r.path))
 	defer l.Close()
 	if f := ask(l, map[string]any{"op": opHello, "version": 99, "wishes": []int{1}}); f.Version != version {
 		t.Errorf("hello gave %+v", f.reply)
 	}
-	r.fails(ask(l, request{Op: "teleport"}).Error, errors.ErrUnsupported, "teleport")
-	r.fails(ask(l, request{Op: opTake, Names: []string{"x", "y"}}).Error, ErrNotFound, `"y"`)
+	r.Fails(ask(l, request{Op: "teleport"}).Error, errors.ErrUnsupported, "teleport")
+	r.Fails(ask(l, request{Op: opTake, Names: []string{"x", "y"}}).Error, ErrNotFound, `"y"`)
 	r.awaitStats(Stats{Published: 1, Clients: 1})
 	for range maxChannels {
-		r.ok(l.send(request{Op: opChannel}))
+		r.OK(l.send(request{Op: opChannel}))
 		defer closeAll(must.Get(l.receiveReply()).files)
 	}
-	r.fails(ask(l, request{Op: opChannel}).Error, nil, "64 channels")
+	r.Fails(ask(l, request{Op: opChannel}).Error, nil, "64 channels")
 }
 
 // pose answers each request of one client with the next frame.
-func (r *rig) pose(frames ...frame) (wait func()) {
+func (r *sharer) pose(frames ...frame) (wait func()) {
 	var owner sync.WaitGroup
 	listener := must.Get(net.ListenUnix("unix", &net.UnixAddr{Name: r.path}))
 	owner.Go(func() {
@@ -97,14 +97,14 @@ func (r *rig) pose(frames ...frame) (wait func()) {
 }
 
 func TestBadOwnersAreRefused(t *testing.T) {
-	r := newIdleRig(t)
+	r := newIdleSharer(t)
 	r.pose(frame{reply: reply{Version: version, Device: deviceID{"cuda", "GPU-elsewhere"}}})
-	_, err := Attach(r.ctx, r.dev, r.path)
-	r.fails(err, nil, "GPU-elsewhere", "FindDevice")
+	_, err := Attach(r.Ctx, r.Dev, r.path)
+	r.Fails(err, nil, "GPU-elsewhere", "FindDevice")
 	r.pose(frame{reply: reply{Version: 2}})
-	_, err = Attach(r.ctx, r.dev, r.path)
-	r.fails(err, errors.ErrUnsupported, "version 2")
-	if !r.onHost() {
+	_, err = Attach(r.Ctx, r.Dev, r.path)
+	r.Fails(err, errors.ErrUnsupported, "version 2")
+	if !r.OnHost() {
 		return // What follows is made of host memory.
 	}
 
@@ -126,45 +126,45 @@ func TestBadOwnersAreRefused(t *testing.T) {
 		"lacks it":      {},
 	} {
 		wait := r.pose(frame{reply: reply{Version: version, Device: deviceID{"host", "host"}}}, f)
-		client := must.Get(Attach(r.ctx, r.dev, r.path))
-		_, err := client.Take(r.ctx, "x")
-		r.fails(err, nil, want)
-		r.ok(client.Close())
+		client := must.Get(Attach(r.Ctx, r.Dev, r.path))
+		_, err := client.Take(r.Ctx, "x")
+		r.Fails(err, nil, want)
+		r.OK(client.Close())
 		wait()
 	}
 }
 
 func TestCancelledTakeGivesItsLeaseBack(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	r.offer("x", 16, 5)
 	client, s := r.attach()
-	brief, cancel := context.WithTimeout(r.ctx, grace)
+	brief, cancel := context.WithTimeout(r.Ctx, grace)
 	defer cancel()
 	r.server.mu.Lock()
 	_, err := client.Take(brief, "x")
 	r.server.mu.Unlock()
-	r.fails(err, context.DeadlineExceeded)
-	r.wantFilled(s, must.Get(client.Take(r.ctx, "x")).Buffer(), 5)
+	r.Fails(err, context.DeadlineExceeded)
+	r.wantFilled(s, must.Get(client.Take(r.Ctx, "x")).Buffer(), 5)
 	r.awaitStats(Stats{Published: 1, Clients: 1, Leases: 1})
 }
 
 func TestClientsWaitUntilReady(t *testing.T) {
 	ready := make(chan struct{})
-	r := newRig(t, WithReady(ready))
-	brief, cancel := context.WithTimeout(r.ctx, grace)
+	r := newSharer(t, WithReady(ready))
+	brief, cancel := context.WithTimeout(r.Ctx, grace)
 	defer cancel()
-	_, err := Attach(brief, r.dev, r.path)
-	r.fails(err, context.DeadlineExceeded, "has not answered")
+	_, err := Attach(brief, r.Dev, r.path)
+	r.Fails(err, context.DeadlineExceeded, "has not answered")
 	close(ready)
 	r.attach()
 }
 
 func TestSocketPaths(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	refused := func(path string, kind error, mentions ...string) {
 		t.Helper()
-		_, err := Listen(r.dev, path)
-		r.fails(err, kind, mentions...)
+		_, err := Listen(r.Dev, path)
+		r.Fails(err, kind, mentions...)
 	}
 	refused(r.path, gpumem.ErrBusy, "listening")
 	r.attach()
@@ -173,39 +173,39 @@ func TestSocketPaths(t *testing.T) {
 	refused("", nil, "empty")
 
 	// A file that has taken the socket's place is not the server's to remove, at either end of its life.
-	r.ok(os.Remove(r.path))
-	r.ok(os.WriteFile(r.path, []byte("precious"), 0o600))
+	r.OK(os.Remove(r.path))
+	r.OK(os.WriteFile(r.path, []byte("precious"), 0o600))
 	refused(r.path, fs.ErrExist, "not a socket")
-	r.ok(r.server.Close())
+	r.OK(r.server.Close())
 	if got := string(must.Get(os.ReadFile(r.path))); got != "precious" {
 		t.Errorf("the file holds %q", got)
 	}
 
 	t.Chdir(t.TempDir())
-	must.Get(Listen(r.dev, "@name"))
+	must.Get(Listen(r.Dev, "@name"))
 	must.Get(os.Stat("@name"))
-	must.Get(Attach(r.ctx, r.dev, "@name"))
+	must.Get(Attach(r.Ctx, r.Dev, "@name"))
 }
 
 func TestOneOfRacingServersReplacesAStaleSocket(t *testing.T) {
-	r := newIdleRig(t)
+	r := newIdleSharer(t)
 	for range 20 {
-		r.ok(must.Get(listenWithMode(r.path, 0o600)).Close())
+		r.OK(must.Get(listenWithMode(r.path, 0o600)).Close())
 		var racers sync.WaitGroup
 		var winner atomic.Pointer[Server]
 		for i := range 8 {
 			racers.Go(func() {
-				server, err := Listen(r.dev, r.path, WithMetadata(map[string]string{"racer": fmt.Sprint(i)}))
+				server, err := Listen(r.Dev, r.path, WithMetadata(map[string]string{"racer": fmt.Sprint(i)}))
 				if err == nil && winner.Swap(server) != nil || err != nil && !errors.Is(err, gpumem.ErrBusy) {
 					t.Errorf("a second server listens, or one failed with %v", err)
 				}
 			})
 		}
 		racers.Wait()
-		client := must.Get(Attach(r.ctx, r.dev, r.path))
+		client := must.Get(Attach(r.Ctx, r.Dev, r.path))
 		if client.Metadata()["racer"] != winner.Load().settings.metadata["racer"] {
 			t.Fatal("the socket is not the winner's")
 		}
-		r.ok(errors.Join(client.Close(), winner.Load().Close()))
+		r.OK(errors.Join(client.Close(), winner.Load().Close()))
 	}
 }

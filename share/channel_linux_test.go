@@ -15,98 +15,98 @@ type side struct {
 	s *gpumem.Stream
 }
 
-func (r *rig) pair() (owner, client side) {
+func (r *sharer) pair() (owner, client side) {
 	c, s := r.attach()
 	// While this one is open the client unregisters no page, which on a GPU could wait for the owner's streams.
-	must.Get(c.OpenChannel(r.ctx, "spare"))
-	must.Get(r.server.Accept(r.ctx))
-	client = side{must.Get(c.OpenChannel(r.ctx, "pair")), s}
-	return side{must.Get(r.server.Accept(r.ctx)), testdev.NewStream(r.T, r.dev)}, client
+	must.Get(c.OpenChannel(r.Ctx, "spare"))
+	must.Get(r.server.Accept(r.Ctx))
+	client = side{must.Get(c.OpenChannel(r.Ctx, "pair")), s}
+	return side{must.Get(r.server.Accept(r.Ctx)), r.NewStream()}, client
 }
 
 func TestWaitsCountSignals(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	owner, client := r.pair()
 	if owner.Name() != "pair" {
 		t.Errorf("the name is %q", owner.Name())
 	}
 	t.Log(owner.Path())
-	r.ok(owner.Signal(owner.s))
-	r.ok(client.Wait(client.s))
-	r.ok(client.s.Sync(r.ctx))
-	r.ok(client.Wait(client.s))
-	r.wantWaiting(client.s)
-	r.ok(owner.Signal(owner.s))
-	r.ok(client.s.Sync(r.ctx))
+	r.OK(owner.Signal(owner.s))
+	r.OK(client.Wait(client.s))
+	r.OK(client.s.Sync(r.Ctx))
+	r.OK(client.Wait(client.s))
+	r.StillWaits(client.s)
+	r.OK(owner.Signal(owner.s))
+	r.OK(client.s.Sync(r.Ctx))
 }
 
 func TestSignalsOfTwoStreamsStayInOrder(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	owner, client := r.pair()
 	resume := testdev.Stall(t, owner.s)
-	r.ok(owner.Signal(owner.s))
-	r.ok(owner.Signal(r.s))
-	r.ok(client.Wait(client.s))
-	r.wantWaiting(client.s)
+	r.OK(owner.Signal(owner.s))
+	r.OK(owner.Signal(r.S))
+	r.OK(client.Wait(client.s))
+	r.StillWaits(client.s)
 	resume()
-	r.ok(client.Wait(client.s))
-	r.ok(client.s.Sync(r.ctx))
+	r.OK(client.Wait(client.s))
+	r.OK(client.s.Sync(r.Ctx))
 }
 
 func TestReleasedWorkIsNoResult(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	owner, client := r.pair()
-	r.ok(client.Wait(client.s))
-	r.ok(client.Signal(client.s))
-	r.ok(owner.Wait(owner.s))
-	r.ok(client.Close())
-	r.fails(client.s.Sync(r.ctx), gpumem.ErrClosed, "never came")
-	r.fails(owner.s.Sync(r.ctx), ErrPeerGone, `"pair"`)
-	r.fails(owner.Signal(r.s), ErrPeerGone)
-	r.ok(r.s.Sync(r.ctx))
+	r.OK(client.Wait(client.s))
+	r.OK(client.Signal(client.s))
+	r.OK(owner.Wait(owner.s))
+	r.OK(client.Close())
+	r.Fails(client.s.Sync(r.Ctx), gpumem.ErrClosed, "never came")
+	r.Fails(owner.s.Sync(r.Ctx), ErrPeerGone, `"pair"`)
+	r.Fails(owner.Signal(r.S), ErrPeerGone)
+	r.OK(r.S.Sync(r.Ctx))
 }
 
 func TestSignalsBeforeTheEndStillCount(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	owner, client := r.pair()
 	resume := testdev.Stall(t, owner.s)
-	r.ok(owner.Wait(owner.s))
-	r.ok(client.Signal(client.s))
-	r.ok(client.Signal(client.s))
-	r.ok(client.s.Sync(r.ctx))
-	r.ok(client.Close())
+	r.OK(owner.Wait(owner.s))
+	r.OK(client.Signal(client.s))
+	r.OK(client.Signal(client.s))
+	r.OK(client.s.Sync(r.Ctx))
+	r.OK(client.Close())
 	<-owner.Done()
 	resume()
-	r.ok(owner.Wait(owner.s))
-	r.fails(owner.Wait(owner.s), ErrPeerGone)
-	r.ok(owner.s.Sync(r.ctx))
+	r.OK(owner.Wait(owner.s))
+	r.Fails(owner.Wait(owner.s), ErrPeerGone)
+	r.OK(owner.s.Sync(r.Ctx))
 }
 
 func TestOneClientsFaultLeavesAnotherAlone(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	spoiled, careless := r.pair()
 	owner, client := r.pair()
-	r.ok(spoiled.Wait(spoiled.s))
-	r.ok(owner.Wait(owner.s))
+	r.OK(spoiled.Wait(spoiled.s))
+	r.OK(owner.Wait(owner.s))
 	careless.counter(careless.layout.Signal).Store(1<<31 + 100)
 	careless.counter(careless.layout.Wait).Store(100)
-	r.ok(careless.lifeline.CloseWrite())
+	r.OK(careless.lifeline.CloseWrite())
 	<-spoiled.Done()
-	r.wantWaiting(owner.s)
-	r.ok(client.Signal(client.s))
-	r.ok(owner.s.Sync(r.ctx))
-	r.fails(spoiled.s.Sync(r.ctx), ErrPeerGone)
+	r.StillWaits(owner.s)
+	r.OK(client.Signal(client.s))
+	r.OK(owner.s.Sync(r.Ctx))
+	r.Fails(spoiled.s.Sync(r.Ctx), ErrPeerGone)
 }
 
 func TestStreamsAreReleasedWhateverADeadClientLeftInItsCounter(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	client := r.raw()
-	r.ok(client.send(request{Op: opChannel}))
+	r.OK(client.send(request{Op: opChannel}))
 	files := must.Get(client.receiveReply()).files
-	owner, s := must.Get(r.server.Accept(r.ctx)), testdev.NewStream(t, r.dev)
+	owner, s := must.Get(r.server.Accept(r.Ctx)), r.NewStream()
 	resume := testdev.Stall(t, s)
-	r.ok(owner.Wait(s))
-	r.ok(owner.Wait(s))
+	r.OK(owner.Wait(s))
+	r.OK(owner.Wait(s))
 	owner.counter(owner.layout.Wait).Store(1<<31 + 1) // ahead of the second wait, and behind the first
 	closeAll(files)
 	<-owner.Done()
@@ -115,20 +115,20 @@ func TestStreamsAreReleasedWhateverADeadClientLeftInItsCounter(t *testing.T) {
 }
 
 func TestCountersWrap(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	owner, client := r.pair()
 	const start = 1<<32 - 2
 	owner.signals, client.waits = start, start
 	owner.counter(owner.layout.Signal).Store(start)
 	for range 3 {
-		r.ok(client.Wait(client.s))
-		r.wantWaiting(client.s)
-		r.ok(owner.Signal(owner.s))
-		r.ok(client.s.Sync(r.ctx))
+		r.OK(client.Wait(client.s))
+		r.StillWaits(client.s)
+		r.OK(owner.Signal(owner.s))
+		r.OK(client.s.Sync(r.Ctx))
 	}
-	r.ok(client.Wait(client.s))
-	r.ok(r.server.Close())
-	r.fails(client.s.Sync(r.ctx), ErrPeerGone)
+	r.OK(client.Wait(client.s))
+	r.OK(r.server.Close())
+	r.Fails(client.s.Sync(r.Ctx), ErrPeerGone)
 	_, err := r.server.Accept(context.Background())
-	r.fails(err, gpumem.ErrClosed)
+	r.Fails(err, gpumem.ErrClosed)
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 const (
@@ -133,28 +134,28 @@ func openHandle(ctx context.Context, arg string) {
 	must.Get(hex.Decode(h.Handle[:], []byte(handle)))
 	dev := must.Get(gpumem.Open(""))
 	b := must.Get(OpenIPC(dev, h))
-	data := must.Get(read(ctx, must.Get(dev.NewStream()), b))
+	data := must.Get(testdev.ReadAll(ctx, must.Get(dev.NewStream()), b))
 	must.Do(b.Free())
 	must.Do(dev.Close())
 	fmt.Printf("%d\n", data)
 }
 
 type child struct {
-	r      *rig
+	r      *sharer
 	cmd    *exec.Cmd
 	output *bufio.Reader
 }
 
-func (r *rig) start(role, arg string) *child { return r.startAs(nil, role, arg) }
+func (r *sharer) start(role, arg string) *child { return r.startAs(nil, role, arg) }
 
-func (r *rig) startAs(user *syscall.Credential, role, arg string) *child {
+func (r *sharer) startAs(user *syscall.Credential, role, arg string) *child {
 	r.Helper()
-	cmd := exec.CommandContext(r.ctx, "/proc/self/exe", arg)
+	cmd := exec.CommandContext(r.Ctx, "/proc/self/exe", arg)
 	cmd.Env, cmd.Stderr, cmd.Dir = append(os.Environ(), roleVariable+"="+role), os.Stderr, "/"
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: user}
 	must.Get(cmd.StdinPipe())
 	c := &child{r, cmd, bufio.NewReader(must.Get(cmd.StdoutPipe()))}
-	r.ok(cmd.Start())
+	r.OK(cmd.Start())
 	r.Cleanup(c.kill)
 	return c
 }

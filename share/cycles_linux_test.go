@@ -16,15 +16,15 @@ import (
 )
 
 func TestFailingImportsLeakNothingWhileChildrenStart(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	dev, drv, err := testdev.OpenWrapped("")
-	r.ok(err)
+	r.OK(err)
 	defer dev.Close()
 	inherited := func() int { return bytes.Count(must.Get(exec.Command("ls", "/proc/self/fd").Output()), []byte("\n")) }
 	failing := []string{"", "ImportPage", "Reserve", "Map", "GrantRead"}
 	cycle := func(i int) {
 		r.offer("x", 64, byte(i))
-		client := must.Get(Attach(r.ctx, dev, r.path))
+		client := must.Get(Attach(r.Ctx, dev, r.path))
 		method := failing[i%len(failing)]
 		drv.FailWhen(func(called string) error {
 			if called == method {
@@ -32,25 +32,25 @@ func TestFailingImportsLeakNothingWhileChildrenStart(t *testing.T) {
 			}
 			return nil
 		})
-		_, err := client.Take(r.ctx, "x")
+		_, err := client.Take(r.Ctx, "x")
 		if drv.FailWhen(nil); method == "" {
-			r.ok(err)
+			r.OK(err)
 		} else {
-			r.fails(err, faulty.ErrInjected)
+			r.Fails(err, faulty.ErrInjected)
 		}
-		r.ok(r.server.Withdraw("x"))
-		r.ok(client.Close())
+		r.OK(r.server.Withdraw("x"))
+		r.OK(client.Close())
 	}
 	settle := func() {
 		r.awaitStats(Stats{})
-		must.Get(r.pool.Trim(r.ctx, 0))
+		must.Get(r.pool.Trim(r.Ctx, 0))
 	}
 	own := inherited()
 	cycle(0)
 	settle()
-	before, free := r.holdings(), must.Get(r.dev.Available())
+	before, free := r.holdings(), must.Get(r.Dev.Available())
 
-	ctx, stop := context.WithCancel(r.ctx)
+	ctx, stop := context.WithCancel(r.Ctx)
 	defer stop()
 	var children errgroup.Group
 	children.Go(func() error {
@@ -62,21 +62,21 @@ func TestFailingImportsLeakNothingWhileChildrenStart(t *testing.T) {
 		return nil
 	})
 	cycles := 1000
-	if testing.Short() || !r.onHost() {
+	if testing.Short() || !r.OnHost() {
 		cycles = 100
 	}
 	for i := range cycles {
 		cycle(i)
 	}
 	stop()
-	r.ok(children.Wait())
+	r.OK(children.Wait())
 	settle()
 	testkit.Eventually(r, "everything is back", func() bool { return r.holdings().within(before) })
 	// Other processes change a GPU's free memory.
-	if now := must.Get(r.dev.Available()); r.onHost() && now != free {
+	if now := must.Get(r.Dev.Available()); r.OnHost() && now != free {
 		t.Errorf("%d bytes are free, and %d were", now, free)
 	}
-	if r.ok(dev.Close()); len(drv.Outstanding()) > 0 {
+	if r.OK(dev.Close()); len(drv.Outstanding()) > 0 {
 		t.Errorf("the client left %q", drv.Outstanding())
 	}
 }

@@ -33,15 +33,15 @@ func roundTrip(dev *gpumem.Device, path string) (channelPath string, err error) 
 	defer b.Free()
 	must.Do(b.Fill(ours, 1))
 	server := must.Get(Listen(dev, path))
-	must.Do(server.Publish(ctx, "x", asBytes(b)))
-	must.Do(server.Publish(ctx, "y", asBytes(b), WithWrite()))
+	must.Do(server.Publish(ctx, "x", testdev.AsBytes(b)))
+	must.Do(server.Publish(ctx, "y", testdev.AsBytes(b), WithWrite()))
 	client := must.Get(Attach(ctx, dev, path))
 	taken, opened := must.Get(client.TakeAll(ctx)), must.Get(client.OpenChannel(ctx, ""))
 	accepted := must.Get(server.Accept(ctx))
 	must.Do(b.Fill(ours, 2))
 	must.Do(accepted.Signal(ours))
 	must.Do(opened.Wait(theirs))
-	if data := must.Get(read(ctx, theirs, taken["x"].Buffer())); !bytes.Equal(data, bytes.Repeat([]byte{2}, 64)) {
+	if data := must.Get(testdev.ReadAll(ctx, theirs, taken["x"].Buffer())); !bytes.Equal(data, bytes.Repeat([]byte{2}, 64)) {
 		return "", fmt.Errorf("the client read %v", data)
 	}
 	must.Do(accepted.Wait(ours))
@@ -64,12 +64,10 @@ func TestEachDriverCallFails(t *testing.T) {
 	})
 }
 
-func openStandIn(t *testing.T, cfg standin.Config) (*rig, *standin.Driver) {
+func openStandIn(t *testing.T, cfg standin.Config) (*sharer, *standin.Driver) {
 	lib := standin.New(t, cfg)
-	dev := (*gpumem.Device)(must.Get(testdev.OpenCore("cuda:0", testdev.Options{Library: lib.Path})))
-	r := &rig{T: t, ctx: t.Context(), dev: dev, path: socketPath(t)}
-	t.Cleanup(func() { r.ok(dev.Close()) })
-	return r, lib
+	path, dev := socketPath(t), testdev.OpenNamed(t, "cuda:0", testdev.Options{Library: lib.Path})
+	return &sharer{Rig: testdev.Rig{Dev: dev}.For(t), path: path}, lib
 }
 
 func TestChannelsOnOtherDrivers(t *testing.T) {
@@ -83,8 +81,8 @@ func TestChannelsOnOtherDrivers(t *testing.T) {
 		{standin.Config{RegisterResult: notSupported}, "the CPU, in stream order; the GPU cannot reach"},
 	} {
 		r, lib := openStandIn(t, c.cfg)
-		path, err := roundTrip(r.dev, r.path)
-		if r.ok(err); !strings.HasPrefix(path, c.path) {
+		path, err := roundTrip(r.Dev, r.path)
+		if r.OK(err); !strings.HasPrefix(path, c.path) {
 			t.Errorf("with %+v the path is %q", c.cfg, path)
 		}
 		if lib.Calls("cuMemsetD32Async") == 0 {
@@ -95,34 +93,34 @@ func TestChannelsOnOtherDrivers(t *testing.T) {
 
 func TestSharingNeedsVirtualMemory(t *testing.T) {
 	r, _ := openStandIn(t, standin.Config{NoVirtualMemory: true})
-	_, err := r.dev.NewAllocator(gpumem.AllocatorConfig{Shareable: true})
-	r.fails(err, errors.ErrUnsupported, "virtual memory")
-	_, err = Listen(r.dev, r.path)
-	r.fails(err, errors.ErrUnsupported)
+	_, err := r.Dev.NewAllocator(gpumem.AllocatorConfig{Shareable: true})
+	r.Fails(err, errors.ErrUnsupported, "virtual memory")
+	_, err = Listen(r.Dev, r.path)
+	r.Fails(err, errors.ErrUnsupported)
 }
 
 func TestLegacyIPCOnStandIn(t *testing.T) {
 	r, _ := openStandIn(t, standin.Config{})
-	s, direct := must.Get(r.dev.NewStream()), must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
+	s, direct := must.Get(r.Dev.NewStream()), must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
 	b, pooled := must.Get(direct.Alloc(s, 512)), must.Get(s.Alloc(512))
 	defer b.Free()
 	defer pooled.Free()
-	_, _, err := ExportIPC(r.ctx, pooled)
-	r.fails(err, nil, "Strategy: Direct")
+	_, _, err := ExportIPC(r.Ctx, pooled)
+	r.Fails(err, nil, "Strategy: Direct")
 
 	view := must.Get(b.Slice(100, 3))
-	r.ok(view.Fill(s, 8))
-	h, release, err := ExportIPC(r.ctx, view)
-	r.ok(err)
+	r.OK(view.Fill(s, 8))
+	h, release, err := ExportIPC(r.Ctx, view)
+	r.OK(err)
 	defer release()
-	r.fails(direct.Close(), gpumem.ErrBusy)
-	opened := must.Get(OpenIPC(r.dev, h))
+	r.Fails(direct.Close(), gpumem.ErrBusy)
+	opened := must.Get(OpenIPC(r.Dev, h))
 	r.wantFilled(s, opened, 8)
-	r.ok(opened.Free())
+	r.OK(opened.Free())
 
 	h.Size = 413
-	_, err = OpenIPC(r.dev, h)
-	r.fails(err, nil, "outside its allocation")
-	_, err = OpenIPC(r.dev, IPCHandle{})
-	r.fails(err, nil, "another process")
+	_, err = OpenIPC(r.Dev, h)
+	r.Fails(err, nil, "outside its allocation")
+	_, err = OpenIPC(r.Dev, IPCHandle{})
+	r.Fails(err, nil, "another process")
 }

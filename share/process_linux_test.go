@@ -18,46 +18,46 @@ import (
 )
 
 func TestWorkerIsKilledAndComesBack(t *testing.T) {
-	r := newRig(t)
-	in, out := must.Get(r.pool.Alloc(r.s, mib)), must.Get(r.pool.Alloc(r.s, mib))
+	r := newSharer(t)
+	in, out := must.Get(r.pool.Alloc(r.S, mib)), must.Get(r.pool.Alloc(r.S, mib))
 	defer in.Free()
 	defer out.Free()
-	r.ok(r.server.Publish(r.ctx, "in", asBytes(in)))
-	r.ok(r.server.Publish(r.ctx, "out", asBytes(out), WithWrite()))
+	r.OK(r.server.Publish(r.Ctx, "in", testdev.AsBytes(in)))
+	r.OK(r.server.Publish(r.Ctx, "out", testdev.AsBytes(out), WithWrite()))
 	for life := range 2 {
 		worker := r.start("worker", r.path)
-		channel, s := must.Get(r.server.Accept(r.ctx)), testdev.NewStream(t, r.dev)
+		channel, s := must.Get(r.server.Accept(r.Ctx)), r.NewStream()
 		for batch := range 4 {
 			value := byte(10*life + batch + 1)
-			r.ok(in.Fill(s, value))
-			r.ok(channel.Signal(s))
-			r.ok(channel.Wait(s))
+			r.OK(in.Fill(s, value))
+			r.OK(channel.Signal(s))
+			r.OK(channel.Wait(s))
 			if batch < 3 {
 				r.wantFilled(s, out, value)
 			}
 		}
-		r.wantWaiting(s)
+		r.StillWaits(s)
 		worker.kill()
-		_, err := read(r.ctx, s, out)
-		r.fails(err, ErrPeerGone)
+		_, err := testdev.ReadAll(r.Ctx, s, out)
+		r.Fails(err, ErrPeerGone)
 		r.awaitStats(Stats{Published: 2})
 	}
 }
 
 func TestStrayWriteToAReadOnlyTensorFaultsInTheClientAlone(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	r.offer("source", scribbleSize, 9)
 	r.offer("open", scribbleSize, 1, WithWrite())
 	r.offer("guarded", scribbleSize, 1)
 	r.start("scribbler", r.path).expect("open: failed false").expect("guarded: failed true, device lost true").kill()
 	client, s := r.attach()
-	tensors := must.Get(client.TakeAll(r.ctx))
+	tensors := must.Get(client.TakeAll(r.Ctx))
 	r.wantFilled(s, tensors["open"].Buffer(), 9)
 	r.wantFilled(s, tensors["guarded"].Buffer(), 1)
 }
 
 // unprivileged is a user without root's rights, where there is one to be had, with a folder for the socket.
-func (r *rig) unprivileged() *syscall.Credential {
+func (r *sharer) unprivileged() *syscall.Credential {
 	if os.Geteuid() != 0 || os.Chown(filepath.Dir(r.path), nobody, nobody) != nil {
 		return nil
 	}
@@ -65,9 +65,9 @@ func (r *rig) unprivileged() *syscall.Credential {
 }
 
 func TestManyTensorsBetweenUnprivilegedSiblings(t *testing.T) {
-	r := newIdleRig(t)
+	r := newIdleSharer(t)
 	var user *syscall.Credential
-	if r.onHost() { // Another user may have no right to the GPU.
+	if r.OnHost() { // Another user may have no right to the GPU.
 		user = r.unprivileged()
 	}
 	r.startAs(user, "owner", r.path).expect("ready")
@@ -75,32 +75,32 @@ func TestManyTensorsBetweenUnprivilegedSiblings(t *testing.T) {
 }
 
 func TestClientOutlivesOwner(t *testing.T) {
-	r := newIdleRig(t)
+	r := newIdleSharer(t)
 	owner := r.start("owner", r.path).expect("ready")
 	client, s := r.attach()
-	x := must.Get(client.Take(r.ctx, "77"))
-	if got := len(must.Get(client.List(r.ctx))); got != manyTensors {
+	x := must.Get(client.Take(r.Ctx, "77"))
+	if got := len(must.Get(client.List(r.Ctx))); got != manyTensors {
 		t.Errorf("listed %d tensors", got)
 	}
 	waiting := testdev.NewStream(t, s.Device())
-	r.ok(must.Get(client.OpenChannel(r.ctx, "")).Wait(waiting))
+	r.OK(must.Get(client.OpenChannel(r.Ctx, "")).Wait(waiting))
 	owner.kill()
-	r.fails(waiting.Sync(r.ctx), ErrPeerGone)
-	_, err := client.Take(r.ctx, "78")
-	r.fails(err, ErrPeerGone)
+	r.Fails(waiting.Sync(r.Ctx), ErrPeerGone)
+	_, err := client.Take(r.Ctx, "78")
+	r.Fails(err, ErrPeerGone)
 	values := make([]uint32, 1024)
-	if r.ok(gpumem.Download(r.ctx, s, values, x)); x.DType() != dtype.Uint32 || values[1023] != 77 {
+	if r.OK(gpumem.Download(r.Ctx, s, values, x)); x.DType() != dtype.Uint32 || values[1023] != 77 {
 		t.Errorf("read %d after the owner's death", values[1023])
 	}
 
-	_, err = Attach(r.ctx, r.dev, r.path)
-	r.fails(err, ErrPeerGone, "nothing is listening")
-	must.Get(Listen(r.dev, r.path))
+	_, err = Attach(r.Ctx, r.Dev, r.path)
+	r.Fails(err, ErrPeerGone, "nothing is listening")
+	must.Get(Listen(r.Dev, r.path))
 	r.attach()
 }
 
 func TestOnlyNamedUsersAttach(t *testing.T) {
-	r := newIdleRig(t)
+	r := newIdleSharer(t)
 	user := r.unprivileged()
 	for _, c := range []struct {
 		users []int
@@ -111,23 +111,23 @@ func TestOnlyNamedUsersAttach(t *testing.T) {
 		{[]int{nobody - 1}, 0o666, "does not let user 65534 attach"},
 		{[]int{nobody}, 0o666, "<nil>"},
 	} {
-		server := must.Get(Listen(r.dev, r.path, WithUsers(c.users...)))
+		server := must.Get(Listen(r.Dev, r.path, WithUsers(c.users...)))
 		if mode := must.Get(os.Stat(r.path)).Mode().Perm(); mode != c.mode {
 			t.Errorf("with the users %v the mode is %v", c.users, mode)
 		}
 		if user != nil {
 			r.startAs(user, "knocker", r.path).expect(c.want)
 		}
-		r.ok(server.Close())
+		r.OK(server.Close())
 	}
-	_, err := Listen(r.dev, r.path, WithUsers(-1))
-	r.fails(err, nil, "-1 is not a user ID")
+	_, err := Listen(r.Dev, r.path, WithUsers(-1))
+	r.Fails(err, nil, "-1 is not a user ID")
 }
 
 // holdings is what a leak would raise.
 type holdings struct{ descriptors, mappings, goroutines, reserved int }
 
-func (r *rig) holdings() holdings {
+func (r *sharer) holdings() holdings {
 	maps := string(must.Get(os.ReadFile("/proc/self/maps")))
 	return holdings{
 		testkit.Descriptors(r), strings.Count(maps, "gpumem-"), runtime.NumGoroutine(), r.pool.Stats().Reserved,
@@ -139,27 +139,27 @@ func (h holdings) within(limit holdings) bool {
 }
 
 func TestThousandAttachesLeaveNothing(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	dev := testdev.Open(t)
 	round := func(i int) {
 		r.offer("x", mib, byte(i))
-		client := must.Get(Attach(r.ctx, dev, r.path))
-		must.Get(client.Take(r.ctx, "x"))
+		client := must.Get(Attach(r.Ctx, dev, r.path))
+		must.Get(client.Take(r.Ctx, "x"))
 		if i%10 == 0 {
-			must.Get(client.OpenChannel(r.ctx, ""))
+			must.Get(client.OpenChannel(r.Ctx, ""))
 		}
 		switch i % 100 {
 		case 0:
 			r.start("hoarder", r.path).expect("ready").kill()
 		case 50:
-			r.ok(client.leases.link.Close())
+			r.OK(client.leases.link.Close())
 		}
-		r.ok(r.server.Withdraw("x"))
-		r.ok(client.Close())
+		r.OK(r.server.Withdraw("x"))
+		r.OK(client.Close())
 	}
 	settle := func() {
 		r.awaitStats(Stats{})
-		must.Get(r.pool.Trim(r.ctx, 0))
+		must.Get(r.pool.Trim(r.Ctx, 0))
 	}
 	round(0)
 	settle()
@@ -173,7 +173,7 @@ func TestThousandAttachesLeaveNothing(t *testing.T) {
 }
 
 func TestChildrenInheritNoDescriptor(t *testing.T) {
-	r := newRig(t)
+	r := newSharer(t)
 	inherited := func() int { return strings.Count(string(must.Get(exec.Command("ls", "/proc/self/fd").Output())), "\n") }
 	before := inherited()
 	r.offer("x", 1, 1)
@@ -182,7 +182,7 @@ func TestChildrenInheritNoDescriptor(t *testing.T) {
 	defer must.Get(export.Chunk.File(false)).Close()
 	defer must.Get(export.Chunk.File(true)).Close()
 	l := r.raw()
-	r.ok(l.send(request{Op: opTake, All: true}))
+	r.OK(l.send(request{Op: opTake, All: true}))
 	defer closeAll(must.Get(l.receiveReply()).files)
 	if after := inherited(); after != before {
 		t.Errorf("a child has %d descriptors, and had %d before anything was shared", after, before)
@@ -190,20 +190,20 @@ func TestChildrenInheritNoDescriptor(t *testing.T) {
 }
 
 func TestLegacyIPCBetweenProcesses(t *testing.T) {
-	r := newIdleRig(t)
-	direct := must.Get(r.dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
-	first, b := must.Get(direct.Alloc(r.s, 512)), must.Get(direct.Alloc(r.s, 512))
+	r := newIdleSharer(t)
+	direct := must.Get(r.Dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
+	first, b := must.Get(direct.Alloc(r.S, 512)), must.Get(direct.Alloc(r.S, 512))
 	defer first.Free()
 	defer b.Free()
 	view := must.Get(b.Slice(100, 3))
-	r.ok(b.Fill(r.s, 1))
-	r.ok(view.Fill(r.s, 8))
-	h, release, err := ExportIPC(r.ctx, view)
-	if r.onHost() {
-		r.fails(err, nil, "not a GPU")
+	r.OK(b.Fill(r.S, 1))
+	r.OK(view.Fill(r.S, 8))
+	h, release, err := ExportIPC(r.Ctx, view)
+	if r.OnHost() {
+		r.Fails(err, nil, "not a GPU")
 		return
 	}
-	r.ok(err)
+	r.OK(err)
 	defer release()
 	r.start("opener", fmt.Sprintf("%x %d %d", h.Handle, h.Offset, h.Size)).expect("[8 8 8]")
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/sys/shm"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
@@ -63,7 +64,7 @@ func covers(got, want any, path string) bool {
 
 // oldPeer is a client or an owner of the first release.
 type oldPeer struct {
-	*testing.T
+	testing.TB
 	conn *net.UnixConn
 }
 
@@ -93,27 +94,27 @@ func (p oldPeer) hear(want string, descriptors int) (map[string]any, []*os.File)
 	return got, f.files
 }
 
-func newHostRig(t *testing.T) *rig {
+func newHostSharer(t *testing.T) *sharer {
 	t.Setenv("GPUMEM_DEVICE", "host")
-	return newIdleRig(t)
+	return newIdleSharer(t)
 }
 
-func (r *rig) oldPeer(conn *net.UnixConn) oldPeer {
-	deadline, _ := r.ctx.Deadline()
+func (r *sharer) oldPeer(conn *net.UnixConn) oldPeer {
+	deadline, _ := r.Ctx.Deadline()
 	must.Do(conn.SetDeadline(deadline))
 	r.Cleanup(func() { conn.Close() })
-	return oldPeer{r.T, conn}
+	return oldPeer{r.TB, conn}
 }
 
 func TestOwnerServesAClientOfTheFirstRelease(t *testing.T) {
-	r := newHostRig(t)
-	r.server = must.Get(Listen(r.dev, r.path, WithMetadata(map[string]string{"format": "pt"})))
-	first := must.Get(r.pool.Alloc(r.s, 1)) // so that no offset is 0, which is left out
-	w, n := must.Get(r.pool.NewTensor(r.s, dtype.BFloat16, 2, 3)), must.Get(r.pool.NewTensor(r.s, dtype.Int64))
-	defer freeAll(map[string]gpumem.Tensor{"first": asBytes(first), "w": w, "n": n})
-	r.ok(w.Buffer().Fill(r.s, 7))
-	r.ok(r.server.Publish(r.ctx, "w", w))
-	r.ok(r.server.Publish(r.ctx, "n", n, WithWrite()))
+	r := newHostSharer(t)
+	r.server = must.Get(Listen(r.Dev, r.path, WithMetadata(map[string]string{"format": "pt"})))
+	first := must.Get(r.pool.Alloc(r.S, 1)) // so that no offset is 0, which is left out
+	w, n := must.Get(r.pool.NewTensor(r.S, dtype.BFloat16, 2, 3)), must.Get(r.pool.NewTensor(r.S, dtype.Int64))
+	defer freeAll(map[string]gpumem.Tensor{"first": testdev.AsBytes(first), "w": w, "n": n})
+	r.OK(w.Buffer().Fill(r.S, 7))
+	r.OK(r.server.Publish(r.Ctx, "w", w))
+	r.OK(r.server.Publish(r.Ctx, "n", n, WithWrite()))
 	dialOwner := func() oldPeer { return r.oldPeer(must.Get(net.DialUnix("unix", nil, &net.UnixAddr{Name: r.path}))) }
 
 	client := dialOwner()
@@ -138,11 +139,11 @@ func TestOwnerServesAClientOfTheFirstRelease(t *testing.T) {
 	layout := opened["channel"].(map[string]any)
 	ours, _ := layout["signal"].(float64)
 	theirs, _ := layout["wait"].(float64)
-	channel := must.Get(r.server.Accept(r.ctx))
+	channel := must.Get(r.server.Accept(r.Ctx))
 	must.Get(files[0].WriteAt(binary.NativeEndian.AppendUint32(nil, 1), int64(ours)))
-	r.ok(channel.Wait(r.s))
-	r.ok(channel.Signal(r.s))
-	r.ok(r.s.Sync(r.ctx))
+	r.OK(channel.Wait(r.S))
+	r.OK(channel.Signal(r.S))
+	r.OK(r.S.Sync(r.Ctx))
 	if got := counterAt(files[0], int64(theirs)); got != 1 || channel.Name() != "batches" {
 		t.Errorf("the owner's counter on %q is %d", channel.Name(), got)
 	}
@@ -174,7 +175,7 @@ func inBackground[T any](call func() (T, error)) (result func() (T, error)) {
 }
 
 func TestClientUnderstandsAnOwnerOfTheFirstRelease(t *testing.T) {
-	r := newHostRig(t)
+	r := newHostSharer(t)
 	chunk, page := must.Get(shm.Create("chunk", 2*mib)), must.Get(shm.Create("page", 4096))
 	lifeline := must.Get(socketPair())
 	defer closeAll([]*os.File{chunk, page, lifeline[0], lifeline[1]})
@@ -182,7 +183,7 @@ func TestClientUnderstandsAnOwnerOfTheFirstRelease(t *testing.T) {
 	listener := must.Get(net.ListenUnix("unix", &net.UnixAddr{Name: r.path}))
 	defer listener.Close()
 
-	attached := inBackground(func() (*Client, error) { return Attach(r.ctx, r.dev, r.path) })
+	attached := inBackground(func() (*Client, error) { return Attach(r.Ctx, r.Dev, r.path) })
 	owner := r.oldPeer(must.Get(listener.AcceptUnix()))
 	answer := func(request, reply string, files ...*os.File) {
 		t.Helper()
@@ -192,36 +193,36 @@ func TestClientUnderstandsAnOwnerOfTheFirstRelease(t *testing.T) {
 	answer(v1Hello, v1Greeting)
 	client := must.Get(attached())
 
-	listed := inBackground(func() ([]Entry, error) { return client.List(r.ctx) })
+	listed := inBackground(func() ([]Entry, error) { return client.List(r.Ctx) })
 	answer(v1List, v1Listing)
 	want := []Entry{{Name: "w", DType: dtype.BFloat16, Shape: []int{2, 3}, Size: 12}, {Name: "n", DType: dtype.Int64, Shape: []int{}, Size: 8, Writable: true}}
 	if got := must.Get(listed()); !reflect.DeepEqual(got, want) || client.Metadata()["format"] != "pt" {
 		t.Errorf("the list is %+v, and the metadata %v", got, client.Metadata())
 	}
 
-	missed := inBackground(func() (gpumem.Tensor, error) { return client.Take(r.ctx, "gone") })
+	missed := inBackground(func() (gpumem.Tensor, error) { return client.Take(r.Ctx, "gone") })
 	answer(v1TakeMissing, v1NotFound)
 	_, err := missed()
-	r.fails(err, ErrNotFound, "gone")
+	r.Fails(err, ErrNotFound, "gone")
 
-	took := inBackground(func() (map[string]gpumem.Tensor, error) { return client.TakeAll(r.ctx) })
+	took := inBackground(func() (map[string]gpumem.Tensor, error) { return client.TakeAll(r.Ctx) })
 	answer(v1TakeAll, `{"more":true}`)
 	owner.say(v1Taken, chunk, chunk)
 	taken := must.Get(took())
-	r.wantFilled(r.s, taken["w"].Buffer(), 7)
+	r.wantFilled(r.S, taken["w"].Buffer(), 7)
 	if !taken["w"].Buffer().ReadOnly() || taken["n"].Buffer().ReadOnly() {
 		t.Error("the tensors have the wrong access")
 	}
-	r.ok(taken["w"].Free())
+	r.OK(taken["w"].Free())
 	owner.hear(fmt.Sprintf(v1Release, 1), 0)
 
-	opened := inBackground(func() (*Channel, error) { return client.OpenChannel(r.ctx, "batches") })
+	opened := inBackground(func() (*Channel, error) { return client.OpenChannel(r.Ctx, "batches") })
 	answer(v1Channel, v1Page, page, lifeline[1])
 	channel := must.Get(opened())
 	must.Get(page.WriteAt(binary.NativeEndian.AppendUint32(nil, 1), 0))
-	r.ok(channel.Wait(r.s))
-	r.ok(channel.Signal(r.s))
-	r.ok(r.s.Sync(r.ctx))
+	r.OK(channel.Wait(r.S))
+	r.OK(channel.Signal(r.S))
+	r.OK(r.S.Sync(r.Ctx))
 	if got := counterAt(page, 128); got != 1 {
 		t.Errorf("the client's counter is %d", got)
 	}

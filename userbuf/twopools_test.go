@@ -12,16 +12,16 @@ import (
 )
 
 func TestClosingOnePoolLeavesAnother(t *testing.T) {
-	check := func(g *rig) {
+	check := func(g *poolRank) {
 		closed, kept := g.pool(userbuf.Config{BufferSize: 256}), g.pool(userbuf.Config{BufferSize: 256})
-		x, y := g.acquire(closed, g.s, 16, 0), g.acquire(kept, g.s, 16, 0)
+		x, y := g.acquire(closed, g.S, 16, 0), g.acquire(kept, g.S, 16, 0)
 		g.sum(closed, x, 1)
 		g.sum(kept, y, 2)
-		g.must(errors.Join(x.Free(), closed.Close(g.Ctx), closed.Close(g.Ctx)))
+		g.OK(errors.Join(x.Free(), closed.Close(g.Ctx), closed.Close(g.Ctx)))
 		runtime.GC()
-		g.expect(g.s, y, g.summed(2))
+		g.expect(g.S, y, g.summed(2))
 		g.sum(kept, y, 3)
-		g.must(errors.Join(y.Free(), kept.Close(g.Ctx)))
+		g.OK(errors.Join(y.Free(), kept.Close(g.Ctx)))
 	}
 	t.Run("multicast", func(t *testing.T) { onHost(t, 2, check) })
 	t.Run("nccl", func(t *testing.T) {

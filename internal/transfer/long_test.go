@@ -16,34 +16,26 @@ import (
 var longSize = defaults.ColdAbove + 3*mib + 5
 
 func TestLongTransfersCompeteForSlots(t *testing.T) {
-	r, want := newRig(t), testkit.Noise(longSize+1, 1)[1:]
+	r, want := newCopier(t), testkit.Noise(longSize+1, 1)[1:]
 	var all errgroup.Group
 	for range 3 {
 		r := r.onNewStream()
-		b := r.slice(r.alloc(gpumem.GPU, longSize+3), 3, longSize)
+		b := r.View(r.Alloc(gpumem.GPU, longSize+3), 3, longSize)
 		all.Go(func() error { return roundTrip(r, b, make([]byte, longSize+7)[7:], want) })
 	}
-	r.ok(all.Wait())
+	r.OK(all.Wait())
 }
 
 func TestLongDownloadsThatEndEarlyReturnTheirSlots(t *testing.T) {
-	dev, driver, err := testdev.OpenWrapped("")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() {
-		if err := dev.Close(); err != nil {
-			t.Error(err)
-		}
-	})
-	r, want, got := rigOn(t, dev), testkit.Noise(longSize, 1), make([]byte, longSize)
-	b := r.alloc(gpumem.GPU, longSize)
-	r.ok(r.upload(b, want))
+	r, driver := wrappedCopier(t)
+	want, got := testkit.Noise(longSize, 1), make([]byte, longSize)
+	b := r.Alloc(gpumem.GPU, longSize)
+	r.OK(r.upload(b, want))
 	broken := errors.New("broken")
 	// Were a slot lost each time, the stream would have none left.
 	for round := range 2 * (defaults.StreamSlots + 1) {
 		var copies atomic.Int32
-		ctx, cancel := context.WithCancel(r.ctx)
+		ctx, cancel := context.WithCancel(r.Ctx)
 		driver.FailWhen(func(method string) error {
 			switch {
 			case method != "Copy" || copies.Add(1) != 4:
@@ -54,9 +46,9 @@ func TestLongDownloadsThatEndEarlyReturnTheirSlots(t *testing.T) {
 			}
 			return nil
 		})
-		r.fails(rig{t, ctx, dev, r.s}.download(got, b), [...]error{broken, context.Canceled}[round%2])
+		r.Is(copier{testdev.Rig{TB: t, Ctx: ctx, S: r.S}}.download(got, b), [...]error{broken, context.Canceled}[round%2])
 		cancel()
 	}
 	driver.FailWhen(nil)
-	r.holds(b, want)
+	r.Holds(b, want)
 }

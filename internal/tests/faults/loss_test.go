@@ -74,7 +74,7 @@ func cudaMachine(t *testing.T, name string, opts testdev.Options) machine {
 
 // A fault ends CUDA for the whole process, so it happens in a child.
 func TestLossOnAGPU(t *testing.T) {
-	if !onGPU {
+	if !testdev.OnGPU {
 		t.Skip("$GPUMEM_DEVICE names no GPU")
 	}
 	child := testranks.Config{Size: 1, Processes: true, Env: testdev.NCCLEnv(), Timeout: 80 * time.Second}
@@ -117,7 +117,7 @@ func TestLossOnTheHostDevice(t *testing.T) {
 
 // victim is one kind of waiter. Each has a device of its own, so that none learns of the loss from another kind.
 type victim struct {
-	rig
+	*session
 	machine *machine
 	name    string
 	waits   []func() error
@@ -198,7 +198,7 @@ func loseUnderWaiters(t *testing.T, m machine) {
 		t.Logf("%d calls of %d kinds had returned %v after the fault", calls, len(victims), took)
 	}
 	for _, v := range victims {
-		if err := errors.Join(v.end(), v.s.Close(), v.dev.Close()); err != nil {
+		if err := errors.Join(v.end(), v.S.Close(), v.Dev.Close()); err != nil {
 			t.Errorf("%s: giving back: %v", v.name, err)
 		}
 	}
@@ -206,8 +206,8 @@ func loseUnderWaiters(t *testing.T, m machine) {
 
 func prepareVictims(ctx context.Context, t *testing.T, m *machine) (victims []*victim) {
 	for _, name := range slices.Sorted(maps.Keys(waiters)) {
-		v := &victim{rig: rig{ctx: ctx, dev: m.open()}, machine: m, name: name}
-		v.s = m.doomed(v.dev)
+		v := &victim{session: newSession(ctx, m.open(), nil), machine: m, name: name}
+		v.S = m.doomed(v.Dev)
 		switch err := attempt(func() { waiters[name](v) }); {
 		case errors.Is(err, errors.ErrUnsupported):
 			t.Logf("left out %s: %v", name, err)

@@ -25,31 +25,31 @@ import (
 )
 
 func TestSweepSafetensorsParts(t *testing.T) {
-	sweep(t, func(r *rig) {
+	sweep(t, func(r *session) {
 		x, half := r.tensor(2, 8), r.tensor(2, 4)
 		data := r.scribble(x)
 		var file bytes.Buffer
-		check(safetensors.Write(r.ctx, r.s, &file, map[string]gpumem.Tensor{"x": x}))
+		check(safetensors.Write(r.Ctx, r.S, &file, map[string]gpumem.Tensor{"x": x}))
 		model := must(safetensors.NewModel(bytes.NewReader(file.Bytes()), int64(file.Len())))
 		right := safetensors.WithParts(func(safetensors.Info) safetensors.Part { return safetensors.Split(1, 1, 2) })
-		check(model.LoadInto(r.ctx, r.s, map[string]gpumem.Tensor{"x": half}, right))
-		check(r.holds(r.s, half.Buffer(), slices.Concat(data[4:8], data[12:])))
+		check(model.LoadInto(r.Ctx, r.S, map[string]gpumem.Tensor{"x": half}, right))
+		check(r.holds(r.S, half.Buffer(), slices.Concat(data[4:8], data[12:])))
 	})
 }
 
 func TestSweepDLPack(t *testing.T) {
 	testdev.NeedLinux(t, "these features")
-	script := func(r *rig) {
-		theirs := r.stream()
+	script := func(r *session) {
+		theirs := r.NewStream()
 		for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Pinned} {
-			a := r.allocator(gpumem.AllocatorConfig{Kind: kind})
+			a := r.NewAllocator(gpumem.AllocatorConfig{Kind: kind})
 			r.atEnd(func() error { return r.closeOnceReleased(a) })
 			x := r.tensorIn(a, 64)
 			data := r.scribble(x)
-			versioned := must(dlpack.Export(r.ctx, r.s, x, dlpack.WithConsumerStream(dlpack.StreamOf(theirs))))
+			versioned := must(dlpack.Export(r.Ctx, r.S, x, dlpack.WithConsumerStream(dlpack.StreamOf(theirs))))
 			check(r.holds(theirs, r.keep(must(dlpack.Import(theirs, versioned))).Buffer(), data))
-			legacy := must(dlpack.ExportLegacy(r.ctx, r.s, x))
-			imported := r.keep(must(dlpack.ImportLegacy(theirs, legacy, dlpack.WithProducerStream(dlpack.StreamOf(r.s)))))
+			legacy := must(dlpack.ExportLegacy(r.Ctx, r.S, x))
+			imported := r.keep(must(dlpack.ImportLegacy(theirs, legacy, dlpack.WithProducerStream(dlpack.StreamOf(r.S)))))
 			check(r.holds(theirs, imported.Buffer(), data))
 		}
 	}
@@ -58,78 +58,78 @@ func TestSweepDLPack(t *testing.T) {
 }
 
 // closeOnceReleased outwaits an import's deleter, which runs on another goroutine if its work is not known to have ended.
-func (r *rig) closeOnceReleased(a *gpumem.Allocator) error {
+func (r *session) closeOnceReleased(a *gpumem.Allocator) error {
 	for ; ; time.Sleep(time.Millisecond) {
-		if err := a.Close(); !errors.Is(err, gpumem.ErrBusy) || r.ctx.Err() != nil {
+		if err := a.Close(); !errors.Is(err, gpumem.ErrBusy) || r.Ctx.Err() != nil {
 			return err
 		}
 	}
 }
 
 func TestSweepLegacyIPC(t *testing.T) {
-	sweepStandIn(t, standin.New(t, standin.Config{}), func(r *rig) {
-		x := r.tensorIn(r.allocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}), 512)
+	sweepStandIn(t, standin.New(t, standin.Config{}), func(r *session) {
+		x := r.tensorIn(r.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}), 512)
 		data := r.scribble(x)
-		handle, release, err := share.ExportIPC(r.ctx, x.Buffer())
+		handle, release, err := share.ExportIPC(r.Ctx, x.Buffer())
 		check(err)
 		r.atEnd(func() error { release(); return nil })
-		opened := must(share.OpenIPC(r.dev, handle))
+		opened := must(share.OpenIPC(r.Dev, handle))
 		r.atEnd(opened.Free)
-		check(r.holds(r.s, opened, data))
+		check(r.holds(r.S, opened, data))
 	})
 }
 
 func TestSweepWithdrawal(t *testing.T) {
 	testdev.NeedLinux(t, "these features")
-	sweep(t, func(r *rig) {
-		a, path := r.allocator(gpumem.AllocatorConfig{Shareable: true}), filepath.Join(r.folder(), "socket")
+	sweep(t, func(r *session) {
+		a, path := r.NewAllocator(gpumem.AllocatorConfig{Shareable: true}), filepath.Join(r.folder(), "socket")
 		x := r.tensorIn(a, 64)
-		data, server := r.scribble(x), must(share.Listen(r.dev, path))
+		data, server := r.scribble(x), must(share.Listen(r.Dev, path))
 		r.atEnd(server.Close)
-		check(server.Publish(r.ctx, "x", x))
-		client := must(share.Attach(r.ctx, r.dev, path))
+		check(server.Publish(r.Ctx, "x", x))
+		client := must(share.Attach(r.Ctx, r.Dev, path))
 		r.atEnd(client.Close)
-		taken, err := client.Take(r.ctx, "x")
+		taken, err := client.Take(r.Ctx, "x")
 		check(fromText(err))
 		r.keep(taken)
 		check(server.Withdraw("x"))
-		check(r.holds(r.s, taken.Buffer(), data))
-		must(a.Trim(r.ctx, 0))
+		check(r.holds(r.S, taken.Buffer(), data))
+		must(a.Trim(r.Ctx, 0))
 	})
 }
 
 func TestSweepHostmapTrimAndClose(t *testing.T) {
-	sweep(t, func(r *rig) {
-		must(hostmap.Nearest(r.dev))
-		a := must(hostmap.New(r.ctx, r.dev, hostmap.Config{Path: hostmap.Mirror}))
+	sweep(t, func(r *session) {
+		must(hostmap.Nearest(r.Dev))
+		a := must(hostmap.New(r.Ctx, r.Dev, hostmap.Config{Path: hostmap.Mirror}))
 		r.atEnd(a.Close)
 		block := must(a.Alloc(kib))
-		check(errors.Join(block.Buffer().Fill(r.s, 1), block.Free()))
-		must(a.Trim(r.ctx, 0))
+		check(errors.Join(block.Buffer().Fill(r.S, 1), block.Free()))
+		must(a.Trim(r.Ctx, 0))
 		check(expect(a.Stats().Reserved == 0, "Trim left memory"))
 	})
 }
 
 func TestSweepObservers(t *testing.T) {
-	sweep(t, func(r *rig) {
-		history, profile := must(observe.StartHistory(r.dev, observe.HistoryConfig{})), must(observe.StartProfile(r.dev, observe.ProfileConfig{}))
+	sweep(t, func(r *session) {
+		history, profile := must(observe.StartHistory(r.Dev, observe.HistoryConfig{})), must(observe.StartProfile(r.Dev, observe.ProfileConfig{}))
 		r.atEnd(history.Close)
 		r.atEnd(profile.Close)
 		var text bytes.Buffer
-		log := must(observe.StartLog(r.dev, &text, observe.LogConfig{}))
+		log := must(observe.StartLog(r.Dev, &text, observe.LogConfig{}))
 		r.atEnd(log.Close)
-		other := r.stream()
-		b := must(r.s.Alloc(kib))
+		other := r.NewStream()
+		b := must(r.S.Alloc(kib))
 		check(errors.Join(b.Fill(other, 1), b.Free()))
 		r.tensor(3 * mib)
 		check(errors.Join(log.Close(), history.WriteSnapshot(io.Discard), history.WriteLog(io.Discard), errOf(profile.WriteTo(io.Discard))))
 		check(expect(len(must(trace.Read(&text)).Events) == 3, "the log is wrong"))
 
 		registry, page := prometheus.NewRegistry(), httptest.NewRecorder()
-		check(registry.Register(observe.NewCollector(r.dev)))
+		check(registry.Register(observe.NewCollector(r.Dev)))
 		check(expect(len(must(registry.Gather())) > 0, "there are no metrics"))
-		handler := observe.NewHandler(r.dev, observe.HandlerConfig{History: history, Profile: profile})
-		handler.ServeHTTP(page, httptest.NewRequestWithContext(r.ctx, http.MethodGet, "/", nil))
+		handler := observe.NewHandler(r.Dev, observe.HandlerConfig{History: history, Profile: profile})
+		handler.ServeHTTP(page, httptest.NewRequestWithContext(r.Ctx, http.MethodGet, "/", nil))
 		check(expect(page.Code == http.StatusOK, "there is no page"))
 	})
 }
@@ -142,14 +142,14 @@ func TestSweepReplay(t *testing.T) {
 		{Action: trace.Allocate, Pointer: 3, Size: mib, Stream: 1},
 	}}
 	t.Run("Replay", func(t *testing.T) {
-		sweep(t, func(r *rig) {
-			result := must(trace.Replay(r.ctx, r.dev, recorded, trace.ReplayConfig{Verify: true}))
+		sweep(t, func(r *session) {
+			result := must(trace.Replay(r.Ctx, r.Dev, recorded, trace.ReplayConfig{Verify: true}))
 			check(expect(result.Replayed == 4, "events were lost"))
 		})
 	})
 	t.Run("Fit", func(t *testing.T) {
-		sweep(t, func(r *rig) {
-			result := must(trace.Fit(r.ctx, r.dev, &trace.Trace{Events: recorded.Events[:1]}, trace.ReplayConfig{WarmPasses: 1}))
+		sweep(t, func(r *session) {
+			result := must(trace.Fit(r.Ctx, r.Dev, &trace.Trace{Events: recorded.Events[:1]}, trace.ReplayConfig{WarmPasses: 1}))
 			check(expect(result.Stats.Limit == 4*mib, "the limit is wrong"))
 		})
 	})

@@ -29,20 +29,20 @@ func fromText(err error) error {
 
 // pair runs a script as rank 0 on the swept device, and as rank 1 on a sound one. A rank that stops fails the group.
 // Neither may stop for any other reason than the fault.
-func pair(peerName string, peerOptions testdev.Options, script func(*rig, *group.Group)) func(*rig) {
-	return func(r *rig) {
+func pair(peerName string, peerOptions testdev.Options, script func(*session, *group.Group)) func(*session) {
+	return func(r *session) {
 		peer := (*gpumem.Device)(must(testdev.OpenCore(peerName, peerOptions)))
 		r.atEnd(peer.Close)
-		groups, rigs := r.join(2), []*rig{{ctx: r.ctx, dev: r.dev, s: r.s}, {ctx: r.ctx, dev: peer, s: must(peer.NewStream())}}
+		groups, sessions := r.join(2), []*session{newSession(r.Ctx, r.Dev, r.S), newSession(r.Ctx, peer, must(peer.NewStream()))}
 		errs := together(2, func(rank int) {
-			err := attempt(func() { script(rigs[rank], groups[rank]) })
+			err := attempt(func() { script(sessions[rank], groups[rank]) })
 			if err == nil {
-				err = groups[rank].Barrier(r.ctx)
+				err = groups[rank].Barrier(r.Ctx)
 			}
 			if err != nil {
 				groups[rank].Fail(err)
 			}
-			check(fromText(errors.Join(err, rigs[rank].end())))
+			check(fromText(errors.Join(err, sessions[rank].end())))
 		})
 		for _, err := range errs {
 			if !errors.Is(err, faulty.ErrInjected) {
@@ -53,67 +53,67 @@ func pair(peerName string, peerOptions testdev.Options, script func(*rig, *group
 	}
 }
 
-func sweepOnHost(t *testing.T, script func(*rig, *group.Group)) {
+func sweepOnHost(t *testing.T, script func(*session, *group.Group)) {
 	t.Helper()
 	testdev.NeedLinux(t, "these features")
 	testdev.SweepWith(t, "host", testdev.Options{}, nil, scenario(t, pair("host", testdev.Options{}, script)))
 }
 
 // sum has each rank contribute its number plus one.
-func (r *rig) sum(g *group.Group, x gpumem.Tensor, reduce func() error) {
-	check(gpumem.Fill(r.s, x, float32(g.Rank()+1)))
+func (r *session) sum(g *group.Group, x gpumem.Tensor, reduce func() error) {
+	check(gpumem.Fill(r.S, x, float32(g.Rank()+1)))
 	check(reduce())
 	got := make([]float32, x.Len())
-	check(gpumem.Download(r.ctx, r.s, got, x))
+	check(gpumem.Download(r.Ctx, r.S, got, x))
 	check(expect(slices.Min(got) == 3 && slices.Max(got) == 3, "the sum is wrong"))
 }
 
 func TestSweepMulticast(t *testing.T) {
-	sweepOnHost(t, func(r *rig, g *group.Group) {
-		m := must(multicast.Alloc(r.ctx, g, r.dev, 64, multicast.WithPath(multicast.Peer)))
-		r.atEnd(func() error { return m.Close(r.ctx) })
-		check(m.Resize(r.ctx, 4*mib))
+	sweepOnHost(t, func(r *session, g *group.Group) {
+		m := must(multicast.Alloc(r.Ctx, g, r.Dev, 64, multicast.WithPath(multicast.Peer)))
+		r.atEnd(func() error { return m.Close(r.Ctx) })
+		check(m.Resize(r.Ctx, 4*mib))
 		x := must(multicast.TensorAt(must(m.Local()), dtype.Uint8, 0, 2, 16))
-		check(x.Buffer().Fill(r.s, byte(g.Rank()+1)))
-		check(m.AllGather(r.s, x))
-		check(r.holds(r.s, x.Buffer(), slices.Concat(same(1, 16), same(2, 16))))
-		check(x.Buffer().Fill(r.s, byte(g.Rank()+5)))
-		check(m.Broadcast(r.s, x, 1))
-		check(m.Signal(r.s, 1-g.Rank()))
-		check(m.Wait(r.s, 1-g.Rank()))
-		check(r.holds(r.s, must(must(m.Peer(0)).Slice(0, 32)), same(6, 32)))
+		check(x.Buffer().Fill(r.S, byte(g.Rank()+1)))
+		check(m.AllGather(r.S, x))
+		check(r.holds(r.S, x.Buffer(), slices.Concat(same(1, 16), same(2, 16))))
+		check(x.Buffer().Fill(r.S, byte(g.Rank()+5)))
+		check(m.Broadcast(r.S, x, 1))
+		check(m.Signal(r.S, 1-g.Rank()))
+		check(m.Wait(r.S, 1-g.Rank()))
+		check(r.holds(r.S, must(must(m.Peer(0)).Slice(0, 32)), same(6, 32)))
 		check(errors.Join(errOf(m.PeerTable()), errOf(m.PadTable())))
 	})
 }
 
-func (r *rig) userBuffers(g *group.Group, comm *nccl.Comm) {
-	p := must(userbuf.New(r.ctx, g, r.dev, userbuf.Config{BufferSize: kib, MinSlots: 1, Comm: comm}))
-	r.atEnd(func() error { return p.Close(r.ctx) })
-	first := must(p.Acquire(r.ctx, r.s, kib))
+func (r *session) userBuffers(g *group.Group, comm *nccl.Comm) {
+	p := must(userbuf.New(r.Ctx, g, r.Dev, userbuf.Config{BufferSize: kib, MinSlots: 1, Comm: comm}))
+	r.atEnd(func() error { return p.Close(r.Ctx) })
+	first := must(p.Acquire(r.Ctx, r.S, kib))
 	if comm == nil {
-		_, err := p.Peers(r.ctx, r.s, first)
+		_, err := p.Peers(r.Ctx, r.S, first)
 		check(errors.Join(err, first.Free()))
-		first = must(p.Acquire(r.ctx, r.stream(), kib))
+		first = must(p.Acquire(r.Ctx, r.NewStream(), kib))
 	}
 	r.atEnd(first.Free)
-	x := r.keep(must(p.AcquireTensor(r.ctx, r.s, dtype.Float32, 8))) // The pool grows.
-	r.sum(g, x, func() error { return p.AllReduce(r.ctx, r.s, x) })
+	x := r.keep(must(p.AcquireTensor(r.Ctx, r.S, dtype.Float32, 8))) // The pool grows.
+	r.sum(g, x, func() error { return p.AllReduce(r.Ctx, r.S, x) })
 }
 
 func TestSweepUserBuffers(t *testing.T) {
-	sweepOnHost(t, func(r *rig, g *group.Group) { r.userBuffers(g, nil) })
+	sweepOnHost(t, func(r *session, g *group.Group) { r.userBuffers(g, nil) })
 }
 
 func TestSweepNCCL(t *testing.T) {
 	lib := standin.New(t, standin.Config{GPUs: 2})
 	library := nccl.WithLibrary(ncclstandin.New(t, lib, ncclstandin.Config{}).Path)
-	sweepStandIn(t, lib, pair("cuda:1", testdev.Options{Library: lib.Path}, func(r *rig, g *group.Group) {
-		comm := must(nccl.New(r.ctx, g, r.dev, library))
-		r.atEnd(func() error { return comm.Close(r.ctx) })
-		x := r.keep(must(r.s.NewTensor(dtype.Float32, 8)))
-		registration := must(comm.Register(r.ctx, x.Buffer()))
-		r.sum(g, x, func() error { return comm.Queue(r.ctx, r.s, nccl.AllReduce(x, x, nccl.Sum)) })
-		check(registration.Close(r.ctx))
+	sweepStandIn(t, lib, pair("cuda:1", testdev.Options{Library: lib.Path}, func(r *session, g *group.Group) {
+		comm := must(nccl.New(r.Ctx, g, r.Dev, library))
+		r.atEnd(func() error { return comm.Close(r.Ctx) })
+		x := r.keep(must(r.S.NewTensor(dtype.Float32, 8)))
+		registration := must(comm.Register(r.Ctx, x.Buffer()))
+		r.sum(g, x, func() error { return comm.Queue(r.Ctx, r.S, nccl.AllReduce(x, x, nccl.Sum)) })
+		check(registration.Close(r.Ctx))
 		r.userBuffers(g, comm)
 	}))
 }

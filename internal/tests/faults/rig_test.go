@@ -8,21 +8,20 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
+	"testing"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/ranks/rankstore"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 const (
 	kib = 1 << 10
 	mib = 1 << 20
 )
-
-var onGPU = strings.HasPrefix(os.Getenv("GPUMEM_DEVICE"), "cuda")
 
 // stop is the panic with which check ends a script.
 type stop struct{ error }
@@ -58,41 +57,43 @@ func attempt(script func()) (err error) {
 
 func errOf[T any](_ T, err error) error { return err }
 
-// rig is a device, a stream, and what must be given back before the device closes.
-type rig struct {
-	ctx  context.Context
-	dev  *gpumem.Device
-	s    *gpumem.Stream
+// session adds to the rig what a script must give back before the device closes.
+type session struct {
+	testdev.Rig
 	undo []func() error
 }
 
-func (r *rig) atEnd(undo func() error) { r.undo = append(r.undo, undo) }
+func newSession(ctx context.Context, dev *gpumem.Device, s *gpumem.Stream) *session {
+	return &session{Rig: testdev.Rig{TB: stopper{}, Ctx: ctx, Dev: dev, S: s}}
+}
 
-func (r *rig) end() (err error) {
+// stopper makes an error in the rig stop the script rather than the test, since errors are injected on purpose.
+type stopper struct{ testing.TB }
+
+func (stopper) Helper()           {}
+func (stopper) Fatal(args ...any) { check(args[0].(error)) }
+
+func (r *session) atEnd(undo func() error) { r.undo = append(r.undo, undo) }
+
+func (r *session) end() (err error) {
 	for _, undo := range slices.Backward(r.undo) {
 		err = errors.Join(err, undo())
 	}
 	return err
 }
 
-func (r *rig) stream() *gpumem.Stream { return must(r.dev.NewStream()) }
-
-func (r *rig) allocator(cfg gpumem.AllocatorConfig) *gpumem.Allocator {
-	return must(r.dev.NewAllocator(cfg))
-}
-
-func (r *rig) tensorIn(a *gpumem.Allocator, dims ...int) gpumem.Tensor {
-	x := must(a.NewTensor(r.s, dtype.Uint8, dims...))
+func (r *session) tensorIn(a *gpumem.Allocator, dims ...int) gpumem.Tensor {
+	x := must(a.NewTensor(r.S, dtype.Uint8, dims...))
 	r.atEnd(x.Free)
 	return x
 }
 
-func (r *rig) tensor(dims ...int) gpumem.Tensor {
-	return r.tensorIn(r.dev.Allocator(gpumem.GPU), dims...)
+func (r *session) tensor(dims ...int) gpumem.Tensor {
+	return r.tensorIn(r.Dev.Allocator(gpumem.GPU), dims...)
 }
 
 // folder has a short path, as a socket needs.
-func (r *rig) folder() string {
+func (r *session) folder() string {
 	dir := must(os.MkdirTemp("", "fault"))
 	r.atEnd(func() error { return os.RemoveAll(dir) })
 	return dir
@@ -109,10 +110,10 @@ func together(size int, script func(rank int)) []error {
 	return errs
 }
 
-func (r *rig) join(size int) []*group.Group {
+func (r *session) join(size int) []*group.Group {
 	groups, store := make([]*group.Group, size), new(rankstore.Memory)
 	check(errors.Join(together(size, func(rank int) {
-		groups[rank] = must(group.Join(r.ctx, group.WithStore(store, rank, size)))
+		groups[rank] = must(group.Join(r.Ctx, group.WithStore(store, rank, size)))
 	})...))
 	for _, g := range groups {
 		r.atEnd(g.Close)

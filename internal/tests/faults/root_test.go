@@ -14,17 +14,17 @@ import (
 )
 
 func TestSweepStreamsAndEvents(t *testing.T) {
-	sweep(t, func(r *rig) {
-		other := must(r.dev.NewStream(gpumem.WithPriority(-1)))
-		adopted := must(r.dev.AdoptStream(other.Handle()))
-		start, end := must(r.dev.NewEvent(gpumem.WithTiming())), must(r.dev.NewEvent(gpumem.WithTiming()))
-		x, pinned := r.tensor(64), r.tensorIn(r.dev.Allocator(gpumem.Pinned), 64)
-		check(r.s.Record(start))
-		check(r.s.Run(func(data [][]byte) error { copy(data[0], same(7, 64)); return nil }, pinned.Buffer()))
-		check(r.s.Record(end))
+	sweep(t, func(r *session) {
+		other := must(r.Dev.NewStream(gpumem.WithPriority(-1)))
+		adopted := must(r.Dev.AdoptStream(other.Handle()))
+		start, end := must(r.Dev.NewEvent(gpumem.WithTiming())), must(r.Dev.NewEvent(gpumem.WithTiming()))
+		x, pinned := r.tensor(64), r.tensorIn(r.Dev.Allocator(gpumem.Pinned), 64)
+		check(r.S.Record(start))
+		check(r.S.Run(func(data [][]byte) error { copy(data[0], same(7, 64)); return nil }, pinned.Buffer()))
+		check(r.S.Record(end))
 		check(adopted.Wait(end))
 		check(x.CopyFrom(adopted, pinned))
-		check(end.Sync(r.ctx))
+		check(end.Sync(r.Ctx))
 		check(expect(must(end.Done()) && must(end.Since(start)) >= 0, "the events are out of order"))
 		check(r.holds(adopted, x.Buffer(), same(7, 64)))
 		check(errors.Join(start.Close(), end.Close(), adopted.Close()))
@@ -33,26 +33,26 @@ func TestSweepStreamsAndEvents(t *testing.T) {
 }
 
 func TestSweepTensors(t *testing.T) {
-	sweep(t, func(r *rig) {
+	sweep(t, func(r *session) {
 		x, y := r.tensor(4, 8), r.tensor(4, 2)
 		data := r.scribble(x)
-		check(y.CopyBlock(r.s, x, gpumem.Block{Dim: 1, SrcStart: 3, Count: 2}))
-		check(r.holds(r.s, y.Buffer(), slices.Concat(data[3:5], data[11:13], data[19:21], data[27:29])))
+		check(y.CopyBlock(r.S, x, gpumem.Block{Dim: 1, SrcStart: 3, Count: 2}))
+		check(r.holds(r.S, y.Buffer(), slices.Concat(data[3:5], data[11:13], data[19:21], data[27:29])))
 		for _, kind := range []gpumem.Kind{gpumem.Host, gpumem.Pinned, gpumem.GPU} {
-			x = r.keep(must(x.Clone(r.s, r.dev.Allocator(kind))))
+			x = r.keep(must(x.Clone(r.S, r.Dev.Allocator(kind))))
 		}
-		check(r.holds(r.s, x.Buffer(), data))
+		check(r.holds(r.S, x.Buffer(), data))
 
-		wide := must(r.s.NewTensor(dtype.Int64, 3))
+		wide := must(r.S.NewTensor(dtype.Int64, 3))
 		r.atEnd(wide.Free)
-		check(gpumem.Fill(r.s, wide, int64(1<<40+5)))
-		wide = must(wide.Resize(r.s, kib))
-		check(expect(strings.Count(must(must(wide.Slice(0, 3)).Text(r.ctx, r.s)), "1099511627781") == 3, "the text is wrong"))
+		check(gpumem.Fill(r.S, wide, int64(1<<40+5)))
+		wide = must(wide.Resize(r.S, kib))
+		check(expect(strings.Count(must(must(wide.Slice(0, 3)).Text(r.Ctx, r.S)), "1099511627781") == 3, "the text is wrong"))
 	})
 }
 
 func TestSweepCopyBatch(t *testing.T) {
-	sweep(t, func(r *rig) {
+	sweep(t, func(r *session) {
 		const count, piece = 32, 33
 		dst, src := r.tensor(count, piece), r.tensor(count, piece)
 		data := r.scribble(src)
@@ -62,72 +62,72 @@ func TestSweepCopyBatch(t *testing.T) {
 			copies = append(copies, gpumem.Copy{Dst: must(dst.At(i)).Buffer(), Src: must(src.At(count - 1 - i)).Buffer()})
 			want = append(want, data[(count-1-i)*piece:][:piece]...)
 		}
-		check(r.s.CopyBatch(copies))
-		check(r.holds(r.s, dst.Buffer(), want))
+		check(r.S.CopyBatch(copies))
+		check(r.holds(r.S, dst.Buffer(), want))
 	})
 }
 
 func TestSweepManagedAndWrappedMemory(t *testing.T) {
-	sweep(t, func(r *rig) {
-		x := r.tensorIn(r.dev.Allocator(gpumem.Managed), 4*kib)
+	sweep(t, func(r *session) {
+		x := r.tensorIn(r.Dev.Allocator(gpumem.Managed), 4*kib)
 		check(x.Buffer().Advise(gpumem.PreferGPU))
-		check(x.Buffer().Prefetch(r.s, gpumem.GPU))
-		ptr := must(x.Ptr(r.s))
-		check(expect(must(r.dev.KindOf(ptr)) == gpumem.Managed, "the kind is wrong"))
-		wrapped := must(r.dev.Wrap(ptr, 4*kib))
+		check(x.Buffer().Prefetch(r.S, gpumem.GPU))
+		ptr := must(x.Ptr(r.S))
+		check(expect(must(r.Dev.KindOf(ptr)) == gpumem.Managed, "the kind is wrong"))
+		wrapped := must(r.Dev.Wrap(ptr, 4*kib))
 		r.atEnd(wrapped.Free)
-		check(wrapped.Fill(r.s, 3))
-		check(r.holds(r.s, x.Buffer(), same(3, 4*kib)))
-		check(expect(must(r.dev.Available()) > 0, "nothing is available"))
-		check(r.dev.Do(func() error { return nil }))
+		check(wrapped.Fill(r.S, 3))
+		check(r.holds(r.S, x.Buffer(), same(3, 4*kib)))
+		check(expect(must(r.Dev.Available()) > 0, "nothing is available"))
+		check(r.Dev.Do(func() error { return nil }))
 	})
 }
 
 func TestSweepBudgets(t *testing.T) {
 	testdev.NeedLinux(t, "pools that sleep")
-	sweep(t, func(r *rig) {
+	sweep(t, func(r *session) {
 		budget := must(gpumem.NewBudget(4 * mib))
-		first, second := r.allocator(gpumem.AllocatorConfig{Budget: budget}), r.allocator(gpumem.AllocatorConfig{Budget: budget})
+		first, second := r.NewAllocator(gpumem.AllocatorConfig{Budget: budget}), r.NewAllocator(gpumem.AllocatorConfig{Budget: budget})
 		r.atEnd(first.Close)
 		r.atEnd(second.Close)
-		cached := must(first.Alloc(r.s, 4*mib))
+		cached := must(first.Alloc(r.S, 4*mib))
 		r.atEnd(func() error { _ = cached.Free(); return nil }) // unless it was evicted
-		check(cached.Fill(r.s, 1))
+		check(cached.Fill(r.S, 1))
 		check(second.SetEvictor(func(gpumem.Shortfall) bool { return cached.Free() == nil }))
 		zeroed := []gpumem.AllocOption{gpumem.WithZeros()}
-		both := must(gpumem.AllocWaitAll(r.ctx, r.s,
+		both := must(gpumem.AllocWaitAll(r.Ctx, r.S,
 			gpumem.Need{Allocator: second, Size: kib, Options: zeroed}, gpumem.Need{Allocator: first, Size: kib, Options: zeroed}))
 		r.atEnd(both[0].Free)
 		r.atEnd(both[1].Free)
-		check(first.Sleep(r.ctx, gpumem.WithKeptCopy()))
-		check(second.Sleep(r.ctx, gpumem.WithDiscard()))
+		check(first.Sleep(r.Ctx, gpumem.WithKeptCopy()))
+		check(second.Sleep(r.Ctx, gpumem.WithDiscard()))
 		check(errors.Join(budget.SetLimit(2*mib), first.SetLimit(2*mib)))
-		check(first.WakeWait(r.ctx))
-		check(r.holds(r.s, both[1], same(0, kib)))
+		check(first.WakeWait(r.Ctx))
+		check(r.holds(r.S, both[1], same(0, kib)))
 		check(expect(len(must(first.Segments())) > 0 && budget.Reserved() == 2*mib, "the accounts are wrong"))
 	})
 }
 
 func TestSweepForeignCapture(t *testing.T) {
-	sweep(t, func(r *rig) {
+	sweep(t, func(r *session) {
 		x := r.tensor(64)
-		g := must(r.s.BeginForeignCapture())
+		g := must(r.S.BeginForeignCapture())
 		r.atEnd(g.Close)
-		must(x.Ptr(r.s))
+		must(x.Ptr(r.S))
 		check(g.End())
-		check(g.Use(r.s))
-		check(r.holds(r.s, x.Buffer(), r.scribble(x)))
+		check(g.Use(r.S))
+		check(r.holds(r.S, x.Buffer(), r.scribble(x)))
 	})
 }
 
 func TestSweepKernels(t *testing.T) {
-	sweepStandIn(t, standin.New(t, standin.Config{}), func(r *rig) {
-		check(r.dev.Preload())
-		module, out := must(r.dev.LoadModule([]byte(drivertest.PTX))), r.tensor(28)
+	sweepStandIn(t, standin.New(t, standin.Config{}), func(r *session) {
+		check(r.Dev.Preload())
+		module, out := must(r.Dev.LoadModule([]byte(drivertest.PTX))), r.tensor(28)
 		r.atEnd(module.Close)
 		one := gpumem.Dim3{X: 1, Y: 1, Z: 1}
 		cfg := gpumem.LaunchConfig{Grid: one, Block: one, SharedMemory: 64 * kib}
-		check(r.s.Launch(must(module.Kernel("echo")), cfg, out, uint8(9), uint16(0), float32(0), uint64(0), [3]int32{}))
-		check(r.holds(r.s, must(out.Buffer().Slice(0, 1)), []byte{9}))
+		check(r.S.Launch(must(module.Kernel("echo")), cfg, out, uint8(9), uint16(0), float32(0), uint64(0), [3]int32{}))
+		check(r.holds(r.S, must(out.Buffer().Slice(0, 1)), []byte{9}))
 	})
 }

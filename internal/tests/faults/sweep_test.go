@@ -16,12 +16,12 @@ import (
 )
 
 // scenario plays a script. One that a fault has stopped must then succeed on the same device.
-func scenario(t *testing.T, script func(*rig)) testdev.Scenario {
+func scenario(t *testing.T, script func(*session)) testdev.Scenario {
 	play := func(dev *gpumem.Device) error {
 		ctx, cancel := context.WithTimeout(t.Context(), deadline)
 		defer cancel()
-		r := &rig{ctx: ctx, dev: dev}
-		err := errors.Join(attempt(func() { r.s = r.stream(); script(r) }), r.end())
+		r := newSession(ctx, dev, nil)
+		err := errors.Join(attempt(func() { r.S = r.NewStream(); script(r) }), r.end())
 		if ctx.Err() != nil {
 			return fmt.Errorf("it ended only at the deadline, with %v", err) //nolint:errorlint // The sweep must not excuse it.
 		}
@@ -38,13 +38,13 @@ func scenario(t *testing.T, script func(*rig)) testdev.Scenario {
 	}
 }
 
-func sweep(t *testing.T, script func(*rig)) {
+func sweep(t *testing.T, script func(*session)) {
 	t.Helper()
 	testdev.Sweep(t, scenario(t, script))
 }
 
 // sweepStandIn is for what the host device lacks.
-func sweepStandIn(t *testing.T, lib *standin.Driver, script func(*rig)) {
+func sweepStandIn(t *testing.T, lib *standin.Driver, script func(*session)) {
 	t.Helper()
 	testdev.SweepWith(t, "cuda:0", testdev.Options{Library: lib.Path}, nil, scenario(t, script))
 }
@@ -53,23 +53,23 @@ func noise(size int) []byte { return testkit.Noise(size, rand.Int()) }
 
 func same(value byte, size int) []byte { return bytes.Repeat([]byte{value}, size) }
 
-func (r *rig) keep(x gpumem.Tensor) gpumem.Tensor {
+func (r *session) keep(x gpumem.Tensor) gpumem.Tensor {
 	r.atEnd(x.Free)
 	return x
 }
 
-func (r *rig) scribble(x gpumem.Tensor) []byte {
+func (r *session) scribble(x gpumem.Tensor) []byte {
 	data := noise(x.Buffer().Len())
-	must(x.Buffer().WriterAt(r.ctx, r.s).WriteAt(data, 0))
+	must(x.Buffer().WriterAt(r.Ctx, r.S).WriteAt(data, 0))
 	return data
 }
 
-func (r *rig) holds(s *gpumem.Stream, b gpumem.Buffer, want []byte) error {
-	got := make([]byte, b.Len())
-	if _, err := b.ReaderAt(r.ctx, s).ReadAt(got, 0); err != nil {
+func (r *session) holds(s *gpumem.Stream, b gpumem.Buffer, want []byte) error {
+	got, err := testdev.ReadAll(r.Ctx, s, b)
+	if err != nil {
 		return err
 	}
-	return expect(bytes.Equal(got, want), "the wrong bytes came back")
+	return testkit.Compare(got, want)
 }
 
 func expect(right bool, otherwise string) error {

@@ -32,34 +32,34 @@ var waiters = map[string]func(*victim){
 	},
 	"Stream.Sync on other streams": func(v *victim) {
 		for range 4 {
-			other, e := v.stream(), must(v.dev.NewEvent())
+			other, e := v.NewStream(), must(v.Dev.NewEvent())
 			for range 50 {
-				v.park(func() error { return errors.Join(v.s.Record(e), other.Wait(e), other.Sync(v.ctx)) })
+				v.park(func() error { return errors.Join(v.S.Record(e), other.Wait(e), other.Sync(v.Ctx)) })
 			}
 		}
 	},
 	"Event.Sync": func(v *victim) {
-		e := must(v.dev.NewEvent())
+		e := must(v.Dev.NewEvent())
 		v.atEnd(e.Close)
-		v.park(func() error { check(v.s.Record(e)); return e.Sync(v.ctx) })
+		v.park(func() error { check(v.S.Record(e)); return e.Sync(v.Ctx) })
 	},
 	"work behind Run": func(v *victim) {
 		v.park(func() error {
-			check(v.s.Run(func([][]byte) error { panic("a function ran behind the fault") }))
+			check(v.S.Run(func([][]byte) error { panic("a function ran behind the fault") }))
 			return v.sync()
 		})
 	},
 	"a graph": func(v *victim) {
 		x := v.tensor(kib)
-		g := must(v.stream().Capture(func() error { return nil }))
+		g := must(v.NewStream().Capture(func() error { return nil }))
 		v.atEnd(g.Close)
-		v.park(func() error { v.touch(x); check(g.Launch(v.s)); return v.sync() })
+		v.park(func() error { v.touch(x); check(g.Launch(v.S)); return v.sync() })
 	},
 	"later calls": laterCalls,
 	// It learns of the loss only while it gives things back.
 	"no waiter": func(v *victim) {
 		for _, strategy := range []gpumem.Strategy{gpumem.Pool, gpumem.DriverPool, gpumem.Direct} {
-			a := v.allocator(gpumem.AllocatorConfig{Strategy: strategy})
+			a := v.NewAllocator(gpumem.AllocatorConfig{Strategy: strategy})
 			v.atEnd(a.Close)
 			v.touch(v.tensorIn(a, kib))
 		}
@@ -67,22 +67,22 @@ var waiters = map[string]func(*victim){
 
 	"Upload": func(v *victim) {
 		x := v.tensor(overStaging)
-		v.park(func() error { return gpumem.Upload(v.ctx, v.s, x, make([]byte, overStaging)) })
-		v.park(func() error { return errOf(x.Buffer().WriterAt(v.ctx, v.s).WriteAt(make([]byte, overStaging), 0)) })
-		v.park(func() error { return x.Buffer().UploadFrom(v.ctx, v.s, bytes.NewReader(make([]byte, overStaging)), 0) })
+		v.park(func() error { return gpumem.Upload(v.Ctx, v.S, x, make([]byte, overStaging)) })
+		v.park(func() error { return errOf(x.Buffer().WriterAt(v.Ctx, v.S).WriteAt(make([]byte, overStaging), 0)) })
+		v.park(func() error { return x.Buffer().UploadFrom(v.Ctx, v.S, bytes.NewReader(make([]byte, overStaging)), 0) })
 	},
 	"Download": func(v *victim) {
-		x, pinned := v.tensor(8*mib), v.tensorIn(v.dev.Allocator(gpumem.Pinned), 8*mib)
+		x, pinned := v.tensor(8*mib), v.tensorIn(v.Dev.Allocator(gpumem.Pinned), 8*mib)
 		for _, dst := range [][]byte{make([]byte, 8*mib), must(pinned.Buffer().Bytes())} {
-			v.park(func() error { return gpumem.Download(v.ctx, v.s, dst, x) })
+			v.park(func() error { return gpumem.Download(v.Ctx, v.S, dst, x) })
 		}
-		v.park(func() error { return errOf(x.Buffer().ReaderAt(v.ctx, v.s).ReadAt(make([]byte, 8), 0)) })
-		v.park(func() error { return errOf(x.Text(v.ctx, v.s)) })
+		v.park(func() error { return errOf(x.Buffer().ReaderAt(v.Ctx, v.S).ReadAt(make([]byte, 8), 0)) })
+		v.park(func() error { return errOf(x.Text(v.Ctx, v.S)) })
 	},
 	"transfers of pinned tensors": func(v *victim) {
-		x := v.tensorIn(v.dev.Allocator(gpumem.Pinned), 8)
-		v.park(func() error { return gpumem.Upload(v.ctx, v.s, x, make([]byte, 8)) })
-		v.park(func() error { return gpumem.Download(v.ctx, v.s, make([]byte, 8), x) })
+		x := v.tensorIn(v.Dev.Allocator(gpumem.Pinned), 8)
+		v.park(func() error { return gpumem.Upload(v.Ctx, v.S, x, make([]byte, 8)) })
+		v.park(func() error { return gpumem.Download(v.Ctx, v.S, make([]byte, 8), x) })
 	},
 
 	"Alloc of pending pinned memory": allocPending(gpumem.AllocatorConfig{Kind: gpumem.Pinned}),
@@ -92,79 +92,79 @@ var waiters = map[string]func(*victim){
 	"Trim of the driver's pool":      trimPending(gpumem.AllocatorConfig{Strategy: gpumem.DriverPool}),
 	"Trim of direct memory":          trimPending(gpumem.AllocatorConfig{Strategy: gpumem.Direct}),
 	"AllocWait for a Free": func(v *victim) {
-		a := v.allocator(gpumem.AllocatorConfig{Limit: 2 * mib})
+		a := v.NewAllocator(gpumem.AllocatorConfig{Limit: 2 * mib})
 		v.tensorIn(a, 2*mib)
 		for range 20 {
-			v.park(func() error { return errOf(a.AllocWait(v.ctx, v.s, mib)) })
+			v.park(func() error { return errOf(a.AllocWait(v.Ctx, v.S, mib)) })
 		}
 	},
 	"AllocWaitAll for a Free": func(v *victim) {
 		budget := v.fullBudget(func(*gpumem.Budget) {})
-		first, second := v.allocator(gpumem.AllocatorConfig{}), v.allocator(gpumem.AllocatorConfig{Budget: budget})
+		first, second := v.NewAllocator(gpumem.AllocatorConfig{}), v.NewAllocator(gpumem.AllocatorConfig{Budget: budget})
 		v.park(func() error {
-			return errOf(gpumem.AllocWaitAll(v.ctx, v.s, gpumem.Need{Allocator: first, Size: kib}, gpumem.Need{Allocator: second, Size: kib}))
+			return errOf(gpumem.AllocWaitAll(v.Ctx, v.S, gpumem.Need{Allocator: first, Size: kib}, gpumem.Need{Allocator: second, Size: kib}))
 		})
 	},
 	"Sleep": func(v *victim) {
-		a := v.allocator(gpumem.AllocatorConfig{})
+		a := v.NewAllocator(gpumem.AllocatorConfig{})
 		x := v.tensorIn(a, kib)
-		v.park(func() error { v.touch(x); return a.Sleep(v.ctx) })
+		v.park(func() error { v.touch(x); return a.Sleep(v.Ctx) })
 	},
 	"WakeWait for a Free": func(v *victim) {
 		var a *gpumem.Allocator
 		v.fullBudget(func(budget *gpumem.Budget) {
-			a = v.allocator(gpumem.AllocatorConfig{Budget: budget})
+			a = v.NewAllocator(gpumem.AllocatorConfig{Budget: budget})
 			v.tensorIn(a, kib)
-			check(a.Sleep(v.ctx))
+			check(a.Sleep(v.Ctx))
 		})
-		v.park(func() error { return a.WakeWait(v.ctx) })
+		v.park(func() error { return a.WakeWait(v.Ctx) })
 	},
 
 	"safetensors": func(v *victim) {
 		tensors, path := map[string]gpumem.Tensor{"x": v.tensor(overStaging)}, filepath.Join(v.folder(), "saved")
 		var file bytes.Buffer
-		check(safetensors.Write(v.ctx, v.s, &file, tensors))
+		check(safetensors.Write(v.Ctx, v.S, &file, tensors))
 		model := must(safetensors.NewModel(bytes.NewReader(file.Bytes()), int64(file.Len())))
-		v.park(func() error { return errOf(model.Load(v.ctx, v.s, v.dev.Allocator(gpumem.GPU))) })
-		v.park(func() error { return model.LoadInto(v.ctx, v.s, tensors) })
-		v.park(func() error { return safetensors.Save(v.ctx, v.s, path, tensors) })
-		v.park(func() error { return safetensors.Write(v.ctx, v.s, io.Discard, tensors) })
+		v.park(func() error { return errOf(model.Load(v.Ctx, v.S, v.Dev.Allocator(gpumem.GPU))) })
+		v.park(func() error { return model.LoadInto(v.Ctx, v.S, tensors) })
+		v.park(func() error { return safetensors.Save(v.Ctx, v.S, path, tensors) })
+		v.park(func() error { return safetensors.Write(v.Ctx, v.S, io.Discard, tensors) })
 	},
 	"dlpack.Export": func(v *victim) {
-		x := v.tensorIn(v.dev.Allocator(gpumem.Pinned), kib)
-		v.park(func() error { return errOf(dlpack.Export(v.ctx, v.s, x)) })
+		x := v.tensorIn(v.Dev.Allocator(gpumem.Pinned), kib)
+		v.park(func() error { return errOf(dlpack.Export(v.Ctx, v.S, x)) })
 	},
 	"hostmap.Fetch": func(v *victim) {
 		a, block := v.mirror()
-		v.park(func() error { return a.Fetch(v.ctx, v.s, block.All()) })
+		v.park(func() error { return a.Fetch(v.Ctx, v.S, block.All()) })
 	},
 	// A flush waits only for the stream that its allocator keeps.
 	"hostmap.Flush": func(v *victim) {
 		a, block := v.mirror()
 		own := (*gpumem.Stream)((*core.Stream)(reflect.ValueOf(a).Elem().FieldByName("stream").UnsafePointer()))
-		e := must(v.dev.NewEvent())
-		v.park(func() error { check(errors.Join(v.s.Record(e), own.Wait(e))); return a.Flush(v.ctx, block.All()) })
+		e := must(v.Dev.NewEvent())
+		v.park(func() error { check(errors.Join(v.S.Record(e), own.Wait(e))); return a.Flush(v.Ctx, block.All()) })
 	},
 
 	"share.Publish": func(v *victim) {
 		server, _ := v.listen()
-		x := v.tensorIn(v.allocator(gpumem.AllocatorConfig{Shareable: true}), kib)
-		v.park(func() error { v.touch(x); return server.Publish(v.ctx, "x", x) })
+		x := v.tensorIn(v.NewAllocator(gpumem.AllocatorConfig{Shareable: true}), kib)
+		v.park(func() error { v.touch(x); return server.Publish(v.Ctx, "x", x) })
 	},
 	// What waits for another process hears of the loss from any call that waits for the device.
 	"share's channels": func(v *victim) {
 		server, path := v.listen()
-		client := must(share.Attach(v.ctx, v.dev, path))
+		client := must(share.Attach(v.Ctx, v.Dev, path))
 		v.atEnd(client.Close)
-		opened, accepted, other := must(client.OpenChannel(v.ctx, "")), must(server.Accept(v.ctx)), v.stream()
-		v.park(func() error { check(opened.Signal(v.s)); return v.sync() })
-		v.park(func() error { check(accepted.Wait(other)); return other.Sync(v.ctx) })
-		v.park(func() error { return errOf(server.Accept(v.ctx)) })
+		opened, accepted, other := must(client.OpenChannel(v.Ctx, "")), must(server.Accept(v.Ctx)), v.NewStream()
+		v.park(func() error { check(opened.Signal(v.S)); return v.sync() })
+		v.park(func() error { check(accepted.Wait(other)); return other.Sync(v.Ctx) })
+		v.park(func() error { return errOf(server.Accept(v.Ctx)) })
 		for _, c := range []*share.Channel{opened, accepted} {
 			v.park(func() error {
 				select {
 				case <-c.Done():
-				case <-v.ctx.Done():
+				case <-v.Ctx.Done():
 				}
 				return c.Err()
 			})
@@ -176,53 +176,53 @@ var waiters = map[string]func(*victim){
 		groups, devs := v.join(2), v.withPeer()
 		var memories [2]*multicast.Memory
 		check(errors.Join(together(2, func(rank int) {
-			memories[rank] = must(multicast.Alloc(v.ctx, groups[rank], devs[rank], kib))
+			memories[rank] = must(multicast.Alloc(v.Ctx, groups[rank], devs[rank], kib))
 		})...))
 		for _, m := range memories {
-			v.atEnd(func() error { return unlessLost(m.Close(v.ctx)) })
+			v.atEnd(func() error { return unlessLost(m.Close(v.Ctx)) })
 		}
 		v.park(v.sync)
-		v.park(func() error { check(memories[0].Barrier(v.s)); return v.sync() })
-		v.park(func() error { return groups[1].Barrier(v.ctx) })
+		v.park(func() error { check(memories[0].Barrier(v.S)); return v.sync() })
+		v.park(func() error { return groups[1].Barrier(v.Ctx) })
 	},
 	"userbuf.Acquire that grows": func(v *victim) {
 		groups, devs := v.join(2), v.withPeer()
 		var pools [2]*userbuf.Pool
 		check(errors.Join(together(2, func(rank int) {
-			pools[rank] = must(userbuf.New(v.ctx, groups[rank], devs[rank], userbuf.Config{BufferSize: 2 * mib, MinSlots: 1}))
+			pools[rank] = must(userbuf.New(v.Ctx, groups[rank], devs[rank], userbuf.Config{BufferSize: 2 * mib, MinSlots: 1}))
 		})...))
 		for _, p := range pools {
-			v.atEnd(func() error { return unlessLost(p.Close(v.ctx)) })
+			v.atEnd(func() error { return unlessLost(p.Close(v.Ctx)) })
 		}
-		v.atEnd(must(pools[0].Acquire(v.ctx, v.s, kib)).Free)
+		v.atEnd(must(pools[0].Acquire(v.Ctx, v.S, kib)).Free)
 		v.park(v.sync)
-		v.park(func() error { return errOf(pools[0].Acquire(v.ctx, v.s, kib)) })
+		v.park(func() error { return errOf(pools[0].Acquire(v.Ctx, v.S, kib)) })
 	},
 	// Its name puts it last, since it waits for only two seconds.
 	"userbuf.Acquire under a Hold": func(v *victim) {
-		p := must(userbuf.New(v.ctx, v.join(1)[0], v.dev, userbuf.Config{BufferSize: kib}))
-		v.atEnd(func() error { return unlessLost(p.Close(v.ctx)) })
-		b := must(p.Acquire(v.ctx, v.s, kib))
+		p := must(userbuf.New(v.Ctx, v.join(1)[0], v.Dev, userbuf.Config{BufferSize: kib}))
+		v.atEnd(func() error { return unlessLost(p.Close(v.Ctx)) })
+		b := must(p.Acquire(v.Ctx, v.S, kib))
 		release := must(b.Hold())
 		v.atEnd(func() error { release(); return nil })
 		check(b.Free())
 		v.park(v.sync)
-		v.park(func() error { return errOf(p.Acquire(v.ctx, v.s, kib)) })
+		v.park(func() error { return errOf(p.Acquire(v.Ctx, v.S, kib)) })
 	},
 	"nccl work": func(v *victim) {
 		comm, sum := v.communicator()
-		v.atEnd(func() error { return unlessLost(comm.Close(v.ctx)) })
+		v.atEnd(func() error { return unlessLost(comm.Close(v.Ctx)) })
 		v.park(func() error { check(sum()); return v.sync() })
 	},
 	"nccl Close": func(v *victim) {
 		comm, sum := v.communicator()
-		v.park(func() error { check(sum()); return comm.Close(v.ctx) })
+		v.park(func() error { check(sum()); return comm.Close(v.Ctx) })
 	},
 }
 
-func (v *victim) sync() error { return v.s.Sync(v.ctx) }
+func (v *victim) sync() error { return v.S.Sync(v.Ctx) }
 
-func (v *victim) touch(x gpumem.Tensor) { check(x.Buffer().Fill(v.s, 1)) }
+func (v *victim) touch(x gpumem.Tensor) { check(x.Buffer().Fill(v.S, 1)) }
 
 func unlessLost(err error) error {
 	if errors.Is(err, gpumem.ErrDeviceLost) {
@@ -233,8 +233,8 @@ func unlessLost(err error) error {
 
 // pending returns an allocator that is full, and what frees its memory behind the stall.
 func (v *victim) pending(cfg gpumem.AllocatorConfig) (a *gpumem.Allocator, free func()) {
-	a = v.allocator(cfg)
-	x := must(a.NewTensor(v.s, dtype.Uint8, 2*mib))
+	a = v.NewAllocator(cfg)
+	x := must(a.NewTensor(v.S, dtype.Uint8, 2*mib))
 	return a, func() { v.touch(x); check(x.Free()) }
 }
 
@@ -242,7 +242,7 @@ func allocPending(cfg gpumem.AllocatorConfig) func(*victim) {
 	cfg.Limit, cfg.MaxWait = 2*mib, 6*deadline
 	return func(v *victim) {
 		a, free := v.pending(cfg)
-		other := v.stream()
+		other := v.NewStream()
 		v.park(func() error { free(); return errOf(a.Alloc(other, 2*mib)) })
 	}
 }
@@ -250,7 +250,7 @@ func allocPending(cfg gpumem.AllocatorConfig) func(*victim) {
 func trimPending(cfg gpumem.AllocatorConfig) func(*victim) {
 	return func(v *victim) {
 		a, free := v.pending(cfg)
-		v.park(func() error { free(); return errOf(a.Trim(v.ctx, 0)) })
+		v.park(func() error { free(); return errOf(a.Trim(v.Ctx, 0)) })
 	}
 }
 
@@ -258,12 +258,12 @@ func trimPending(cfg gpumem.AllocatorConfig) func(*victim) {
 func (v *victim) fullBudget(first func(*gpumem.Budget)) *gpumem.Budget {
 	budget := must(gpumem.NewBudget(2 * mib))
 	first(budget)
-	v.tensorIn(v.allocator(gpumem.AllocatorConfig{Budget: budget}), 2*mib)
+	v.tensorIn(v.NewAllocator(gpumem.AllocatorConfig{Budget: budget}), 2*mib)
 	return budget
 }
 
 func (v *victim) mirror() (*hostmap.Allocator, *hostmap.Block) {
-	a := must(hostmap.New(v.ctx, v.dev, hostmap.Config{Path: hostmap.Mirror}))
+	a := must(hostmap.New(v.Ctx, v.Dev, hostmap.Config{Path: hostmap.Mirror}))
 	v.atEnd(a.Close)
 	block := must(a.Alloc(kib))
 	v.atEnd(block.Free)
@@ -272,7 +272,7 @@ func (v *victim) mirror() (*hostmap.Allocator, *hostmap.Block) {
 
 func (v *victim) listen() (*share.Server, string) {
 	path := filepath.Join(v.folder(), "socket")
-	server := must(share.Listen(v.dev, path))
+	server := must(share.Listen(v.Dev, path))
 	v.atEnd(server.Close)
 	return server, path
 }
@@ -280,47 +280,47 @@ func (v *victim) listen() (*share.Server, string) {
 func (v *victim) withPeer() [2]*gpumem.Device {
 	peer := v.machine.open()
 	v.atEnd(peer.Close)
-	return [2]*gpumem.Device{v.dev, peer}
+	return [2]*gpumem.Device{v.Dev, peer}
 }
 
 func (v *victim) communicator() (comm *nccl.Comm, sum func() error) {
-	comm = must(nccl.New(v.ctx, v.join(1)[0], v.dev, v.machine.nccl...))
+	comm = must(nccl.New(v.Ctx, v.join(1)[0], v.Dev, v.machine.nccl...))
 	dst, src := v.tensor(kib), v.tensor(kib)
-	sum = func() error { return comm.Queue(v.ctx, v.s, nccl.AllReduce(dst, src, nccl.Sum)) }
+	sum = func() error { return comm.Queue(v.Ctx, v.S, nccl.AllReduce(dst, src, nccl.Sum)) }
 	check(errors.Join(sum(), v.sync())) // The first call may allocate.
 	return comm, sum
 }
 
 func laterCalls(v *victim) {
-	other, e, a := v.stream(), must(v.dev.NewEvent()), v.allocator(gpumem.AllocatorConfig{})
-	x, y, pinned := v.tensorIn(a, kib), v.tensor(kib), v.tensorIn(v.dev.Allocator(gpumem.Pinned), kib)
+	other, e, a := v.NewStream(), must(v.Dev.NewEvent()), v.NewAllocator(gpumem.AllocatorConfig{})
+	x, y, pinned := v.tensorIn(a, kib), v.tensor(kib), v.tensorIn(v.Dev.Allocator(gpumem.Pinned), kib)
 	check(must(other.Alloc(kib)).Free()) // so that the next would be warm
-	check(errors.Join(other.Record(e), e.Sync(v.ctx), other.Sync(v.ctx)))
+	check(errors.Join(other.Record(e), e.Sync(v.Ctx), other.Sync(v.Ctx)))
 	v.park(v.sync)
 	v.atEnd(func() (wrong error) {
 		for call, err := range map[string]error{
 			"Alloc":           errOf(other.Alloc(kib)),
-			"AllocWait":       errOf(a.AllocWait(v.ctx, other, kib)),
+			"AllocWait":       errOf(a.AllocWait(v.Ctx, other, kib)),
 			"Resize":          errOf(y.Buffer().Resize(other, 4*mib)),
-			"Trim":            errOf(a.Trim(v.ctx, 0)),
-			"Sleep":           a.Sleep(v.ctx),
-			"NewStream":       errOf(v.dev.NewStream()),
-			"NewEvent":        errOf(v.dev.NewEvent()),
-			"NewAllocator":    errOf(v.dev.NewAllocator(gpumem.AllocatorConfig{})),
-			"Available":       errOf(v.dev.Available()),
-			"Do":              v.dev.Do(func() error { return nil }),
-			"Sync":            other.Sync(v.ctx),
+			"Trim":            errOf(a.Trim(v.Ctx, 0)),
+			"Sleep":           a.Sleep(v.Ctx),
+			"NewStream":       errOf(v.Dev.NewStream()),
+			"NewEvent":        errOf(v.Dev.NewEvent()),
+			"NewAllocator":    errOf(v.Dev.NewAllocator(gpumem.AllocatorConfig{})),
+			"Available":       errOf(v.Dev.Available()),
+			"Do":              v.Dev.Do(func() error { return nil }),
+			"Sync":            other.Sync(v.Ctx),
 			"Record":          other.Record(e),
 			"Wait":            other.Wait(e),
-			"Event.Sync":      e.Sync(v.ctx),
+			"Event.Sync":      e.Sync(v.Ctx),
 			"Event.Done":      errOf(e.Done()),
 			"Run":             other.Run(func([][]byte) error { return nil }),
 			"Capture":         errOf(other.Capture(func() error { return nil })),
 			"Fill":            x.Buffer().Fill(other, 1),
 			"CopyFrom":        x.CopyFrom(other, pinned),
-			"Upload":          gpumem.Upload(v.ctx, other, x, make([]byte, kib)),
-			"Download":        gpumem.Download(v.ctx, other, make([]byte, kib), x),
-			"pinned Download": gpumem.Download(v.ctx, other, make([]byte, kib), pinned),
+			"Upload":          gpumem.Upload(v.Ctx, other, x, make([]byte, kib)),
+			"Download":        gpumem.Download(v.Ctx, other, make([]byte, kib), x),
+			"pinned Download": gpumem.Download(v.Ctx, other, make([]byte, kib), pinned),
 		} {
 			if !errors.Is(err, gpumem.ErrDeviceLost) {
 				wrong = errors.Join(wrong, fmt.Errorf("%s returned %v", call, err)) //nolint:errorlint // It may be nil.

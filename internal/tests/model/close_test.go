@@ -42,38 +42,38 @@ func orders(rest []int) (all [][]int) {
 func TestCloseInEveryOrder(t *testing.T) {
 	for _, v := range []variant{paged, pinned, driverPool, direct} {
 		t.Run(v.name, func(t *testing.T) {
-			survivor := newRig(t, v)
-			s := survivor.stream()
+			survivor := newPooled(t, v)
+			s := survivor.NewStream()
 			kept := survivor.filled(s, kib, 7)
 			for i, order := range orders([]int{0, 1, 2, 3}) {
-				if survivor.onGPU() && i%5 != 0 {
+				if !survivor.OnHost() && i%5 != 0 {
 					continue
 				}
-				r := newRig(t, v)
-				s := r.stream()
+				r := newPooled(t, v)
+				s := r.NewStream()
 				b := r.filled(s, kib, 1)
-				steps := []func() error{b.Free, s.Close, r.pool.Close, r.dev.Close}
+				steps := []func() error{b.Free, s.Close, r.pool.Close, r.Dev.Close}
 				for _, step := range order {
-					r.ok(unless(steps[step](), gpumem.ErrLeak, gpumem.ErrClosed))
+					r.OK(unless(steps[step](), gpumem.ErrLeak, gpumem.ErrClosed))
 				}
-				r.is(b.Free(), gpumem.ErrClosed)
-				r.is(b.Fill(s, 0), gpumem.ErrClosed)
-				r.ok(errors.Join(s.Close(), r.pool.Close(), r.dev.Close()))
+				r.Is(b.Free(), gpumem.ErrClosed)
+				r.Is(b.Fill(s, 0), gpumem.ErrClosed)
+				r.OK(errors.Join(s.Close(), r.pool.Close(), r.Dev.Close()))
 			}
 			runtime.GC()
 			survivor.expect(s, kept, 7)
-			survivor.free(kept)
+			survivor.Free(kept)
 		})
 	}
 }
 
 func TestCloseWaitsForQueuedWork(t *testing.T) {
-	each(t, variants, func(r *rig) {
-		s, seen := r.stream(), r.witness(64*kib)
+	each(t, variants, func(r *pooled) {
+		s, seen := r.NewStream(), r.witness(64*kib)
 		b := r.filled(s, seen.Len(), 1)
-		r.ok(s.Run(func([][]byte) error { time.Sleep(10 * time.Millisecond); return nil }))
-		r.ok(seen.CopyFrom(s, b))
-		r.is(r.pool.Close(), gpumem.ErrLeak)
+		r.OK(s.Run(func([][]byte) error { time.Sleep(10 * time.Millisecond); return nil }))
+		r.OK(seen.CopyFrom(s, b))
+		r.Is(r.pool.Close(), gpumem.ErrLeak)
 		r.expect(s, seen, 1)
 	})
 }
@@ -93,22 +93,22 @@ func (n nested) Alloc(r gpumem.Request) (gpumem.Region, error) {
 func (nested) Free(r gpumem.Region) error { return r.Tag.(gpumem.Buffer).Free() } //nolint:errcheck,forcetypeassert // Set above.
 
 func TestDeviceClosesAnAllocatorBeforeTheOneItDrawsOn(t *testing.T) {
-	r := newRig(t, paged)
-	parent, err := pinned.open(r.dev)
-	r.ok(err)
-	r.ok(r.pool.Close()) // The next allocator takes this one's place, ahead of its parent.
-	r.pool, err = r.dev.NewAllocator(config{Kind: gpumem.Pinned, Resource: nested{parent}})
-	r.ok(err)
-	r.free(r.alloc(nil, kib))
-	r.ok(r.dev.Close())
+	r := newPooled(t, paged)
+	parent, err := pinned.open(r.Dev)
+	r.OK(err)
+	r.OK(r.pool.Close()) // The next allocator takes this one's place, ahead of its parent.
+	r.pool, err = r.Dev.NewAllocator(config{Kind: gpumem.Pinned, Resource: nested{parent}})
+	r.OK(err)
+	r.Free(r.alloc(nil, kib))
+	r.OK(r.Dev.Close())
 }
 
 func TestWithoutTheCollector(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	r := newRig(t, paged.limited(8*page))
-	s := r.stream()
+	r := newPooled(t, paged.limited(8*page))
+	s := r.NewStream()
 	for range 10000 {
-		r.free(r.alloc(s, 2*page))
+		r.Free(r.alloc(s, 2*page))
 	}
 	if stats := r.pool.Stats(); stats.PeakReserved != 2*page {
 		t.Errorf("use is not flat: %v", stats)
@@ -121,7 +121,7 @@ func TestWithoutTheCollector(t *testing.T) {
 		t.Errorf("%+v", *oom)
 	}
 	err := r.pool.Close()
-	if r.is(err, gpumem.ErrLeak); !strings.Contains(err.Error(), "4 buffers") {
+	if r.Is(err, gpumem.ErrLeak); !strings.Contains(err.Error(), "4 buffers") {
 		t.Errorf("the report does not count the leaks: %v", err)
 	}
 }
@@ -131,34 +131,34 @@ func TestLostDevice(t *testing.T) {
 	for _, v := range variants {
 		t.Run(v.name, func(t *testing.T) {
 			v.MaxWait = patience
-			r := openRig(t, v.limited(32*mib), "host", testdev.Options{})
-			a, b := r.stream(), r.stream()
+			r := openPooled(t, v.limited(32*mib), "host", testdev.Options{})
+			a, b := r.NewStream(), r.NewStream()
 			kept, pending := r.filled(a, kib, 1), r.alloc(a, 24*mib)
-			resume := r.stall(b)
+			resume := r.Stall(b)
 			_, err := pending.Ptr(b)
-			r.ok(err)
-			r.free(pending)
+			r.OK(err)
+			r.Free(pending)
 			time.AfterFunc(5*time.Millisecond, func() { _ = r.drv.Latch().Trip(errors.New("a kernel faulted")) })
 			_, err = r.pool.Alloc(a, 24*mib)
 			resume()
-			r.is(err, gpumem.ErrDeviceLost)
+			r.Is(err, gpumem.ErrDeviceLost)
 			_, err = r.pool.Alloc(a, kib)
-			r.is(err, gpumem.ErrDeviceLost)
-			r.is(kept.Fill(a, 2), gpumem.ErrDeviceLost)
-			r.is(a.Sync(r.ctx), gpumem.ErrDeviceLost)
-			r.free(kept)
-			r.ok(errors.Join(a.Close(), r.pool.Close()))
+			r.Is(err, gpumem.ErrDeviceLost)
+			r.Is(kept.Fill(a, 2), gpumem.ErrDeviceLost)
+			r.Is(a.Sync(r.Ctx), gpumem.ErrDeviceLost)
+			r.Free(kept)
+			r.OK(errors.Join(a.Close(), r.pool.Close()))
 		})
 	}
 }
 
 func TestFreeRacesWithUseAndResize(t *testing.T) {
-	each(t, []variant{paged, chunked, pinned, driverPool, direct}, func(r *rig) {
-		a, b := r.stream(), r.stream()
+	each(t, []variant{paged, chunked, pinned, driverPool, direct}, func(r *pooled) {
+		a, b := r.NewStream(), r.NewStream()
 		for range 100 {
 			buf := r.alloc(a, 4*kib)
 			var next gpumem.Buffer
-			r.ok(together(
+			r.OK(together(
 				func() error { return unless(buf.Fill(b, 1), gpumem.ErrFreed) },
 				func() error { _, err := buf.Resize(b, 8*kib); return unless(err, gpumem.ErrFreed) },
 				func() error { _, err := buf.Resize(a, 16*kib); return unless(err, gpumem.ErrFreed) },
@@ -173,9 +173,9 @@ func TestFreeRacesWithUseAndResize(t *testing.T) {
 					}
 					return errors.Join(err, next.Fill(a, 2))
 				}))
-			r.sync(b)
+			r.Sync(b)
 			r.expect(a, next, 2)
-			r.free(next)
+			r.Free(next)
 		}
 		r.trimAll()
 	})
@@ -195,18 +195,18 @@ func TestCloseRacesWithEverything(t *testing.T) {
 	for _, v := range []variant{paged.limited(4 * page), chunked, pinned, driverPool, direct} {
 		t.Run(v.name, func(t *testing.T) {
 			for round := range 30 {
-				r := newRig(t, v)
-				a, b := r.stream(), r.stream()
+				r := newPooled(t, v)
+				a, b := r.NewStream(), r.NewStream()
 				var busy sync.WaitGroup
 				busy.Add(2)
 				late := func(step func() error) func() error {
 					return func() error { busy.Wait(); return unless(step(), gpumem.ErrLeak, gpumem.ErrClosed) }
 				}
-				trim := func() error { _, err := r.pool.Trim(r.ctx, 0); return err }
+				trim := func() error { _, err := r.pool.Trim(r.Ctx, 0); return err }
 				closers := []func() error{a.Close, r.pool.Close, trim}
-				r.ok(together(r.churnUntilClosed(a, b, &busy), r.churnUntilClosed(b, a, &busy),
-					late(closers[round%len(closers)]), late(r.dev.Close)))
-				if r.onGPU() && round == len(closers) {
+				r.OK(together(r.churnUntilClosed(a, b, &busy), r.churnUntilClosed(b, a, &busy),
+					late(closers[round%len(closers)]), late(r.Dev.Close)))
+				if !r.OnHost() && round == len(closers) {
 					break
 				}
 			}
@@ -214,7 +214,7 @@ func TestCloseRacesWithEverything(t *testing.T) {
 	}
 }
 
-func (r *rig) churnUntilClosed(home, user *gpumem.Stream, busy *sync.WaitGroup) func() error {
+func (r *pooled) churnUntilClosed(home, user *gpumem.Stream, busy *sync.WaitGroup) func() error {
 	return func() (err error) {
 		started := sync.OnceFunc(busy.Done)
 		for ; err == nil; started() {
@@ -233,36 +233,36 @@ func (r *rig) churnUntilClosed(home, user *gpumem.Stream, busy *sync.WaitGroup) 
 }
 
 // twoGPUs has the stand-in driver, which checks the context of every call, pose as two devices.
-func twoGPUs(t *testing.T) (*standin.Driver, [2]*rig) {
+func twoGPUs(t *testing.T) (*standin.Driver, [2]*pooled) {
 	lib := standin.New(t, standin.Config{GPUs: 2})
 	opts := testdev.Options{Library: lib.Path}
-	return lib, [2]*rig{openRig(t, paged, "cuda:0", opts), openRig(t, paged, "cuda:1", opts)}
+	return lib, [2]*pooled{openPooled(t, paged, "cuda:0", opts), openPooled(t, paged, "cuda:1", opts)}
 }
 
 func TestTrimFromAnotherDevicesThread(t *testing.T) {
-	_, rigs := twoGPUs(t)
-	rigs[1].trimUnderQueuedWork(rigs[0].dev.Do)
+	_, gpus := twoGPUs(t)
+	gpus[1].trimUnderQueuedWork(gpus[0].Dev.Do)
 }
 
 func TestGoroutinesHopBetweenDevices(t *testing.T) {
-	lib, rigs := twoGPUs(t)
-	streams := [2]*gpumem.Stream{rigs[0].stream(), rigs[1].stream()}
+	lib, gpus := twoGPUs(t)
+	streams := [2]*gpumem.Stream{gpus[0].NewStream(), gpus[1].NewStream()}
 	var group errgroup.Group
 	for i := range byte(200) {
-		r, s, foreign := rigs[i%2], streams[i%2], 1-int(i%2)
+		r, s, foreign := gpus[i%2], streams[i%2], 1-int(i%2)
 		work := func() error {
 			b, err := r.pool.Alloc(s, 64*kib)
 			runtime.Gosched()
 			err = errors.Join(err, b.Fill(s, i))
 			runtime.Gosched()
-			return errors.Join(err, holds(r.ctx, s, b, i), b.Free())
+			return errors.Join(err, holds(r.Ctx, s, b, i), b.Free())
 		}
 		if i%4 < 2 {
 			group.Go(work)
 			continue
 		}
 		group.Go(func() error {
-			return rigs[foreign].dev.Do(func() error {
+			return gpus[foreign].Dev.Do(func() error {
 				err := work()
 				if lib.CurrentGPU() != foreign {
 					t.Error("the foreign context was not restored")
@@ -271,5 +271,5 @@ func TestGoroutinesHopBetweenDevices(t *testing.T) {
 			})
 		})
 	}
-	rigs[0].ok(group.Wait())
+	gpus[0].OK(group.Wait())
 }

@@ -30,10 +30,10 @@ func (w *world) graphLife() {
 		if w.IntN(8) == 0 {
 			w.sleepUnder(g)
 		}
-		w.ok(g.Launch(w.use(dst.memory, src.memory)))
+		w.OK(g.Launch(w.use(dst.memory, src.memory)))
 		copy(dst.model(), src.model())
 	}
-	w.ok(g.Close())
+	w.OK(g.Close())
 }
 
 // captureCopy is nil if the scratch memory does not fit.
@@ -66,12 +66,12 @@ func (w *world) besideGraph() {
 }
 
 func (w *world) sleepUnder(g *gpumem.Graph) {
-	err := w.pool.Sleep(w.ctx)
+	err := w.pool.Sleep(w.Ctx)
 	if errors.Is(err, errors.ErrUnsupported) {
 		return
 	}
-	w.ok(err)
+	w.OK(err)
 	w.note("after a sleep")
-	w.is(g.Launch(w.anyLane().Stream), gpumem.ErrAsleep)
-	w.ok(w.pool.Wake(w.ctx))
+	w.Is(g.Launch(w.anyLane().Stream), gpumem.ErrAsleep)
+	w.OK(w.pool.Wake(w.Ctx))
 }

@@ -13,33 +13,33 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
-func (r *rig) growable(s *gpumem.Stream, size int, value byte) gpumem.Buffer {
+func (r *pooled) growable(s *gpumem.Stream, size int, value byte) gpumem.Buffer {
 	r.Helper()
 	b, err := r.pool.Alloc(s, size, gpumem.WithMaxSize(64*page))
-	r.ok(err)
-	r.ok(b.Fill(s, value))
+	r.OK(err)
+	r.OK(b.Fill(s, value))
 	return b
 }
 
-func (r *rig) resized(s *gpumem.Stream, b gpumem.Buffer, size int) gpumem.Buffer {
+func (r *pooled) resized(s *gpumem.Stream, b gpumem.Buffer, size int) gpumem.Buffer {
 	r.Helper()
 	b, err := b.Resize(s, size)
-	r.ok(err)
+	r.OK(err)
 	return b
 }
 
-func (r *rig) trimsTo(want int) {
+func (r *pooled) trimsTo(want int) {
 	r.Helper()
-	_, err := r.pool.Trim(r.ctx, 0)
-	r.ok(err)
+	_, err := r.pool.Trim(r.Ctx, 0)
+	r.OK(err)
 	r.reserves(want)
 }
 
 func TestGrowthKeepsAddressAndContents(t *testing.T) {
-	r := newRig(t, paged)
-	s := r.stream()
+	r := newPooled(t, paged)
+	s := r.NewStream()
 	b := r.growable(s, kib, 1)
-	addr, early := r.addr(b), r.view(b, 0, kib)
+	addr, early := r.Addr(b), r.View(b, 0, kib)
 	r.drv.FailWhen(func(method string) error {
 		if method == "Copy" {
 			return errors.New("growth made a copy")
@@ -49,13 +49,13 @@ func TestGrowthKeepsAddressAndContents(t *testing.T) {
 	for _, size := range []int{page, page + 1, 3 * page} {
 		b = r.resized(s, b, size)
 		r.reserves(bytesize.RoundUp(size, page))
-		if r.addr(b) != addr || r.pool.Stats().InUse != size || b.Cap() != 64*page {
+		if r.Addr(b) != addr || r.pool.Stats().InUse != size || b.Cap() != 64*page {
 			t.Fatalf("at %d bytes it is %v, in %v", size, b, r.pool.Stats())
 		}
 	}
 	r.drv.FailWhen(nil)
-	tail := r.view(b, kib, 3*page-kib)
-	r.ok(tail.Fill(s, 2))
+	tail := r.View(b, kib, 3*page-kib)
+	r.OK(tail.Fill(s, 2))
 	r.expect(s, tail, 2)
 	if _, err := b.Resize(s, 64*page+1); err == nil || !strings.Contains(err.Error(), "maximum size") {
 		t.Errorf("past the maximum: %v", err)
@@ -68,48 +68,48 @@ func TestGrowthKeepsAddressAndContents(t *testing.T) {
 	r.expect(s, early, 1)
 	b = r.resized(s, b, 0)
 	r.trimsTo(0)
-	if b = r.resized(s, b, 1); r.addr(b) != addr {
+	if b = r.resized(s, b, 1); r.Addr(b) != addr {
 		t.Error("it moved")
 	}
-	r.free(b)
+	r.Free(b)
 	r.trimAll()
 }
 
 func TestOnlyPagedPoolsGrowOrSleep(t *testing.T) {
-	each(t, variants[1:], func(r *rig) {
-		s := r.stream()
+	each(t, variants[1:], func(r *pooled) {
+		s := r.NewStream()
 		_, err := r.pool.Alloc(s, kib, gpumem.WithMaxSize(mib))
-		r.is(err, errors.ErrUnsupported)
-		r.is(r.pool.Sleep(r.ctx), errors.ErrUnsupported)
-		r.ok(r.pool.Wake(r.ctx))
-		r.free(r.alloc(s, kib))
+		r.Is(err, errors.ErrUnsupported)
+		r.Is(r.pool.Sleep(r.Ctx), errors.ErrUnsupported)
+		r.OK(r.pool.Wake(r.Ctx))
+		r.Free(r.alloc(s, kib))
 	})
 }
 
 func TestShrinkingSparesWhatOthersCanReach(t *testing.T) {
-	r := newRig(t, paged)
-	s := r.stream()
+	r := newPooled(t, paged)
+	s := r.NewStream()
 	b := r.growable(s, 2*page, 1)
-	tail, err := r.view(b, page, page).Retain()
-	r.ok(err)
+	tail, err := r.View(b, page, page).Retain()
+	r.OK(err)
 	b = r.resized(s, b, kib)
 	r.trimsTo(2 * page)
 	r.expect(s, tail, 1)
-	r.free(tail)
+	r.Free(tail)
 
 	release, err := b.Hold()
-	r.ok(err)
+	r.OK(err)
 	b = r.resized(s, r.resized(s, b, 3*page), kib)
 	r.trimsTo(3 * page)
 	release()
 
 	heir, err := b.Retain()
-	r.ok(err)
-	r.free(b)
+	r.OK(err)
+	r.Free(b)
 	heir = r.resized(s, heir, kib)
 	r.trimsTo(page)
 	r.expect(s, heir, 1)
-	r.free(heir)
+	r.Free(heir)
 }
 
 func TestPagesLeaveASpanOnlyAfterTheirWork(t *testing.T) {
@@ -117,17 +117,17 @@ func TestPagesLeaveASpanOnlyAfterTheirWork(t *testing.T) {
 		t.Run(how, func(t *testing.T) {
 			v := paged.limited(3 * page)
 			v.MaxWait = -1
-			r := newRig(t, v)
-			home, reader := r.stream(), r.stream()
+			r := newPooled(t, v)
+			home, reader := r.NewStream(), r.NewStream()
 			b, witness := r.growable(home, 3*page, 1), r.with(pinned).alloc(nil, kib)
-			r.sync(home)
-			resume := r.stall(reader)
-			r.ok(witness.CopyFrom(reader, r.view(b, 2*page, kib)))
+			r.Sync(home)
+			resume := r.Stall(reader)
+			r.OK(witness.CopyFrom(reader, r.View(b, 2*page, kib)))
 			if how == "free" {
-				r.free(b)
+				r.Free(b)
 			} else {
 				b = r.resized(home, b, page)
-				defer r.free(b)
+				defer r.Free(b)
 			}
 			if oom := r.outOfMemory(home, 2*page); oom.Pending < 2*page {
 				t.Errorf("%+v", *oom)
@@ -135,35 +135,35 @@ func TestPagesLeaveASpanOnlyAfterTheirWork(t *testing.T) {
 			waiter := r.queue(home, need(r.pool, 2*page))
 			resume()
 			got := waiter.succeeds()[0]
-			r.ok(got.Fill(home, 2))
+			r.OK(got.Fill(home, 2))
 			r.expect(reader, witness, 1)
-			r.free(got, witness)
+			r.Free(got, witness)
 		})
 	}
 }
 
 func TestGrowthAtTheLimit(t *testing.T) {
-	r := newRig(t, paged.limited(3*page))
-	s := r.stream()
-	b, other := r.growable(s, page, 1), r.filled(r.stream(), 2*page, 2)
+	r := newPooled(t, paged.limited(3*page))
+	s := r.NewStream()
+	b, other := r.growable(s, page, 1), r.filled(r.NewStream(), 2*page, 2)
 	same, err := b.Resize(s, 2*page)
-	if r.is(err, gpumem.ErrOutOfMemory); same.Len() != page || r.pool.Stats().InUse != 3*page {
+	if r.Is(err, gpumem.ErrOutOfMemory); same.Len() != page || r.pool.Stats().InUse != 3*page {
 		t.Errorf("a refused Resize left %v in %v", same, r.pool.Stats())
 	}
-	r.free(other)
+	r.Free(other)
 	b = r.resized(s, b, 3*page)
-	r.expect(s, r.view(b, 0, page), 1)
-	r.free(b)
+	r.expect(s, r.View(b, 0, page), 1)
+	r.Free(b)
 }
 
 func TestFreedMaximumsGiveTheirAddressesBack(t *testing.T) {
-	r := newRig(t, paged)
-	s := r.stream()
+	r := newPooled(t, paged)
+	s := r.NewStream()
 	var before int
 	for i := range 20 {
 		b, err := r.pool.Alloc(s, 0, gpumem.WithMaxSize(bytesize.GiB))
-		r.ok(err)
-		r.free(b)
+		r.OK(err)
+		r.Free(b)
 		if i == 0 {
 			before = len(r.drv.Outstanding())
 		}
@@ -174,18 +174,18 @@ func TestFreedMaximumsGiveTheirAddressesBack(t *testing.T) {
 }
 
 func TestGrowingBuffersMayEvictEachOther(t *testing.T) {
-	r := newRig(t, paged)
-	s, budget := r.stream(), r.budget(2*page)
-	sides := [2]*rig{r.with(paged.on(budget)), r.with(paged.on(budget))}
+	r := newPooled(t, paged)
+	s, budget := r.NewStream(), r.budget(2*page)
+	sides := [2]*pooled{r.with(paged.on(budget)), r.with(paged.on(budget))}
 	var bothShort sync.WaitGroup
 	bothShort.Add(2)
 	var group errgroup.Group
 	buffers := [2]gpumem.Buffer{sides[0].growable(s, page, 1), sides[1].growable(s, page, 1)}
-	ctx, cancel := context.WithTimeout(r.ctx, patience)
+	ctx, cancel := context.WithTimeout(r.Ctx, patience)
 	defer cancel()
 	for i, side := range sides {
 		var slept error
-		r.ok(side.pool.SetEvictor(func(gpumem.Shortfall) bool {
+		r.OK(side.pool.SetEvictor(func(gpumem.Shortfall) bool {
 			bothShort.Done()
 			bothShort.Wait()
 			slept = sides[1-i].pool.Sleep(ctx, gpumem.WithDiscard())
@@ -196,6 +196,6 @@ func TestGrowingBuffersMayEvictEachOther(t *testing.T) {
 			return slept
 		})
 	}
-	r.ok(group.Wait())
-	r.free(buffers[:]...)
+	r.OK(group.Wait())
+	r.Free(buffers[:]...)
 }

@@ -17,12 +17,12 @@ import (
 )
 
 func TestPagesMoveBetweenStreams(t *testing.T) {
-	r := newRig(t, paged.limited(8*page))
+	r := newPooled(t, paged.limited(8*page))
 	for i := range byte(4) {
-		s := r.stream()
+		s := r.NewStream()
 		b := r.filled(s, 8*page, i)
 		r.expect(s, b, i)
-		r.free(b)
+		r.Free(b)
 	}
 	if stats := r.pool.Stats(); stats.PageMoves != 3*8 || stats.PeakReserved != 8*page {
 		t.Errorf("%d moves: %v", stats.PageMoves, stats)
@@ -30,13 +30,13 @@ func TestPagesMoveBetweenStreams(t *testing.T) {
 }
 
 func TestScatteredHolesServeOneRequest(t *testing.T) {
-	r := newRig(t, paged.limited(8*page))
-	streams := []*gpumem.Stream{r.stream(), r.stream()}
+	r := newPooled(t, paged.limited(8*page))
+	streams := []*gpumem.Stream{r.NewStream(), r.NewStream()}
 	var blocks []gpumem.Buffer
 	for i := range byte(8) {
 		blocks = append(blocks, r.filled(streams[i/4], page, i))
 	}
-	r.free(blocks[0], blocks[2], blocks[4], blocks[6])
+	r.Free(blocks[0], blocks[2], blocks[4], blocks[6])
 	oom := r.outOfMemory(streams[0], 4*page+1)
 	if oom.Requested != 4*page+1 || oom.InUse != 4*page || oom.Limit != 8*page {
 		t.Errorf("%+v", *oom)
@@ -49,9 +49,9 @@ func TestScatteredHolesServeOneRequest(t *testing.T) {
 	r.expect(streams[0], whole, 9)
 	for i := byte(1); i < 8; i += 2 {
 		r.expect(streams[i/4], blocks[i], i)
-		r.free(blocks[i])
+		r.Free(blocks[i])
 	}
-	r.free(whole)
+	r.Free(whole)
 	r.trimAll()
 }
 
@@ -62,12 +62,12 @@ func TestWaitForPendingMemory(t *testing.T) {
 			v.name, v.MaxWait = fmt.Sprint(v.name, "/", maxWait), maxWait
 			list = append(list, v.limited(2*page))
 		}
-		each(t, list, func(r *rig) {
-			a, b, seen := r.stream(), r.stream(), r.witness(2*page)
+		each(t, list, func(r *pooled) {
+			a, b, seen := r.NewStream(), r.NewStream(), r.witness(2*page)
 			old := r.filled(a, 2*page, 1)
-			resume := r.stall(a)
-			r.ok(seen.CopyFrom(a, old))
-			r.free(old)
+			resume := r.Stall(a)
+			r.OK(seen.CopyFrom(a, old))
+			r.Free(old)
 			if maxWait == patience {
 				time.AfterFunc(10*time.Millisecond, resume)
 			} else {
@@ -77,16 +77,16 @@ func TestWaitForPendingMemory(t *testing.T) {
 				resume()
 				r.trimAll()
 			}
-			r.free(r.filled(b, 2*page, 2))
+			r.Free(r.filled(b, 2*page, 2))
 			r.expect(a, seen, 1)
 		})
 	}
 }
 
 func TestBusyStreamCannotKeepIdlePages(t *testing.T) {
-	r := newRig(t, paged.limited(8*page))
-	busy, other := r.stream(), r.stream()
-	r.free(r.filled(busy, 8*page, 1))
+	r := newPooled(t, paged.limited(8*page))
+	busy, other := r.NewStream(), r.NewStream()
+	r.Free(r.filled(busy, 8*page, 1))
 	var stop atomic.Bool
 	var group errgroup.Group
 	started := make(chan struct{})
@@ -112,8 +112,8 @@ func TestBusyStreamCannotKeepIdlePages(t *testing.T) {
 	<-started
 	b, err := r.pool.Alloc(other, 7*page)
 	stop.Store(true)
-	r.ok(errors.Join(err, group.Wait()))
-	r.free(b)
+	r.OK(errors.Join(err, group.Wait()))
+	r.Free(b)
 }
 
 // The workers' shares add up to the limit, so none may ever be refused.
@@ -124,8 +124,8 @@ func TestWorkersThatFitAreNeverRefused(t *testing.T) {
 		list[i].Limit, list[i].MaxWait = workers*page, patience
 	}
 	list[len(list)-1].Limit = 32 * mib // the driver's step
-	each(t, list, func(r *rig) {
-		streams := []*gpumem.Stream{r.stream(), r.stream(), r.stream(), r.stream(), r.stream(), r.stream()}
+	each(t, list, func(r *pooled) {
+		streams := []*gpumem.Stream{r.NewStream(), r.NewStream(), r.NewStream(), r.NewStream(), r.NewStream(), r.NewStream()}
 		var group errgroup.Group
 		for worker := range byte(workers) {
 			group.Go(func() error {
@@ -136,14 +136,14 @@ func TestWorkersThatFitAreNeverRefused(t *testing.T) {
 						return err
 					}
 					head, err := b.Slice(0, 4*kib)
-					if err = errors.Join(err, head.Fill(user, worker), holds(r.ctx, user, head, worker), head.Fill(user, 9), b.Free()); err != nil {
+					if err = errors.Join(err, head.Fill(user, worker), holds(r.Ctx, user, head, worker), head.Fill(user, 9), b.Free()); err != nil {
 						return err
 					}
 				}
 				return nil
 			})
 		}
-		r.ok(group.Wait())
+		r.OK(group.Wait())
 		if stats := r.pool.Stats(); stats.PeakReserved > stats.Limit {
 			r.Errorf("past the limit: %v", stats)
 		}
@@ -155,31 +155,31 @@ func TestFullDevice(t *testing.T) {
 	const capacity = 32 * page
 	for _, v := range []variant{paged, chunked, noVirtual, resourced, driverPool, direct} {
 		t.Run(v.name, func(t *testing.T) {
-			r := openRig(t, v, "host", testdev.Options{HostCapacity: capacity})
-			a, b := r.stream(), r.stream()
+			r := openPooled(t, v, "host", testdev.Options{HostCapacity: capacity})
+			a, b := r.NewStream(), r.NewStream()
 			_ = r.outOfMemory(a, 2*capacity)
 			all := r.alloc(a, capacity)
-			r.ok(r.view(all, 0, kib).Fill(a, 1))
+			r.OK(r.View(all, 0, kib).Fill(a, 1))
 			if oom := r.outOfMemory(b, page); oom.InUse != capacity || oom.Limit != 0 || oom.DeviceFree > 0 {
 				t.Errorf("%+v", *oom)
 			}
-			r.free(all)
+			r.Free(all)
 			half, rest := r.alloc(b, capacity/2), r.alloc(a, capacity/2)
-			r.free(half, rest)
-			r.free(r.alloc(b, capacity))
+			r.Free(half, rest)
+			r.Free(r.alloc(b, capacity))
 			r.trimAll()
 		})
 	}
 }
 
 func TestRequestBeyondTheDeviceTakesNothing(t *testing.T) {
-	each(t, []variant{paged, chunked, driverPool, direct}, func(r *rig) {
-		s := r.stream()
-		_ = r.outOfMemory(s, 2*r.dev.Info().Memory)
+	each(t, []variant{paged, chunked, driverPool, direct}, func(r *pooled) {
+		s := r.NewStream()
+		_ = r.outOfMemory(s, 2*r.Dev.Info().Memory)
 		if stats := r.pool.Stats(); stats.PeakReserved != 0 || stats.Failures != 1 {
 			r.Errorf("%d failures: %v", stats.Failures, stats)
 		}
-		r.free(r.filled(s, mib, 1))
+		r.Free(r.filled(s, mib, 1))
 		r.trimAll()
 	})
 }
@@ -189,7 +189,7 @@ func TestReserveServesSeveralStreams(t *testing.T) {
 	for i := range list {
 		list[i].Reserve, list[i].Limit = 8*page, 8*page
 	}
-	each(t, list, func(r *rig) {
+	each(t, list, func(r *pooled) {
 		r.drv.FailWhen(func(method string) error {
 			if method == "Alloc" || method == "CreatePage" {
 				return errors.New("the reserve was not used")
@@ -198,28 +198,28 @@ func TestReserveServesSeveralStreams(t *testing.T) {
 		})
 		var blocks []gpumem.Buffer
 		for range 4 {
-			blocks = append(blocks, r.alloc(r.stream(), 2*page))
+			blocks = append(blocks, r.alloc(r.NewStream(), 2*page))
 		}
-		r.free(blocks...)
+		r.Free(blocks...)
 		// One stream after another takes most of it.
 		for range 3 {
-			r.free(r.alloc(r.stream(), 6*page))
+			r.Free(r.alloc(r.NewStream(), 6*page))
 		}
 		r.trimAll()
 	})
 }
 
 func TestSegmentsAddUp(t *testing.T) {
-	each(t, pools, func(r *rig) {
-		a, b := r.stream(), r.stream()
+	each(t, pools, func(r *pooled) {
+		a, b := r.NewStream(), r.NewStream()
 		live, pending, idle := r.alloc(a, 1000), r.alloc(a, 64*kib), r.alloc(b, 512*kib)
-		resume := r.stall(b)
+		resume := r.Stall(b)
 		_, err := pending.Ptr(b)
-		r.ok(err)
-		r.free(pending, idle)
+		r.OK(err)
+		r.Free(pending, idle)
 		segments, err := r.pool.Segments()
 		resume()
-		r.ok(err)
+		r.OK(err)
 		sums := map[gpumem.SegmentState]int{}
 		for _, s := range segments {
 			sums[s.State] += s.Size
@@ -227,37 +227,37 @@ func TestSegmentsAddUp(t *testing.T) {
 		if sums[gpumem.SegmentInUse] != kib || sums[gpumem.SegmentPending] != 64*kib || sums[gpumem.SegmentFree] != r.pool.Stats().Reserved-65*kib {
 			r.Errorf("%v of %v", sums, r.pool.Stats())
 		}
-		r.free(live)
+		r.Free(live)
 	})
 }
 
 func TestPinningWastesLittle(t *testing.T) {
-	each(t, []variant{pinned, {name: "direct", config: config{Kind: gpumem.Pinned, Strategy: gpumem.Direct}}}, func(r *rig) {
+	each(t, []variant{pinned, {name: "direct", config: config{Kind: gpumem.Pinned, Strategy: gpumem.Direct}}}, func(r *pooled) {
 		for size := 4*kib + 1; size < 65*mib; size = 4*size - 3 {
 			b := r.alloc(nil, size)
 			if stats := r.pool.Stats(); stats.InUse != size || stats.Reserved < size || stats.Reserved > size+2*mib {
 				r.Errorf("for %d bytes: %v", size, stats)
 			}
-			r.free(b)
+			r.Free(b)
 			r.trimAll()
 		}
 	})
 }
 
 func TestWarmPathMakesNoDriverCallAndNoGarbage(t *testing.T) {
-	each(t, streamPools, func(r *rig) {
-		s := r.stream()
+	each(t, streamPools, func(r *pooled) {
+		s := r.NewStream()
 		round := func() {
 			var blocks [4]gpumem.Buffer
 			for i, size := range [...]int{100, 3 * mib, 300 * kib, 5 * mib} {
 				var err error
 				blocks[i], err = r.pool.Alloc(s, size)
-				r.ok(err)
+				r.OK(err)
 				_, err = blocks[i].Ptr(s)
-				r.ok(err)
+				r.OK(err)
 			}
 			for _, i := range [...]int{1, 0, 3, 2} {
-				r.ok(blocks[i].Free())
+				r.OK(blocks[i].Free())
 			}
 		}
 		round()
@@ -270,27 +270,27 @@ func TestWarmPathMakesNoDriverCallAndNoGarbage(t *testing.T) {
 }
 
 func TestManyLiveStreams(t *testing.T) {
-	r := newRig(t, paged.limited(8*page))
+	r := newPooled(t, paged.limited(8*page))
 	count := scaled(2000)
-	if r.onGPU() {
+	if !r.OnHost() {
 		count = 300
 	}
 	for i := range count {
-		s := r.stream()
+		s := r.NewStream()
 		b := r.alloc(s, [...]int{kib, page}[i%2])
-		r.ok(r.view(b, 0, kib).Fill(s, 1))
-		r.free(b)
+		r.OK(r.View(b, 0, kib).Fill(s, 1))
+		r.Free(b)
 	}
 	r.trimAll()
 }
 
 func TestShortLivedStreamsCauseNoGrowth(t *testing.T) {
-	each(t, []variant{paged, chunked}, func(r *rig) {
+	each(t, []variant{paged, chunked}, func(r *pooled) {
 		round := func() {
-			s := r.stream()
-			r.free(r.filled(s, kib, 1), r.alloc(s, page))
-			r.ok(s.Close())
-			r.ok((*core.Stream)(s).Timeline().Now().Await(r.ctx))
+			s := r.NewStream()
+			r.Free(r.filled(s, kib, 1), r.alloc(s, page))
+			r.OK(s.Close())
+			r.OK((*core.Stream)(s).Timeline().Now().Await(r.Ctx))
 		}
 		round()
 		before, held := r.pool.Stats(), len(r.drv.Outstanding())
@@ -304,8 +304,8 @@ func TestShortLivedStreamsCauseNoGrowth(t *testing.T) {
 }
 
 func TestShortageOfAddressesIsSurvived(t *testing.T) {
-	r := newRig(t, paged)
-	s := r.stream()
+	r := newPooled(t, paged)
+	s := r.NewStream()
 	r.drv.FailWhen(func(method string) error {
 		if method == "Reserve" {
 			return driver.ErrOutOfMemory
@@ -314,5 +314,5 @@ func TestShortageOfAddressesIsSurvived(t *testing.T) {
 	})
 	_ = r.outOfMemory(s, page)
 	r.drv.FailWhen(nil)
-	r.free(r.filled(s, page, 1))
+	r.Free(r.filled(s, page, 1))
 }

@@ -26,7 +26,7 @@ const (
 // world runs operations on an allocator and on plain slices. It orders the uses of one memory with events, as a
 // user must, and leaves the order between one memory and the next at the same address to the allocator.
 type world struct {
-	*rig
+	*pooled
 	*rand.Rand
 	largest int // request
 
@@ -80,7 +80,7 @@ func TestModel(t *testing.T) {
 			for seed := range *seeds {
 				t.Run(fmt.Sprintf("%s/limit=%d/seed=%d", v.name, limit/mib, seed), func(t *testing.T) {
 					random := rand.New(rand.NewPCG(seed, uint64(i+limit))) //nolint:gosec // A seeded list is the point.
-					(&world{rig: newRig(t, v.limited(limit)), Rand: random, largest: largest}).run()
+					(&world{pooled: newPooled(t, v.limited(limit)), Rand: random, largest: largest}).run()
 				})
 			}
 		}
@@ -94,8 +94,8 @@ func (w *world) run() {
 		}
 	}()
 	var err error
-	w.samples, err = w.dev.Allocator(gpumem.Pinned).Alloc(nil, 3*sampleSize*(modelSteps+maxOwners))
-	w.ok(err)
+	w.samples, err = w.Dev.Allocator(gpumem.Pinned).Alloc(nil, 3*sampleSize*(modelSteps+maxOwners))
+	w.OK(err)
 	for i := range w.lanes {
 		w.lanes[i] = w.newLane()
 	}
@@ -117,7 +117,7 @@ func (w *world) run() {
 		w.compare(*w.owners[0])
 		w.drop(0)
 	}
-	w.free(w.samples)
+	w.Free(w.samples)
 	w.trimAll()
 }
 
@@ -126,9 +126,9 @@ func (w *world) note(format string, args ...any) {
 }
 
 func (w *world) newLane() *lane {
-	event, err := w.dev.NewEvent()
-	w.ok(err)
-	return &lane{Stream: w.stream(), event: event, number: len(w.history) + slices.Index(w.lanes[:], nil)}
+	event, err := w.Dev.NewEvent()
+	w.OK(err)
+	return &lane{Stream: w.NewStream(), event: event, number: len(w.history) + slices.Index(w.lanes[:], nil)}
 }
 
 func (w *world) anyLane() *lane { return w.lanes[w.IntN(laneCount)] }
@@ -140,7 +140,7 @@ func (w *world) anySize() int {
 }
 
 func (w *world) part(o owner, offset, size int) owner {
-	return owner{w.view(o.Buffer, offset, size), o.memory, o.offset + offset, true}
+	return owner{w.View(o.Buffer, offset, size), o.memory, o.offset + offset, true}
 }
 
 func (w *world) anyPart(o owner, size int) owner { return w.part(o, w.IntN(o.Len()-size+1), size) }
@@ -154,9 +154,9 @@ func (w *world) use(memories ...*memory) *gpumem.Stream {
 	for _, m := range memories {
 		if m.last != nil && m.last != l {
 			if !m.last.closed {
-				w.ok(m.last.Record(m.last.event))
+				w.OK(m.last.Record(m.last.event))
 			}
-			w.ok(l.Wait(m.last.event))
+			w.OK(l.Wait(m.last.event))
 		}
 		m.last = l
 	}
@@ -166,8 +166,8 @@ func (w *world) use(memories ...*memory) *gpumem.Stream {
 
 func (w *world) fill(o owner) {
 	value := byte(w.Uint32()) //nolint:gosec // Any byte will do.
-	w.ok(o.Fill(w.use(o.memory), value))
-	w.note("%#x+%d=%d", w.addr(o.Buffer), o.Len(), value)
+	w.OK(o.Fill(w.use(o.memory), value))
+	w.note("%#x+%d=%d", w.Addr(o.Buffer), o.Len(), value)
 	data := o.model()
 	for done := copy(data, []byte{value}); done < len(data); {
 		done += copy(data[done:], data[:done])
@@ -177,9 +177,9 @@ func (w *world) fill(o owner) {
 // sample copies out both ends of o and a piece between.
 func (w *world) sample(o owner) {
 	s, size := w.use(o.memory), min(sampleSize, o.Len())
-	w.note("sample %#x+%d to %d", w.addr(o.Buffer), o.Len(), len(w.want))
+	w.note("sample %#x+%d to %d", w.Addr(o.Buffer), o.Len(), len(w.want))
 	for _, piece := range []owner{w.part(o, 0, size), w.anyPart(o, size), w.part(o, o.Len()-size, size)} {
-		w.ok(w.view(w.samples, len(w.want), size).CopyFrom(s, piece.Buffer))
+		w.OK(w.View(w.samples, len(w.want), size).CopyFrom(s, piece.Buffer))
 		w.want = append(w.want, piece.model()...)
 	}
 }
@@ -187,8 +187,8 @@ func (w *world) sample(o owner) {
 func (w *world) compare(o owner) {
 	if o.Len() > 0 {
 		got := make([]byte, o.Len())
-		_, err := o.ReaderAt(w.ctx, w.use(o.memory)).ReadAt(got, 0)
-		w.ok(err)
+		_, err := o.ReaderAt(w.Ctx, w.use(o.memory)).ReadAt(got, 0)
+		w.OK(err)
 		w.same("a buffer", got, o.model())
 	}
 }
@@ -207,16 +207,16 @@ func (w *world) same(what string, got, want []byte) {
 func (w *world) drop(i int) {
 	o := w.owners[i]
 	w.owners = slices.Delete(w.owners, i, i+1)
-	w.free(o.Buffer)
-	w.is(o.Free(), gpumem.ErrFreed)
-	w.is(o.Fill(w.lanes[0].Stream, 0), gpumem.ErrFreed)
+	w.Free(o.Buffer)
+	w.Is(o.Free(), gpumem.ErrFreed)
+	w.Is(o.Fill(w.lanes[0].Stream, 0), gpumem.ErrFreed)
 }
 
 // refused reports whether a request ran out of memory. A paged pool may do that only when live pages do not fit.
 func (w *world) refused(err error, size int) bool {
 	stats := w.pool.Stats()
 	if stats.Limit == 0 || !errors.Is(err, gpumem.ErrOutOfMemory) {
-		w.ok(err)
+		w.OK(err)
 		return false
 	}
 	w.note("refused")

@@ -68,8 +68,8 @@ func (w *world) uploadPart() {
 	for i := range part.model() {
 		part.model()[i] = byte(w.Uint32()) //nolint:gosec // Any byte will do.
 	}
-	_, err := part.WriterAt(w.ctx, w.use(o.memory)).WriteAt(part.model(), 0)
-	w.ok(err)
+	_, err := part.WriterAt(w.Ctx, w.use(o.memory)).WriteAt(part.model(), 0)
+	w.OK(err)
 }
 
 func (w *world) copyPart() {
@@ -79,7 +79,7 @@ func (w *world) copyPart() {
 	}
 	size := min(to.Len(), from.Len())
 	dst, src := w.anyPart(*to, size), w.anyPart(*from, size)
-	w.ok(dst.CopyFrom(w.use(dst.memory, src.memory), src.Buffer))
+	w.OK(dst.CopyFrom(w.use(dst.memory, src.memory), src.Buffer))
 	copy(dst.model(), src.model())
 }
 
@@ -93,18 +93,18 @@ func (w *world) retain() {
 	}
 	var err error
 	o.Buffer, err = o.Retain()
-	w.ok(err)
+	w.OK(err)
 	w.owners = append(w.owners, &o)
 }
 
 // resize uses no event: a move must order itself after every stream.
 func (w *world) resize() {
 	o, l, size := w.anyOwner(), w.anyLane(), w.anySize()
-	w.note("%#x+%d to %d on %d", w.addr(o.Buffer), o.Len(), size, l.number)
+	w.note("%#x+%d to %d on %d", w.Addr(o.Buffer), o.Len(), size, l.number)
 	moves := size > o.Cap()
 	resized, err := o.Resize(l.Stream, size)
 	if moves && o.partial {
-		w.is(err, gpumem.ErrNotOwner)
+		w.Is(err, gpumem.ErrNotOwner)
 		return
 	}
 	if w.refused(err, size) {
@@ -122,38 +122,38 @@ func (w *world) resize() {
 func (w *world) stallBriefly() {
 	l := w.anyLane()
 	w.note("%d", l.number)
-	w.ok(l.Run(func([][]byte) error { time.Sleep(4 * time.Millisecond); return nil }))
+	w.OK(l.Run(func([][]byte) error { time.Sleep(4 * time.Millisecond); return nil }))
 }
 
 func (w *world) replaceLane() {
 	i := w.IntN(laneCount)
 	old := w.lanes[i]
 	w.note("%d", old.number)
-	w.ok(old.Record(old.event))
-	w.ok(old.Close())
+	w.OK(old.Record(old.event))
+	w.OK(old.Close())
 	old.closed, w.closed = true, append(w.closed, old.event)
 	w.lanes[i] = w.newLane()
 }
 
 // trimSome may give up before the streams have caught up.
 func (w *world) trimSome() {
-	ctx, cancel := context.WithTimeout(w.ctx, time.Duration(w.IntN(3))*time.Millisecond)
+	ctx, cancel := context.WithTimeout(w.Ctx, time.Duration(w.IntN(3))*time.Millisecond)
 	defer cancel()
 	if _, err := w.pool.Trim(ctx, w.IntN(2)*w.largest); !errors.Is(err, context.DeadlineExceeded) {
-		w.ok(err)
+		w.OK(err)
 	}
 }
 
 // settle waits for every stream, and checks the samples and the counters.
 func (w *world) settle() {
 	for _, l := range w.lanes {
-		w.sync(l.Stream)
+		w.Sync(l.Stream)
 	}
 	for _, event := range w.closed {
-		w.ok(event.Sync(w.ctx))
+		w.OK(event.Sync(w.Ctx))
 	}
 	got, err := w.samples.Bytes()
-	w.ok(err)
+	w.OK(err)
 	w.same("the samples", got[:len(w.want)], w.want)
 
 	var live []*memory

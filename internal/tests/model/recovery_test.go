@@ -12,15 +12,17 @@ import (
 
 // Unlike the sweeps, this does not repeat the failed step, so Close meets whatever the failure left.
 func TestCloseStraightAfterGrowthFails(t *testing.T) {
-	for name, grow := range map[string]func(*rig, *gpumem.Stream, gpumem.Buffer) (gpumem.Buffer, error){
-		"pool":   func(r *rig, s *gpumem.Stream, _ gpumem.Buffer) (gpumem.Buffer, error) { return r.pool.Alloc(s, 4*page) },
-		"buffer": func(_ *rig, s *gpumem.Stream, b gpumem.Buffer) (gpumem.Buffer, error) { return b.Resize(s, 4*page) },
+	for name, grow := range map[string]func(*pooled, *gpumem.Stream, gpumem.Buffer) (gpumem.Buffer, error){
+		"pool": func(r *pooled, s *gpumem.Stream, _ gpumem.Buffer) (gpumem.Buffer, error) {
+			return r.pool.Alloc(s, 4*page)
+		},
+		"buffer": func(_ *pooled, s *gpumem.Stream, b gpumem.Buffer) (gpumem.Buffer, error) { return b.Resize(s, 4*page) },
 	} {
 		for _, method := range []string{"CreatePage", "Map", "Grant"} {
 			t.Run(name+"/"+method, func(t *testing.T) {
 				for nth, fired := int64(1), true; fired; nth++ {
-					r := newRig(t, paged)
-					s := r.stream()
+					r := newPooled(t, paged)
+					s := r.NewStream()
 					old := r.growable(s, page, 1)
 					var calls atomic.Int64
 					r.drv.FailWhen(func(called string) error {
@@ -33,15 +35,15 @@ func TestCloseStraightAfterGrowthFails(t *testing.T) {
 					fired = r.drv.Fired()
 					r.drv.FailWhen(nil)
 					if fired {
-						r.is(err, faulty.ErrInjected)
-					} else if r.ok(err); nth == 1 {
+						r.Is(err, faulty.ErrInjected)
+					} else if r.OK(err); nth == 1 {
 						t.Fatalf("growing never calls %s", method)
 					}
-					r.expect(s, r.view(old, 0, page), 1)
-					r.free(old)
-					r.ok(unless(grown.Free(), gpumem.ErrFreed))
-					r.ok(r.pool.Close())
-					r.ok(r.dev.Close())
+					r.expect(s, r.View(old, 0, page), 1)
+					r.Free(old)
+					r.OK(unless(grown.Free(), gpumem.ErrFreed))
+					r.OK(r.pool.Close())
+					r.OK(r.Dev.Close())
 				}
 			})
 		}
@@ -49,40 +51,40 @@ func TestCloseStraightAfterGrowthFails(t *testing.T) {
 }
 
 func TestWakeSucceedsAfterRunningOutOfMemory(t *testing.T) {
-	r := openRig(t, paged, "host", testdev.Options{HostCapacity: 4 * page})
-	s, rival := r.stream(), r.with(paged)
+	r := openPooled(t, paged, "host", testdev.Options{HostCapacity: 4 * page})
+	s, rival := r.NewStream(), r.with(paged)
 	first, dropped := r.filled(s, page, 1), r.filled(s, page, 2)
 	kept := []gpumem.Buffer{first, r.filled(s, 2*page, 3)}
-	addrs := []uintptr{r.addr(kept[0]), r.addr(kept[1])}
+	addrs := []uintptr{r.Addr(kept[0]), r.Addr(kept[1])}
 	r.sleep()
 	r.sleep()
-	r.free(dropped)
+	r.Free(dropped)
 	held := rival.alloc(s, 2*page)
 	for range 2 {
-		r.is(r.pool.Wake(r.ctx), gpumem.ErrOutOfMemory)
+		r.Is(r.pool.Wake(r.Ctx), gpumem.ErrOutOfMemory)
 		r.reserves(0)
 	}
-	r.free(held)
+	r.Free(held)
 	rival.trimAll()
 	r.wake()
 	for i, b := range kept {
-		if r.expect(s, b, byte(1+2*i)); r.addr(b) != addrs[i] {
+		if r.expect(s, b, byte(1+2*i)); r.Addr(b) != addrs[i] {
 			t.Errorf("buffer %d has moved", i)
 		}
 	}
-	r.free(kept...)
+	r.Free(kept...)
 	r.trimAll()
 }
 
 // No handle of the source is left while its copy is queued, so a finalizer, if there were one, would run.
 func TestCollectorLeavesTheSourceOfABlockedCopy(t *testing.T) {
-	each(t, []variant{paged, pinned, {name: "direct-pinned", config: config{Strategy: gpumem.Direct, Kind: gpumem.Pinned}}}, func(r *rig) {
-		s, seen := r.stream(), r.witness(64*kib)
+	each(t, []variant{paged, pinned, {name: "direct-pinned", config: config{Strategy: gpumem.Direct, Kind: gpumem.Pinned}}}, func(r *pooled) {
+		s, seen := r.NewStream(), r.witness(64*kib)
 		resume := func() func() {
 			src := r.filled(s, seen.Len(), 1)
-			r.sync(s)
-			resume := r.stall(s)
-			r.ok(seen.CopyFrom(s, src))
+			r.Sync(s)
+			resume := r.Stall(s)
+			r.OK(seen.CopyFrom(s, src))
 			return resume
 		}()
 		before := r.pool.Stats()
@@ -94,6 +96,6 @@ func TestCollectorLeavesTheSourceOfABlockedCopy(t *testing.T) {
 		}
 		resume()
 		r.expect(s, seen, 1)
-		r.is(r.pool.Close(), gpumem.ErrLeak)
+		r.Is(r.pool.Close(), gpumem.ErrLeak)
 	})
 }

@@ -89,146 +89,84 @@ func (driverResource) Alloc(r gpumem.Request) (gpumem.Region, error) {
 
 func (driverResource) Free(r gpumem.Region) error { return r.Tag.(func() error)() } //nolint:errcheck,forcetypeassert // Set above.
 
-// rig is a device with one allocator. The test fails if anything is left at its end.
-type rig struct {
-	*testing.T
-	ctx  context.Context //nolint:containedctx // It bounds every wait of the test.
-	dev  *gpumem.Device
+// pooled adds to the rig an allocator of one variant, and the wrapper that counts the device's driver calls.
+// Tests make their own streams, so S is nil. A test fails if anything is left at its end.
+type pooled struct {
+	testdev.Rig
 	drv  *faulty.Device
 	pool *gpumem.Allocator
 }
 
-func each(t *testing.T, list []variant, test func(*rig)) {
+func each(t *testing.T, list []variant, test func(*pooled)) {
 	t.Helper()
 	for _, v := range list {
-		t.Run(v.name, func(t *testing.T) { test(newRig(t, v)) })
+		t.Run(v.name, func(t *testing.T) { test(newPooled(t, v)) })
 	}
 }
 
-func newRig(t *testing.T, v variant) *rig { return openRig(t, v, "", testdev.Options{}) }
+func newPooled(t *testing.T, v variant) *pooled { return openPooled(t, v, "", testdev.Options{}) }
 
-func openRig(t *testing.T, v variant, name string, opts testdev.Options) *rig {
+func openPooled(t *testing.T, v variant, name string, opts testdev.Options) *pooled {
 	t.Helper()
 	if v.name == paged.name || v.PageSize != 0 {
 		testdev.NeedLinux(t, "pools of pages")
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 3*patience)
-	t.Cleanup(cancel)
-	r := &rig{T: t, ctx: ctx}
+	r := &pooled{Rig: testdev.Rig{TB: t, Ctx: context.Background()}.Within(3 * patience)}
 	var err error
-	r.dev, r.drv, err = testdev.OpenWith(name, opts, v.prepare)
-	r.ok(err)
+	r.Dev, r.drv, err = testdev.OpenWith(name, opts, v.prepare)
+	r.OK(err)
 	t.Cleanup(func() {
 		// A test that has failed has not freed its buffers.
-		if err := r.dev.Close(); err != nil && !t.Failed() {
+		if err := r.Dev.Close(); err != nil && !t.Failed() {
 			t.Error(err)
 		}
 		if left := r.drv.Outstanding(); len(left) > 0 {
 			t.Errorf("left behind: %q", left)
 		}
 	})
-	r.pool, err = v.open(r.dev)
-	r.ok(err)
-	if r.onGPU() {
+	r.pool, err = v.open(r.Dev)
+	r.OK(err)
+	if !r.OnHost() {
 		r.warmUp()
 	}
 	return r
 }
 
-func (r *rig) onGPU() bool { return r.dev.Info().Backend != "host" }
-
 // warmUp does the things whose first time may wait for a stalled stream.
-func (r *rig) warmUp() {
-	s := r.stream()
+func (r *pooled) warmUp() {
+	s := r.NewStream()
 	b, err := s.Alloc(4*kib, gpumem.WithZeros())
-	r.ok(err)
-	r.ok(r.view(b, 1, 7).Fill(s, 0))
-	r.ok(r.view(b, 0, kib).CopyFrom(s, r.view(b, kib, kib)))
+	r.OK(err)
+	r.OK(r.View(b, 1, 7).Fill(s, 0))
+	r.OK(r.View(b, 0, kib).CopyFrom(s, r.View(b, kib, kib)))
 	r.expect(s, b, 0)
-	r.free(b)
-	r.ok(s.Close())
+	r.Free(b)
+	r.OK(s.Close())
 }
 
-func (r *rig) ok(err error) {
-	if err != nil {
-		r.Helper()
-		r.Fatal(err)
-	}
-}
-
-func (r *rig) is(err, want error) {
-	if !errors.Is(err, want) {
-		r.Helper()
-		r.Fatalf("got %v, want %v", err, want)
-	}
-}
-
-func (r *rig) stream() *gpumem.Stream { return testdev.NewStream(r, r.dev) }
-
-// stall ends by itself in the end, so that a call which wrongly waits for it fails the test instead of hanging it.
-func (r *rig) stall(s *gpumem.Stream) (resume func()) {
-	resume = testdev.Stall(r, s)
-	timer := time.AfterFunc(patience, resume)
-	r.Cleanup(func() {
-		if !timer.Stop() {
-			r.Error("something waited for a stalled stream")
-		}
-	})
-	return resume
-}
-
-func (r *rig) sync(streams ...*gpumem.Stream) {
-	r.Helper()
-	for _, s := range streams {
-		r.ok(s.Sync(r.ctx))
-	}
-}
-
-func (r *rig) alloc(s *gpumem.Stream, size int) gpumem.Buffer {
+func (r *pooled) alloc(s *gpumem.Stream, size int) gpumem.Buffer {
 	r.Helper()
 	b, err := r.pool.Alloc(s, size)
-	r.ok(err)
+	r.OK(err)
 	return b
 }
 
-func (r *rig) filled(s *gpumem.Stream, size int, value byte) gpumem.Buffer {
+func (r *pooled) filled(s *gpumem.Stream, size int, value byte) gpumem.Buffer {
 	r.Helper()
 	b := r.alloc(s, size)
-	r.ok(b.Fill(s, value))
+	r.OK(b.Fill(s, value))
 	return b
 }
 
-func (r *rig) view(b gpumem.Buffer, offset, size int) gpumem.Buffer {
+func (r *pooled) expect(s *gpumem.Stream, b gpumem.Buffer, value byte) {
 	r.Helper()
-	view, err := b.Slice(offset, size)
-	r.ok(err)
-	return view
-}
-
-func (r *rig) free(buffers ...gpumem.Buffer) {
-	r.Helper()
-	for _, b := range buffers {
-		r.ok(b.Free())
-	}
-}
-
-// addr is Ptr without noting a use.
-func (r *rig) addr(b gpumem.Buffer) uintptr {
-	r.Helper()
-	addr, err := core.Handle(b).Buffer().Addr()
-	r.ok(err)
-	return addr
-}
-
-func (r *rig) expect(s *gpumem.Stream, b gpumem.Buffer, value byte) {
-	r.Helper()
-	r.ok(holds(r.ctx, s, b, value))
+	r.OK(holds(r.Ctx, s, b, value))
 }
 
 // holds reports a byte of b that is not value.
 func holds(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer, value byte) error {
-	got := make([]byte, b.Len())
-	if _, err := b.ReaderAt(ctx, s).ReadAt(got, 0); err != nil {
+	got, err := testdev.ReadAll(ctx, s, b)
+	if err != nil {
 		return err
 	}
 	if right := bytes.Count(got, []byte{value}); right != len(got) {
@@ -238,7 +176,7 @@ func holds(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer, value byte) e
 	return nil
 }
 
-func (r *rig) outOfMemory(s *gpumem.Stream, size int) *gpumem.OutOfMemoryError {
+func (r *pooled) outOfMemory(s *gpumem.Stream, size int) *gpumem.OutOfMemoryError {
 	r.Helper()
 	_, err := r.pool.Alloc(s, size)
 	oom, ok := errors.AsType[*gpumem.OutOfMemoryError](err)
@@ -248,20 +186,20 @@ func (r *rig) outOfMemory(s *gpumem.Stream, size int) *gpumem.OutOfMemoryError {
 	return oom
 }
 
-func (r *rig) trimAll() {
+func (r *pooled) trimAll() {
 	r.Helper()
-	_, err := r.pool.Trim(r.ctx, 0)
-	r.ok(err)
+	_, err := r.pool.Trim(r.Ctx, 0)
+	r.OK(err)
 	if stats := r.pool.Stats(); stats.Reserved != 0 || stats.InUse != 0 || stats.Allocs != stats.Frees {
 		r.Fatalf("with everything freed and trimmed: %v", stats)
 	}
 }
 
 // checkSegments holds the listing of an idle pool against its counters, and returns the pages that live blocks touch.
-func (r *rig) checkSegments() (livePages int) {
+func (r *pooled) checkSegments() (livePages int) {
 	r.Helper()
 	segments, err := r.pool.Segments()
-	r.ok(err)
+	r.OK(err)
 	slices.SortFunc(segments, func(a, b gpumem.Segment) int { return int(a.Ptr - b.Ptr) })
 	var total, inUse, blocks int
 	var end uintptr

@@ -25,7 +25,7 @@ func (w *world) hasPages() bool { return strings.HasPrefix(w.pool.Stats().Path, 
 // atLimit is refused, for requests whose pages cannot be counted from their size.
 func (w *world) atLimit(err error) bool {
 	if w.pool.Stats().Limit == 0 || !errors.Is(err, gpumem.ErrOutOfMemory) {
-		w.ok(err)
+		w.OK(err)
 	}
 	return err != nil
 }
@@ -42,7 +42,7 @@ func (w *world) waitForSome() {
 	for len(w.owners)+len(needs) > maxOwners {
 		w.freeOne()
 	}
-	ctx, cancel := context.WithTimeout(w.ctx, 3*time.Millisecond)
+	ctx, cancel := context.WithTimeout(w.Ctx, 3*time.Millisecond)
 	defer cancel()
 	got, err := gpumem.AllocWaitAll(ctx, w.anyLane().Stream, needs...)
 	if errors.Is(err, context.DeadlineExceeded) || w.atLimit(err) {
@@ -68,8 +68,8 @@ func (w *world) waitForFree() {
 		w.drop(0)
 	}
 	all := waiter.succeeds()[0]
-	w.ok(w.view(all, 0, w.largest).Fill(s, 0xee))
-	w.free(all)
+	w.OK(w.View(all, 0, w.largest).Fill(s, 0xee))
+	w.Free(all)
 	w.trimAll() // or one chunk would have the whole limit from here on
 }
 
@@ -92,7 +92,7 @@ func (w *world) growAndShrink() {
 		return
 	}
 	w.adopt(b)
-	o, addr := w.owners[len(w.owners)-1], w.addr(b)
+	o, addr := w.owners[len(w.owners)-1], w.Addr(b)
 	for range 3 {
 		old, size := o.Len(), 1+w.anySize()+w.anySize()%w.largest
 		w.note("to %d", size)
@@ -103,7 +103,7 @@ func (w *world) growAndShrink() {
 			continue
 		}
 		o.data = slices.Grow(o.data, max(size-old, 0))[:size]
-		if w.addr(o.Buffer) != addr {
+		if w.Addr(o.Buffer) != addr {
 			w.Fatal("it moved")
 		}
 		if size > old {
@@ -119,11 +119,11 @@ func (w *world) growAndShrink() {
 
 func (w *world) sleepAndWake() {
 	if !w.hasPages() {
-		w.is(w.pool.Sleep(w.ctx), errors.ErrUnsupported)
+		w.Is(w.pool.Sleep(w.Ctx), errors.ErrUnsupported)
 		return
 	}
 	w.napWith(func() {
-		w.is(w.anyOwner().Fill(w.anyLane().Stream, 0), gpumem.ErrAsleep)
+		w.Is(w.anyOwner().Fill(w.anyLane().Stream, 0), gpumem.ErrAsleep)
 		if w.IntN(2) == 0 {
 			w.drop(w.IntN(len(w.owners)))
 		}
@@ -138,7 +138,7 @@ func (w *world) napWith(meanwhile func()) {
 	if meanwhile != nil {
 		meanwhile()
 	}
-	w.ok(w.pool.WakeWait(w.ctx))
+	w.OK(w.pool.WakeWait(w.Ctx))
 	if choice == len(opts)-1 {
 		for _, o := range w.owners {
 			w.refill(*o)
@@ -157,9 +157,9 @@ func (w *world) refill(o owner) {
 // squeeze lowers the limit under whatever is queued, so that the pool sheds all that it can.
 func (w *world) squeeze() {
 	limit := w.pool.Stats().Limit
-	w.ok(w.pool.SetLimit(1 + w.IntN(w.largest)))
+	w.OK(w.pool.SetLimit(1 + w.IntN(w.largest)))
 	if len(w.owners) > 0 {
 		w.freeOne()
 	}
-	w.ok(w.pool.SetLimit(limit))
+	w.OK(w.pool.SetLimit(limit))
 }

@@ -68,11 +68,11 @@ func lifeOfAModel(ctx context.Context, dev *gpumem.Device) error {
 
 // A fault that lasts also defeats the rollback, and the waits that tell when a copy has landed.
 func TestLastingFaultsLoseNoData(t *testing.T) {
-	r := newRig(t, paged)
-	s := r.stream()
+	r := newPooled(t, paged)
+	s := r.NewStream()
 	b, grower := r.alloc(s, kib), r.growable(s, page, 0)
-	sleep := func() error { return r.pool.Sleep(r.ctx, gpumem.WithKeptCopy()) }
-	wake := func() error { return r.pool.Wake(r.ctx) }
+	sleep := func() error { return r.pool.Sleep(r.Ctx, gpumem.WithKeptCopy()) }
+	wake := func() error { return r.pool.Wake(r.Ctx) }
 	for i, c := range []struct {
 		step    func() error
 		waking  bool
@@ -91,9 +91,9 @@ func TestLastingFaultsLoseNoData(t *testing.T) {
 		{wake, true, []string{"Record"}},
 	} {
 		value := byte(i + 1)
-		r.ok(errors.Join(b.Fill(s, value), grower.Fill(s, value)))
+		r.OK(errors.Join(b.Fill(s, value), grower.Fill(s, value)))
 		if c.waking {
-			r.ok(sleep())
+			r.OK(sleep())
 		}
 		// The first call that is the step's own comes after it has waited for the fills.
 		begun := c.waking
@@ -111,6 +111,6 @@ func TestLastingFaultsLoseNoData(t *testing.T) {
 		r.expect(s, b, value)
 		r.expect(s, grower, value)
 	}
-	r.free(b, grower)
+	r.Free(b, grower)
 	r.trimAll()
 }

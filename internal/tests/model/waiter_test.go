@@ -12,15 +12,15 @@ import (
 
 // call is a call that runs on another goroutine.
 type call struct {
-	r       *rig
+	r       *pooled
 	cancel  context.CancelFunc
 	done    chan struct{}
 	buffers []gpumem.Buffer
 	err     error
 }
 
-func (r *rig) begin(fn func(context.Context) ([]gpumem.Buffer, error)) *call {
-	ctx, cancel := context.WithTimeout(r.ctx, patience)
+func (r *pooled) begin(fn func(context.Context) ([]gpumem.Buffer, error)) *call {
+	ctx, cancel := context.WithTimeout(r.Ctx, patience)
 	c := &call{r: r, cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(c.done)
@@ -33,12 +33,12 @@ func (r *rig) begin(fn func(context.Context) ([]gpumem.Buffer, error)) *call {
 	return c
 }
 
-func (r *rig) beginCall(fn func(context.Context) error) *call {
+func (r *pooled) beginCall(fn func(context.Context) error) *call {
 	return r.begin(func(ctx context.Context) ([]gpumem.Buffer, error) { return nil, fn(ctx) })
 }
 
 // queue returns once the request is waiting, so that requests come in a known order.
-func (r *rig) queue(s *gpumem.Stream, needs ...gpumem.Need) *call {
+func (r *pooled) queue(s *gpumem.Stream, needs ...gpumem.Need) *call {
 	r.Helper()
 	return r.queueCall(func(ctx context.Context) (buffers []gpumem.Buffer, err error) {
 		if len(needs) > 1 {
@@ -49,7 +49,7 @@ func (r *rig) queue(s *gpumem.Stream, needs ...gpumem.Need) *call {
 	})
 }
 
-func (r *rig) queueCall(fn func(context.Context) ([]gpumem.Buffer, error)) *call {
+func (r *pooled) queueCall(fn func(context.Context) ([]gpumem.Buffer, error)) *call {
 	r.Helper()
 	testkit.Eventually(r, "the earlier waiters are parked", func() bool { parked, all := waiters(); return parked == all })
 	_, before := waiters()
@@ -99,30 +99,30 @@ func (c *call) staysWaiting() {
 func (c *call) succeeds() []gpumem.Buffer {
 	c.r.Helper()
 	<-c.done
-	c.r.ok(c.err)
+	c.r.OK(c.err)
 	return c.buffers
 }
 
 func (c *call) fails(want error) {
 	c.r.Helper()
 	<-c.done
-	c.r.is(c.err, want)
+	c.r.Is(c.err, want)
 }
 
 // with is the same test with another allocator of its device.
-func (r *rig) with(v variant) *rig {
+func (r *pooled) with(v variant) *pooled {
 	r.Helper()
 	other := *r
 	var err error
-	other.pool, err = v.open(r.dev)
-	r.ok(err)
+	other.pool, err = v.open(r.Dev)
+	r.OK(err)
 	return &other
 }
 
-func (r *rig) budget(limit int) *gpumem.Budget {
+func (r *pooled) budget(limit int) *gpumem.Budget {
 	r.Helper()
 	budget, err := gpumem.NewBudget(limit)
-	r.ok(err)
+	r.OK(err)
 	return budget
 }
 
@@ -139,7 +139,7 @@ func (v variant) unit() int {
 	return page
 }
 
-func (r *rig) reserves(want int) {
+func (r *pooled) reserves(want int) {
 	r.Helper()
 	if stats := r.pool.Stats(); stats.Reserved != want {
 		r.Fatalf("%v; want %d bytes reserved", stats, want)

@@ -14,15 +14,15 @@ func TestLargeBlocksTakeFewDriverCallsAndNoMoreMemory(t *testing.T) {
 	const pages = 65
 	calls := map[int]int{}
 	for _, limit := range []int{0, 2 * pages * page} {
-		r := newRig(t, paged.limited(limit))
-		s := r.stream()
+		r := newPooled(t, paged.limited(limit))
+		s := r.NewStream()
 		before := r.drv.Calls()
 		b := r.alloc(s, pages*page-100)
 		calls[limit] = r.drv.Calls() - before
 		if got := r.pool.Stats().Reserved; got != pages*page {
 			t.Errorf("with the limit %d, %d bytes are reserved, want %d", limit, got, pages*page)
 		}
-		r.free(b)
+		r.Free(b)
 		r.trimAll()
 	}
 	if unlimited, limited := calls[0], calls[2*pages*page]; unlimited*3 > limited {
@@ -31,50 +31,50 @@ func TestLargeBlocksTakeFewDriverCallsAndNoMoreMemory(t *testing.T) {
 }
 
 func TestWidePagesStayUnderLiveBlocksAndMoveWhenIdle(t *testing.T) {
-	r := newRig(t, paged)
-	s, other := r.stream(), r.stream()
-	r.free(r.filled(s, 24*page, 1))
+	r := newPooled(t, paged)
+	s, other := r.NewStream(), r.NewStream()
+	r.Free(r.filled(s, 24*page, 1))
 	// Each later block starts and ends inside one of the first block's wide pages.
 	var kept, gaps []gpumem.Buffer
 	for i := range 2 {
 		gaps = append(gaps, r.filled(s, 9*page+256, 9))
 		kept = append(kept, r.filled(s, page, byte(2+i)))
 	}
-	r.free(gaps...)
-	r.ok(r.pool.SetLimit(24 * page))
+	r.Free(gaps...)
+	r.OK(r.pool.SetLimit(24 * page))
 
 	moved := r.filled(other, 8*page, 7)
 	if stats := r.pool.Stats(); stats.PageMoves < 8 || stats.PeakReserved > 24*page {
 		t.Errorf("%d moves and a peak of %d; want at least 8, within the limit", stats.PageMoves, stats.PeakReserved)
 	}
-	_, err := r.pool.Trim(r.ctx, 0)
-	r.ok(err)
+	_, err := r.pool.Trim(r.Ctx, 0)
+	r.OK(err)
 	r.checkSegments()
-	r.ok(r.pool.SetLimit(0))
+	r.OK(r.pool.SetLimit(0))
 	for range 2 {
-		r.ok(r.pool.Sleep(r.ctx))
+		r.OK(r.pool.Sleep(r.Ctx))
 		if got := r.pool.Stats().Reserved; got != 0 {
 			t.Errorf("%d bytes are reserved during the sleep", got)
 		}
-		r.ok(r.pool.Wake(r.ctx))
+		r.OK(r.pool.Wake(r.Ctx))
 	}
 	for i, b := range kept {
 		r.expect(s, b, byte(2+i))
 	}
 	r.expect(other, moved, 7)
-	r.free(append(kept, moved)...)
+	r.Free(append(kept, moved)...)
 	r.trimAll()
 }
 
 // A sleep gives pages back a run at a time, while the later runs are still being copied.
 func TestSleepKeepsAWidePageThatTwoRunsShare(t *testing.T) {
-	r := newRig(t, paged)
-	s := r.stream()
+	r := newPooled(t, paged)
+	s := r.NewStream()
 	// The first block puts the wide pages of the second out of step with the runs.
 	blocks := []gpumem.Buffer{r.filled(s, 2*page, 1), r.filled(s, 17*page, 2)}
 	for range 2 {
-		r.ok(r.pool.Sleep(r.ctx))
-		r.ok(r.pool.Wake(r.ctx))
+		r.OK(r.pool.Sleep(r.Ctx))
+		r.OK(r.pool.Wake(r.Ctx))
 		if got := r.pool.Stats().Reserved; got != 19*page {
 			t.Errorf("%d bytes are reserved after the wake, want %d", got, 19*page)
 		}
@@ -82,7 +82,7 @@ func TestSleepKeepsAWidePageThatTwoRunsShare(t *testing.T) {
 			r.expect(s, b, byte(1+i))
 		}
 	}
-	r.free(blocks...)
+	r.Free(blocks...)
 	r.trimAll()
 }
 

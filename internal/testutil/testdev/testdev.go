@@ -1,9 +1,13 @@
 // Package testdev opens the device that tests run on: the one that $GPUMEM_DEVICE names, else the default.
+// [Rig] holds such a device with the helpers that most tests need.
 package testdev
 
 import (
 	"cmp"
 	"log/slog"
+	"os"
+	"runtime"
+	"strings"
 	"sync"
 	"testing"
 
@@ -15,11 +19,26 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 )
 
+// OnGPU is whether $GPUMEM_DEVICE named a GPU when the tests started.
+var OnGPU = strings.HasPrefix(os.Getenv("GPUMEM_DEVICE"), "cuda")
+
 // Open opens the device for one test, which fails if it leaks a buffer.
 func Open(tb testing.TB, opts ...gpumem.Option) *gpumem.Device {
 	tb.Helper()
 	keepContext()
 	dev, err := gpumem.Open("", opts...)
+	return closeAtEnd(tb, dev, err)
+}
+
+// OpenNamed is Open for a device of the test's choice, such as a stand-in.
+func OpenNamed(tb testing.TB, name string, opts Options) *gpumem.Device {
+	tb.Helper()
+	dev, err := OpenCore(name, opts)
+	return closeAtEnd(tb, (*gpumem.Device)(dev), err)
+}
+
+func closeAtEnd(tb testing.TB, dev *gpumem.Device, err error) *gpumem.Device {
+	tb.Helper()
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -97,4 +116,12 @@ func Stall(tb testing.TB, s *gpumem.Stream) (resume func()) {
 		tb.Fatal(err)
 	}
 	return resume
+}
+
+// NeedLinux skips the test on other systems, which lack what it names.
+func NeedLinux(tb testing.TB, what string) {
+	tb.Helper()
+	if runtime.GOOS != "linux" {
+		tb.Skipf("only Linux has %s", what)
+	}
 }

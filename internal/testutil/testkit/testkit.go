@@ -2,7 +2,9 @@
 package testkit
 
 import (
+	"bytes"
 	"encoding/binary"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"testing"
@@ -39,4 +41,16 @@ func Descriptors(tb testing.TB) int {
 		tb.Fatal(err)
 	}
 	return len(open)
+}
+
+// Compare returns an error that says where got first differs from want, if it does.
+func Compare(got, want []byte) error {
+	if bytes.Equal(got, want) {
+		return nil
+	}
+	i := 0
+	for i < min(len(got), len(want)) && got[i] == want[i] {
+		i++
+	}
+	return fmt.Errorf("wrong from byte %d of %d: got %x, want %x", i, len(want), got[i:min(i+8, len(got))], want[i:min(i+8, len(want))])
 }
