@@ -10,14 +10,14 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/nccl"
 )
 
 func TestWorkThatCannotFinishIsAborted(t *testing.T) {
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	t.Run("context", func(t *testing.T) { m.run(t, 2, (*commRank).checkContextAborts) })
 	t.Run("death", func(t *testing.T) {
 		struck := testranks.Run(t, deathAfterStrand, func(t *testing.T, r *testranks.Rank) {
@@ -62,7 +62,7 @@ func TestWorkThatCannotFinishIsAborted(t *testing.T) {
 }
 
 func TestFinishedWorkOutlivesItsContextAndKeepsItsMemory(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
 		src, dst := g.tensor(dtype.Float32, 64, input(g.Me)), g.tensor(dtype.Float32, 64, zero)
 		g.OK(g.S.Sync(g.Ctx))
 		other := g.NewStream()
@@ -111,7 +111,7 @@ func (m machine) wholeLife(t *testing.T, r *testranks.Rank) error {
 
 func TestEveryStepFailsOrKillsEveryRank(t *testing.T) {
 	t.Parallel()
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	for _, kill := range []bool{false, true} {
 		const size, steps = 2, 9
 		faults := testranks.Sweep(t, testranks.Config{Size: size, Fault: testranks.Fault{Kill: kill}}, func(t *testing.T, r *testranks.Rank) {
@@ -130,7 +130,7 @@ func TestEveryStepFailsOrKillsEveryRank(t *testing.T) {
 
 func TestEveryCallOfNCCLFails(t *testing.T) {
 	t.Parallel()
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	for nth := 1; !m.FailurePending() && !t.Failed(); nth++ {
 		m.Fail(nth)
 		errs := make([]error, 2)
@@ -144,7 +144,7 @@ func TestEveryCallOfNCCLFails(t *testing.T) {
 }
 
 func TestClosingInAnyOrder(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
 		x := g.windowTensor(1)
 		r, err := g.comm.RegisterWindow(g.Ctx, x.Buffer())
 		if g.OK(err); r.Window() == 0 || g.comm.Handle() == 0 {

@@ -12,7 +12,6 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
@@ -31,7 +30,7 @@ func TestTheHostDeviceIsUnsupported(t *testing.T) {
 }
 
 func TestLibrariesThatWillNotDo(t *testing.T) {
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	dev, text := m.open(t, 0), filepath.Join(t.TempDir(), "text.so")
 	must.Pass(t, os.WriteFile(text, []byte("no library"), 0o600))
 	only := func(version string) string {
@@ -58,7 +57,7 @@ func TestLibrariesThatWillNotDo(t *testing.T) {
 }
 
 func TestBadArguments(t *testing.T) {
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	m.run(t, 2, func(g *commRank) {
 		x, freed, narrow := g.tensor(dtype.Float32, 8, zero), g.tensor(dtype.Float32, 8, zero), g.tensor(dtype.Int16, 8, zero)
 		g.OK(freed.Free())
@@ -93,7 +92,7 @@ func TestBadArguments(t *testing.T) {
 }
 
 func TestACapturingStreamIsRefused(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
 		x := g.tensor(dtype.Float32, 8, zero)
 		graph, err := g.S.Capture(func() error {
 			g.Fails(g.queue(nccl.AllReduce(x, x, nccl.Sum)), gpumem.ErrCapturing, "")
@@ -106,7 +105,7 @@ func TestACapturingStreamIsRefused(t *testing.T) {
 }
 
 func TestChecksCatchRanksThatDiffer(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
 		x := g.tensor(dtype.Float32, 8+g.Me, zero)
 		g.Fails(g.queue(nccl.AllReduce(x, x, nccl.Sum)), group.ErrMismatch, "rank 1 has all-reduce of 9 float32 (sum)")
 		g.Fails(g.queue(nccl.Broadcast(g.slice(x, 0, 8), 2*g.Me)), nil, "failed on rank 1: there is no rank 2")
@@ -115,7 +114,7 @@ func TestChecksCatchRanksThatDiffer(t *testing.T) {
 }
 
 func TestWindows(t *testing.T) {
-	newMachine(t, ncclstandin.Config{NoWindowOn: 1 << 2}).run(t, 3, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{NoWindowOn: 1 << 2}).run(t, 3, func(g *commRank) {
 		x := g.windowTensor(4096)
 		for _, c := range []struct {
 			bad  gpumem.Tensor

@@ -8,7 +8,6 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
@@ -18,13 +17,13 @@ import (
 
 // machine is the stand-ins for CUDA, with a GPU for each rank, and for NCCL.
 type machine struct {
-	*ncclstandin.Library
+	*standin.NCCL
 	cuda *standin.Driver
 }
 
-func newMachine(t *testing.T, cfg ncclstandin.Config) machine {
+func newMachine(t *testing.T, cfg standin.NCCLConfig) machine {
 	cuda := standin.New(t, standin.Config{GPUs: 4})
-	return machine{ncclstandin.New(t, cuda, cfg), cuda}
+	return machine{standin.NewNCCL(t, cuda, cfg), cuda}
 }
 
 func (m machine) open(t testing.TB, gpu int) *gpumem.Device {

@@ -8,14 +8,14 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/nccl"
 )
 
 // These are rules that NCCL does not check, or enforces by ending the communicator. The stand-in checks them.
 
 func TestOlderReleasesLeaveNoJobOnAThread(t *testing.T) {
-	newMachine(t, ncclstandin.Config{Version: 22105}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{Version: 22105}).run(t, 2, func(g *commRank) {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		other := *g
@@ -26,7 +26,7 @@ func TestOlderReleasesLeaveNoJobOnAThread(t *testing.T) {
 }
 
 func TestWindowsLieAlikeInTheirRegions(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
 		const page = 1024 // elements
 		x := g.windowTensor(2 * page)
 		_, err := g.comm.RegisterWindow(g.Ctx, g.slice(x, g.Me*page, page).Buffer())
@@ -41,7 +41,7 @@ func TestWindowsLieAlikeInTheirRegions(t *testing.T) {
 }
 
 func TestFloat8NeedsHopperOnEveryRank(t *testing.T) {
-	m := newMachine(t, ncclstandin.Config{BeforeHopper: true})
+	m := newMachine(t, standin.NCCLConfig{BeforeHopper: true})
 	m.cuda.SetAmpere(1 << 1)
 	m.run(t, 2, func(g *commRank) {
 		x := g.tensor(dtype.Float8E5M2, 4, zero)
@@ -52,14 +52,14 @@ func TestFloat8NeedsHopperOnEveryRank(t *testing.T) {
 }
 
 func TestBlockingCommunicatorsAreRefused(t *testing.T) {
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	t.Setenv("NCCL_COMM_BLOCKING", "1")
 	_, err := nccl.NewResource(m.open(t, 0), nccl.WithLibrary(m.Path))
 	must.Fail(t, err, errors.ErrUnsupported, "NCCL_COMM_BLOCKING")
 }
 
 func TestAPanicLeavesNoThreadInAGroup(t *testing.T) {
-	newMachine(t, ncclstandin.Config{}).run(t, 1, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{}).run(t, 1, func(g *commRank) {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		defer func() {

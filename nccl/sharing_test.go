@@ -5,7 +5,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
@@ -24,7 +23,7 @@ func TestWhoPosesAsAMachine(t *testing.T) {
 }
 
 func TestPosingReachesC(t *testing.T) {
-	lib := ncclstandin.New(t, standin.New(t, standin.Config{}), ncclstandin.Config{})
+	lib := standin.NewNCCL(t, standin.New(t, standin.Config{}), standin.NCCLConfig{})
 	t.Setenv(hostVariable, "")
 	t.Setenv("NCCL_IB_DISABLE", "")
 	t.Setenv("NCCL_SOCKET_IFNAME", "the user's")

@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/sys/ffi"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/nccl"
 )
 
@@ -142,14 +142,14 @@ func (g *commRank) checkRawHandle() {
 }
 
 func TestValuesOnTheStandIns(t *testing.T) {
-	m := newMachine(t, ncclstandin.Config{})
+	m := newMachine(t, standin.NCCLConfig{})
 	for size := 1; size <= 4; size++ {
 		m.run(t, size, (*commRank).checkValues)
 	}
 }
 
 func TestOlderReleases(t *testing.T) {
-	newMachine(t, ncclstandin.Config{Version: 21903}).run(t, 2, func(g *commRank) {
+	newMachine(t, standin.NCCLConfig{Version: 21903}).run(t, 2, func(g *commRank) {
 		g.checkValues()
 		r, err := g.comm.RegisterWindow(g.Ctx, g.windowTensor(1).Buffer())
 		if g.OK(err); r.Window() != 0 || r.Path() != "buffer" || r.Reason() != "windows need NCCL 2.27.0, and this is 2.19.3" {

@@ -16,8 +16,8 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/testbrowser"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/observe"
 	"github.com/gpumem/gpumem/trace"
 )
@@ -158,7 +158,7 @@ func TestHandlerInChromium(t *testing.T) {
 	dev, config := pageSources(t)
 	server := httptest.NewServer(observe.NewHandler(dev, config))
 	defer server.Close()
-	view := testbrowser.Open(t, server.URL+"/debug/gpumem/", false)
+	view := testkit.Browse(t, server.URL+"/debug/gpumem/", false)
 	if painted := view.Pixels(0x2563c9); painted < 10_000 || len(view.Console) > 0 || strings.Contains(view.DOM, "<img") {
 		t.Errorf("%d pixels in use, console %q, in\n%s", painted, view.Console, view.DOM)
 	}

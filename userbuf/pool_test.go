@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
@@ -55,12 +54,12 @@ func TestOnTheDevice(t *testing.T) {
 func TestGoroutineRanks(t *testing.T) { onHost(t, 3, (*poolRank).checkPool) }
 
 // standIns returns a function that makes a rank's rig on a stand-in GPU of its own, with the stand-in for NCCL.
-func standIns(t *testing.T) (*ncclstandin.Library, func(*testing.T, *testranks.Rank) *poolRank) {
+func standIns(t *testing.T) (*standin.NCCL, func(*testing.T, *testranks.Rank) *poolRank) {
 	if testdev.OnGPU {
 		t.Skip("the stand-ins tell nothing of the GPU")
 	}
 	cuda := standin.New(t, standin.Config{GPUs: 4})
-	return ncclstandin.New(t, cuda, ncclstandin.Config{}), func(t *testing.T, r *testranks.Rank) *poolRank {
+	return standin.NewNCCL(t, cuda, standin.NCCLConfig{}), func(t *testing.T, r *testranks.Rank) *poolRank {
 		return newPoolRank(t, r, testdev.OpenNamed(t, "cuda:"+string(rune('0'+r.Rank())), testdev.Options{Library: cuda.Path}))
 	}
 }

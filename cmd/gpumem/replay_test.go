@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/testutil/testbrowser"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/trace"
 )
 
@@ -81,7 +81,7 @@ func TestReplayPage(t *testing.T) {
 
 func TestReplayPageInChromium(t *testing.T) {
 	path, _ := replayToPage(t, "--device", "host", writeTrace(t, tinySnapshot))
-	view := testbrowser.Open(t, (&url.URL{Scheme: "file", Path: filepath.ToSlash(path)}).String(), false)
+	view := testkit.Browse(t, (&url.URL{Scheme: "file", Path: filepath.ToSlash(path)}).String(), false)
 	if painted := view.Pixels(0x2563c9); painted < 10_000 || len(view.Console) > 0 || strings.Contains(view.DOM, "<img") || !strings.Contains(view.DOM, "not a GPU") {
 		t.Errorf("%d pixels in use, console %q, in\n%s", painted, view.Console, view.DOM)
 	}

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/testutil/testbrowser"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 const hostile = `</title></code>"'><img src=/stolen><script>document.title="run"</script>` + "\u202e\x1b"
@@ -71,7 +71,7 @@ func TestInChromium(t *testing.T) {
 	}))
 	defer server.Close()
 	for dark, inUse := range map[bool]uint32{false: 0x2563c9, true: 0x5b9bf5} {
-		view := testbrowser.Open(t, server.URL, dark)
+		view := testkit.Browse(t, server.URL, dark)
 		checkOnlyText(t, view.DOM)
 		// The chart is about half full, which shows that the policy lets the style through.
 		if painted := view.Pixels(inUse); painted < 100_000 || len(view.Console) > 0 || fetches.Load() > 0 {

@@ -20,7 +20,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
@@ -84,7 +83,7 @@ func TestLossOnAGPU(t *testing.T) {
 func TestLossOnTheStandIn(t *testing.T) {
 	const illegalAddress = 700
 	lib := standin.New(t, standin.Config{})
-	collectives := ncclstandin.New(t, lib, ncclstandin.Config{})
+	collectives := standin.NewNCCL(t, lib, standin.NCCLConfig{})
 	m := cudaMachine(t, "cuda:0", testdev.Options{Library: lib.Path})
 	m.nccl = []nccl.Option{nccl.WithLibrary(collectives.Path)}
 	loseUnderWaiters(t, m)

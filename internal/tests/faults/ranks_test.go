@@ -11,7 +11,6 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/multicast"
@@ -106,7 +105,7 @@ func TestSweepUserBuffers(t *testing.T) {
 
 func TestSweepNCCL(t *testing.T) {
 	lib := standin.New(t, standin.Config{GPUs: 2})
-	library := nccl.WithLibrary(ncclstandin.New(t, lib, ncclstandin.Config{}).Path)
+	library := nccl.WithLibrary(standin.NewNCCL(t, lib, standin.NCCLConfig{}).Path)
 	sweepStandIn(t, lib, pair("cuda:1", testdev.Options{Library: lib.Path}, func(r *session, g *group.Group) {
 		comm := must(nccl.New(r.Ctx, g, r.Dev, library))
 		r.atEnd(func() error { return comm.Close(r.Ctx) })

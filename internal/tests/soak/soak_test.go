@@ -15,7 +15,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
@@ -58,7 +57,7 @@ func TestSoakOnTheStandIn(t *testing.T) {
 		t.Skip("it is left out under -short, and where there is a GPU")
 	}
 	cuda := standin.New(t, standin.Config{})
-	rehearseAndSoak(t, target{"cuda:0", cuda.Path, ncclstandin.New(t, cuda, ncclstandin.Config{}).Path})
+	rehearseAndSoak(t, target{"cuda:0", cuda.Path, standin.NewNCCL(t, cuda, standin.NCCLConfig{}).Path})
 }
 
 func rehearseAndSoak(t *testing.T, on target) {

@@ -1,8 +1,8 @@
-// Package standin gives tests a strict stand-in for the CUDA driver's library, built with the C compiler.
+// Package standin gives tests strict stand-ins for the CUDA driver, NCCL and GDRCopy, built with the C compiler.
 //
-// It is not a GPU and proves nothing about one. It poses as drivers and machines that are not at hand, and checks
-// symbol versions, struct layouts, the thread's context, the order of calls and leaks. To add a family of calls,
-// add a C file to libcuda/: its functions declare themselves with PROVIDE.
+// The driver is not a GPU and proves nothing about one. It poses as drivers and machines that are not at hand, and
+// checks symbol versions, struct layouts, the thread's context, the order of calls and leaks. To add a family of
+// calls, add a C file to libcuda/: its functions declare themselves with PROVIDE.
 package standin
 
 import (

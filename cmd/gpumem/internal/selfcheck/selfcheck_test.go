@@ -14,7 +14,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/testutil/ncclstandin"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
@@ -129,7 +128,7 @@ func TestChecksNoticeWrongBytes(t *testing.T) {
 
 func TestNCCLCheckOnTheStandIn(t *testing.T) {
 	cuda := standin.New(t, standin.Config{GPUs: 3})
-	t.Setenv("GPUMEM_NCCL", ncclstandin.New(t, cuda, ncclstandin.Config{}).Path)
+	t.Setenv("GPUMEM_NCCL", standin.NewNCCL(t, cuda, standin.NCCLConfig{}).Path)
 	for _, sound := range []bool{true, false} {
 		testranks.Run(t, testranks.Config{Size: 3}, func(t *testing.T, r *testranks.Rank) {
 			w, name, opts := &worker{ctx: r.Ctx, g: r.Group}, fmt.Sprint("cuda:", r.Rank()), testdev.Options{Library: cuda.Path}

@@ -1,5 +1,4 @@
-// Package testbrowser shows pages to a headless Chromium, for tests.
-package testbrowser
+package testkit
 
 import (
 	"bytes"
@@ -22,8 +21,9 @@ type View struct {
 	Console []string
 }
 
-// Open loads a loopback or file URL in a window of 1200 by 1500 pixels. It skips the test if chromium is not on the PATH.
-func Open(tb testing.TB, url string, dark bool) View {
+// Browse loads a loopback or file URL in a headless window of 1200 by 1500 pixels. It skips the test if chromium
+// is not on the PATH.
+func Browse(tb testing.TB, url string, dark bool) View {
 	tb.Helper()
 	if testing.Short() {
 		tb.Skip("-short starts no browser")

@@ -1,8 +1,4 @@
-// Package ncclstandin gives tests a strict stand-in for NCCL, which runs on the stand-in CUDA driver.
-//
-// It is not NCCL and proves nothing about it. Its ranks are threads of one process. It does the arithmetic on the
-// CPU, in stream order, and checks the ABI, the thread's context, the rules of non-blocking communicators and leaks.
-package ncclstandin
+package standin
 
 import (
 	"cmp"
@@ -14,14 +10,13 @@ import (
 	"testing/fstest"
 
 	"github.com/gpumem/gpumem/internal/sys/ffi"
-	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 //go:embed libnccl
-var sources embed.FS
+var ncclSources embed.FS
 
-// Config says what to pose as. The zero value is NCCL 2.28.
-type Config struct {
+// NCCLConfig says what to pose as. The zero value is NCCL 2.28.
+type NCCLConfig struct {
 	Version int // such as 22105; functions that came later are missing
 	// NoWindowOn is a bit for each rank whose windows come back as NULL.
 	NoWindowOn int
@@ -29,26 +24,29 @@ type Config struct {
 	BeforeHopper bool
 }
 
-// Library is one copy of the library.
-type Library struct {
+// NCCL is one copy of a strict stand-in for NCCL, which runs on the stand-in driver.
+//
+// It proves nothing about the real one. Its ranks are threads of one process. It does the arithmetic on the CPU, in
+// stream order, and checks the ABI, the thread's context, the rules of non-blocking communicators and leaks.
+type NCCL struct {
 	// Path is the library to load in place of libnccl.so.2.
 	Path string
 
 	lib ffi.Library
 }
 
-// New builds a library, or skips the test if it cannot. The test fails at its end if a call has broken a rule, or if
+// NewNCCL builds a library, or skips the test if it cannot. The test fails at its end if a call has broken a rule, or if
 // anything has not been given back.
-func New(t testing.TB, driver *standin.Driver, cfg Config) *Library {
+func NewNCCL(t testing.TB, driver *Driver, cfg NCCLConfig) *NCCL {
 	t.Helper()
 	const config = "#define VERSION %d\n#define NO_WINDOW_ON %d\n#define BEFORE_HOPPER %t\n"
 	files := fstest.MapFS{"config.h": {Data: fmt.Appendf(nil, config, cmp.Or(cfg.Version, 22809), cfg.NoWindowOn, cfg.BeforeHopper)}}
-	entries, _ := fs.ReadDir(sources, "libnccl")
+	entries, _ := fs.ReadDir(ncclSources, "libnccl")
 	for _, entry := range entries {
-		data, _ := sources.ReadFile("libnccl/" + entry.Name())
+		data, _ := ncclSources.ReadFile("libnccl/" + entry.Name())
 		files[entry.Name()] = &fstest.MapFile{Data: data}
 	}
-	l := &Library{Path: standin.Build(t, files)}
+	l := &NCCL{Path: Build(t, files)}
 	cuda, cudaErr := ffi.Load(driver.Path)
 	var err error
 	if l.lib, err = ffi.Load(l.Path); cmp.Or(cudaErr, err) != nil {
@@ -64,24 +62,24 @@ func New(t testing.TB, driver *standin.Driver, cfg Config) *Library {
 }
 
 // Fail makes the nth call from now, of any function that can fail, return an error. An nth of 0 cancels that.
-func (l *Library) Fail(nth int) { l.call("standin_fail", uintptr(nth)) }
+func (l *NCCL) Fail(nth int) { l.call("standin_fail", uintptr(nth)) }
 
 // FailurePending reports whether the call that Fail chose is still to come.
-func (l *Library) FailurePending() bool { return l.call("standin_failure_pending", 0) != 0 }
+func (l *NCCL) FailurePending() bool { return l.call("standin_failure_pending", 0) != 0 }
 
 // Disconnect gives a rank's communicators the error of a broken connection.
-func (l *Library) Disconnect(rank int) { l.call("standin_disconnect", uintptr(rank)) }
+func (l *NCCL) Disconnect(rank int) { l.call("standin_disconnect", uintptr(rank)) }
 
 // Getenv reads the environment as C code sees it.
-func (l *Library) Getenv(name string) string { return l.text("standin_getenv", name) }
+func (l *NCCL) Getenv(name string) string { return l.text("standin_getenv", name) }
 
-func (l *Library) call(function string, arg uintptr) int32 {
+func (l *NCCL) call(function string, arg uintptr) int32 {
 	f := ffi.NewFrame()
 	defer f.Release()
 	return int32(f.Call(l.lib.Symbol(function), arg))
 }
 
-func (l *Library) text(function, name string) string {
+func (l *NCCL) text(function, name string) string {
 	f := ffi.NewFrame()
 	defer f.Release()
 	out := ffi.New[[768]byte](f)
