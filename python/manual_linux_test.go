@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/tests/manual"
+	"github.com/gpumem/gpumem/internal/testutil/manual"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )

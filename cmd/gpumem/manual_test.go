@@ -10,7 +10,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/gpumem/gpumem/internal/tests/manual"
+	"github.com/gpumem/gpumem/internal/testutil/manual"
 )
 
 // A line of an sh block must parse. A synopsis, or a command in prose, must name only commands and flags that exist.

@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/manual"
 )
 
 const module = "github.com/gpumem/gpumem"
@@ -69,7 +71,7 @@ func loadAPI(t *testing.T) *api {
 
 // publicPackages are those whose API is recorded. Reading their folders makes the test cache notice a change.
 func publicPackages(t *testing.T) (paths []string) {
-	records, err := os.ReadDir(filepath.Join(Root(t), "api"))
+	records, err := os.ReadDir(filepath.Join(manual.Root(t), "api"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -78,7 +80,7 @@ func publicPackages(t *testing.T) (paths []string) {
 		if folder == "/gpumem" {
 			folder = ""
 		}
-		if _, err := os.ReadDir(Root(t) + folder); err != nil {
+		if _, err := os.ReadDir(manual.Root(t) + folder); err != nil {
 			t.Fatal(err)
 		}
 		paths = append(paths, module+folder)
@@ -93,7 +95,7 @@ func runGo(t *testing.T, args ...string) []byte {
 	}
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(t.Context(), "go", args...)
-	cmd.Dir, cmd.Stderr = Root(t), &stderr
+	cmd.Dir, cmd.Stderr = manual.Root(t), &stderr
 	output, err := cmd.Output()
 	if err != nil {
 		t.Fatalf("go %s: %v\n%s", args[0], err, &stderr)

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/manual"
 )
 
 // Table columns with these headings hold other projects' names.
@@ -19,7 +21,7 @@ var foreignColumns = []string{"TensorRT-LLM", "RMM", "PyTorch"}
 // Whatever is in backticks and reads as an exported Go name must be one, or be listed in testdata/foreign.txt.
 func TestNamesInProseExist(t *testing.T) {
 	index := newIndex(t)
-	for _, page := range Pages(t) {
+	for _, page := range manual.Pages(t) {
 		for _, fault := range index.check(page) {
 			t.Error(fault)
 		}
@@ -32,10 +34,10 @@ func TestBadNamesAreFound(t *testing.T) {
 		"gpumem.Shut", "share.Open", "Stream.Trim", "gpumem.Stream.Trim", "Tank.Alloc", "WithNothing(n)", "s.Drain(ctx)",
 		"Stats().Nothing", "*trace.Nothing", "io.Nothing", "group.Join(ctx, group.WithNothing())", "gpumem.Need{Length: n}",
 	} {
-		Expect(t, index.check(Parse("page.md", "A line,\nand `"+name+"`.")), "page.md:2: `"+name+"`")
+		manual.Expect(t, index.check(manual.Parse("page.md", "A line,\nand `"+name+"`.")), "page.md:2: `"+name+"`")
 	}
-	Expect(t, index.check(Parse("page.md", "| RMM | gpumem |\n|---|---|\n| `Theirs` | `Ours` |")), "page.md:3: `Ours`")
-	Expect(t, index.check(Parse("page.md", "`Stream.Sync`, `dev.Stats().Staging`, `io.ReaderAt`, `go.mod` and `RANK`")))
+	manual.Expect(t, index.check(manual.Parse("page.md", "| RMM | gpumem |\n|---|---|\n| `Theirs` | `Ours` |")), "page.md:3: `Ours`")
+	manual.Expect(t, index.check(manual.Parse("page.md", "`Stream.Sync`, `dev.Stats().Staging`, `io.ReaderAt`, `go.mod` and `RANK`")))
 }
 
 // index finds our exported names, members included, by their last part.
@@ -60,7 +62,7 @@ func newIndex(t *testing.T) index {
 	}
 	x.foreign = strings.Fields(regexp.MustCompile(`#.*`).ReplaceAllString(string(list), ""))
 
-	client, err := os.ReadFile(filepath.Join(Root(t), "python/src/gpumem/__init__.py"))
+	client, err := os.ReadFile(filepath.Join(manual.Root(t), "python/src/gpumem/__init__.py"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -93,7 +95,7 @@ func (x index) add(o types.Object) {
 	}
 }
 
-func (x index) check(page Page) (faults []string) {
+func (x index) check(page manual.Page) (faults []string) {
 	for _, span := range page.Spans {
 		if slices.Contains(foreignColumns, span.Column) || slices.Contains(x.foreign, span.Text) {
 			continue

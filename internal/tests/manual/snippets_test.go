@@ -15,13 +15,15 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/manual"
 )
 
 // A Go block is a whole file, whole functions, or a fragment of a function that returns an error. Only a fragment may
 // leave a variable unused. What a block uses and does not declare is in testdata/common.txt or testdata/PAGE.txt.
 func TestGoBlocksCompile(t *testing.T) {
 	a, blocks := loadAPI(t), 0
-	for _, page := range Pages(t) {
+	for _, page := range manual.Pages(t) {
 		preamble := readPreamble(t, "common") + readPreamble(t, strings.TrimSuffix(path.Base(page.Path), ".md"))
 		for _, block := range page.Blocks {
 			if block.Language == "go" {
@@ -41,8 +43,8 @@ func TestTheREADMEsProgramPrintsWhatItSays(t *testing.T) {
 	if testing.Short() {
 		t.Skip("-short links no program")
 	}
-	blocks := Read(t, "README.md").Blocks
-	i := slices.IndexFunc(blocks, func(b Piece) bool { return b.Language == "go" })
+	blocks := manual.Read(t, "README.md").Blocks
+	i := slices.IndexFunc(blocks, func(b manual.Piece) bool { return b.Language == "go" })
 	if i < 0 || i+1 == len(blocks) {
 		t.Fatal("want a Go block, and then a block with its output")
 	}
@@ -70,8 +72,8 @@ func TestBadGoBlocksAreFound(t *testing.T) {
 		{"text", "b, err := s.Alloc(1)", "page.md:2: this looks like Go"},
 		{"golang", "s.Close()", `page.md:2: no test knows the language "golang"`},
 	} {
-		page := Parse("page.md", "```"+c.language+"\n"+c.code+"\n```\n")
-		Expect(t, a.checkBlock(page.Blocks[0], "var s *gpumem.Stream\n"), c.want)
+		page := manual.Parse("page.md", "```"+c.language+"\n"+c.code+"\n```\n")
+		manual.Expect(t, a.checkBlock(page.Blocks[0], "var s *gpumem.Stream\n"), c.want)
 	}
 }
 
@@ -90,7 +92,7 @@ var (
 	isFunctions = regexp.MustCompile(`^(//.*\n)*(func|type) `)
 )
 
-func (a *api) checkBlock(block Piece, preamble string) (faults []string) {
+func (a *api) checkBlock(block manual.Piece, preamble string) (faults []string) {
 	switch {
 	case !slices.Contains(languages, block.Language):
 		return []string{fmt.Sprintf("%s: no test knows the language %q", block.Place(), block.Language)}

@@ -1,6 +1,6 @@
-// Package manual reads README.md and docs/ for the tests that hold them to the code. Its own tests check the Go
-// blocks, the names in prose and the links. Those of cmd/gpumem check the command lines, those of python the Python
-// blocks, and those of internal/tests/layers the table of layers.
+// Package manual reads README.md and docs/ for the tests that hold them to the code. Those of internal/tests/manual
+// check the Go blocks, the names in prose and the links. Those of cmd/gpumem check the command lines, those of python
+// the Python blocks, and those of internal/tests/layers the table of layers.
 package manual
 
 import (

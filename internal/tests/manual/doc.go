@@ -1,0 +1,2 @@
+// Package manual tests the manual's Go blocks, names and links against the code.
+package manual
