@@ -15,7 +15,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/cmd/gpumem/internal/selfcheck"
 	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
@@ -93,7 +92,9 @@ func TestLinuxFeaturesSayThatTheyNeedLinux(t *testing.T) {
 func TestCommand(t *testing.T) {
 	program, socket := testdev.Program(t, "cmd/gpumem"), filepath.Join(t.TempDir(), "s")
 	got := testdev.Run(t, program, "check", "--json")
-	var report selfcheck.Report
+	var report struct {
+		Checks []struct{ Name, Status, Detail string }
+	}
 	if err := json.Unmarshal([]byte(got.Stdout), &report); err != nil || got.ExitCode != 0 {
 		t.Fatalf("%v: %+v", err, got)
 	}
