@@ -11,7 +11,7 @@ import (
 func init() { register("transfer", benchTransfer) }
 
 func benchTransfer(b *bench) (err error) {
-	rig, err := measure.NewRig(b.dev, b.Runs, b.Peers)
+	rig, err := measure.NewTimer(b.dev, b.Runs, b.Peers)
 	if err != nil {
 		return err
 	}

@@ -62,7 +62,7 @@ func (r *benchReport) measure(ctx context.Context, dev *gpumem.Device) error {
 	if err != nil {
 		return err
 	}
-	rig, err := measure.NewRig(dev, r.Runs, true) // It closes with the device.
+	rig, err := measure.NewTimer(dev, r.Runs, true) // It closes with the device.
 	if err != nil {
 		return err
 	}

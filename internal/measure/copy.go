@@ -21,13 +21,13 @@ type Copies struct {
 }
 
 // Copy measures one size, and checks that the bytes arrive.
-func (r *Rig) Copy(ctx context.Context, size int, withPinned bool) (c Copies, err error) {
-	x, err := r.stream.NewTensor(dtype.Uint8, size)
+func (t *Timer) Copy(ctx context.Context, size int, withPinned bool) (c Copies, err error) {
+	x, err := t.stream.NewTensor(dtype.Uint8, size)
 	if err != nil {
 		return c, err
 	}
 	defer x.Free()
-	addr, err := x.Ptr(r.stream)
+	addr, err := x.Ptr(t.stream)
 	if err != nil {
 		return c, err
 	}
@@ -38,53 +38,53 @@ func (r *Rig) Copy(ctx context.Context, size int, withPinned bool) (c Copies, er
 	pinner.Pin(&src[0])
 	pinner.Pin(&dst[0])
 
-	upload := func() error { return r.andWait(ctx, gpumem.Upload(ctx, r.stream, x, src)) }
-	download := func() error { return gpumem.Download(ctx, r.stream, dst, x) }
+	upload := func() error { return t.andWait(ctx, gpumem.Upload(ctx, t.stream, x, src)) }
+	download := func() error { return gpumem.Download(ctx, t.stream, dst, x) }
 	if err := errors.Join(upload(), download()); err != nil {
 		return c, err
 	}
 	if !bytes.Equal(src, dst) {
 		return c, errors.New("an upload and a download gave back other bytes")
 	}
-	count, stream := repeatsFor(size), r.stream.Handle()
-	c.Upload, err = r.compare(ctx, meanOf(count, upload),
-		meanOf(count, func() error { return r.plain.Upload(stream, addr, addrOf(src), size) }))
+	count, stream := repeatsFor(size), t.stream.Handle()
+	c.Upload, err = t.compare(ctx, meanOf(count, upload),
+		meanOf(count, func() error { return t.plain.Upload(stream, addr, addrOf(src), size) }))
 	if err != nil {
 		return c, err
 	}
-	c.Download, err = r.compare(ctx, meanOf(count, download),
-		meanOf(count, func() error { return r.plain.Download(stream, addrOf(dst), addr, size) }))
+	c.Download, err = t.compare(ctx, meanOf(count, download),
+		meanOf(count, func() error { return t.plain.Download(stream, addrOf(dst), addr, size) }))
 	if err == nil && withPinned {
-		c.PinnedUpload, err = r.pinnedUpload(ctx, x.Buffer(), addr)
+		c.PinnedUpload, err = t.pinnedUpload(ctx, x.Buffer(), addr)
 	}
 	return c, err
 }
 
-func (r *Rig) pinnedUpload(ctx context.Context, dst gpumem.Buffer, dstAddr uintptr) (_ Times, err error) {
-	pool, err := r.dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Kind: gpumem.Pinned})
+func (t *Timer) pinnedUpload(ctx context.Context, dst gpumem.Buffer, dstAddr uintptr) (_ Times, err error) {
+	pool, err := t.dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Kind: gpumem.Pinned})
 	if err != nil {
 		return Times{}, err
 	}
 	defer func() { err = errors.Join(err, pool.Close()) }()
-	src, err := pool.Alloc(r.stream, dst.Len())
+	src, err := pool.Alloc(t.stream, dst.Len())
 	if err != nil {
 		return Times{}, err
 	}
 	defer src.Free()
-	srcAddr, err := src.Ptr(r.stream)
+	srcAddr, err := src.Ptr(t.stream)
 	if err != nil {
 		return Times{}, err
 	}
 	count := repeatsFor(dst.Len())
-	return r.compare(ctx, meanOf(count, func() error { return r.andWait(ctx, dst.CopyFrom(r.stream, src)) }),
-		meanOf(count, func() error { return r.plain.Upload(r.stream.Handle(), dstAddr, srcAddr, dst.Len()) }))
+	return t.compare(ctx, meanOf(count, func() error { return t.andWait(ctx, dst.CopyFrom(t.stream, src)) }),
+		meanOf(count, func() error { return t.plain.Upload(t.stream.Handle(), dstAddr, srcAddr, dst.Len()) }))
 }
 
-func (r *Rig) andWait(ctx context.Context, queued error) error {
+func (t *Timer) andWait(ctx context.Context, queued error) error {
 	if queued != nil {
 		return queued
 	}
-	return r.stream.Sync(ctx)
+	return t.stream.Sync(ctx)
 }
 
 // repeatsFor makes a sample last a millisecond or so.

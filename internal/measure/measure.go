@@ -15,28 +15,28 @@ import (
 // Times are medians in nanoseconds. Driver is 0 where there is no driver to compare with.
 type Times struct{ Ours, Driver float64 }
 
-// Rig measures on one stream of a device.
-type Rig struct {
+// Timer measures on one stream of a device.
+type Timer struct {
 	dev    *gpumem.Device
 	stream *gpumem.Stream
 	plain  *plain.Driver // nil if the driver is not measured
 	runs   int
 }
 
-// NewRig takes each median over runs samples. It measures the driver too if asked to and the device is a GPU.
-func NewRig(dev *gpumem.Device, runs int, withDriver bool) (r *Rig, err error) {
-	r = &Rig{dev: dev, runs: runs}
+// NewTimer takes each median over runs samples. It measures the driver too if asked to and the device is a GPU.
+func NewTimer(dev *gpumem.Device, runs int, withDriver bool) (t *Timer, err error) {
+	t = &Timer{dev: dev, runs: runs}
 	if withDriver && (*core.Device)(dev).Info().CUDA {
-		if r.plain, err = plain.Load("libcuda.so.1"); err != nil {
+		if t.plain, err = plain.Load("libcuda.so.1"); err != nil {
 			return nil, err
 		}
 	}
-	r.stream, err = dev.NewStream()
-	return r, err
+	t.stream, err = dev.NewStream()
+	return t, err
 }
 
 // Close leaves the device open.
-func (r *Rig) Close() error { return r.stream.Close() }
+func (t *Timer) Close() error { return t.stream.Close() }
 
 // A sampler returns the nanoseconds that one operation took.
 type sampler func() (float64, error)
@@ -55,18 +55,18 @@ func meanOf(count int, operation func() error) sampler {
 }
 
 // compare lets the two take turns, so that a change in the machine's load meets both. Their first turn is a warm-up.
-func (r *Rig) compare(ctx context.Context, ours, driver sampler) (Times, error) {
+func (t *Timer) compare(ctx context.Context, ours, driver sampler) (Times, error) {
 	// Samples of a millisecond are noisy and cheap, so there are more of them.
 	const leastTime, mostPerRun = 100 * time.Millisecond, 8
 	var oursTook, driverTook []float64
-	for i, start := 0, time.Now(); i <= r.runs || i <= mostPerRun*r.runs && time.Since(start) < leastTime; i++ {
+	for i, start := 0, time.Now(); i <= t.runs || i <= mostPerRun*t.runs && time.Since(start) < leastTime; i++ {
 		oursTook, driverTook = append(oursTook, 0), append(driverTook, 0)
 		err := ctx.Err()
 		if err == nil {
 			oursTook[i], err = ours()
 		}
-		if err == nil && r.plain != nil {
-			err = r.dev.Do(func() (err error) {
+		if err == nil && t.plain != nil {
+			err = t.dev.Do(func() (err error) {
 				driverTook[i], err = driver()
 				return err
 			})
@@ -85,29 +85,29 @@ func Median(samples []float64) float64 {
 }
 
 // AllocAndFree times a pair of calls on the warm default pool, beside cuMemAlloc and cuMemFree.
-func (r *Rig) AllocAndFree(ctx context.Context, size int) (Times, error) {
-	return r.compare(ctx, meanOf(20_000, func() error {
-		b, err := r.stream.Alloc(size)
+func (t *Timer) AllocAndFree(ctx context.Context, size int) (Times, error) {
+	return t.compare(ctx, meanOf(20_000, func() error {
+		b, err := t.stream.Alloc(size)
 		if err != nil {
 			return err
 		}
 		return b.Free()
-	}), meanOf(100, func() error { return r.plain.AllocAndFree(size) }))
+	}), meanOf(100, func() error { return t.plain.AllocAndFree(size) }))
 }
 
 // Pin times allocating pinned memory, beside cuMemHostAlloc.
-func (r *Rig) Pin(ctx context.Context, size int) (Times, error) {
-	return r.compare(ctx, func() (float64, error) {
-		elapsed, _, err := PinOnce(r.dev, size)
+func (t *Timer) Pin(ctx context.Context, size int) (Times, error) {
+	return t.compare(ctx, func() (float64, error) {
+		elapsed, _, err := PinOnce(t.dev, size)
 		return elapsed, err
 	}, func() (float64, error) {
 		start := time.Now()
-		addr, err := r.plain.Pin(size)
+		addr, err := t.plain.Pin(size)
 		elapsed := time.Since(start)
 		if err != nil {
 			return 0, err
 		}
-		return float64(elapsed), r.plain.Unpin(addr)
+		return float64(elapsed), t.plain.Unpin(addr)
 	})
 }
 

@@ -31,7 +31,7 @@ func newState(d *core.Device) core.Operations {
 func stateOf(d *core.Device) *state { return d.Operations().(*state) }
 
 // StagingBytes implements core.Operations.
-func (st *state) StagingBytes() int { return st.staging.Reserved() + st.transfers.Pinned() }
+func (st *state) StagingBytes() int { return st.staging.Reserved() + st.transfers.PinnedBytes() }
 
 // Close implements core.Operations.
 func (st *state) Close() error {

@@ -57,7 +57,7 @@ func enterTransfer(s *core.Stream, ctx context.Context) error {
 }
 
 func target(s *core.Stream, ref core.Ref) transfer.Target {
-	return transfer.Target{Line: s.Timeline(), Addr: ref.Addr, Kind: ref.Kind}
+	return transfer.Target{Timeline: s.Timeline(), Addr: ref.Addr, Kind: ref.Kind}
 }
 
 // LoadItem is one buffer of a Load: Dst is filled from Src, starting at Offset. With a Width, it takes runs of that many bytes that start Pitch apart.

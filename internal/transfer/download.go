@@ -16,26 +16,26 @@ func (e *Engine) Download(ctx context.Context, dst []byte, src Target) error {
 	if err := e.download(ctx, dst, src); err != nil {
 		return err
 	}
-	return src.Line.Fault()
+	return src.Timeline.Fault()
 }
 
 func (e *Engine) download(ctx context.Context, dst []byte, src Target) error {
 	switch {
 	case len(dst) == 0:
-		return refuseCapture(src.Line)
+		return refuseCapture(src.Timeline)
 	case src.Kind != driver.GPU:
-		return e.copyOnCPU(ctx, src.Line, dst, driver.Bytes(src.Addr, len(dst)))
+		return e.copyOnCPU(ctx, src.Timeline, dst, driver.Bytes(src.Addr, len(dst)))
 	}
 	pinned := e.isPinned(dst)
 	if !pinned && len(dst) <= min(e.cfg.SerialMax, e.cfg.SlotSize) {
 		return e.downloadInSteps(ctx, dst, src)
 	}
 	// A direct copy cannot be cancelled, and workers would only hold slots while earlier work runs.
-	if err := src.Line.Sync(ctx); err != nil {
+	if err := src.Timeline.Sync(ctx); err != nil {
 		return err
 	}
 	if pinned {
-		if done, err := e.copyDirectly(src.Line, addrOf(dst), src.Addr, len(dst)); done {
+		if done, err := e.copyDirectly(src.Timeline, addrOf(dst), src.Addr, len(dst)); done {
 			return err
 		}
 	}
@@ -46,7 +46,7 @@ func (e *Engine) download(ctx context.Context, dst []byte, src Target) error {
 
 // downloadInSteps makes a download that fits one slot. It copies out each step while the device copies the next.
 func (e *Engine) downloadInSteps(ctx context.Context, dst []byte, src Target) error {
-	buf, err := e.pinned.acquire(ctx, src.Line, len(dst))
+	buf, err := e.pinned.acquire(ctx, src.Timeline, len(dst))
 	if err != nil {
 		return err
 	}
@@ -54,7 +54,7 @@ func (e *Engine) downloadInSteps(ctx context.Context, dst []byte, src Target) er
 	step := e.cfg.step(len(dst))
 	marks := make([]timeline.Mark, 0, maxSteps)
 	for start := 0; start < len(dst); start += step {
-		err := e.queueCopy(src.Line, buf.addr+uintptr(start), src.Addr+uintptr(start), min(step, len(dst)-start))
+		err := e.queueCopy(src.Timeline, buf.addr+uintptr(start), src.Addr+uintptr(start), min(step, len(dst)-start))
 		mark := buf.noteCopy()
 		if err != nil {
 			return err
@@ -65,7 +65,7 @@ func (e *Engine) downloadInSteps(ctx context.Context, dst []byte, src Target) er
 	}
 	for i, mark := range marks {
 		if len(marks) == 1 {
-			err = src.Line.Sync(ctx) // needs no fence if the wait is short
+			err = src.Timeline.Sync(ctx) // needs no fence if the wait is short
 		} else {
 			err = mark.Await(ctx)
 		}
@@ -94,17 +94,17 @@ func (e *Engine) downloadPieces(ctx context.Context, dst []byte, src Target, pie
 		var buf stagingBuffer
 		var err error
 		if last.slot != nil {
-			buf, err = e.pinned.tryAcquire(src.Line, end-start)
+			buf, err = e.pinned.tryAcquire(src.Timeline, end-start)
 		}
 		if err == nil && buf.slot == nil {
 			if err = e.copyOut(ctx, &last); err == nil {
-				buf, err = e.pinned.acquire(ctx, src.Line, end-start)
+				buf, err = e.pinned.acquire(ctx, src.Timeline, end-start)
 			}
 		}
 		if err != nil {
 			return err
 		}
-		err = e.queueCopy(src.Line, buf.addr, src.Addr+uintptr(start), buf.size)
+		err = e.queueCopy(src.Timeline, buf.addr, src.Addr+uintptr(start), buf.size)
 		next := pendingPiece{buf, buf.noteCopy(), dst[start:end], len(dst) > e.cfg.ColdAbove}
 		if err == nil {
 			next.mark.Fence()

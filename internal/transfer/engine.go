@@ -34,9 +34,9 @@ type checkedCopier interface {
 
 // Target is the device's side of a transfer. The caller keeps the memory in place until the transfer has returned.
 type Target struct {
-	Line *timeline.Timeline
-	Addr uintptr
-	Kind driver.Kind
+	Timeline *timeline.Timeline
+	Addr     uintptr
+	Kind     driver.Kind
 }
 
 func (t Target) plus(offset int) Target {
@@ -53,8 +53,8 @@ func New(drv driver.Device, cfg Config) *Engine {
 	return e
 }
 
-// Pinned is the bytes that the engine has pinned.
-func (e *Engine) Pinned() int { return int(e.pinned.bytes.Load()) }
+// PinnedBytes is the bytes that the engine has pinned.
+func (e *Engine) PinnedBytes() int { return int(e.pinned.bytes.Load()) }
 
 // Marks lists the work that may still touch the engine's memory.
 func (e *Engine) Marks() []timeline.Mark { return e.pinned.marks() }

@@ -66,7 +66,7 @@ func (l *Loader) Add(dst Target, src Source, release func()) {
 		return
 	}
 	cfg := &l.engine.cfg
-	job := &load{src: src, dst: dst, ready: dst.Line.Now(), piece: src.pieceSize(cfg.SlotSize), release: release}
+	job := &load{src: src, dst: dst, ready: dst.Timeline.Now(), piece: src.pieceSize(cfg.SlotSize), release: release}
 	job.left.Store(int64(src.Size))
 	for wanted := min(cfg.Workers, l.started+(src.Size+job.piece-1)/job.piece); l.started < wanted; l.started++ {
 		l.workers.Go(l.work)
@@ -132,7 +132,7 @@ func (l *Loader) move(job *load, at, size int, scratch *[]byte) error {
 		return job.src.read(driver.Bytes(dst.Addr, size), at, scratch)
 	}
 	ring := &l.engine.pinned
-	stage, err := ring.acquire(l.ctx, dst.Line, size)
+	stage, err := ring.acquire(l.ctx, dst.Timeline, size)
 	if err != nil {
 		return err
 	}

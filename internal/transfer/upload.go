@@ -15,11 +15,11 @@ func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
 	}
 	switch {
 	case len(src) == 0:
-		return refuseCapture(dst.Line)
+		return refuseCapture(dst.Timeline)
 	case dst.Kind != driver.GPU:
-		return e.copyOnCPU(ctx, dst.Line, driver.Bytes(dst.Addr, len(src)), src)
-	case e.isPinned(src) && e.isIdle(dst.Line):
-		if done, err := e.copyDirectly(dst.Line, dst.Addr, addrOf(src), len(src)); done {
+		return e.copyOnCPU(ctx, dst.Timeline, driver.Bytes(dst.Addr, len(src)), src)
+	case e.isPinned(src) && e.isIdle(dst.Timeline):
+		if done, err := e.copyDirectly(dst.Timeline, dst.Addr, addrOf(src), len(src)); done {
 			return err
 		}
 	}
@@ -45,10 +45,10 @@ func (e *Engine) Upload(ctx context.Context, dst Target, src []byte) error {
 func copyThroughCache(dst, src []byte) { copy(dst, src) }
 
 func (e *Engine) uploadCold(ctx context.Context, dst Target, src []byte) error {
-	bypass, pinned, start := e.stores.choose(), e.Pinned(), time.Now()
+	bypass, pinned, start := e.stores.choose(), e.PinnedBytes(), time.Now()
 	err := e.uploadInParallel(ctx, dst, src, func(dst, src []byte) { copyCold(dst, src, bypass) })
 	// The time says little if slots had to be pinned, or if much of the upload is still in them.
-	if err == nil && e.Pinned() == pinned && len(src) >= 4*e.cfg.StreamSlots*e.cfg.SlotSize {
+	if err == nil && e.PinnedBytes() == pinned && len(src) >= 4*e.cfg.StreamSlots*e.cfg.SlotSize {
 		e.stores.learn(bypass, time.Since(start).Seconds()/float64(len(src)))
 	}
 	return err
@@ -61,7 +61,7 @@ func (e *Engine) uploadInParallel(ctx context.Context, dst Target, src []byte, s
 }
 
 func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte, stage func(dst, src []byte)) error {
-	buf, err := e.pinned.acquire(ctx, dst.Line, len(src))
+	buf, err := e.pinned.acquire(ctx, dst.Timeline, len(src))
 	if err != nil {
 		return err
 	}
@@ -72,7 +72,7 @@ func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte, stage 
 
 // send queues the copy of a staging buffer that has been filled.
 func (e *Engine) send(dst Target, buf stagingBuffer) error {
-	err := e.queueCopy(dst.Line, dst.Addr, buf.addr, buf.size)
+	err := e.queueCopy(dst.Timeline, dst.Addr, buf.addr, buf.size)
 	mark := buf.noteCopy()
 	if err == nil {
 		e.fenceIfDue(buf, mark)

@@ -16,14 +16,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/tests/manual"
+	"github.com/gpumem/gpumem/internal/testutil/manual"
 )
 
 const module = "github.com/gpumem/gpumem"
 
 var knowCABI = []string{
 	"internal/sys/ffi", "internal/driver/cuda", "internal/driver/cuda/cu", "internal/measure/plain", "internal/ranks/libnccl",
-	"hostmap/internal/gdr", "dlpack", "internal/testutil/standin", "internal/testutil/ncclstandin", "examples/cublas",
+	"hostmap/internal/gdr", "dlpack", "internal/testutil/standin", "examples/cublas",
 }
 
 // onlyFor has the imports that few packages may have.
