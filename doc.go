@@ -7,7 +7,7 @@
 //
 // A server gives each use of memory an allocator of its own ([Device.NewAllocator]) with a limit or a shared [Budget].
 // [Allocator.AllocWait] turns that limit into back-pressure, [WithMaxSize] lets a cache grow in place, and
-// [Allocator.Sleep] lends a model's memory to another. Package safetensors loads weights, and package gpumemtest finds
+// [Allocator.Sleep] hands a model's memory to another. Package safetensors loads weights, and package gpumemtest finds
 // leaks and stream races.
 //
 // # Ownership

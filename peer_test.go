@@ -31,7 +31,18 @@ func (d twin) Info() driver.Info {
 	return info
 }
 
-func (d twin) EnablePeer(driver.Peer) error { return d.unlinked }
+func (d twin) Optional() driver.Extensions {
+	extensions := d.Device.Optional()
+	extensions.Peers = twinPeers{extensions.Peers, d.unlinked}
+	return extensions
+}
+
+type twinPeers struct {
+	driver.Peers
+	unlinked error
+}
+
+func (p twinPeers) EnablePeer(driver.Peer) error { return p.unlinked }
 
 func oneGPUAsTwo(t *testing.T, unlinked error) (to, from streamPair) {
 	if from = newPair(t); from.Dev.Info().Backend == "host" {

@@ -212,7 +212,7 @@ func TestAgainstABruteForceModel(t *testing.T) {
 	for seed := range uint64(seeds) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			got := 0
-			m := &model{checked: &checked{Rig: testdev.Rig{Dev: gpumemtest.Open(t)}.For(t)}, rand: rand.New(rand.NewPCG(seed, 0))}
+			m := &model{checked: &checked{Rig: testdev.Rig{Dev: testdev.Open(t)}.For(t)}, rand: rand.New(rand.NewPCG(seed, 0))}
 			must.Get((*core.Device)(m.Dev).Observe(core.Observer{Race: func(streamrace.Race) { got++ }}))
 			for range 2 + seed%3 {
 				m.lanes = append(m.lanes, &lane{Stream: m.NewStream()})

@@ -62,21 +62,21 @@ func (r *benchReport) measure(ctx context.Context, dev *gpumem.Device) error {
 	if err != nil {
 		return err
 	}
-	rig, err := measure.NewTimer(dev, r.Runs, true) // It closes with the device.
+	timer, err := measure.NewTimer(dev, r.Runs, true) // It closes with the device.
 	if err != nil {
 		return err
 	}
-	times, err := rig.AllocAndFree(ctx, bytesize.MiB)
+	times, err := timer.AllocAndFree(ctx, bytesize.MiB)
 	if err != nil {
 		return fmt.Errorf("measure allocation: %w", err)
 	}
 	r.add("allocate and free", bytesize.MiB, "cuMemAlloc", times)
-	if times, err = rig.Pin(ctx, largest); err != nil {
+	if times, err = timer.Pin(ctx, largest); err != nil {
 		return fmt.Errorf("measure pinning: %w", err)
 	}
 	r.add("pin", largest, "cuMemHostAlloc", times)
 	for _, size := range []int{64, 64 * bytesize.KiB, bytesize.MiB, largest} {
-		copies, err := rig.Copy(ctx, size, size == largest)
+		copies, err := timer.Copy(ctx, size, size == largest)
 		if err != nil {
 			return fmt.Errorf("measure copies of %s: %w", bytesize.Format(size), err)
 		}

@@ -243,7 +243,7 @@ func (a *Allocator) trim(ctx context.Context, keep int) error {
 			forecast.Marks = nil
 		}
 		if a.meter.Used() <= keep || !forecast.WorthWaiting() {
-			return a.dev.latch.Err() // A loss ends all work, so the memory may have come free only by that.
+			return a.dev.latch.Err() // On a lost device all work looks finished, so report the loss, not success.
 		}
 		if err := timeline.AwaitAny(ctx, forecast.Marks, wake); err != nil {
 			return err

@@ -70,7 +70,7 @@ func (a *Allocator) trimToLimit() {
 		wake := make(chan struct{}, 1)
 		defer a.dev.freed.Watch(wake)()
 		for round := 0; a.account.Room() < 0 && a.ctx.Err() == nil && a.dev.latch.Err() == nil; round++ {
-			forecast, _ := a.strategy.trim(-a.account.Room()) // So does the next round.
+			forecast, _ := a.strategy.trim(-a.account.Room()) // A failed trim is tried again in the next round.
 			if a.account.Room() < 0 {
 				_ = awaitChange(a.ctx, round, forecast.Marks, wake) // The loop's condition covers its errors.
 			}

@@ -33,7 +33,7 @@ type captureState struct {
 	graph atomic.Pointer[Graph] // being captured
 }
 
-// BeginCall returns the graph, if any, that takes the stream's work until endCall. Calls may nest.
+// BeginCall returns the graph, if any, that takes the stream's work until EndCall. Calls may nest.
 func (s *Stream) BeginCall() (*Graph, error) {
 	if s.capture.calls.Add(2)&1 != 0 {
 		s.EndCall()
@@ -83,11 +83,11 @@ func (g *Graph) captureFrom(s *Stream, fn func() error) (err error) {
 	returned := false
 	defer func() {
 		s.blockCalls()
-		var spoiled error
-		g.handle, spoiled = g.dev.drv.EndCapture(s.handle)
+		var invalid error
+		g.handle, invalid = g.dev.drv.EndCapture(s.handle)
 		s.leaveCapture(g)
 		if err == nil {
-			err = spoiled
+			err = invalid
 		}
 		if err != nil || !returned {
 			g.shut()

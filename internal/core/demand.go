@@ -17,43 +17,43 @@ type demand struct {
 // demands is a whole request. Its allocators are of one device.
 type demands []demand
 
-func (cs demands) add(a *Allocator, size int) demands {
-	for i := range cs {
-		if cs[i].from == a {
-			cs[i].size = min(cs[i].size+size, 2*MaxSize)
-			return cs
+func (request demands) add(a *Allocator, size int) demands {
+	for i := range request {
+		if request[i].from == a {
+			request[i].size = min(request[i].size+size, 2*MaxSize)
+			return request
 		}
 	}
-	return append(cs, demand{a, size})
+	return append(request, demand{a, size})
 }
 
 // of is the bytes asked of a.
-func (cs demands) of(a *Allocator) int {
-	for _, c := range cs {
-		if c.from == a {
-			return c.size
+func (request demands) of(a *Allocator) int {
+	for _, d := range request {
+		if d.from == a {
+			return d.size
 		}
 	}
 	return 0
 }
 
 // totals is the bytes that the request asks of a's budget, and of the device's memory.
-func (cs demands) totals(a *Allocator) (onBudget, onDevice int) {
-	for _, c := range cs {
-		if c.from.cfg.Budget == a.cfg.Budget {
-			onBudget += c.size
+func (request demands) totals(a *Allocator) (onBudget, onDevice int) {
+	for _, d := range request {
+		if d.from.cfg.Budget == a.cfg.Budget {
+			onBudget += d.size
 		}
-		if c.from.drawsOnDevice() {
-			onDevice += c.size
+		if d.from.drawsOnDevice() {
+			onDevice += d.size
 		}
 	}
 	return onBudget, onDevice
 }
 
 // devices lists those on which a free may make room for the request.
-func (cs demands) devices() (devices []*Device) {
-	for _, c := range cs {
-		for _, a := range append(c.from.cfg.Budget.allocators(), c.from) {
+func (request demands) devices() (devices []*Device) {
+	for _, d := range request {
+		for _, a := range append(d.from.cfg.Budget.allocators(), d.from) {
 			if !slices.Contains(devices, a.dev) {
 				devices = append(devices, a.dev)
 			}
@@ -63,20 +63,20 @@ func (cs demands) devices() (devices []*Device) {
 }
 
 // refuseImpossible gives the error of a request that would not fit even if all else were freed.
-func (cs demands) refuseImpossible() error {
-	least := make(demands, len(cs))
-	for i, c := range cs {
-		least[i] = demand{c.from, c.from.footprint(c.size)}
+func (request demands) refuseImpossible() error {
+	least := make(demands, len(request))
+	for i, d := range request {
+		least[i] = demand{d.from, d.from.footprint(d.size)}
 	}
 	over := func(size, limit int) bool { return limit > 0 && size > limit }
-	for i, c := range cs {
-		a := c.from
+	for i, d := range request {
+		a := d.from
 		onBudget, onDevice := least.totals(a)
 		switch {
 		case over(least[i].size, a.meter.Limit()), over(onBudget, a.cfg.Budget.Meter().Limit()):
-			return a.outOfMemory(c.size, &pool.Shortage{})
+			return a.outOfMemory(d.size, &pool.Shortage{})
 		case a.drawsOnDevice() && onDevice > a.dev.info.Memory:
-			return a.outOfMemory(c.size, &pool.Shortage{Refusal: driver.ErrOutOfMemory})
+			return a.outOfMemory(d.size, &pool.Shortage{Refusal: driver.ErrOutOfMemory})
 		}
 	}
 	return nil

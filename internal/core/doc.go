@@ -53,16 +53,19 @@
 // A goroutine takes locks in this order, and two of a kind only where that is stated. Package lockrank has the order as
 // types, and checks it in a build with the tag gpumem_invariants.
 //
-//  1. Device.closing, then Allocator.closing (of several allocators), then deferred.oneCall. Users' code may run under
-//     these three, and under no other.
+//  1. Device.closing, then Allocator.closing and deferred.oneCall. Users' code may run under these three and no other,
+//     so the last two can nest, from one allocator to another that it draws on.
 //  2. observers.changing
 //  3. Stream.mu
 //  4. Graph.driverCall, then Graph.mu
 //  5. the pool's Pool.mu
-//  6. the timeline's use, which keeps the stream's handle valid
+//  6. the timeline's fenceLock, and then its use, which keeps the stream's handle valid
 //  7. Event.mu, driverPool.accounting, shareable.mu, deferred.mu, Budget.mu, Allocator.mu, Device.mu, in that order
-//  8. a shard's spin lock. No driver call is made under it, and nothing waits.
+//  8. a shard's spin lock. No driver call is made under it, and nothing waits for a stream.
 //  9. the pool's spansMu, the timeline's mu, its cache of events, and the signal that wakes waiters
+//
+// These locks have no rank, because nothing ranked is taken under them: a backlog's, the race checker's, those of an
+// observer's See, and those of package ops' modules, which Graph.mu reaches through [Resident].
 //
 // Wait queues are held across whole waits and come before all of these: an allocator's before a budget's, and then
 // the one for Sleep and Wake.

@@ -15,7 +15,7 @@ import (
 // Most entries stay plain: a block of their own shard, with one owner, used on one stream. Those fit one cache line.
 // Anything more moves into the detail, which stays with the entry so that it is made only once.
 //
-// With 10,000 live buffers, the handles, entries and blocks fill a core's L2 cache, and a free follows four dependent
+// The warm path is bound by cache misses. With 10,000 live buffers, the handles, entries and blocks fill a core's L2 cache, and a free follows four dependent
 // pointers through them. Caching freed blocks by size does not help with that, and reserves up to 5% more.
 //
 // The entry that was allocated is the base. Those from Retain point at it, and keep it out of the unused list.

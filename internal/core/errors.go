@@ -33,8 +33,8 @@ var (
 	errNoBuffer     = errors.New("the buffer is the zero value; it was never allocated")
 )
 
-// ErrOtherDevice refuses something, named by what, that belongs to the wrong device.
-func ErrOtherDevice(what string, its, ours *Device) error {
+// OtherDeviceError refuses something, named by what, that belongs to the wrong device.
+func OtherDeviceError(what string, its, ours *Device) error {
 	if its.name == ours.name {
 		return fmt.Errorf("the %s belongs to another device: a different Open of %s", what, its.name)
 	}

@@ -105,7 +105,7 @@ func (e *Event) Handle() uintptr {
 func (s *Stream) Record(e *Event) error {
 	return s.withEvent(e, func(handle driver.Stream) error {
 		if e.dev != s.dev {
-			return ErrOtherDevice("event", e.dev, s.dev)
+			return OtherDeviceError("event", e.dev, s.dev)
 		}
 		if err := s.dev.drv.Record(e.handle, handle); err != nil {
 			return err
@@ -121,7 +121,7 @@ func (s *Stream) Record(e *Event) error {
 func (s *Stream) Wait(e *Event) error {
 	return s.withEvent(e, func(handle driver.Stream) error {
 		if !s.dev.SharesDriver(e.dev) {
-			return ErrOtherDevice("event", e.dev, s.dev)
+			return OtherDeviceError("event", e.dev, s.dev)
 		}
 		s.races.Follow(e.moment())
 		return s.dev.drv.Wait(handle, e.handle)
@@ -136,7 +136,7 @@ func (s *Stream) withEvent(e *Event, queue func(driver.Stream) error) error {
 		return err
 	}
 	defer e.exit()
-	// A captured event would draw other streams into the graph, and a query of it would spoil the capture.
+	// A captured event would draw other streams into the graph, and a query of it would invalidate the capture.
 	if err := s.beginUncapturedCall("an event"); err != nil {
 		return err
 	}
@@ -191,7 +191,7 @@ func (e *Event) Since(start *Event) (time.Duration, error) {
 		}
 	}
 	if start.dev != e.dev {
-		return 0, ErrOtherDevice("start event", start.dev, e.dev)
+		return 0, OtherDeviceError("start event", start.dev, e.dev)
 	}
 	return e.dev.drv.Elapsed(start.handle, e.handle)
 }

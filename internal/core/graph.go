@@ -44,7 +44,7 @@ func (g *Graph) Launch(s *Stream) error {
 	defer s.dev.Exit()
 	switch {
 	case g.dev != s.dev:
-		return ErrOtherDevice("graph", g.dev, s.dev)
+		return OtherDeviceError("graph", g.dev, s.dev)
 	case g.source.Load() != nil:
 		return fmt.Errorf("%w still; call End first", ErrCapturing)
 	}

@@ -61,7 +61,6 @@ func (sh *shard) setStream(s *Stream) {
 
 // updateObservation brings the shard in line with the device's observers.
 func (sh *shard) updateObservation() {
-	defer sh.alloc.afterSee()
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
 	before, list := sh.observation, sh.alloc.observers()
@@ -101,7 +100,8 @@ func (e *entry) newAllocation(o *Observer, weight float64) *Allocation {
 	return b
 }
 
-// allocObserved is AllocWarm for a shard that has an observation. Calling it from there would cost the others 2%.
+// allocObserved is AllocWarm for a shard that has an observation. It is separate because calling it from there
+// slows unobserved allocations by 2%.
 func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 	size := need.Size
 	if a == nil || s == nil || uint(size-1) >= MaxSize || need.MaxSize != 0 {

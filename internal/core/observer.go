@@ -39,8 +39,8 @@ type Observer struct {
 	Release func(a *Allocation, marks []timeline.Mark) []timeline.Mark
 	// Holders says who holds the memory of some allocators, for an out-of-memory error or a leak report.
 	Holders func(among []*Allocator) string
-	// Race is told of each race between streams. The checker must see all work, so such an observer is attached before
-	// anything else uses the device, and goes on being told after detach.
+	// Race is told of each race between streams. The checker must see all work, so a device takes one such observer,
+	// before it has a stream, and tells it until it closes.
 	Race func(streamrace.Race)
 }
 
@@ -89,7 +89,12 @@ func (d *Device) Observe(o Observer) (detach func(), err error) {
 	}
 	defer d.Exit()
 	if o.Race != nil {
-		d.checker = streamrace.New(o.Race)
+		if err := d.startChecker(o.Race); err != nil {
+			return nil, err
+		}
+	}
+	if o.AfterSee != nil {
+		defer o.AfterSee()
 	}
 	d.changeObservers(func(list []*Observer) []*Observer { return append(list, &o) })
 	return sync.OnceFunc(func() {

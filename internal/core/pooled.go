@@ -27,7 +27,7 @@ type chunkedGPUPool struct {
 	chunker
 }
 
-// chunkedPool is the Pool strategy over memory that the CPU or another process can touch. Those are in no stream's
+// chunkedPool is the Pool strategy over memory that the CPU or another process can touch. Neither follows stream
 // order, so the memory is reused only once its work has finished, and one arena serves every stream.
 type chunkedPool struct {
 	pooled

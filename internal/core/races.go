@@ -10,7 +10,7 @@ import (
 // fences and staging memory: those depend on timing, and must neither hide a race nor look like one.
 // With no checker, each hook costs a comparison with nil.
 
-// history is that of a base's memory. The caller holds the lock.
+// history is the race checker's log of accesses to a base's memory. The caller holds the lock.
 func (e *entry) history() *streamrace.Memory {
 	d := e.expand()
 	if d.history == nil {
@@ -81,7 +81,8 @@ func (e *Event) moment() streamrace.Moment {
 	return e.raceMoment
 }
 
-// noteMove says that a base's later users follow s, which follows its earlier ones. The caller holds the lock.
+// noteMove tells the checker that s has waited for a base's earlier users, and that later ones wait for s. The caller
+// holds the lock.
 func (e *entry) noteMove(s *Stream) {
 	if s.races != nil {
 		s.races.Move(e.history())
@@ -117,7 +118,7 @@ func (b Buffer) noteAwaited() {
 	}
 }
 
-// noteDrained is noteSettled for all of a's buffers.
+// noteDrained is noteAwaited for all of a's buffers.
 func (a *Allocator) noteDrained() {
 	if a.dev.checker == nil {
 		return
@@ -138,3 +139,13 @@ func (s *Stream) ChecksRaces() bool { return s.races != nil }
 
 // RaceMoment is the work queued so far, as the race checker counts it.
 func (s *Stream) RaceMoment() streamrace.Moment { return s.races.Now() }
+
+func (d *Device) startChecker(report func(streamrace.Race)) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.checker != nil || len(d.streams) > 0 {
+		return errors.New("races can be checked only once, and only from before the device's first stream")
+	}
+	d.checker = streamrace.New(report)
+	return nil
+}

@@ -86,23 +86,23 @@ func (b Buffer) checkStream(s *Stream) error {
 		return err
 	}
 	if b.entry != nil && b.entry.shard.alloc.dev != s.dev {
-		return ErrOtherDevice("buffer", b.entry.shard.alloc.dev, s.dev)
+		return OtherDeviceError("buffer", b.entry.shard.alloc.dev, s.dev)
 	}
 	return nil
 }
 
 // Release ends the ref. A Free that came in the meantime takes effect now.
-func (p Ref) Release() {
-	if p.stream != nil {
-		p.stream.EndCall()
+func (r Ref) Release() {
+	if r.stream != nil {
+		r.stream.EndCall()
 	}
-	p.base.shard.Mu.Lock()
-	p.base.refs--
-	p.base.unlockAndRelease()
+	r.base.shard.Mu.Lock()
+	r.base.refs--
+	r.base.unlockAndRelease()
 }
 
 // Bytes is the memory, for a caller that knows that the CPU may touch it.
-func (p Ref) Bytes() []byte { return driver.Bytes(p.Addr, p.Size) }
+func (r Ref) Bytes() []byte { return driver.Bytes(r.Addr, r.Size) }
 
 // Ptr is b's address, for use on s.
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {

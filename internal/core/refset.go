@@ -32,9 +32,9 @@ func (o *OwnerRange) owns(b *Buffer) bool {
 func (o *OwnerRange) Covers(b *Buffer) bool { return o.owns(b) && b.Offset()+b.size <= o.end }
 
 // Acquire is Buffer.Acquire for the set. The result is valid until the next call.
-func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error) {
+func (set *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error) {
 	const golden = 0x9e3779b97f4a7c15
-	o := &p.recent[uint64(uintptr(unsafe.Pointer(b.entry)))*golden>>(64-recentBits)]
+	o := &set.recent[uint64(uintptr(unsafe.Pointer(b.entry)))*golden>>(64-recentBits)]
 	if o.owns(&b) && (access == Read || !b.ReadOnly()) {
 		if o.Covers(&b) {
 			return o, nil
@@ -54,7 +54,7 @@ func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error
 	if err != nil {
 		return nil, err
 	}
-	p.refs = append(p.refs, ref)
+	set.refs = append(set.refs, ref)
 	*o = OwnerRange{entry: b.entry, gen: b.gen, Kind: ref.Kind}
 	if b.size > 0 { // An empty view has no address to learn from.
 		o.Start, o.end = ref.Addr-uintptr(b.Offset()), b.Offset()+b.size
@@ -63,16 +63,16 @@ func (p *RefSet) Acquire(s *Stream, b Buffer, access Access) (*OwnerRange, error
 }
 
 // Release releases the refs and empties the set.
-func (p *RefSet) Release() {
-	for _, ref := range p.refs {
+func (set *RefSet) Release() {
+	for _, ref := range set.refs {
 		ref.Release()
 	}
-	clear(p.refs)
-	clear(p.recent[:])
-	p.refs = p.refs[:0]
+	clear(set.refs)
+	clear(set.recent[:])
+	set.refs = set.refs[:0]
 }
 
 // Has reports whether any of the memory is of the kind.
-func (p *RefSet) Has(kind driver.Kind) bool {
-	return slices.ContainsFunc(p.refs, func(ref Ref) bool { return ref.Kind == kind })
+func (set *RefSet) Has(kind driver.Kind) bool {
+	return slices.ContainsFunc(set.refs, func(ref Ref) bool { return ref.Kind == kind })
 }

@@ -47,68 +47,68 @@ type retrier struct {
 // retry repeats a try that has met a shortage. It waits at most MaxWait for streams, because their work may itself be
 // waiting for the caller.
 func (a *Allocator) retry(size int, try func() error) error {
-	p := retrier{request: demands{{a, size}}, try: func() (*Allocator, error) { return a, try() }}
-	return p.run(a.ctx)
+	r := retrier{request: demands{{a, size}}, try: func() (*Allocator, error) { return a, try() }}
+	return r.run(a.ctx)
 }
 
-func (p *retrier) run(ctx context.Context) (err error) {
+func (r *retrier) run(ctx context.Context) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer func() { err = p.finish(err) }()
-	for _, c := range p.request {
-		defer context.AfterFunc(c.from.ctx, cancel)() //nolint:gocritic // Each lasts for the whole call.
+	defer func() { err = r.finish(err) }()
+	for _, d := range r.request {
+		defer context.AfterFunc(d.from.ctx, cancel)() //nolint:gocritic // Each lasts for the whole call.
 	}
-	if p.blocking {
-		defer p.allocatorQueues.leave()
-		defer p.budgetQueues.leave()
-		if err := p.joinQueues(ctx); err != nil {
+	if r.blocking {
+		defer r.allocatorQueues.leave()
+		defer r.budgetQueues.leave()
+		if err := r.joinQueues(ctx); err != nil {
 			return err
 		}
 	}
-	p.wake = make(chan struct{}, 1)
-	for _, dev := range p.request.devices() {
-		defer dev.freed.Watch(p.wake)() //nolint:gocritic // Each lasts for the whole call.
+	r.wake = make(chan struct{}, 1)
+	for _, dev := range r.request.devices() {
+		defer dev.freed.Watch(r.wake)() //nolint:gocritic // Each lasts for the whole call.
 	}
-	return p.loop(ctx)
+	return r.loop(ctx)
 }
 
-func (p *retrier) joinQueues(ctx context.Context) (err error) {
-	if err := p.request.refuseImpossible(); err != nil {
+func (r *retrier) joinQueues(ctx context.Context) (err error) {
+	if err := r.request.refuseImpossible(); err != nil {
 		return err
 	}
-	for _, c := range p.request {
-		p.allocatorQueues.add(&c.from.queue)
-		if budget := c.from.cfg.Budget; budget != nil {
-			p.budgetQueues.add(&budget.queue)
+	for _, d := range r.request {
+		r.allocatorQueues.add(&d.from.queue)
+		if budget := d.from.cfg.Budget; budget != nil {
+			r.budgetQueues.add(&budget.queue)
 		}
 	}
-	p.waited, err = p.allocatorQueues.enter(ctx)
+	r.waited, err = r.allocatorQueues.enter(ctx)
 	return err
 }
 
-func (p *retrier) loop(ctx context.Context) error {
-	p.deadline = time.Now().Add(p.request[0].from.cfg.MaxWait)
+func (r *retrier) loop(ctx context.Context) error {
+	r.deadline = time.Now().Add(r.request[0].from.cfg.MaxWait)
 	for round := 0; ; round++ {
-		queued, err := p.budgetQueues.enter(ctx)
-		if p.waited = p.waited || queued; err != nil {
+		queued, err := r.budgetQueues.enter(ctx)
+		if r.waited = r.waited || queued; err != nil {
 			return err
 		}
-		a, err := p.try()
+		a, err := r.try()
 		short, ok := errors.AsType[*pool.Shortage](err)
 		if !ok {
 			return err
 		}
-		size := p.request.of(a)
+		size := r.request.of(a)
 		if ctx.Err() != nil {
 			return fmt.Errorf("%w while waiting; it was %v", ctx.Err(), a.outOfMemory(size, short)) //nolint:errorlint // Only the first is the cause.
 		}
-		switch p.decide(a, short) {
+		switch r.decide(a, short) {
 		case giveUp:
 			return a.outOfMemory(size, short)
 		case awaitWork:
-			err = p.wait(ctx, round, a, short, short.Marks)
+			err = r.wait(ctx, round, a, short, short.Marks)
 		case awaitFree:
-			err = p.wait(ctx, round, a, short, nil)
+			err = r.wait(ctx, round, a, short, nil)
 		case tryAgain:
 			continue
 		}
@@ -128,24 +128,24 @@ const (
 )
 
 // decide chooses what follows a shortage in a.
-func (p *retrier) decide(a *Allocator, short *pool.Shortage) step {
-	p.tries++
-	inTime := p.blocking || time.Now().Before(p.deadline)
-	fits := a.couldFit(p.request, short)
+func (r *retrier) decide(a *Allocator, short *pool.Shortage) step {
+	r.tries++
+	inTime := r.blocking || time.Now().Before(r.deadline)
+	fits := a.couldFit(r.request, short)
 	switch {
-	case fits && a.reclaim(p.request, short) && p.tries < maxTries:
+	case fits && a.reclaim(r.request, short) && r.tries < maxTries:
 		return tryAgain
 	case fits && short.WorthWaiting() && inTime:
-		p.emptySince = time.Time{}
+		r.emptySince = time.Time{}
 		return awaitWork
-	case (fits || !p.blocking) && inTime && p.mayHaveRaced():
+	case (fits || !r.blocking) && inTime && r.mayHaveRaced():
 		return tryAgain
-	case p.request.refuseImpossible() != nil, a.exceedsHostMemory(p.request.of(a), short), a.dev.latch.Err() != nil:
+	case r.request.refuseImpossible() != nil, a.exceedsHostMemory(r.request.of(a), short), a.dev.latch.Err() != nil:
 		return giveUp
-	case p.evict(a, short):
-		p.deadline, p.tries = time.Now().Add(a.cfg.MaxWait), 0
+	case r.evict(a, short):
+		r.deadline, r.tries = time.Now().Add(a.cfg.MaxWait), 0
 		return tryAgain
-	case !p.blocking || p.failsWhenEmpty(a, short):
+	case !r.blocking || r.failsWhenEmpty(a, short):
 		return giveUp
 	}
 	return awaitFree
@@ -153,68 +153,68 @@ func (p *retrier) decide(a *Allocator, short *pool.Shortage) step {
 
 // mayHaveRaced reports whether to try again at once: after the first try, and after one during which something was
 // freed. A try does not see all of an allocator at one moment, so it can miss memory that changes hands meanwhile.
-func (p *retrier) mayHaveRaced() bool {
-	if p.tries >= maxTries {
+func (r *retrier) mayHaveRaced() bool {
+	if r.tries >= maxTries {
 		return false
 	}
 	select {
-	case <-p.wake:
+	case <-r.wake:
 		return true
 	default:
-		return p.tries == 1
+		return r.tries == 1
 	}
 }
 
 // evict reports whether the user's function has asked for another try.
-func (p *retrier) evict(a *Allocator, short *pool.Shortage) bool {
+func (r *retrier) evict(a *Allocator, short *pool.Shortage) bool {
 	evict := a.evict.Load()
-	if evict == nil || p.idleEvictions >= maxIdleEvictions {
+	if evict == nil || r.idleEvictions >= maxIdleEvictions {
 		return false
 	}
-	devices := p.request.devices()
+	devices := r.request.devices()
 	before := progress(devices)
-	retry := (*evict)(p.request.of(a), short.Lack)
-	if p.idleEvictions++; progress(devices) != before {
-		p.idleEvictions = 0
+	retry := (*evict)(r.request.of(a), short.Lack)
+	if r.idleEvictions++; progress(devices) != before {
+		r.idleEvictions = 0
 	}
 	return retry
 }
 
 // failsWhenEmpty reports whether the request has kept failing while nothing else held memory. That happens when rounding
 // takes it over a limit, which refuseImpossible cannot foresee.
-func (p *retrier) failsWhenEmpty(a *Allocator, short *pool.Shortage) bool {
+func (r *retrier) failsWhenEmpty(a *Allocator, short *pool.Shortage) bool {
 	inTheWay := func(other *Allocator) bool {
-		return other.awakeInUse() > 0 || other.meter.Used() > 0 && p.request.of(other) == 0
+		return other.awakeInUse() > 0 || other.meter.Used() > 0 && r.request.of(other) == 0
 	}
 	if short.Refusal != nil || short.WorthWaiting() || inTheWay(a) ||
 		!a.atOwnLimit(0, short) && slices.ContainsFunc(a.cfg.Budget.allocators(), inTheWay) {
-		p.emptySince = time.Time{}
+		r.emptySince = time.Time{}
 		return false
 	}
-	if p.emptySince.IsZero() {
-		p.emptySince = time.Now()
+	if r.emptySince.IsZero() {
+		r.emptySince = time.Now()
 	}
-	return time.Since(p.emptySince) > emptyPatience
+	return time.Since(r.emptySince) > emptyPatience
 }
 
-func (p *retrier) wait(ctx context.Context, round int, a *Allocator, short *pool.Shortage, marks []timeline.Mark) error {
-	p.waited, p.tries, p.idleEvictions = true, 0, 0
-	if a.atOwnLimit(p.request.of(a), short) {
-		p.budgetQueues.leave() // It waits for its own limit, which must not hold up the budget's other allocators.
+func (r *retrier) wait(ctx context.Context, round int, a *Allocator, short *pool.Shortage, marks []timeline.Mark) error {
+	r.waited, r.tries, r.idleEvictions = true, 0, 0
+	if a.atOwnLimit(r.request.of(a), short) {
+		r.budgetQueues.leave() // It waits for its own limit, which must not hold up the budget's other allocators.
 	}
 	// With no work to wait for, nothing else would ask the driver, and a kernel's fault would go unnoticed.
-	if len(marks) == 0 && time.Since(p.probed) >= pollInterval {
-		if !p.probed.IsZero() && a.dev.Lost() != nil {
+	if len(marks) == 0 && time.Since(r.probed) >= pollInterval {
+		if !r.probed.IsZero() && a.dev.Lost() != nil {
 			return a.dev.latch.Err()
 		}
-		p.probed = time.Now()
+		r.probed = time.Now()
 	}
-	if !p.blocking {
+	if !r.blocking {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, p.deadline)
+		ctx, cancel = context.WithDeadline(ctx, r.deadline)
 		defer cancel()
 	}
-	if err := awaitChange(ctx, round, marks, p.wake); ctx.Err() == nil {
+	if err := awaitChange(ctx, round, marks, r.wake); ctx.Err() == nil {
 		return err
 	}
 	return nil // The next try fails with figures that are up to date.
@@ -223,7 +223,7 @@ func (p *retrier) wait(ctx context.Context, round int, a *Allocator, short *pool
 // awaitChange returns when another look at the memory is worth taking.
 func awaitChange(ctx context.Context, round int, marks []timeline.Mark, wake <-chan struct{}) error {
 	if round > 64 {
-		time.Sleep(200 * time.Microsecond) // Every free on the device wakes a waiter, which must not take a processor.
+		time.Sleep(200 * time.Microsecond) // Every free on the device wakes this waiter, and a long wait must not spin.
 	}
 	bounded, cancel := context.WithTimeout(ctx, pollInterval)
 	defer cancel()
@@ -234,18 +234,18 @@ func awaitChange(ctx context.Context, round int, marks []timeline.Mark, wake <-c
 }
 
 // finish counts the outcome, and names a Close as the cause of a wait that it ended.
-func (p *retrier) finish(err error) error {
-	for _, c := range p.request {
-		a := c.from
+func (r *retrier) finish(err error) error {
+	for _, d := range r.request {
+		a := d.from
 		if errors.Is(err, context.Canceled) && a.ctx.Err() != nil {
 			err = a.errClosed()
 		}
 		a.mu.Lock()
-		if p.waited {
+		if r.waited {
 			a.waits++
 		}
 		a.mu.Unlock()
-		a.noteOutcome(c.size, err)
+		a.noteOutcome(d.size, err)
 	}
 	return err
 }

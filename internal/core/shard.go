@@ -59,7 +59,7 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 		return nil, err
 	}
 	if s.dev != a.dev {
-		return nil, ErrOtherDevice("stream", s.dev, a.dev)
+		return nil, OtherDeviceError("stream", s.dev, a.dev)
 	}
 	cacher, ok := a.strategy.(streamCacher)
 	if !ok {

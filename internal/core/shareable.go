@@ -18,7 +18,7 @@ type shareable struct {
 	chunkedPool
 	owner  *Allocator
 	later  deferred // retires pieces when their work has finished
-	sweeps deferred // looks for spent chunks when pending frees have come back
+	sweeps deferred // drops chunks with only retired and free pieces, once pending frees have finished
 
 	mu     lockrank.Mutex[lockrank.Chunks]
 	chunks []*Chunk

@@ -98,7 +98,7 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 	})
 }
 
-// dropPages keeps the pages for as long as it cannot tell that the copies have landed.
+// dropPages gives all pages back once the copies have finished. If that wait fails, they stay mapped.
 func (a *Allocator) dropPages() error {
 	if err := a.awaitCopies(); err != nil {
 		return err

@@ -71,7 +71,7 @@ func (d *Device) Stats() (stats Stats) {
 	if d == nil || d.drv == nil {
 		return stats
 	}
-	// One look at both, so that an allocator that is closing is counted once.
+	// Both are read under one lock, so that an allocator that is closing is counted once.
 	d.mu.Lock()
 	stats.Kinds = d.closedUsage
 	allocators := append([]*Allocator(nil), d.allocators...)

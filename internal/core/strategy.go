@@ -27,7 +27,7 @@ type memory struct {
 
 	piece   pool.Piece   // Pool
 	span    *pool.Span   // Pool, for a buffer that grows in place
-	most    int          // and how far
+	most    int          // the largest size that the span can grow to
 	home    *Stream      // DriverPool
 	release func() error // Direct, and wrapped memory
 }

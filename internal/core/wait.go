@@ -51,12 +51,12 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 	}
 
 	taken, first := make([]memory, len(needs)), 0
-	p := retrier{request: request, blocking: true, try: func() (_ *Allocator, err error) {
+	r := retrier{request: request, blocking: true, try: func() (_ *Allocator, err error) {
 		// Starting with the one that was refused spares the others being taken and put back at every try.
 		first, err = takeAll(s, needs, first, shards, taken)
 		return needs[first].From, err
 	}}
-	if err := p.run(ctx); err != nil {
+	if err := r.run(ctx); err != nil {
 		return nil, err
 	}
 	buffers := make([]Buffer, len(needs))

@@ -21,7 +21,7 @@ type waitQueue struct {
 
 var waitQueuesMade atomic.Uint64
 
-func (t *waitQueue) empty() bool { return t.present.Load() == 0 }
+func (q *waitQueue) empty() bool { return q.present.Load() == 0 }
 
 // waitQueues is a set that is entered and left together.
 type waitQueues struct {
@@ -29,34 +29,34 @@ type waitQueues struct {
 	held int
 }
 
-func (ts *waitQueues) add(t *waitQueue) {
-	t.setUp.Do(func() { t.turn, t.rank = semaphore.NewWeighted(1), waitQueuesMade.Add(1) })
-	at, found := slices.BinarySearchFunc(ts.list, t, func(a, b *waitQueue) int { return cmp.Compare(a.rank, b.rank) })
+func (qs *waitQueues) add(q *waitQueue) {
+	q.setUp.Do(func() { q.turn, q.rank = semaphore.NewWeighted(1), waitQueuesMade.Add(1) })
+	at, found := slices.BinarySearchFunc(qs.list, q, func(a, b *waitQueue) int { return cmp.Compare(a.rank, b.rank) })
 	if !found {
-		ts.list = slices.Insert(ts.list, at, t)
+		qs.list = slices.Insert(qs.list, at, q)
 	}
 }
 
 // enter takes those that are not held, and reports whether it had to queue. Even if it fails, call leave.
-func (ts *waitQueues) enter(ctx context.Context) (queued bool, err error) {
-	for _, t := range ts.list[ts.held:] {
-		t.present.Add(1)
-		if !t.turn.TryAcquire(1) {
+func (qs *waitQueues) enter(ctx context.Context) (queued bool, err error) {
+	for _, q := range qs.list[qs.held:] {
+		q.present.Add(1)
+		if !q.turn.TryAcquire(1) {
 			queued = true
-			if err := t.turn.Acquire(ctx, 1); err != nil {
-				t.present.Add(-1)
+			if err := q.turn.Acquire(ctx, 1); err != nil {
+				q.present.Add(-1)
 				return true, err
 			}
 		}
-		ts.held++
+		qs.held++
 	}
 	return queued, nil
 }
 
-func (ts *waitQueues) leave() {
-	for _, t := range ts.list[:ts.held] {
-		t.turn.Release(1)
-		t.present.Add(-1)
+func (qs *waitQueues) leave() {
+	for _, q := range qs.list[:qs.held] {
+		q.turn.Release(1)
+		q.present.Add(-1)
 	}
-	ts.held = 0
+	qs.held = 0
 }

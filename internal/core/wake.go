@@ -17,13 +17,13 @@ func (a *Allocator) Wake(ctx context.Context, blocking bool) error {
 	if err := ctx.Err(); err != nil || !a.asleep.Load() {
 		return err
 	}
-	p := retrier{request: demands{{a, a.liveSize()}}, blocking: blocking}
+	r := retrier{request: demands{{a, a.liveSize()}}, blocking: blocking}
 	// The sleep lock is taken for each try only. Held through a wait, it would block an evictor that puts this allocator to sleep.
-	p.try = func() (*Allocator, error) {
-		p.request[0].size = a.liveSize() // Buffers can be freed during the wait.
+	r.try = func() (*Allocator, error) {
+		r.request[0].size = a.liveSize() // Buffers can be freed during the wait.
 		return a, a.withSleepLock(ctx, func(context.Context) error { return a.wakeIfAsleep() })
 	}
-	return p.run(ctx)
+	return r.run(ctx)
 }
 
 func (a *Allocator) wakeIfAsleep() error {

@@ -26,7 +26,7 @@ func LoadBuiltin(d *core.Device, list ...*kernels.Kernel) error {
 	return nil
 }
 
-// LaunchBuiltin queues one of the library's kernels, or its twin. The caller has acquired the buffers that it touches.
+// LaunchBuiltin queues one of the library's kernels, or on the host device its twin in Go. The caller has acquired the buffers that it touches.
 func LaunchBuiltin(s *core.Stream, k *kernels.Kernel, shape driver.Shape, args ...uint64) error {
 	if err := s.Enter(); err != nil {
 		return err

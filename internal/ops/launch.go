@@ -117,7 +117,7 @@ func (k *Kernel) checkLaunch(s *core.Stream, shape driver.Shape) error {
 	case k == nil || k.module == nil:
 		return errNoKernel
 	case k.module.dev != s.Device():
-		return core.ErrOtherDevice("kernel", k.module.dev, s.Device())
+		return core.OtherDeviceError("kernel", k.module.dev, s.Device())
 	case shape.Shared < 0 || shape.Shared > math.MaxInt32:
 		return fmt.Errorf("the config's SharedMemory is %d bytes, which is out of range", shape.Shared)
 	}

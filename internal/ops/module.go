@@ -16,7 +16,7 @@ import (
 )
 
 var (
-	errNoModule     = errors.New("the module is nil; get one from core.Device.LoadModule")
+	errNoModule     = errors.New("the module is nil; get one from Device.LoadModule")
 	errModuleClosed = fmt.Errorf("the module is %w", core.ErrClosed)
 )
 

@@ -2,7 +2,7 @@
 // It also opens devices, since a device needs this package's state as well as package core's.
 //
 // Each operation acquires its buffers, which checks their handles and notes the stream as a user, queues its work, and
-// releases them. It holds none of core's locks meanwhile.
+// releases them. Of the ranked locks it holds only the timeline's, which keeps the stream's handle valid.
 package ops
 
 import (

@@ -40,7 +40,7 @@ func CopyFromPeer(b core.Buffer, s *core.Stream, src core.Buffer, srcStream *cor
 type peerCopy struct {
 	to, from             core.Ref
 	dstStream, srcStream *core.Stream
-	paged                bool // the source is virtual memory of ours, which enabling a peer does not open to it
+	paged                bool // the source is mapped pages, which need GrantPeer as well as EnablePeer
 }
 
 func withPeerCopy(dst core.Buffer, dstStream *core.Stream, src core.Buffer, srcStream *core.Stream, queue func(peerCopy) error) error {

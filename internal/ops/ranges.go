@@ -63,7 +63,7 @@ func launchCopies(s *core.Stream, ranges []kernels.Range, entries, largest int) 
 	}
 	defer ref.Release()
 	if !s.Capturing() {
-		// A graph that nobody has announced would read the table after it had gone back to its pool.
+		// If another library is capturing the stream without telling us, its graph would read the table after its Free.
 		if err := s.Timeline().RefuseCapture(); err != nil {
 			return err
 		}
@@ -100,7 +100,7 @@ func acquireStaging(s *core.Stream, size int) (core.Ref, error) {
 	return stage.Acquire(s, core.Write)
 }
 
-// copyRangesOnCPU keeps the slice.
+// copyRangesOnCPU keeps ranges until the copies have run, so the caller must not reuse the slice.
 func copyRangesOnCPU(s *core.Stream, ranges []kernels.Range) error {
 	if len(ranges) == 0 {
 		return nil

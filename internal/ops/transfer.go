@@ -23,7 +23,7 @@ func Download(ctx context.Context, b core.Buffer, s *core.Stream, dst []byte) er
 }
 
 func moveSlice(ctx context.Context, b core.Buffer, s *core.Stream, data []byte, access core.Access) error {
-	if err := enterTransfer(s, ctx); err != nil {
+	if err := enterTransfer(ctx, s); err != nil {
 		return err
 	}
 	defer s.Device().Exit()
@@ -43,7 +43,7 @@ func moveSlice(ctx context.Context, b core.Buffer, s *core.Stream, data []byte, 
 }
 
 // enterTransfer keeps the staging memory until the device's Exit.
-func enterTransfer(s *core.Stream, ctx context.Context) error {
+func enterTransfer(ctx context.Context, s *core.Stream) error {
 	if err := callargs.CheckContext(ctx); err != nil {
 		return err
 	}
@@ -72,7 +72,7 @@ type LoadItem struct {
 // the earlier ones, and is done with every Src on return. progress, which may be nil, is given the bytes filled since
 // its last call, on any goroutine but never on two at once.
 func Load(ctx context.Context, s *core.Stream, loads iter.Seq2[LoadItem, error], progress func(bytes int)) (err error) {
-	if err := enterTransfer(s, ctx); err != nil {
+	if err := enterTransfer(ctx, s); err != nil {
 		return err
 	}
 	defer s.Device().Exit()

@@ -1,4 +1,4 @@
-// Package backends opens a driver by a device's name. No other code knows which back ends there are.
+// Package backends opens a driver by a device's name. No other code imports the back ends.
 package backends
 
 import (

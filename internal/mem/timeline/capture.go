@@ -2,7 +2,7 @@ package timeline
 
 // Freeze readies the stream for a graph capture. It records a fence that also covers every ticket taken before Thaw,
 // so that nobody needs to touch the stream, or to wait for the capture. Until then, work that is queued must go into
-// the graph, and QueueLive, Sync and Seal fail.
+// the graph, and QueueUncaptured, Sync and Seal fail.
 func (t *Timeline) Freeze() error {
 	_ = t.poll() // It only keeps fences from piling up.
 	t.use.Lock()
@@ -10,7 +10,7 @@ func (t *Timeline) Freeze() error {
 	if t.sealed {
 		return errStreamClosed
 	}
-	// The fence raises the count by one, and is numbered as the ticket after that.
+	// recordFence uses up one number. The fence gets the next, which is that of every ticket taken during the capture.
 	if err := t.recordFence(t.Ticket() + 1); err != nil {
 		return err
 	}

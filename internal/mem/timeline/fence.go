@@ -61,7 +61,7 @@ func (e *Events) Close(releases *backlog.Backlog) {
 }
 
 // recordFence adds a fence, numbered ticket or, given 0, with the next number. The caller has entered and holds
-// t.recording, or excludes everybody.
+// t.fenceLock, or holds t.use for writing.
 func (t *Timeline) recordFence(ticket uint64) error {
 	if err := t.refuseCapture(); err != nil {
 		return err
@@ -82,7 +82,7 @@ func (t *Timeline) recordFence(ticket uint64) error {
 }
 
 // cover records a fence for ticket unless it has one, or the stream has its share already and force is false. The
-// caller holds t.recording, which cover releases.
+// caller holds t.fenceLock, which cover releases.
 func (t *Timeline) cover(ticket uint64, force bool) error {
 	defer func() { <-t.fenceLock }()
 	if _, err := t.Enter(); err != nil {
@@ -104,7 +104,7 @@ func (t *Timeline) covered(ticket uint64) bool {
 }
 
 // acquireFence returns the first fence that covers ticket, or failing that the oldest, or nil. Its event is not recycled
-// before giveBack.
+// before releaseFence.
 func (t *Timeline) acquireFence(ticket uint64) *fence {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -117,7 +117,7 @@ func (t *Timeline) acquireFence(ticket uint64) *fence {
 	return f
 }
 
-// releaseFence ends a borrow, and retires the fences that are known to be reached.
+// releaseFence ends an acquireFence, and retires the fences that are known to be reached.
 func (t *Timeline) releaseFence(f *fence) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

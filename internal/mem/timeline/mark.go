@@ -31,11 +31,11 @@ func (m Mark) Fence() {
 		return
 	}
 	if crowded {
-		_ = t.poll() // Await reports a failure that lasts.
+		_ = t.poll() // If the failure lasts, a later Await reports it.
 	}
 	select {
 	case t.fenceLock <- struct{}{}:
-		_ = t.cover(m.Ticket, false) // Likewise.
+		_ = t.cover(m.Ticket, false) // Await tries again after a failure.
 	default:
 	}
 }
@@ -90,7 +90,7 @@ func (m Mark) cover(ctx context.Context, force bool) error {
 	}
 }
 
-// Precede makes later work on next wait for the mark, without blocking the caller. A graph cannot wait so.
+// Precede makes later work on next wait for the mark, without blocking the caller. It fails if next is capturing.
 func (m Mark) Precede(next *Timeline) error {
 	if m.Known() || m.Timeline == next {
 		return nil
@@ -107,7 +107,7 @@ func (m Mark) Precede(next *Timeline) error {
 	if m.Known() {
 		return nil
 	}
-	// Learning that it is done spares every later use this path.
+	// If the fence has finished, remembering that lets later calls return at Known.
 	done, err := t.dev.EventDone(f.event)
 	if done {
 		t.advance(f.ticket)

@@ -12,7 +12,7 @@ import (
 // costs microseconds, which would show in a short wait.
 const idleSpin = 200 * time.Microsecond
 
-// burster is a driver that can ask about a stream many times for one setting-up of the thread.
+// burster is a driver that polls a stream several times while binding its context only once.
 type burster interface {
 	IdleWithinBurst(s driver.Stream) (idle, capturing bool, err error)
 }
@@ -40,7 +40,7 @@ func (t *Timeline) spinWhileBusy() error {
 	}
 	ticket := t.issued.Add(1)
 	idle, err := t.askIdle(s)
-	// A driver with no bursts runs its work on goroutines, which a spin would only keep from their processors.
+	// Where goroutines do the work, a spin would only keep them from their processors.
 	if _, bursts := t.dev.(burster); bursts && !idle && err == nil {
 		crowded := int(t.events.spinners.Add(1)) > runtime.GOMAXPROCS(0)/2
 		for start := time.Now(); !crowded && !idle && err == nil && time.Since(start) < idleSpin; {

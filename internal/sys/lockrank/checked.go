@@ -25,7 +25,7 @@ func acquire(next Rank) {
 	held.Lock()
 	defer held.Unlock()
 	for _, earlier := range held.byThread[thread] {
-		if earlier.rank() > next.rank() || earlier == next && next != (AllocatorClose{}) {
+		if earlier.rank() >= next.rank() && !(runsUserCode(earlier) && runsUserCode(next)) {
 			runtime.UnlockOSThread()
 			panic(fmt.Sprintf("lock order: %T is taken while %T is held", next, earlier))
 		}
@@ -35,6 +35,10 @@ func acquire(next Rank) {
 	}
 	held.byThread[thread] = append(held.byThread[thread], next)
 }
+
+// runsUserCode is true of the locks under which a user's release may close or free memory of another allocator. They
+// nest as the user's allocators do.
+func runsUserCode(r Rank) bool { return r == AllocatorClose{} || r == Release{} }
 
 func release(r Rank) {
 	thread := unix.Gettid()

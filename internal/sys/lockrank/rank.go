@@ -12,7 +12,7 @@ type Rank interface{ rank() int }
 type (
 	// DeviceClose is Device.closing, held through Close.
 	DeviceClose struct{}
-	// AllocatorClose is Allocator.closing, held through Close. A Resource may close another allocator, so two can nest.
+	// AllocatorClose is Allocator.closing, held through Close.
 	AllocatorClose struct{}
 	// Release is deferred.oneCall, held across one release.
 	Release struct{}

@@ -41,6 +41,16 @@ func testInfo(f *fixture) {
 	if info.Backend == "" || info.Model == "" || info.UUID == "" {
 		f.Errorf("Info lacks a name: %+v", info)
 	}
+	for feature, extension := range map[driver.Feature]any{
+		driver.FeatureVirtualMemory: f.optional.VirtualMemory, driver.FeatureDriverPool: f.optional.Pools,
+		driver.FeatureManagedMemory: f.optional.ManagedMemory, driver.FeatureKernels: f.optional.Modules,
+		driver.FeatureSharing: f.optional.Sharing, driver.FeatureLegacyIPC: f.optional.LegacyIPC,
+		driver.FeatureMulticast: f.optional.Multicast, driver.FeatureFabric: f.optional.Fabric,
+	} {
+		if extension == nil && f.dev.Supports(feature) == nil {
+			f.Errorf("%s is supported, and its interface is nil", feature)
+		}
+	}
 	if virtual := f.dev.Supports(driver.FeatureVirtualMemory); (virtual == nil) != (info.PageSize > 0) {
 		f.Errorf("the page size is %d, but Supports(virtual memory) = %v", info.PageSize, virtual)
 	}
