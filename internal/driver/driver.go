@@ -100,7 +100,8 @@ type VirtualMemory interface {
 	CreatePage(size int) (Page, error)
 	// ReleasePage gives the memory back once its last mapping has gone.
 	ReleasePage(Page) error
-	// Map places a whole page at reserved addresses that hold no mapping. It grants no access.
+	// Map places a whole page at reserved addresses that hold no mapping. It grants no access. A page may be mapped
+	// at several addresses, and work through one sees what finished work wrote through another.
 	Map(addr uintptr, size int, page Page) error
 	// Grant makes a run of whole, adjacent mappings readable and writable.
 	Grant(addr uintptr, size int) error

@@ -36,7 +36,9 @@ func (d *Device) EndCapture(s driver.Stream) (g driver.Graph, err error) {
 			return status
 		})
 	}))
-	if cu.ResultOf(err) == cu.ERROR_STREAM_CAPTURE_INVALIDATED {
+	if result := cu.ResultOf(err); result == cu.ERROR_STREAM_CAPTURE_UNJOINED {
+		err = fmt.Errorf("%w: %w", driver.ErrUnjoined, err)
+	} else if result == cu.ERROR_STREAM_CAPTURE_INVALIDATED {
 		err = fmt.Errorf("a CUDA call that a capture forbids, such as another library's allocation or wait, spoiled it; "+
 			"run the work once before capturing it: %w", err)
 	}
