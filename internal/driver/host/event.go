@@ -13,9 +13,10 @@ import (
 const latchPollInterval = 10 * time.Millisecond
 
 type event struct {
-	timing  bool
-	latest  *mark // nil until recorded
-	waiters int
+	timing   bool
+	latest   *mark  // nil until recorded, and while captured
+	captured *point // the latest Record, if that was in a capture
+	waiters  int
 }
 
 func (e *event) done() bool { return e.latest == nil || isClosed(e.latest.reached) }
@@ -29,6 +30,20 @@ type mark struct {
 func (m *mark) reach() {
 	m.at = time.Now()
 	close(m.reached)
+}
+
+// markEnd returns a mark that is reached once the work now queued on s has run.
+func (d *Device) markEnd(s *stream) *mark {
+	m := &mark{reached: make(chan struct{})}
+	d.enqueue(s, op{code: opRecord, mark: m})
+	return m
+}
+
+// follow holds s back until m, which may be nil, is reached.
+func (d *Device) follow(s *stream, m *mark) {
+	if m != nil && !isClosed(m.reached) {
+		d.enqueue(s, op{code: opWait, mark: m})
+	}
 }
 
 func isClosed(c <-chan struct{}) bool {
@@ -45,6 +60,15 @@ func (d *Device) liveEvent(handle driver.Event) (*event, error) {
 		return nil, err
 	}
 	return lookup(d.events, "event", handle)
+}
+
+// uncapturedEvent finds an event that the CPU may ask about.
+func (d *Device) uncapturedEvent(handle driver.Event) (*event, error) {
+	e, err := d.liveEvent(handle)
+	if err == nil && e.captured != nil {
+		return nil, e.captured.capture.spoil(errCapturedEvent)
+	}
+	return e, err
 }
 
 // NewEvent makes an event. Its handle is never reused, so a stale one always shows.
@@ -79,7 +103,7 @@ func (d *Device) eventAndStream(eh driver.Event, sh driver.Stream) (*event, *str
 	if err != nil {
 		return nil, nil, err
 	}
-	s, err := d.liveStream(sh)
+	s, err := d.usableStream(sh)
 	return e, s, err
 }
 
@@ -91,8 +115,10 @@ func (d *Device) Record(eh driver.Event, sh driver.Stream) error {
 	if err != nil {
 		return err
 	}
-	e.latest = &mark{reached: make(chan struct{})}
-	d.enqueue(s, op{code: opRecord, mark: e.latest})
+	if s.branch != nil {
+		return s.branch.record(e)
+	}
+	e.latest, e.captured = d.markEnd(s), nil
 	return nil
 }
 
@@ -101,17 +127,21 @@ func (d *Device) Wait(sh driver.Stream, eh driver.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	e, s, err := d.eventAndStream(eh, sh)
-	if err == nil && !e.done() {
-		d.enqueue(s, op{code: opWait, mark: e.latest})
+	if err != nil {
+		return err
 	}
-	return err
+	if s.branch != nil || e.captured != nil {
+		return d.waitInCapture(s, e.captured)
+	}
+	d.follow(s, e.latest)
+	return nil
 }
 
 // EventDone reports whether the latest Record has been reached.
 func (d *Device) EventDone(handle driver.Event) (bool, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	e, err := d.liveEvent(handle)
+	e, err := d.uncapturedEvent(handle)
 	return err == nil && e.done(), err
 }
 
@@ -119,7 +149,7 @@ func (d *Device) EventDone(handle driver.Event) (bool, error) {
 func (d *Device) Await(ctx context.Context, handle driver.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	e, err := d.liveEvent(handle)
+	e, err := d.uncapturedEvent(handle)
 	if err != nil || e.done() {
 		return err
 	}
@@ -134,7 +164,7 @@ func (d *Device) Elapsed(start, end driver.Event) (time.Duration, error) {
 	defer d.mu.Unlock()
 	var times [2]time.Time
 	for i, handle := range [...]driver.Event{start, end} {
-		e, err := d.liveEvent(handle)
+		e, err := d.uncapturedEvent(handle)
 		switch {
 		case err != nil:
 			return 0, err

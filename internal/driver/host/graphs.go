@@ -1,63 +1,23 @@
 package host
 
 import (
-	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
-var errCapturing = errors.New("the stream is capturing a graph, which takes only copies, fills and kernels")
-
 // graph holds operations with no regions: those are found at each launch, since pages may have been replaced.
 type graph struct {
-	ops  []op
-	last *mark // the end of the latest launch
+	nodes    []node // in the order of their capture
+	branches int
+	last     *mark // the end of the latest launch
 }
 
-func (g *graph) add(o op) error {
-	if o.code != opCopy && o.code != opFill && !o.kernel {
-		return errCapturing
-	}
-	o.regions = nil
-	g.ops = append(g.ops, o)
-	return nil
-}
-
-// BeginCapture sends the stream's later work into a graph.
-func (d *Device) BeginCapture(handle driver.Stream) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if handle <= legacyStream {
-		return errors.New("the default stream cannot capture")
-	}
-	s, err := d.liveStream(handle)
-	if err == nil {
-		s.capture = new(graph)
-	}
-	return err
-}
-
-// EndCapture returns the graph.
-func (d *Device) EndCapture(handle driver.Stream) (driver.Graph, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	s, err := d.stream(handle)
-	if err != nil {
-		return 0, err
-	}
-	g := s.capture
-	if g == nil {
-		return 0, errors.New("the stream is not capturing")
-	}
-	s.capture = nil
-	if err := d.usable(); err != nil {
-		return 0, err
-	}
-	made := driver.Graph(d.newHandle())
-	d.graphs[made] = g
-	return made, nil
+// node is an operation that follows the earlier ones of its branch, and some of other branches.
+type node struct {
+	op     op
+	branch int
+	after  []int // indexes of nodes
 }
 
 // LaunchGraph queues all of the graph's operations or none.
@@ -72,20 +32,47 @@ func (d *Device) LaunchGraph(gh driver.Graph, sh driver.Stream) error {
 	if err != nil {
 		return err
 	}
-	ops := slices.Clone(g.ops)
+	ops := make([]op, len(g.nodes))
 	for i := range ops {
+		ops[i] = g.nodes[i].op
 		if err := d.bind(&ops[i]); err != nil {
 			return fmt.Errorf("a graph's %s: %w", ops[i].code, err)
 		}
 	}
-	if g.last != nil && !isClosed(g.last.reached) {
-		d.enqueue(s, op{code: opWait, mark: g.last})
-	}
-	g.last = &mark{reached: make(chan struct{})}
-	for _, o := range append(ops, op{code: opRecord, mark: g.last}) {
-		d.enqueue(s, o)
-	}
+	d.follow(s, g.last)
+	d.enqueueBranches(s, g, ops)
+	g.last = d.markEnd(s)
 	return nil
+}
+
+// enqueueBranches runs the origin on s and each other branch on a hidden stream, so that a missing dependency shows.
+// The ops are those of the graph's nodes, with their regions.
+func (d *Device) enqueueBranches(s *stream, g *graph, ops []op) {
+	streams := []*stream{s}
+	for range g.branches - 1 {
+		hidden := new(stream)
+		d.follow(hidden, d.markEnd(s))
+		streams = append(streams, hidden)
+	}
+	awaited := map[int]*mark{}
+	for _, n := range g.nodes {
+		for _, earlier := range n.after {
+			awaited[earlier] = nil
+		}
+	}
+	for i, n := range g.nodes {
+		on := streams[n.branch]
+		for _, earlier := range n.after {
+			d.follow(on, awaited[earlier])
+		}
+		d.enqueue(on, ops[i])
+		if _, ok := awaited[i]; ok {
+			awaited[i] = d.markEnd(on)
+		}
+	}
+	for _, hidden := range streams[1:] {
+		d.follow(s, d.markEnd(hidden))
+	}
 }
 
 // DestroyGraph ends the handle.

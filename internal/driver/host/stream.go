@@ -19,9 +19,9 @@ const (
 // stream is a queue. It outlives its handle for as long as it has work.
 type stream struct {
 	priority int
-	queue    []op   // not finished yet; a goroutine serves the stream exactly while there are any
-	finished uint64 // operations so far
-	capture  *graph // takes the work instead of the queue
+	queue    []op    // not finished yet; a goroutine serves the stream exactly while there are any
+	finished uint64  // operations so far
+	branch   *branch // of a capture, which takes the work instead of the queue
 }
 
 func (s *stream) idle() bool { return len(s.queue) == 0 }
@@ -32,7 +32,7 @@ func (s *stream) position() uint64 { return s.finished + uint64(len(s.queue)) }
 // liveStream finds a stream on which work may be queued.
 func (d *Device) liveStream(handle driver.Stream) (*stream, error) {
 	s, err := d.usableStream(handle)
-	if err == nil && s.capture != nil {
+	if err == nil && s.branch != nil {
 		return nil, errCapturing
 	}
 	return s, err
@@ -120,12 +120,12 @@ func (d *Device) StreamIdle(handle driver.Stream) (bool, error) {
 	return err == nil && s.idle(), err
 }
 
-// Capturing reports whether the stream is between BeginCapture and EndCapture.
+// Capturing reports whether the stream is the origin or a branch of a capture that has not ended.
 func (d *Device) Capturing(handle driver.Stream) (bool, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	s, err := d.usableStream(handle)
-	return err == nil && s.capture != nil, err
+	return err == nil && s.branch != nil, err
 }
 
 func (d *Device) enqueue(s *stream, o op) {

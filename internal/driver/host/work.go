@@ -51,8 +51,8 @@ func (d *Device) submit(handle driver.Stream, o op) error {
 	if err := d.bind(&o); err != nil {
 		return fmt.Errorf("%s: %w", o.code, err)
 	}
-	if s.capture != nil {
-		return s.capture.add(o)
+	if s.branch != nil {
+		return s.branch.add(o)
 	}
 	d.enqueue(s, o)
 	return nil
