@@ -28,7 +28,8 @@ type Device struct {
 	fired      bool
 	failWhen   func(method string) error
 	hidden     map[driver.Feature]bool
-	capturing  map[driver.Stream]bool
+	capturing  map[driver.Stream]bool // by SetCapturing
+	captures   captures
 	held       map[object]int // counted, since a stream can be adopted twice
 	mappings   map[uintptr]int
 	violations []string
@@ -45,6 +46,7 @@ func Wrap(inner driver.Device) *Device {
 		optional:  inner.Optional(),
 		hidden:    map[driver.Feature]bool{},
 		capturing: map[driver.Stream]bool{},
+		captures:  captures{map[driver.Stream]driver.Stream{}, map[driver.Event]driver.Stream{}},
 		held:      map[object]int{},
 		mappings:  map[uintptr]int{},
 	}
@@ -99,7 +101,8 @@ func (d *Device) Hide(f driver.Feature) {
 	d.hidden[f] = true
 }
 
-// SetCapturing makes Capturing report true for s. Record and StreamIdle on it are then violations.
+// SetCapturing makes Capturing report true for s, as if another library had begun a capture. Record and StreamIdle on
+// it are then violations.
 func (d *Device) SetCapturing(s driver.Stream, capturing bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -147,3 +147,15 @@ func TestViolations(t *testing.T) {
 	wantOutstanding(t, d, "violation: StreamIdle on capturing", "violation: Record on capturing",
 		"violation: Wait on unknown or released stream", "violation: DestroyEvent after Close")
 }
+
+func TestForkedStreamIsCapturing(t *testing.T) {
+	d := open(t)
+	origin, side, e := must.Get(d.NewStream(0)), must.Get(d.NewStream(0)), must.Get(d.NewEvent(false))
+	must.Do(errors.Join(d.BeginCapture(origin), d.Record(e, origin), d.Wait(side, e), d.Record(e, side)))
+	if _, err := d.StreamIdle(side); err == nil {
+		t.Error("a forked stream was queried")
+	}
+	must.Do(d.DestroyGraph(must.Get(d.EndCapture(origin))))
+	must.Get(d.StreamIdle(side))
+	wantOutstanding(t, d, "event", "stream", "stream", "violation: StreamIdle on capturing")
+}

@@ -9,7 +9,7 @@ func graph(g driver.Graph) object { return object{what: "graph", id: uint64(g)} 
 func (d *Device) BeginCapture(s driver.Stream) error {
 	err := d.call("BeginCapture", func() error { return d.inner.BeginCapture(s) }, uncaptured(s))
 	if err == nil {
-		d.SetCapturing(s, true)
+		d.noteBegin(s)
 	}
 	return err
 }
@@ -18,7 +18,7 @@ func (d *Device) BeginCapture(s driver.Stream) error {
 func (d *Device) EndCapture(s driver.Stream) (driver.Graph, error) {
 	refusal := d.enter("EndCapture", stream(s))
 	g, err := d.inner.EndCapture(s)
-	d.SetCapturing(s, false)
+	d.noteEnd(s)
 	switch {
 	case err != nil:
 		return 0, err

@@ -148,7 +148,7 @@ func (d *Device) NewStream(priority int) (driver.Stream, error) {
 
 func (d *Device) DestroyStream(s driver.Stream) error {
 	return d.release("DestroyStream", owned(s), func() error {
-		d.SetCapturing(s, false) // the handle may be reused
+		d.forgetCapturing(s)
 		return d.inner.DestroyStream(s)
 	})
 }
@@ -178,15 +178,26 @@ func (d *Device) NewEvent(timing bool) (driver.Event, error) {
 }
 
 func (d *Device) DestroyEvent(e driver.Event) error {
-	return d.release("DestroyEvent", event(e), func() error { return d.inner.DestroyEvent(e) })
+	return d.release("DestroyEvent", event(e), func() error {
+		d.forgetCaptured(e)
+		return d.inner.DestroyEvent(e)
+	})
 }
 
 func (d *Device) Record(e driver.Event, s driver.Stream) error {
-	return d.call("Record", func() error { return d.inner.Record(e, s) }, event(e), uncaptured(s))
+	err := d.call("Record", func() error { return d.inner.Record(e, s) }, event(e), recordable(s))
+	if err == nil {
+		d.noteRecord(e, s)
+	}
+	return err
 }
 
 func (d *Device) Wait(s driver.Stream, e driver.Event) error {
-	return d.call("Wait", func() error { return d.inner.Wait(s, e) }, stream(s), awaited(e))
+	err := d.call("Wait", func() error { return d.inner.Wait(s, e) }, stream(s), awaited(e))
+	if err == nil {
+		d.noteWait(s, e)
+	}
+	return err
 }
 
 func (d *Device) EventDone(e driver.Event) (bool, error) {

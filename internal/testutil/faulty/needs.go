@@ -54,11 +54,23 @@ func (s stream) problem(d *Device) string {
 type uncaptured driver.Stream
 
 func (s uncaptured) problem(d *Device) string {
+	if _, capturing := d.captures.streams[driver.Stream(s)]; capturing {
+		return onCapturing(driver.Stream(s))
+	}
+	return recordable(s).problem(d)
+}
+
+// recordable is a stream that may be in a capture that BeginCapture began, but not marked by SetCapturing.
+type recordable driver.Stream
+
+func (s recordable) problem(d *Device) string {
 	if d.capturing[driver.Stream(s)] {
-		return fmt.Sprintf("on capturing stream %#x", uintptr(s))
+		return onCapturing(driver.Stream(s))
 	}
 	return stream(s).problem(d)
 }
+
+func onCapturing(s driver.Stream) string { return fmt.Sprintf("on capturing stream %#x", uintptr(s)) }
 
 // feature must not be hidden.
 type feature driver.Feature
