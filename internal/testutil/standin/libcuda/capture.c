@@ -5,15 +5,62 @@ enum { GLOBAL, THREAD_LOCAL, RELAXED };
 enum { NONE, ACTIVE, INVALIDATED };
 static __thread int thread_mode = GLOBAL;
 
+struct Capture {
+    int status, mode, branches;
+    const void *thread;
+    Op *ops, **end; // of all branches, in the order of their capture, which is one that a launch may take
+    Frontier all;
+};
+
+static int invalidate(Capture *c, int result) {
+    if (c) c->status = INVALIDATED;
+    return result;
+}
+
 int check_captures(void) {
     int result = OK;
     for (Queue *q = queues; q && thread_mode != RELAXED; q = q->next) {
-        if (!q->capture || q->capture_mode == RELAXED) continue;
-        if (q->capture_thread != &thread_mode && (q->capture_mode != GLOBAL || thread_mode != GLOBAL)) continue;
-        q->capture = INVALIDATED;
-        result = CAPTURE_UNSUPPORTED;
+        Capture *c = q->capture;
+        if (!c || c->mode == RELAXED) continue;
+        if (c->thread != &thread_mode && (c->mode != GLOBAL || thread_mode != GLOBAL)) continue;
+        result = invalidate(c, CAPTURE_UNSUPPORTED);
     }
     return result;
+}
+
+int check_uncaptured(Object *event) { return event->event.captured ? invalidate(event->event.capture, CAPTURED_EVENT) : OK; }
+
+static int add_branch(Capture *c, Queue *q) {
+    REQUIRE(c->branches < MAX_BRANCHES, NOT_SUPPORTED);
+    q->capture = c, q->branch = c->branches++, q->follows = (Frontier){0};
+    return OK;
+}
+
+void capture_op(Queue *q, Op *op) {
+    Capture *c = q->capture;
+    *c->end = op;
+    c->end = &op->next;
+    q->follows.ops[q->branch] = ++c->all.ops[q->branch];
+}
+
+int capture_record(Queue *q, Object *event) {
+    if (q->capture->status == INVALIDATED) return CAPTURE_INVALIDATED;
+    event->event.captured = true, event->event.capture = q->capture;
+    event->event.follows = q->follows, event->event.mark = (Mark){0};
+    return OK;
+}
+
+// Takes a queue that is capturing, or an event that is captured.
+int capture_wait(Queue *q, Object *event) {
+    Capture *c = event->event.capture;
+    if (!event->event.captured) return invalidate(q->capture, CAPTURE_ISOLATION);
+    if (!c) return invalidate(q->capture, CAPTURED_EVENT);
+    if (q->capture && q->capture != c) return invalidate(q->capture, invalidate(c, CAPTURE_MERGE));
+    if (c->status == INVALIDATED) return CAPTURE_INVALIDATED;
+    if (!q->capture) TRY(add_branch(c, q));
+    for (int i = 0; i < c->branches; i++)
+        if (q->follows.ops[i] < event->event.follows.ops[i]) q->follows.ops[i] = event->event.follows.ops[i];
+    return OK;
 }
 
 static int cuThreadExchangeStreamCaptureMode(int *mode) {
@@ -37,18 +84,17 @@ static int check_context(void *stream) {
 static int cuStreamIsCapturing(void *stream, int *status) {
     TRY(check_context(stream));
     ENTER_STREAM(q, stream, ANYWHERE);
-    *status = q->capture;
+    *status = q->capture ? q->capture->status : NONE;
     return OK;
 }
 PROVIDE(cuStreamIsCapturing, 10000)
 
 static int cuStreamBeginCapture(void *stream, int mode) {
     ENTER_STREAM(q, stream, ANYWHERE);
-    REQUIRE((uintptr_t)stream > 1 && q->capture == NONE, CAPTURE_UNSUPPORTED);
-    q->capture = ACTIVE;
-    q->capture_mode = mode, q->capture_thread = &thread_mode;
-    q->captured = NULL, q->captured_end = &q->captured;
-    return OK;
+    REQUIRE((uintptr_t)stream > 1 && !q->capture, CAPTURE_UNSUPPORTED);
+    Capture *c = malloc(sizeof *c);
+    *c = (Capture){.status = ACTIVE, .mode = mode, .thread = &thread_mode, .end = &c->ops};
+    return add_branch(c, q);
 }
 OTHER_ABI(cuStreamBeginCapture, 10000)
 PROVIDE(cuStreamBeginCapture, 10010)
@@ -59,13 +105,19 @@ static void free_ops(Op *op) {
 
 static int cuStreamEndCapture(void *stream, Object **graph) {
     ENTER_STREAM(q, stream, ANYWHERE);
-    REQUIRE(q->capture != NONE, INVALID_VALUE);
-    REQUIRE(q->capture_mode == RELAXED || q->capture_thread == &thread_mode, INVALID_VALUE);
-    *graph = q->capture == ACTIVE ? create(GRAPH, q->gpu, 0, 0) : NULL;
-    if (*graph) (*graph)->graph.ops = q->captured;
-    else free_ops(q->captured);
-    q->capture = NONE;
-    return *graph ? OK : CAPTURE_INVALIDATED;
+    Capture *c = q->capture;
+    REQUIRE(c, INVALID_VALUE);
+    REQUIRE(c->mode == RELAXED || c->thread == &thread_mode, INVALID_VALUE);
+    *graph = NULL;
+    if (q->branch) return invalidate(c, CAPTURE_UNMATCHED);
+    int result = c->status == INVALIDATED ? CAPTURE_INVALIDATED : memcmp(&q->follows, &c->all, sizeof c->all) ? CAPTURE_UNJOINED : OK;
+    if (result) free_ops(c->ops);
+    else (*graph = create(GRAPH, q->gpu, 0, 0))->graph.ops = c->ops;
+    for (Queue *other = queues; other; other = other->next)
+        if (other->capture == c) other->capture = NULL;
+    EACH(o, EVENT) if (o->event.capture == c) o->event.capture = NULL;
+    free(c);
+    return result;
 }
 PROVIDE(cuStreamEndCapture, 10000)
 

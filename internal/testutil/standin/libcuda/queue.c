@@ -48,8 +48,7 @@ void enqueue(Queue *q, Op op) {
     *copy = op;
     copy->next = NULL;
     if (q->capture) {
-        *q->captured_end = copy;
-        q->captured_end = &copy->next;
+        capture_op(q, copy);
         return;
     }
     *(q->first ? &q->last->next : &q->first) = copy;

@@ -16,11 +16,14 @@
 #define GRANULARITY (2ull << 20)
 #define ALIAS (1ull << 50) // flipped in the device address of registered memory, under alias_registered
 #define MAX_PITCH (1 << 20)
+#define MAX_BRANCHES 64 // streams in one capture
 
 enum {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, STUB_LIBRARY = 34, NO_DEVICE = 100,
     INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
+    CAPTURE_MERGE = 902, CAPTURE_UNMATCHED = 903, CAPTURE_UNJOINED = 904, CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906,
+    CAPTURED_EVENT = 907,
 };
 
 // Settings, which the Go side reads and writes by name.
@@ -42,6 +45,10 @@ typedef struct Queue Queue;
 // A point in a queue. The zero mark has been passed.
 typedef struct { Queue *queue; uint64_t count; } Mark;
 
+typedef struct Capture Capture;
+// A point in a capture: how many operations of each branch come before it.
+typedef struct { uint32_t ops[MAX_BRANCHES]; } Frontier;
+
 // Anything that a caller must give back. A handle is an Object's address, and the newest dead one is reused first.
 typedef struct Object {
     struct Object *next;
@@ -57,7 +64,13 @@ typedef struct Object {
         struct { char *text; } module;
         struct { struct Op *ops; bool executable; Mark last_launch; } graph;
         struct { bool sync_memops; } direct;
-        struct { bool timing; Mark mark; double ms; } event;
+        struct {
+            bool timing, captured;
+            Mark mark;
+            double ms;
+            Capture *capture; // of a captured event, until the capture ends
+            Frontier follows;
+        } event;
     };
 } Object;
 
@@ -118,10 +131,10 @@ struct Queue {
     Queue *next;
     Op *first, *last;
     uint64_t id, queued, finished;
-    int gpu, priority, capture; // capture is a CUstreamCaptureStatus
-    int capture_mode;
-    const void *capture_thread;
-    Op *captured, **captured_end;
+    int gpu, priority;
+    Capture *capture; // takes the work instead
+    int branch;       // in the capture, whose origin is 0
+    Frontier follows;
 };
 
 Queue *new_queue(int gpu, int priority);
@@ -131,6 +144,10 @@ Mark end_of(Queue *q);
 bool passed(Mark mark);
 bool in_use(uintptr_t addr, size_t size);
 int check_captures(void);
+void capture_op(Queue *q, Op *op);
+int capture_record(Queue *q, Object *event);
+int capture_wait(Queue *q, Object *event);
+int check_uncaptured(Object *event);
 int note_launch(void *function, Queue *q);
 extern Queue *queues;
 #define ENTER_STREAM(q, stream, flags) ENTER(IN_CONTEXT | flags); Queue *q = queue_of(stream); REQUIRE(q, INVALID_HANDLE)

@@ -66,7 +66,8 @@ static bool wait_for_mark(Op *op) { return passed(op->mark); }
 static int cuStreamWaitEvent(void *stream, Object *event, unsigned flags) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE(by_handle(EVENT, event) && !flags, INVALID_HANDLE);
-    REQUIRE(!q->capture, CAPTURE_UNSUPPORTED);
+    if (event->event.captured && (uintptr_t)stream <= 1) return check_uncaptured(event), CAPTURE_IMPLICIT;
+    if (q->capture || event->event.captured) return capture_wait(q, event);
     enqueue(q, (Op){.run = wait_for_mark, .mark = event->event.mark});
     return OK;
 }
@@ -104,7 +105,8 @@ static bool stamp(Op *op) {
 static int cuEventRecord(Object *event, void *stream) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE_EVENT(event);
-    REQUIRE(!q->capture, CAPTURE_UNSUPPORTED); // CUDA would capture the event, and no query could follow.
+    if (q->capture) return capture_record(q, event);
+    event->event.captured = false, event->event.capture = NULL;
     event->event.mark = (Mark){q, q->queued + 1};
     enqueue(q, (Op){.run = stamp, .mark = event->event.mark});
     return OK;
@@ -114,6 +116,7 @@ PROVIDE(cuEventRecord, 2000)
 static int cuEventQuery(Object *event) {
     ENTER(IN_CONTEXT | UNSAFE);
     REQUIRE_EVENT(event);
+    TRY(check_uncaptured(event));
     return passed(event->event.mark) ? OK : NOT_READY;
 }
 PROVIDE(cuEventQuery, 2000)
@@ -126,6 +129,8 @@ static int cuEventElapsedTime(float *ms, Object *start, Object *end) {
     ENTER(IN_CONTEXT | UNSAFE);
     REQUIRE_EVENT(start);
     REQUIRE_EVENT(end);
+    TRY(check_uncaptured(start));
+    TRY(check_uncaptured(end));
     if (!start->event.timing || !end->event.timing || !start->event.mark.queue || !end->event.mark.queue) return INVALID_HANDLE;
     if (!passed(start->event.mark) || !passed(end->event.mark)) return NOT_READY;
     *ms = end->event.ms - start->event.ms;
