@@ -1,7 +1,7 @@
 // Package drivertest checks a driver.Device against its contract.
 //
-// The suite runs on real GPUs too. So it makes no call that the contract forbids, and while a stream is stalled it
-// allocates, frees and maps nothing directly, since CUDA may wait for the stream there.
+// The suite runs on real GPUs too. So it makes no forbidden call but those that CUDA documents an error for, and while
+// a stream is stalled it allocates, frees and maps nothing directly, since CUDA may wait for the stream there.
 package drivertest
 
 import (
@@ -25,7 +25,9 @@ const (
 // Run tests the contract. Each case opens a device of its own and closes it; one of them trips its latch.
 func Run(t *testing.T, open func(t *testing.T) driver.Device) {
 	t.Helper()
-	for _, group := range [][]testCase{memoryCases, virtualCases, poolCases, streamCases, eventCases, workCases, sharingCases, kernelCases, graphCases} {
+	for _, group := range [][]testCase{
+		memoryCases, virtualCases, poolCases, streamCases, eventCases, workCases, sharingCases, kernelCases, graphCases, forkCases,
+	} {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {
 				f := &fixture{T: t, dev: open(t)}

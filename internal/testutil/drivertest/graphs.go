@@ -14,18 +14,22 @@ var graphCases = []testCase{
 }
 
 // capture returns a graph of what queue puts on the main stream, for the caller to destroy.
-func (f *fixture) capture(queue func()) (g driver.Graph) {
+func (f *fixture) capture(queue func()) driver.Graph {
+	f.Helper()
+	g, err := f.tryCapture(f.main, queue)
+	f.ok(err)
+	return g
+}
+
+// tryCapture returns what EndCapture does.
+func (f *fixture) tryCapture(origin driver.Stream, queue func()) (g driver.Graph, err error) {
 	f.Helper()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	f.ok(f.dev.BeginCapture(f.main))
-	defer func() {
-		var err error
-		g, err = f.dev.EndCapture(f.main)
-		f.ok(err)
-	}()
+	f.ok(f.dev.BeginCapture(origin))
+	defer func() { g, err = f.dev.EndCapture(origin) }()
 	queue()
-	return 0
+	return 0, nil
 }
 
 // stallAWhile stalls the main stream, and fails the test instead of hanging it if a call waits for that.

@@ -11,6 +11,7 @@ var virtualCases = []testCase{
 	{"WorkSpansMappings", testWorkSpansMappings},
 	{"RowsSpanMappings", testRowsSpanMappings},
 	{"MovedPageKeepsBytes", testMovedPageKeepsBytes},
+	{"PageAtTwoAddresses", testPageAtTwoAddresses},
 	{"MappingOutlivesPageHandle", testMappingOutlivesPageHandle},
 	{"PagesOfSeveralSizes", testPagesOfSeveralSizes},
 	{"AbsurdPage", testAbsurdPage},
@@ -96,6 +97,30 @@ func testMovedPageKeepsBytes(f *fixture) {
 		f.wantBytes("the moved page", addr, want)
 		f.ok(f.optional.Unmap(addr, size))
 	}
+}
+
+func testPageAtTwoAddresses(f *fixture) {
+	size := f.pageSize()
+	first, second, page, want := f.reserve(size), f.reserve(size), f.page(size), pattern(size)
+	for _, addr := range []uintptr{first, second} {
+		f.ok(f.optional.Map(addr, size, page))
+		f.ok(f.optional.Grant(addr, size))
+	}
+	f.later(func() error { return f.optional.Unmap(second, size) })
+	src, throughFirst, throughSecond := f.staged(want), f.alloc(driver.Pinned, size), f.alloc(driver.Pinned, size)
+	f.ok(f.dev.Copy(f.main, first, src, size))
+	f.ok(f.dev.Copy(f.main, throughSecond, second, size))
+	f.ok(f.dev.Fill(f.main, second, 0, 1, 64))
+	f.ok(f.dev.Copy(f.main, throughFirst, first, size))
+	f.sync(f.main)
+	f.ok(f.optional.Unmap(first, size))
+	f.wantHostBytes("read through the second address", throughSecond, want)
+	clear(want[:64])
+	f.wantHostBytes("read through the first address", throughFirst, want)
+
+	f.ok(f.dev.Fill(f.main, second+64, 0, 1, 64))
+	clear(want[:128])
+	f.wantBytes("the address that is left", second, want)
 }
 
 func testMappingOutlivesPageHandle(f *fixture) {
