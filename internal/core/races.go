@@ -43,7 +43,7 @@ func (b Buffer) RaceSpan() streamrace.Span {
 // ending meanwhile.
 func (s *Stream) NoteAccess(operation string, accesses ...streamrace.Access) {
 	if g := s.capture.graph.Load(); g != nil && !g.foreign {
-		g.races.Touch(operation, accesses...)
+		g.races.Touch(0, operation, accesses...)
 		return
 	}
 	s.races.Touch(operation, accesses...)
