@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"sync"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
+	"github.com/gpumem/gpumem/internal/sys/prune"
 )
 
 // Channel lets streams of the owner and of one client wait for each other. The nth Wait on one side passes at the nth
@@ -38,6 +38,7 @@ type Channel struct {
 	signals      int64
 	waits        int64
 	users        map[*timeline.Timeline]*streamUse
+	passes       prune.Schedule
 	err          error
 	finalSignals int64 // the other side's signals when the channel ended
 }
@@ -182,7 +183,9 @@ func (c *Channel) begin(line *timeline.Timeline) *streamUse {
 	u := c.users[line]
 	if u == nil {
 		// A channel that outlives many streams must not collect them all.
-		maps.DeleteFunc(c.users, func(_ *timeline.Timeline, old *streamUse) bool { return old.queueing == 0 && old.passed.Known() })
+		if c.passes.Due(len(c.users)) {
+			c.users = prune.Map(&c.passes, c.users, func(_ *timeline.Timeline, old *streamUse) bool { return old.queueing == 0 && old.passed.Known() })
+		}
 		u = new(streamUse)
 		c.users[line] = u
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/lockrank"
+	"github.com/gpumem/gpumem/internal/sys/prune"
 )
 
 // driverPool is the DriverPool strategy. The driver decides how much to reserve, so a limit is kept by looking
@@ -26,6 +26,7 @@ type driverPool struct {
 	accounting lockrank.Mutex[lockrank.DriverPool]
 	charged    int
 	lastFrees  map[*timeline.Timeline]uint64
+	passes     prune.Schedule
 	closed     bool
 }
 
@@ -140,8 +141,8 @@ func (p *driverPool) freeOn(line *timeline.Timeline, m memory) error {
 	}
 	p.accounting.Lock()
 	defer p.accounting.Unlock()
-	if _, seen := p.lastFrees[line]; !seen {
-		maps.DeleteFunc(p.lastFrees, func(other *timeline.Timeline, _ uint64) bool { return other.Ended() })
+	if _, seen := p.lastFrees[line]; !seen && p.passes.Due(len(p.lastFrees)) {
+		p.lastFrees = prune.Map(&p.passes, p.lastFrees, func(other *timeline.Timeline, _ uint64) bool { return other.Ended() })
 	}
 	p.lastFrees[line] = line.Ticket()
 	return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/backlog"
+	"github.com/gpumem/gpumem/internal/sys/prune"
 )
 
 var (
@@ -53,7 +54,8 @@ type Module struct {
 	mu      sync.Mutex
 	users   int // calls under way, and graphs; the last one out of a closed module unloads it
 	closed  bool
-	streams []*timeline.Timeline // that have launched from it
+	streams map[*timeline.Timeline]bool // that have launched from it
+	passes  prune.Schedule
 }
 
 // LoadModule loads PTX, a cubin or a fatbin.
@@ -69,7 +71,7 @@ func LoadModule(d *core.Device, image []byte) (*Module, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Module{dev: d, handle: handle, kernels: map[string]*Kernel{}}
+	m := &Module{dev: d, handle: handle, kernels: map[string]*Kernel{}, streams: map[*timeline.Timeline]bool{}}
 	stateOf(d).code.mu.Lock()
 	defer stateOf(d).code.mu.Unlock()
 	stateOf(d).code.open[m] = struct{}{}
@@ -104,9 +106,13 @@ func (m *Module) exit() {
 
 // addStream needs m.mu.
 func (m *Module) addStream(s *core.Stream) {
-	if !slices.Contains(m.streams, s.Timeline()) {
-		m.streams = append(slices.DeleteFunc(m.streams, (*timeline.Timeline).Ended), s.Timeline())
+	if m.streams[s.Timeline()] {
+		return
 	}
+	if m.passes.Due(len(m.streams)) {
+		m.streams = prune.Map(&m.passes, m.streams, func(line *timeline.Timeline, _ bool) bool { return line.Ended() })
+	}
+	m.streams[s.Timeline()] = true
 }
 
 // NoteLaunch implements core.Resident.
@@ -173,9 +179,9 @@ func (m *Module) shut() {
 // unloadLater needs m.mu. Even an idle module is left to another goroutine, since the driver may wait for other work.
 func (m *Module) unloadLater() {
 	d := m.dev
-	marks := make([]timeline.Mark, len(m.streams))
-	for i, line := range m.streams {
-		marks[i] = line.Now()
+	marks := make([]timeline.Mark, 0, len(m.streams))
+	for line := range m.streams {
+		marks = append(marks, line.Now())
 	}
 	stateOf(d).code.mu.Lock()
 	delete(stateOf(d).code.open, m)

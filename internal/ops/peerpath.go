@@ -26,6 +26,14 @@ type peerPaths struct {
 	known   sync.Map // PeerPath by weak.Pointer[Device]
 }
 
+func (p *peerPaths) forgetCollected() {
+	for key := range p.known.Range {
+		if key.(weak.Pointer[core.Device]).Value() == nil {
+			p.known.Delete(key)
+		}
+	}
+}
+
 func sameGPU(d *core.Device, other *core.Device) bool {
 	return d.SharesDriver(other) && d.Info().Ordinal == other.Info().Ordinal
 }
@@ -58,6 +66,7 @@ func FindPeerPath(d *core.Device, from *core.Device) (PeerPath, error) {
 		return PeerPath{}, fmt.Errorf("set up peer access to %s: %w", from.Info().Name(), err)
 	}
 	d.Logger().Info("chose a path for copies", "from", from.Info().Name(), "direct", path.Direct, "reason", path.Reason)
+	stateOf(d).peers.forgetCollected()
 	stateOf(d).peers.known.Store(key, path)
 	return path, nil
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/driver/cuda/cu"
 	"github.com/gpumem/gpumem/internal/sys/ffi"
+	"github.com/gpumem/gpumem/internal/sys/prune"
 )
 
 // NewPool implements driver.Pools.
@@ -50,7 +51,7 @@ func (d *Device) PoolFree(p driver.Pool, s driver.Stream, addr uintptr) error {
 	return d.release(func(c cu.Caller) cu.Status {
 		status := c.MemFreeAsync(addr, uintptr(s))
 		if status.OK() {
-			d.logCleanup(d.frees.record(c, freeKey{p, s}))
+			d.logCleanup(d.recordFree(c, freeKey{p, s}))
 		}
 		return status
 	})
@@ -84,17 +85,25 @@ func (d *Device) TrimPool(p driver.Pool, keep int) error {
 type freeEvents struct {
 	mu     sync.Mutex
 	latest map[freeKey]uintptr
+	passes prune.Schedule
 }
+
+// keptFreeEvents is how many events are left for their streams' next frees. Beyond that, most are of closed streams.
+const keptFreeEvents = 256
 
 type freeKey struct {
 	pool   driver.Pool
 	stream driver.Stream
 }
 
-func (f *freeEvents) record(c cu.Caller, key freeKey) cu.Status {
+func (d *Device) recordFree(c cu.Caller, key freeKey) cu.Status {
+	f := &d.frees
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.latest[key] == 0 {
+		if len(f.latest) >= keptFreeEvents && f.passes.Due(len(f.latest)) {
+			f.latest = prune.Map(&f.passes, f.latest, func(_ freeKey, event uintptr) bool { return d.retireFree(c, event, false) })
+		}
 		event := ffi.New[uintptr](c.Frame)
 		if status := c.EventCreate(event, cu.EVENT_DISABLE_TIMING); !status.OK() {
 			return status
@@ -112,18 +121,21 @@ func (f *freeEvents) record(c cu.Caller, key freeKey) cu.Status {
 func (d *Device) syncFinishedFrees(c cu.Caller, p driver.Pool, all bool) {
 	d.frees.mu.Lock()
 	defer d.frees.mu.Unlock()
-	for key, event := range d.frees.latest {
-		if key.pool != p {
-			continue
-		}
-		done, status := finished(c.EventQuery(event))
-		if done {
-			status = c.EventSynchronize(event)
-		}
-		d.logCleanup(status)
-		if done || all {
-			d.logCleanup(c.EventDestroy(event))
-			delete(d.frees.latest, key)
-		}
+	d.frees.latest = prune.Map(&d.frees.passes, d.frees.latest, func(key freeKey, event uintptr) bool {
+		return key.pool == p && d.retireFree(c, event, all)
+	})
+}
+
+// retireFree is syncFinishedFrees for one event, and reports whether it has destroyed it.
+func (d *Device) retireFree(c cu.Caller, event uintptr, evenUnfinished bool) bool {
+	done, status := finished(c.EventQuery(event))
+	if done {
+		status = c.EventSynchronize(event)
 	}
+	d.logCleanup(status)
+	if !done && !evenUnfinished {
+		return false
+	}
+	d.logCleanup(c.EventDestroy(event))
+	return true
 }
