@@ -23,17 +23,16 @@ func (a *Allocator) useDirect() {
 }
 
 func (d *direct) alloc(_ *shard, _ *Stream, size int) (memory, error) {
-	// Read before the meters, so that a release that ends in between is either in the forecast or has made its room.
-	forecast := d.forecast()
+	finished := d.finished.Load()
 	account, rounded := d.owner.account, d.source.Round(size)
 	if !account.Charge(rounded) {
-		return memory{}, &pool.Shortage{Forecast: forecast, Lack: rounded - account.Room()}
+		return memory{}, &pool.Shortage{Forecast: d.forecastSince(finished), Lack: rounded - account.Room()}
 	}
 	addr, release, err := d.source.Alloc(rounded)
 	if err != nil {
 		account.Refund(rounded)
 		if errors.Is(err, driver.ErrOutOfMemory) {
-			err = &pool.Shortage{Forecast: forecast, Lack: rounded, Refusal: err}
+			err = &pool.Shortage{Forecast: d.forecastSince(finished), Lack: rounded, Refusal: err}
 		}
 		return memory{}, err
 	}

@@ -57,10 +57,10 @@ func (a *Allocator) useShareable() error {
 }
 
 func (s *shareable) alloc(_ *shard, _ *Stream, size int) (memory, error) {
-	forecast := s.later.forecast()
+	finished := s.later.finished.Load()
 	piece, err := s.pool.Alloc(&s.owner.shared.Arena, size)
 	if short, ok := errors.AsType[*pool.Shortage](err); ok {
-		short.Merge(forecast)
+		short.Merge(s.later.forecastSince(finished))
 	}
 	if err != nil {
 		return memory{}, err
@@ -89,7 +89,7 @@ func (s *shareable) free(m memory, marks []timeline.Mark) {
 	p.Release(marks)
 	// Read after the release: a concurrent retirement is then either seen here, or itself sees this piece as free.
 	if p.chunk.hasRetired.Load() {
-		s.dropSpentChunks()
+		s.sweeps.after(marks, 0, s.pool.DropRetired)
 	}
 }
 
