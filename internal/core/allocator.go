@@ -224,6 +224,9 @@ func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error
 	}
 	before := a.meter.Used()
 	err = errors.Join(a.trim(ctx, keep), a.releases.Retry())
+	if err == nil && a == a.dev.defaults[driver.Pinned] {
+		err = a.dev.ops.TrimStaging(ctx)
+	}
 	return max(before-a.meter.Used(), 0), err
 }
 
@@ -239,7 +242,7 @@ func (a *Allocator) trim(ctx context.Context, keep int) error {
 		if err != nil {
 			return err
 		}
-		if len(earlier) == 0 {
+		if len(earlier) == 0 || a.role == roleInternal { // The user freed none of an internal pool's memory.
 			forecast.Marks = nil
 		}
 		if a.meter.Used() <= keep || !forecast.WorthWaiting() {

@@ -62,6 +62,8 @@ type child struct{ close func() error }
 type Operations interface {
 	// StagingBytes is the pinned memory that copies have reserved.
 	StagingBytes() int
+	// TrimStaging gives back the part of that which is idle.
+	TrimStaging(ctx context.Context) error
 	// Close is called once the device takes no more calls and its streams have finished, before its allocators close.
 	Close() error
 }

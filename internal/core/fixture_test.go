@@ -1,6 +1,7 @@
 package core
 
 import (
+	"context"
 	"log/slog"
 	"testing"
 
@@ -14,6 +15,8 @@ const page = 2 * bytesize.MiB
 type noOperations struct{}
 
 func (noOperations) StagingBytes() int { return 0 }
+
+func (noOperations) TrimStaging(context.Context) error { return nil }
 
 func (noOperations) Close() error { return nil }
 

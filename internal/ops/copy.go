@@ -6,11 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
-
-// bounceSize is the pinned memory through which one copy between Host and GPU memory goes, piece by piece.
-const bounceSize = 4 * bytesize.MiB
 
 var errOverlap = errors.New("the source and the destination overlap; copy through another buffer")
 
@@ -121,39 +117,4 @@ func copyOnCPU(s *core.Stream, r driver.Rows) error {
 			copy(driver.Bytes(r.Dst+uintptr(i*r.DstPitch), r.Width), driver.Bytes(r.Src+uintptr(i*r.SrcPitch), r.Width))
 		}
 	})
-}
-
-// bounce copies between Host and GPU memory in stream order, which the driver's own staging does not keep.
-func bounce(s *core.Stream, r driver.Rows, toGPU bool) error {
-	width := min(r.Width, bounceSize)
-	count := min(r.Count, bounceSize/width)
-	stage, err := stateOf(s.Device()).staging.Alloc(s, width*count)
-	if err != nil {
-		return fmt.Errorf("pinned staging memory: %w", err)
-	}
-	defer stage.Free() //nolint:errcheck // Fails only once the device has closed.
-	ref, err := stage.Acquire(s, core.Write)
-	if err != nil {
-		return err
-	}
-	defer ref.Release()
-	first, second := copyOnDevice, copyOnCPU
-	if toGPU {
-		first, second = second, first
-	}
-	for row := 0; row < r.Count; row += count {
-		for column := 0; column < r.Width; column += width {
-			in := driver.Rows{Width: min(width, r.Width-column), Count: min(count, r.Count-row)}
-			out := in
-			in.Src, in.SrcPitch, in.Dst, in.DstPitch = r.Src+uintptr(row*r.SrcPitch+column), r.SrcPitch, ref.Addr, in.Width
-			out.Dst, out.DstPitch, out.Src, out.SrcPitch = r.Dst+uintptr(row*r.DstPitch+column), r.DstPitch, ref.Addr, in.Width
-			if err := first(s, in); err != nil {
-				return err
-			}
-			if err := second(s, out); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

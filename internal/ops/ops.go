@@ -6,6 +6,8 @@
 package ops
 
 import (
+	"context"
+
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
@@ -15,7 +17,7 @@ import (
 // state is what this package keeps for one device.
 type state struct {
 	dev       *core.Device
-	staging   *core.Allocator // pinned memory for copies that must stay in stream order
+	staging   *core.Allocator // pinned tables and patterns, which the CPU writes during the call
 	transfers *transfer.Engine
 	code      loadedCode
 	peers     peerPaths
@@ -32,6 +34,19 @@ func stateOf(d *core.Device) *state { return d.Operations().(*state) }
 
 // StagingBytes implements core.Operations.
 func (st *state) StagingBytes() int { return st.staging.Reserved() + st.transfers.PinnedBytes() }
+
+// TrimStaging implements core.Operations.
+func (st *state) TrimStaging(ctx context.Context) error {
+	if err := st.dev.Enter(); err != nil {
+		return err
+	}
+	defer st.dev.Exit()
+	if err := st.transfers.Trim(ctx); err != nil {
+		return err
+	}
+	_, err := st.staging.Trim(ctx, 0)
+	return err
+}
 
 // Close implements core.Operations.
 func (st *state) Close() error {

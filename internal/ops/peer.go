@@ -7,13 +7,9 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
-
-// relayPiece is half of the pinned memory through which a staged copy between devices goes.
-const relayPiece = 8 * bytesize.MiB
 
 // CopyFromPeer queues a copy of src, which belongs to the device of srcStream, in the order of both streams.
 func CopyFromPeer(b core.Buffer, s *core.Stream, src core.Buffer, srcStream *core.Stream) error {
@@ -124,18 +120,19 @@ func (c peerCopy) direct() error {
 // staged has the source fill one half of some pinned memory while the destination empties the other.
 func (c peerCopy) staged() error {
 	size := c.to.Size
-	stage, err := acquireStaging(c.srcStream, min(size, 2*relayPiece))
+	stage, err := stateOf(c.srcStream.Device()).transfers.Relay(c.srcStream.Timeline(), size)
 	if err != nil {
 		return err
 	}
-	defer stage.Release()
+	defer stage.Release() // The last meeting puts the destination's part in the source's order too.
+	piece := stage.Size / 2
 	stageKind := driver.Host // as the destination sees it
 	if c.dstStream.Device().SharesDriver(c.srcStream.Device()) {
 		stageKind = driver.Pinned
 	}
 	return c.between(func() (err error) {
-		for done := 0; done < size && err == nil; done += relayPiece {
-			half, n := stage.Addr+uintptr(done%(2*relayPiece)), min(relayPiece, size-done)
+		for done := 0; done < size && err == nil; done += piece {
+			half, n := stage.Addr+uintptr(done%stage.Size), min(piece, size-done)
 			err = CopyRows(c.srcStream, driver.Pinned, c.from.Kind, oneRow(kernels.Range{Dst: half, Src: c.from.Addr + uintptr(done), Size: n}))
 			if err == nil {
 				err = c.meet()

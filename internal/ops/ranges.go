@@ -14,8 +14,6 @@ const (
 	engineSize = 2 * bytesize.MiB
 	// fewRanges is as many copies as the driver queues in the time of a table and a launch.
 	fewRanges = 2
-	// packSize bounds the pinned memory through which a batch's Host copies go. It holds any copy below engineSize.
-	packSize = 4 * engineSize
 )
 
 // CopyRanges queues copies of GPU, Pinned or Managed memory in no particular order, and does not keep the slice.
@@ -90,7 +88,8 @@ func cutRanges(table, ranges []kernels.Range) {
 	}
 }
 
-// acquireStaging returns pinned memory that is reused once the work queued on s before Release has finished.
+// acquireStaging returns pinned memory for the CPU to fill now. It is
+// reused once the work queued on s before Release has finished.
 func acquireStaging(s *core.Stream, size int) (core.Ref, error) {
 	stage, err := stateOf(s.Device()).staging.Alloc(s, size)
 	if err != nil {
@@ -106,60 +105,4 @@ func copyRangesOnCPU(s *core.Stream, ranges []kernels.Range) error {
 		return nil
 	}
 	return s.QueueOnCPU(func() { kernels.CopyOnCPU(ranges) })
-}
-
-// bounceRanges copies between Host and GPU memory, packing the small copies into pinned memory. It keeps the slice.
-func bounceRanges(s *core.Stream, ranges []kernels.Range, toGPU bool) error {
-	small, total := ranges[:0], 0
-	for _, r := range ranges {
-		if r.Size < engineSize {
-			small, total = append(small, r), total+r.Size+vectorSize
-		} else if err := bounce(s, oneRow(r), toGPU); err != nil {
-			return err
-		}
-	}
-	if len(small) == 0 {
-		return nil
-	}
-	stage, err := acquireStaging(s, min(total, packSize))
-	if err != nil {
-		return err
-	}
-	defer stage.Release()
-	first, second := CopyRanges, copyRangesOnCPU
-	if toGPU {
-		first, second = second, first
-	}
-	for len(small) > 0 {
-		in, out := pack(small, stage, toGPU)
-		if err := first(s, in); err != nil {
-			return err
-		}
-		if err := second(s, out); err != nil {
-			return err
-		}
-		small = small[len(in):]
-	}
-	return nil
-}
-
-// vectorSize is the kernel's widest unit, which it can use when both sides are equally misaligned.
-const vectorSize = 16
-
-// pack splits as many of the ranges as fit into copies into stage and copies out of it.
-func pack(ranges []kernels.Range, stage core.Ref, toGPU bool) (in, out []kernels.Range) {
-	at, end := stage.Addr, stage.Addr+uintptr(stage.Size)
-	for _, r := range ranges {
-		gpuSide := r.Src
-		if toGPU {
-			gpuSide = r.Dst
-		}
-		if at += (gpuSide - at) % vectorSize; at+uintptr(r.Size) > end {
-			break
-		}
-		in = append(in, kernels.Range{Dst: at, Src: r.Src, Size: r.Size})
-		out = append(out, kernels.Range{Dst: r.Dst, Src: at, Size: r.Size})
-		at += uintptr(r.Size)
-	}
-	return in, out
 }

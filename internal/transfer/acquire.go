@@ -26,7 +26,8 @@ const (
 
 // shortage says what a stream that found no slot can wait for.
 type shortage struct {
-	held     int             // slots that belong to the stream
+	held     int             // slots that belong to the stream, and are not lent
+	lent     int             // those that are, and so may never come free
 	oldest   timeline.Mark   // the first at which one of those comes free; zero if all are acquired
 	released <-chan struct{} // closed when any buffer is released; set only if oldest is zero
 }
@@ -38,11 +39,9 @@ func (r *ring) acquireSlot(ctx context.Context, line *timeline.Timeline, size in
 			return nil, err
 		}
 		s, short := r.findSlot(line, size, allocatedSlots)
-		if s == nil && short.held < r.cfg.StreamSlots {
+		if s == nil && short.held+short.lent < r.cfg.StreamSlots {
 			// Slots may be free without anyone having polled their copies. Poll before pinning more memory or waiting.
-			for _, m := range r.oldestMarks(make([]timeline.Mark, 0, 8)) {
-				m.Poll()
-			}
+			pollAll(r.oldestMarks(make([]timeline.Mark, 0, 8)))
 			s, short = r.findSlot(line, size, ordinarySlots)
 		}
 		if s == nil && short.held == 0 {
@@ -85,6 +84,8 @@ func (r *ring) findSlot(line *timeline.Timeline, size int, scope scope) (*slot, 
 		case own && !s.acquired && ordinary && s.used+size <= r.cfg.SlotSize && s.copies < slotCopies:
 			s.acquired = true
 			return s, short
+		case own && s.lent:
+			short.lent++
 		case own:
 			short.held++
 			if !s.acquired && (short.oldest.Ticket == 0 || s.ticket < short.oldest.Ticket) {
@@ -92,7 +93,7 @@ func (r *ring) findSlot(line *timeline.Timeline, size int, scope scope) (*slot, 
 			}
 		}
 	}
-	if candidate != nil && short.held < r.cfg.StreamSlots && (scope != allSlots || short.held == 0) {
+	if candidate != nil && short.held+short.lent < r.cfg.StreamSlots && (scope != allSlots || short.held == 0) {
 		return candidate.assignTo(line), short
 	}
 	if short.oldest.Ticket == 0 {

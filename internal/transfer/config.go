@@ -11,6 +11,9 @@ type Config struct {
 	// The ring has Slots slots of SlotSize. One stream holds at most StreamSlots of them, and Reserve of them are
 	// kept for streams that have caught up with their work.
 	SlotSize, Slots, StreamSlots, Reserve int
+	// Users' readers fill at most ReadSlots at once, and StreamReadSlots for one stream. Both leave some to the transfers
+	// that cannot hang.
+	ReadSlots, StreamReadSlots int
 	// FenceEvery is how many slots that uploads have filled share one fence.
 	FenceEvery int
 
@@ -31,7 +34,13 @@ type Config struct {
 
 	// DirectMin is the size from which it pays to ask the driver whether a slice is pinned already.
 	DirectMin int
+
+	// Bounces are for copies between Host and GPU buffers, and Relays for copies to a device with no direct path.
+	Bounces, Relays AreaConfig
 }
+
+// AreaConfig has the two sizes of an Area, and how many can be Large.
+type AreaConfig struct{ Large, MostLarge, Small int }
 
 // Defaults are the settings for this machine.
 //
@@ -40,11 +49,14 @@ func Defaults() Config {
 	processors := runtime.GOMAXPROCS(0)
 	return Config{
 		SlotSize: 2 * bytesize.MiB, Slots: 48, StreamSlots: 28, Reserve: 8,
+		ReadSlots: 28, StreamReadSlots: 24,
 		FenceEvery: 4,
 		SerialMax:  1536 * bytesize.KiB, MinStep: 256 * bytesize.KiB,
 		Workers: min(processors-processors/8, 14), MinPiece: 256 * bytesize.KiB,
 		BypassMin: 32 * bytesize.KiB, ColdAbove: 64 * bytesize.MiB, LinkWorkers: 11,
 		DirectMin: 256 * bytesize.KiB,
+		Bounces:   AreaConfig{Large: 4 * bytesize.MiB, MostLarge: 16, Small: 256 * bytesize.KiB},
+		Relays:    AreaConfig{Large: 16 * bytesize.MiB, MostLarge: 4, Small: bytesize.MiB},
 	}
 }
 

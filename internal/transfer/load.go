@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -82,8 +83,14 @@ func (l *Loader) Wait() error {
 	return firstError(l.parent, l.ctx)
 }
 
+// workerScratch is one worker's Go memory, made when it is first needed.
+type workerScratch struct {
+	span  []byte // runs and the gaps between them
+	piece []byte // a piece for which no slot could be lent
+}
+
 func (l *Loader) work() {
-	var scratch []byte
+	var scratch workerScratch
 	for {
 		job, at, size := l.nextPiece()
 		if job == nil {
@@ -123,21 +130,28 @@ func (l *Loader) nextPiece() (job *load, at, size int) {
 	return job, at, size
 }
 
-func (l *Loader) move(job *load, at, size int, scratch *[]byte) error {
+func (l *Loader) move(job *load, at, size int, scratch *workerScratch) error {
 	dst := job.dst.plus(at)
 	if dst.Kind != driver.GPU {
 		if err := job.ready.Await(l.ctx); err != nil {
 			return err
 		}
-		return job.src.read(driver.Bytes(dst.Addr, size), at, scratch)
+		return job.src.read(driver.Bytes(dst.Addr, size), at, &scratch.span)
 	}
 	ring := &l.engine.pinned
 	stage, err := ring.acquire(l.ctx, dst.Timeline, size)
 	if err != nil {
 		return err
 	}
+	if !ring.lend(stage) {
+		scratch.piece = slices.Grow(scratch.piece[:0], size)[:size]
+		if err := job.src.read(scratch.piece, at, &scratch.span); err != nil {
+			return err
+		}
+		return l.engine.uploadPiece(l.ctx, dst, scratch.piece, copyThroughCache)
+	}
 	defer ring.release(stage)
-	if err := job.src.read(stage.bytes(), at, scratch); err != nil {
+	if err := job.src.read(stage.bytes(), at, &scratch.span); err != nil {
 		return err
 	}
 	return l.engine.send(dst, stage)

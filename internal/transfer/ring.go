@@ -2,14 +2,12 @@ package transfer
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
-	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 const (
@@ -25,12 +23,12 @@ const (
 //
 // A slot belongs to one stream at a time, whose small pieces follow each other in it, and is free again once its mark
 // is reached. A stream that can get no slot waits for its own oldest. One that has none waits until it has caught up
-// with its work and then takes a single slot from the reserve, which stalled streams therefore cannot use up.
+// with its work and then takes a single slot from the reserve, which stalled streams therefore cannot use up. Nobody waits
+// for a slot that is lent to a reader.
 type ring struct {
-	drv     driver.Device
+	memory  *pinnedMemory
 	cfg     *Config
 	slabs   []slab
-	bytes   atomic.Int64
 	polling atomic.Bool
 
 	mu       sync.Mutex
@@ -43,14 +41,15 @@ type slab struct {
 	addr uintptr
 }
 
-// slot is guarded by ring.mu, except that the goroutine that has acquired it may use every field but owner and
-// acquired without the lock.
+// slot is guarded by ring.mu, except that the goroutine that has acquired it may use every field but owner, acquired
+// and lent without the lock.
 type slot struct {
 	owner    *timeline.Timeline
 	acquired bool
+	lent     bool // a user's reader is filling it
 	index    int
 	reserve  bool
-	addr     uintptr // 0 until its first use
+	addr     uintptr // 0 until its first use, and after a trim
 	ticket   uint64  // the owner's, after the last copy that was queued
 	used     int
 	copies   int
@@ -77,8 +76,8 @@ func (buf stagingBuffer) noteCopy() timeline.Mark {
 	return buf.slot.mark()
 }
 
-func (r *ring) init(drv driver.Device, cfg *Config) {
-	r.drv, r.cfg = drv, cfg
+func (r *ring) init(memory *pinnedMemory, cfg *Config) {
+	r.memory, r.cfg = memory, cfg
 	r.slots, r.slabs = make([]slot, cfg.Slots), make([]slab, (cfg.Slots+slabSlots-1)/slabSlots)
 	for i := range r.slots {
 		r.slots[i] = slot{index: i, reserve: i >= cfg.Slots-cfg.Reserve}
@@ -107,7 +106,7 @@ func (r *ring) suballocate(s *slot, size int) (stagingBuffer, error) {
 	if s.addr == 0 {
 		if err := r.allocate(s); err != nil {
 			r.release(stagingBuffer{slot: s})
-			return stagingBuffer{}, fmt.Errorf("pinned staging memory: %w", err)
+			return stagingBuffer{}, err
 		}
 	}
 	buf := stagingBuffer{s, s.addr + uintptr(s.used), size}
@@ -118,7 +117,12 @@ func (r *ring) suballocate(s *slot, size int) (stagingBuffer, error) {
 func (r *ring) release(buf stagingBuffer) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	buf.slot.acquired = false
+	buf.slot.acquired, buf.slot.lent = false, false
+	r.wakeWaiters()
+}
+
+// wakeWaiters needs r.mu.
+func (r *ring) wakeWaiters() {
 	if r.released != nil {
 		close(r.released)
 		r.released = nil
@@ -130,12 +134,11 @@ func (r *ring) allocate(s *slot) error {
 	slab.mu.Lock()
 	defer slab.mu.Unlock()
 	if slab.addr == 0 {
-		addr, err := r.drv.Alloc(driver.Pinned, r.slabSize())
+		addr, err := r.memory.alloc(r.slabSize())
 		if err != nil {
 			return err
 		}
 		slab.addr = addr
-		r.bytes.Add(int64(r.slabSize()))
 	}
 	s.addr = slab.addr + uintptr(s.index%slabSlots*r.cfg.SlotSize)
 	return nil
@@ -155,12 +158,23 @@ func (r *ring) marks() (marks []timeline.Mark) {
 	return marks
 }
 
-func (r *ring) close(releases *backlog.Backlog) {
+// takeMemory empties the slabs whose slots are all free or, if all is set, every one, and returns their memory.
+func (r *ring) takeMemory(all bool) (blocks []block) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	for i := range r.slabs {
-		if addr := r.slabs[i].addr; addr != 0 {
-			r.slabs[i].addr = 0
-			r.bytes.Add(-int64(r.slabSize()))
-			releases.Do(func() error { return r.drv.Free(driver.Pinned, addr, r.slabSize()) })
+		slots := r.slots[i*slabSlots : min((i+1)*slabSlots, len(r.slots))]
+		idle := true
+		for j := range slots {
+			idle = idle && slots[j].free()
+		}
+		// Only the holder of one of its slots takes a slab's lock, so an idle slab needs none.
+		if slab := &r.slabs[i]; (idle || all) && slab.addr != 0 {
+			blocks, slab.addr = append(blocks, block{slab.addr, r.slabSize()}), 0
+			for j := range slots {
+				slots[j].addr = 0
+			}
 		}
 	}
+	return blocks
 }
