@@ -84,14 +84,12 @@ func TestCaptureMovesPagesForItself(t *testing.T) {
 func TestFreeDuringACaptureWaitsForEarlierWork(t *testing.T) {
 	withGraphs(t, func(r streamPair) {
 		old, saved := r.Alloc(gpumem.GPU, 256), r.Alloc(gpumem.GPU, 256)
-		addr := r.Ptr(old)
 		r.OK(old.Fill(r.S, 1), saved.CopyFrom(r.S, old))
 		resume := r.Stall(r.S)
 		r.OK(saved.Fill(r.S, 0), saved.CopyFrom(r.S, old))
 		r.capture(func() {
 			r.OK(old.Free())
 			fresh := r.Alloc(gpumem.GPU, 256)
-			r.equal("the reused address", r.Ptr(fresh), addr)
 			r.elsewhere(func() error { return fresh.Fill(r.aside, 2) })
 			r.settle()
 			resume()

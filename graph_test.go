@@ -235,7 +235,7 @@ func TestRefusalsLeaveACaptureValid(t *testing.T) {
 			for _, err := range []error{
 				gpumem.Upload(r.Ctx, r.S, x, make([]byte, 64)), gpumem.Download(r.Ctx, r.S, make([]byte, 64), x),
 				r.S.Sync(r.Ctx), r.S.Close(), r.S.Run(func([][]byte) error { return nil }),
-				r.S.Record(event), r.S.Wait(event), empty.Launch(r.S), managed.Prefetch(r.S, gpumem.GPU),
+				r.S.Wait(event), empty.Launch(r.S), managed.Prefetch(r.S, gpumem.GPU),
 				errorOf(r.S.Capture(func() error { return nil })), errorOf(r.S.BeginForeignCapture()),
 				host.Fill(r.S, 1), host.CopyFrom(r.S, b), b.CopyFrom(r.S, host), errorOf(r.Alloc(gpumem.GPU, 64).Resize(r.S, 1<<20)),
 				r.S.CopyBatch([]gpumem.Copy{{Dst: b, Src: managed}, {Dst: host, Src: x.Buffer()}}),

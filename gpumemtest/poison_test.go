@@ -120,7 +120,14 @@ func TestPoisonKeepsReuseInStreamOrder(t *testing.T) {
 		return nil
 	}
 	r.OK(reuse())
-	r.capture(r.a, reuse)
+	r.capture(r.a, func() (err error) {
+		r.OK(x.Free())
+		x = r.alloc(size)
+		if before, err = x.Ptr(r.a); err != nil {
+			return err
+		}
+		return reuse()
+	})
 }
 
 func TestFreeWhileAsleep(t *testing.T) {

@@ -2,6 +2,7 @@ package core
 
 import (
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/mem/pool"
@@ -11,24 +12,45 @@ import (
 // markLists keeps Free from making garbage: a list that goes through an interface cannot stay on the stack.
 var markLists = sync.Pool{New: func() any { return new([]timeline.Mark) }}
 
-// AllocWarm is Alloc when the stream's arena has the memory at hand, and otherwise returns the zero Buffer.
+// AllocWarm is Alloc when an arena has the memory at hand, and otherwise returns the zero Buffer.
 func (a *Allocator) AllocWarm(s *Stream, size int) Buffer {
 	if a == nil || s == nil || uint(size-1) >= MaxSize {
 		return Buffer{}
 	}
 	sh := s.shardOf(a)
-	if sh == nil || a.dev.latch.Err() != nil {
+	if sh == nil || a.dev.latch.Err() != nil || s.Capturing() {
 		return Buffer{}
+	}
+	if !sh.HasOwn(size) {
+		return sh.allocShared(s, size, false)
 	}
 	var b Buffer
 	sh.Mu.Lock()
 	if sh.warm == s {
-		if piece := sh.Take(pool.Round(size)); piece.Block != nil {
-			b = sh.startPlain(s, piece, size, piece.Block.Stamp)
+		if block, class := sh.Take(pool.Round(size)); block != nil {
+			b = sh.startPlain(s, block, class, size)
 		}
 	}
 	sh.verify()
 	sh.Mu.Unlock()
+	return b
+}
+
+// allocShared is AllocWarm or allocObserved for a block of the shared arena. sh is the stream's shard.
+func (sh *shard) allocShared(s *Stream, size int, observed bool) (b Buffer) {
+	shared := sh.alloc.shared
+	if !sh.LockShared(&shared.Arena) {
+		return Buffer{}
+	}
+	if w := shared.observation; !shared.closed && (w == nil || observed && !w.slow) {
+		if block, class := shared.TakeShared(pool.Round(size), s.timeline); block != nil {
+			if b = shared.startPlain(s, block, class, size); w != nil {
+				b.entry.reportAllocated(size, false)
+			}
+		}
+	}
+	shared.verify()
+	shared.Mu.Unlock()
 	return b
 }
 
@@ -109,14 +131,25 @@ func (a *Allocator) take(sh *shard, s *Stream, need Need) (memory, error) {
 		return a.takeSpan(need)
 	case need.Size == 0:
 		return memory{}, nil
+	case sh != a.shared && s.Capturing():
+		return a.takeTemporary(sh, s, need.Size)
 	}
 	return a.strategy.alloc(sh, s, need.Size)
+}
+
+// putBack frees memory that no entry has owned.
+func (a *Allocator) putBack(s *Stream, m memory) {
+	a.free(m, slices.DeleteFunc([]timeline.Mark{m.readyMark(s)}, timeline.Mark.Known))
 }
 
 func (a *Allocator) free(m memory, marks []timeline.Mark) {
 	switch {
 	case m.span != nil:
 		m.span.Release(marks)
+	case m.temporary != nil:
+		m.temporary.free(m.piece, marks)
+	case m.anchors != nil:
+		m.anchors.dissolve(marks)
 	case m.size > 0 || m.release != nil:
 		a.strategy.free(m, marks)
 	}
@@ -130,12 +163,16 @@ func (b Buffer) Free() error {
 	}
 	sh := e.shard
 	sh.Mu.Lock()
-	if e.gen != b.gen || b.place&ownerBit == 0 || !e.plain || e.refs != 0 || e.used && e.stream != sh.stream {
+	if e.gen != b.gen || b.place&ownerBit == 0 || !e.plain || e.refs != 0 || e.stream != sh.stream && !sh.IsShared() {
 		return b.freeAndUnlock()
 	}
 	e.gen++
 	e.live = false
-	sh.Put(e.block, e.class, e.used)
+	ticket, line := e.block.Stamp, (*timeline.Timeline)(nil)
+	if ticket != 0 || e.flags != 0 {
+		ticket, line = e.ownTicket(), e.reuser()
+	}
+	sh.Put(e.block, e.class, line, ticket)
 	sh.inUse -= e.end
 	sh.frees++
 	sh.unused = append(sh.unused, e)

@@ -25,7 +25,7 @@ type Allocator struct {
 
 	strategy strategy
 	path     string
-	shared   *shard      // for every buffer that is not reused in stream order
+	shared   *shard      // for every buffer that is not from the arena of a stream or a graph
 	asleep   atomic.Bool // set under mu
 	evict    atomic.Pointer[func(requested, lack int) bool]
 
@@ -45,12 +45,14 @@ type Allocator struct {
 	closing  lockrank.Mutex[lockrank.AllocatorClose] // held through close
 	finished bool                                    // under closing
 
-	mu       lockrank.Mutex[lockrank.Allocator]
-	shards   []*shard
-	orphans  []orphan
-	holds    int
-	failures int64
-	waits    int64
+	mu          lockrank.Mutex[lockrank.Allocator]
+	shards      []*shard
+	orphans     []*shard
+	orphansLeft int   // by the last pass
+	dropped     Usage // the counts of the shards that have gone
+	holds       int
+	failures    int64
+	waits       int64
 }
 
 type role uint8
@@ -224,6 +226,7 @@ func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error
 	}
 	before := a.meter.Used()
 	err = errors.Join(a.trim(ctx, keep), a.releases.Retry())
+	a.trimRecords()
 	if err == nil && a == a.dev.defaults[driver.Pinned] {
 		err = a.dev.ops.TrimStaging(ctx)
 	}

@@ -228,6 +228,7 @@ func (b Buffer) Hold() (release func(), err error) {
 	d := base.expand()
 	d.keepers++
 	d.holds++
+	base.widenReach(reachFree)
 	b.unlock()
 	return sync.OnceFunc(func() {
 		base.shard.Mu.Lock()

@@ -4,62 +4,17 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"sync/atomic"
-	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/mem/timeline"
-	"github.com/gpumem/gpumem/internal/sys/spin"
 )
-
-// ErrCapturing is documented in the root package.
-var ErrCapturing = timeline.ErrCapturing
-
-// ErrNeedsCPU refuses work that the CPU would have to do during a capture.
-var ErrNeedsCPU = fmt.Errorf("%w, which cannot hold work for the CPU; capture copies of GPU, Pinned or Managed buffers instead", ErrCapturing)
-
-var errMidCall = fmt.Errorf("%w, and another goroutine began or ended that during this call", ErrCapturing)
 
 // lastLegacyStream is the greater of the two handles of CUDA's default stream.
 const lastLegacyStream = 1
 
-// beginPatience is how long a capture waits for other goroutines' calls on its stream.
-const beginPatience = 100 * time.Millisecond
-
-// captureState keeps each call wholly on one side of a capture's beginning and end. Otherwise a call could note its
-// memory for the stream and queue its work into the graph, or the other way round.
-type captureState struct {
-	calls atomic.Int64          // twice the calls under way, plus one while graph is changing
-	graph atomic.Pointer[Graph] // being captured
-}
-
-// BeginCall returns the graph, if any, that takes the stream's work until EndCall. Calls may nest.
-func (s *Stream) BeginCall() (*Graph, error) {
-	if s.capture.calls.Add(2)&1 != 0 {
-		s.EndCall()
-		return nil, errMidCall
-	}
-	return s.capture.graph.Load(), nil
-}
-
-// EndCall ends a successful BeginCall.
-func (s *Stream) EndCall() { s.capture.calls.Add(-2) }
-
-// beginUncapturedCall is beginCall for work that a graph cannot hold. what names it.
-func (s *Stream) beginUncapturedCall(what string) error {
-	g, err := s.BeginCall()
-	if g != nil {
-		s.EndCall()
-		return fmt.Errorf("%w, which cannot hold %s; do that before or after the capture", ErrCapturing, what)
-	}
-	return err
-}
-
-// Capturing makes no driver call, so it misses a foreign capture that nobody has announced.
-func (s *Stream) Capturing() bool { return s.capture.graph.Load() != nil }
-
 // Capture records the work that fn queues on s. The capture ends however fn does.
-func (s *Stream) Capture(fn func() error) (*Graph, error) {
+func (s *Stream) Capture(fn func() error) (*Graph, error) { return s.capture(nil, fn) }
+
+func (s *Stream) capture(pool *GraphPool, fn func() error) (*Graph, error) {
 	if err := s.Enter(); err != nil {
 		return nil, err
 	}
@@ -70,7 +25,7 @@ func (s *Stream) Capture(fn func() error) (*Graph, error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	g := &Graph{dev: s.dev}
-	if err := s.beginCapture(g); err != nil {
+	if err := g.beginCapture(s, pool); err != nil {
 		return nil, err
 	}
 	if err := g.captureFrom(s, fn); err != nil {
@@ -82,10 +37,10 @@ func (s *Stream) Capture(fn func() error) (*Graph, error) {
 func (g *Graph) captureFrom(s *Stream, fn func() error) (err error) {
 	returned := false
 	defer func() {
-		s.blockCalls()
 		var invalid error
-		g.handle, invalid = g.dev.drv.EndCapture(s.handle)
-		s.leaveCapture(g)
+		g.driverCall.Lock()
+		g.endCapture(func() { g.handle, invalid = g.dev.drv.EndCapture(s.handle) })
+		g.driverCall.Unlock()
 		if err == nil {
 			err = invalid
 		}
@@ -99,13 +54,15 @@ func (g *Graph) captureFrom(s *Stream, fn func() error) (err error) {
 }
 
 // BeginForeignCapture has a graph with no work of its own keep what is used on s until EndForeignCapture.
-func (s *Stream) BeginForeignCapture() (*Graph, error) {
+func (s *Stream) BeginForeignCapture() (*Graph, error) { return s.beginForeignCapture(nil) }
+
+func (s *Stream) beginForeignCapture(pool *GraphPool) (*Graph, error) {
 	if err := s.Enter(); err != nil {
 		return nil, err
 	}
 	defer s.dev.Exit()
 	g := &Graph{dev: s.dev, foreign: true}
-	if err := s.beginCapture(g); err != nil {
+	if err := g.beginCapture(s, pool); err != nil {
 		return nil, err
 	}
 	return g, nil
@@ -132,62 +89,76 @@ func (g *Graph) EndForeignCapture() error {
 	case err != nil && !errors.Is(err, driver.ErrDeviceLost):
 		return err
 	}
-	s.blockCalls()
-	s.leaveCapture(g)
+	g.endCapture(func() {})
 	return nil
 }
 
-func (s *Stream) beginCapture(g *Graph) error {
+// beginCapture takes nil for a graph that shares its memory with no other.
+func (g *Graph) beginCapture(s *Stream, pool *GraphPool) (err error) {
+	if g.pool = pool; pool == nil {
+		g.pool = &GraphPool{dev: g.dev}
+	}
+	if err := g.pool.beginCapture(s, g.foreign); err != nil {
+		return err
+	}
+	err = g.addBranch(s, func(*branch) error {
+		if !g.foreign {
+			if err := s.dev.drv.BeginCapture(s.handle); err != nil {
+				return err
+			}
+		}
+		g.source.Store(s)
+		s.dev.addGraph(g)
+		return nil
+	})
+	if err != nil {
+		g.pool.endCapture(nil)
+	}
+	return err
+}
+
+// addBranch has the graph take a stream's work, once begin has made the driver do so too.
+func (g *Graph) addBranch(s *Stream, begin func(*branch) error) error {
 	if s.handle <= lastLegacyStream {
 		return errors.New("CUDA cannot capture its default stream; use another")
 	}
 	if err := s.awaitNoCalls(); err != nil {
 		return err
 	}
-	defer s.capture.calls.Add(-1)
+	defer s.allowCalls()
 	if err := s.timeline.Freeze(); err != nil {
 		return err
 	}
-	if !g.foreign {
-		if err := s.dev.drv.BeginCapture(s.handle); err != nil {
-			s.timeline.Thaw()
-			return err
-		}
+	b := &branch{graph: g, stream: s, index: len(g.branches)}
+	if err := begin(b); err != nil {
+		s.timeline.Thaw()
+		return err
 	}
-	g.source.Store(s)
-	s.dev.addGraph(g)
-	s.capture.graph.Store(g)
+	g.mu.Lock()
+	g.branches = append(g.branches, b)
+	g.mu.Unlock()
+	s.branch.Store(b)
 	return nil
 }
 
-// awaitNoCalls waits for a moment with no call under way on the stream, and turns new calls away from then on.
-func (s *Stream) awaitNoCalls() error {
-	deadline := time.Now().Add(beginPatience)
-	for waits := 0; !s.Capturing(); waits++ {
-		if s.capture.calls.CompareAndSwap(0, 1) {
-			return nil
+// endCapture calls end while no call is under way on any branch. The caller holds driverCall.
+func (g *Graph) endCapture(end func()) {
+	for _, b := range g.branches {
+		b.stream.blockCalls()
+	}
+	end()
+	var ran []*Stream
+	if g.foreign {
+		for _, b := range g.branches {
+			ran = append(ran, b.stream)
 		}
-		if time.Now().After(deadline) {
-			return fmt.Errorf("%w: another call, such as an Upload or a Download, is still using the stream", ErrBusy)
-		}
-		spin.BackOff(waits)
 	}
-	return fmt.Errorf("%w already, and captures do not nest", ErrCapturing)
-}
-
-// blockCalls turns new calls away until leaveCapture, and waits for those under way. None of them waits for a stream.
-func (s *Stream) blockCalls() {
-	for waits := 0; s.capture.calls.Or(1)&1 != 0; waits++ {
-		spin.BackOff(waits) // A second capture is about to find out that it cannot begin.
+	branches := g.settleTemporaries()
+	g.pool.endCapture(ran)
+	for _, b := range branches {
+		b.stream.timeline.Thaw()
+		b.stream.branch.Store(nil)
+		b.stream.allowCalls()
 	}
-	for waits := 0; s.capture.calls.Load() != 1; waits++ {
-		spin.BackOff(waits)
-	}
-}
-
-func (s *Stream) leaveCapture(g *Graph) {
-	s.timeline.Thaw()
-	s.capture.graph.Store(nil)
 	g.source.Store(nil)
-	s.capture.calls.Add(-1)
 }

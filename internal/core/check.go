@@ -40,6 +40,9 @@ func (sh *shard) checkEntries() error {
 			return fmt.Errorf("the entry for %#x %w", e.addr(), err)
 		}
 		delete(retained, e)
+		if e.isAnchor() {
+			continue
+		}
 		most.bytes, most.bases = most.bytes+e.memory().size, most.bases+1
 		if e.kept() {
 			least.bytes, least.bases = least.bytes+e.memory().size, least.bases+1

@@ -180,7 +180,7 @@ func (d *Device) Close() error {
 	for _, a := range slices.Backward(d.liveAllocators()) {
 		errs = append(errs, a.close())
 	}
-	for _, e := range keys(&d.mu, d.events) {
+	for _, e := range keys(&d.mu, &d.events) {
 		e.Close()
 	}
 	for _, t := range d.draining {
@@ -214,7 +214,7 @@ func (d *Device) forgetChild(c *child) {
 func (d *Device) closeStreams() error {
 	var errs []error
 	// A borrowed handle may be one that another of the streams destroys.
-	streams := keys(&d.mu, d.streams)
+	streams := keys(&d.mu, &d.streams)
 	for _, owned := range []bool{false, true} {
 		for _, s := range streams {
 			if s.owned == owned {
@@ -232,17 +232,17 @@ func (d *Device) closeStreams() error {
 }
 
 func (d *Device) retryReleases() error {
-	d.fences.Close(&d.releases)
+	d.fences.Trim(&d.releases)
 	if err := d.releases.Retry(); err != nil && d.latch.Err() == nil {
 		return fmt.Errorf("could not release everything: %w", err)
 	}
 	return nil
 }
 
-func keys[K comparable](mu sync.Locker, set map[K]struct{}) []K {
+func keys[K comparable](mu sync.Locker, set *map[K]struct{}) []K {
 	mu.Lock()
 	defer mu.Unlock()
-	return slices.Collect(maps.Keys(set))
+	return slices.Collect(maps.Keys(*set))
 }
 
 // Lost asks the driver whether the device has had a fatal error, and returns that.

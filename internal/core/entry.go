@@ -15,35 +15,44 @@ import (
 // Most entries stay plain: a block of their own shard, with one owner, used on one stream. Those fit one cache line.
 // Anything more moves into the detail, which stays with the entry so that it is made only once.
 //
-// The warm path is bound by cache misses. With 10,000 live buffers, the handles, entries and blocks fill a core's L2 cache, and a free follows four dependent
-// pointers through them. Caching freed blocks by size does not help with that, and reserves up to 5% more.
+// The warm path is bound by cache misses. With 10,000 live buffers, the handles, entries and blocks fill a core's L2
+// cache, and a free follows four dependent pointers through them. Caching freed blocks by size does not help with that,
+// and reserves up to 5% more.
 //
 // The entry that was allocated is the base. Those from Retain point at it, and keep it out of the unused list.
 type entry struct {
 	shard  *shard
 	gen    uint64      // raised by Free, which makes every handle stale
-	block  *tlsf.Block // while plain
+	block  *tlsf.Block // while plain; its stamp is the ticket of stream after the last call that named it
 	stream *Stream     // that allocated or last moved the memory; may be nil
 	ready  uint64      // the ticket of that stream from which others may use the memory
 	end    int         // no handle of this owner reaches further into the memory
 	detail *detail
 	refs   int32 // calls that have checked a handle and not yet queued their work
 	class  pool.Class
-	used   bool // on stream
+	flags  entryFlags
 	plain  bool
 	live   bool // not yet freed by its owner
 }
 
+type entryFlags uint8
+
+const (
+	reachBits    entryFlags = 3
+	usedOnStream entryFlags = 4
+)
+
 type detail struct {
 	// Of a base.
-	memory  memory
-	uses    []*timeline.Timeline // streams other than entry.stream
-	keepers int                  // retained owners and holds
-	holds   int
-	moving  bool
-	fault   error         // why the contents cannot be trusted; every stream that uses them is marked with it
-	seen    []*Allocation // one for each observer that has seen the memory
-	history *streamrace.Memory
+	memory   memory
+	lastCall uint64     // the ticket of entry.stream after the last call that named the memory
+	uses     streamUses // the same for other streams
+	keepers  int        // retained owners and holds
+	holds    int
+	moving   bool
+	fault    error         // why the contents cannot be trusted; every stream that uses them is marked with it
+	seen     []*Allocation // one for each observer that has seen the memory
+	history  *streamrace.Memory
 
 	// Of a retained owner.
 	base   *entry
@@ -71,10 +80,10 @@ func (sh *shard) addEntry() *entry {
 }
 
 // startPlain makes a plain entry own a piece of the shard's arena. The caller holds the lock.
-func (sh *shard) startPlain(s *Stream, piece pool.Piece, size int, ready uint64) Buffer {
+func (sh *shard) startPlain(s *Stream, block *tlsf.Block, class pool.Class, size int) Buffer {
 	e := sh.newEntry()
-	e.block, e.class, e.stream, e.ready, e.end = piece.Block, piece.Class, s, ready, size
-	e.used, e.plain, e.live = false, true, true
+	e.block, e.class, e.stream, e.ready, e.end = block, class, s, block.Stamp, size
+	e.flags, e.plain, e.live = 0, true, true
 	sh.inUse += size
 	sh.allocs++
 	return Buffer{entry: e, gen: e.gen, place: ownerBit, size: size}
@@ -82,6 +91,12 @@ func (sh *shard) startPlain(s *Stream, piece pool.Piece, size int, ready uint64)
 
 // start makes an entry own any memory, and shows it to the observers.
 func (sh *shard) start(s *Stream, m memory) Buffer {
+	switch {
+	case m.temporary != nil:
+		sh = m.temporary.shard
+	case m.piece.Arena != &sh.Arena:
+		sh = sh.alloc.shared
+	}
 	sh.Mu.Lock()
 	b := sh.startLocked(s, m)
 	sh.verify()
@@ -99,7 +114,9 @@ func (sh *shard) start(s *Stream, m memory) Buffer {
 
 	sh.Mu.Lock()
 	if queued {
-		e.used, e.ready = true, s.timeline.Ticket()
+		e.noteUse(s)
+		e.noteQueued(s)
+		e.ready = s.timeline.Ticket()
 	}
 	e.refs--
 	e.unlockAndRelease()
@@ -107,14 +124,17 @@ func (sh *shard) start(s *Stream, m memory) Buffer {
 }
 
 func (sh *shard) startLocked(s *Stream, m memory) Buffer {
-	if m.piece.Arena == &sh.Arena {
-		return sh.startPlain(s, m.piece, m.size, m.ready)
+	if m.piece.Arena == &sh.Arena && m.temporary == nil {
+		return sh.startPlain(s, m.piece.Block, m.piece.Class, m.size)
 	}
 	e := sh.newEntry()
-	e.stream, e.ready, e.end, e.used, e.live = s, m.ready, m.size, false, true
+	e.stream, e.ready, e.end, e.flags, e.live = s, m.ready, m.size, 0, true
 	e.resetDetail().memory = m
 	sh.inUse += m.size
 	sh.allocs++
+	if sh.graphs != nil {
+		sh.graphs.peak = max(sh.graphs.peak, sh.inUse)
+	}
 	return e.handle()
 }
 
@@ -124,7 +144,7 @@ func (e *entry) resetDetail() *detail {
 	if e.detail == nil {
 		e.detail = new(detail)
 	}
-	*e.detail = detail{uses: e.detail.uses[:0], window: -1}
+	*e.detail = detail{uses: e.detail.uses.emptied(), window: -1}
 	e.plain = false
 	return e.detail
 }
@@ -133,7 +153,8 @@ func (e *entry) resetDetail() *detail {
 func (e *entry) expand() *detail {
 	if e.plain {
 		m := e.memory()
-		e.resetDetail().memory = m
+		d := e.resetDetail()
+		d.memory, d.lastCall = m, m.piece.Block.Stamp
 	}
 	return e.detail
 }
@@ -149,9 +170,18 @@ func (e *entry) base() *entry {
 
 func (e *entry) memory() memory {
 	if e.plain {
-		return memory{addr: e.block.Addr, size: e.end, piece: pool.Piece{Arena: &e.shard.Arena, Block: e.block, Class: e.class}}
+		piece := pool.Piece{Arena: &e.shard.Arena, Block: e.block, Stream: e.reuser(), Class: e.class}
+		return memory{addr: e.block.Addr, size: e.end, piece: piece}
 	}
 	return e.detail.memory
+}
+
+// reuser is the stream that may have a plain entry's block back before its work has finished, or nil.
+func (e *entry) reuser() *timeline.Timeline {
+	if e.stream == nil || !e.shard.ordered {
+		return nil
+	}
+	return e.stream.timeline
 }
 
 func (e *entry) addr() uintptr {
@@ -166,39 +196,6 @@ func (e *entry) readyMark() timeline.Mark {
 		return timeline.Mark{}
 	}
 	return timeline.Mark{Timeline: e.stream.timeline, Ticket: e.ready}
-}
-
-// noteUse remembers that s touches the memory, and returns what s must wait for first.
-func (e *entry) noteUse(s *Stream) timeline.Mark {
-	if !e.plain && e.detail.fault != nil {
-		s.timeline.Fail(e.detail.fault)
-	}
-	if s == e.stream {
-		e.used = true
-		return timeline.Mark{}
-	}
-	d := e.expand()
-	if !slices.Contains(d.uses, s.timeline) {
-		// A buffer that outlives many streams must not collect them all.
-		if len(d.uses) == cap(d.uses) {
-			d.uses = slices.DeleteFunc(d.uses, (*timeline.Timeline).Ended)
-		}
-		d.uses = append(d.uses, s.timeline)
-	}
-	return e.readyMark()
-}
-
-// appendMarks adds the present moment of every stream that has used the memory.
-func (e *entry) appendMarks(marks []timeline.Mark) []timeline.Mark {
-	if e.used {
-		marks = append(marks, e.stream.timeline.Now())
-	}
-	if !e.plain {
-		for _, line := range e.detail.uses {
-			marks = append(marks, line.Now())
-		}
-	}
-	return marks
 }
 
 // fail marks every stream that has used the memory, and those that will. The first cause stays.
@@ -222,10 +219,13 @@ func (e *entry) unlockAndRelease() {
 		return
 	}
 	m, scratch := e.memory(), markLists.Get().(*[]timeline.Mark) //nolint:errcheck,forcetypeassert // All are of this type.
-	*scratch = e.appendMarks((*scratch)[:0])
+	*scratch = e.appendLastUses((*scratch)[:0])
 	sh.inUse -= m.size
-	sh.frees++
+	if m.anchors == nil {
+		sh.frees++
+	}
 	seen := sh.reportFreed(e.takeSeen(), false)
+	e.expand()
 	e.refs = 1 // until the marks are with the strategy, where Sleep can see them
 	sh.Mu.Unlock()
 
@@ -234,7 +234,8 @@ func (e *entry) unlockAndRelease() {
 
 	// Only now is the entry unused, which is what Close waits for.
 	sh.Mu.Lock()
-	e.expand().memory, e.refs = memory{}, 0
+	e.resetDetail()
+	e.block, e.stream, e.refs = nil, nil, 0
 	sh.unused = append(sh.unused, e)
 	sh.verify()
 	sh.Mu.Unlock()

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/diag/streamrace"
@@ -20,11 +22,24 @@ type Event struct {
 	handle driver.Event
 	timing bool
 
-	mu         lockrank.Mutex[lockrank.Event]
-	users      int // calls under way; the last one out of a closed event destroys it
-	closed     bool
-	recorded   *timeline.Timeline
-	raceMoment streamrace.Moment
+	exposed atomic.Bool // others have the handle, and may record it
+
+	// queueing is held across a Record, and read-held across a Wait, so that last stays true of the driver's event. It
+	// comes before every ranked lock but those of a Close.
+	queueing sync.RWMutex
+
+	mu     lockrank.Mutex[lockrank.Event]
+	users  int // calls under way; the last one out of a closed event destroys it
+	closed bool
+	last   recording
+}
+
+// recording is what an event stands for.
+type recording struct {
+	number   uint64        // raised as each Record begins
+	mark     timeline.Mark // with no ticket while a Record is under way, and no timeline before the first
+	captured *capturePoint
+	races    streamrace.Moment
 }
 
 // NewEvent makes an event that reads as done.
@@ -44,22 +59,22 @@ func (d *Device) NewEvent(timing bool) (*Event, error) {
 	return e, nil
 }
 
-// enter keeps the event and its device open until exit, and returns the stream of its latest Record.
-func (e *Event) enter() (*timeline.Timeline, error) {
+// enter keeps the event and its device open until exit, and returns its latest Record.
+func (e *Event) enter() (recording, error) {
 	if e == nil || e.dev == nil {
-		return nil, errNoEvent
+		return recording{}, errNoEvent
 	}
 	if err := e.dev.Enter(); err != nil {
-		return nil, err
+		return recording{}, err
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closed {
 		e.dev.Exit()
-		return nil, errEventClosed
+		return recording{}, errEventClosed
 	}
 	e.users++
-	return e.recorded, nil
+	return e.last, nil
 }
 
 func (e *Event) exit() {
@@ -98,95 +113,161 @@ func (e *Event) Handle() uintptr {
 	if e == nil {
 		return 0
 	}
+	e.exposed.Store(true)
 	return uintptr(e.handle)
 }
 
 // Record moves e to the present end of the stream.
 func (s *Stream) Record(e *Event) error {
-	return s.withEvent(e, func(handle driver.Stream) error {
-		if e.dev != s.dev {
-			return OtherDeviceError("event", e.dev, s.dev)
-		}
-		if err := s.dev.drv.Record(e.handle, handle); err != nil {
-			return err
-		}
+	if err := s.enterEvent(e); err != nil {
+		return err
+	}
+	defer e.exit()
+	if e.dev != s.dev {
+		return OtherDeviceError("event", e.dev, s.dev)
+	}
+	e.queueing.Lock()
+	defer e.queueing.Unlock()
+	on, err := s.beginCall()
+	if err != nil {
+		return err
+	}
+	defer s.EndCall()
+
+	e.mu.Lock()
+	e.last.number++
+	e.last.mark.Ticket = 0
+	now := recording{number: e.last.number}
+	e.mu.Unlock()
+	if on != nil {
+		now.captured, err = on.record(e.handle)
+	} else {
+		err = s.queueEvent(func(handle driver.Stream) error {
+			now.mark = s.timeline.BeforeEvent()
+			return s.dev.drv.Record(e.handle, handle)
+		})
+		now.races = s.races.Now()
+	}
+	if err == nil {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.recorded, e.raceMoment = s.timeline, s.races.Now()
-		return nil
-	})
+		e.last = now
+	}
+	return err
 }
 
 // Wait makes later work wait for e, which may be another GPU's.
 func (s *Stream) Wait(e *Event) error {
-	return s.withEvent(e, func(handle driver.Stream) error {
-		if !s.dev.SharesDriver(e.dev) {
-			return OtherDeviceError("event", e.dev, s.dev)
-		}
-		s.races.Follow(e.moment())
-		return s.dev.drv.Wait(handle, e.handle)
-	})
-}
-
-func (s *Stream) withEvent(e *Event, queue func(driver.Stream) error) error {
-	if err := s.Check(); err != nil {
-		return err
-	}
-	if _, err := e.enter(); err != nil {
+	if err := s.enterEvent(e); err != nil {
 		return err
 	}
 	defer e.exit()
-	// A captured event would draw other streams into the graph, and a query of it would invalidate the capture.
-	if err := s.beginUncapturedCall("an event"); err != nil {
+	if !s.dev.SharesDriver(e.dev) {
+		return OtherDeviceError("event", e.dev, s.dev)
+	}
+	e.queueing.RLock()
+	defer e.queueing.RUnlock()
+	last := e.last // It changes only under queueing.
+	if last.captured != nil {
+		return s.waitInCapture(e.handle, last.captured)
+	}
+	if err := s.BeginUncapturedCall("a wait for an event that was not recorded inside it"); err != nil {
 		return err
 	}
 	defer s.EndCall()
+	s.races.Follow(last.races)
+	err := s.queueEvent(func(handle driver.Stream) error { return s.dev.drv.Wait(handle, e.handle) })
+	if err == nil && !e.exposed.Load() {
+		s.timeline.NoteWait(last.mark)
+	}
+	return err
+}
+
+func (s *Stream) enterEvent(e *Event) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	_, err := e.enter()
+	return err
+}
+
+// queueEvent keeps events out of a capture that nobody has announced, where they would draw other streams in.
+func (s *Stream) queueEvent(queue func(driver.Stream) error) error {
 	if s.adopted {
 		return s.timeline.QueueUncaptured(queue)
 	}
 	return s.timeline.Queue(queue)
 }
 
+// enterToAsk is enter for a question to the driver, which would spoil a capture that the event is part of.
+func (e *Event) enterToAsk() (recording, error) {
+	last, err := e.enter()
+	if err != nil || last.captured == nil {
+		return last, err
+	}
+	e.exit()
+	if last.captured.graph.source.Load() == nil {
+		return last, errCaptureEnded
+	}
+	return last, fmt.Errorf("%w, and an event that is recorded there only orders the graph's work; it is never done", ErrCapturing)
+}
+
+// noteDone passes on that the driver has found the event done, some time after last was read.
+func (e *Event) noteDone(last recording) {
+	last.races.Reached()
+	e.mu.Lock()
+	same := e.last.number == last.number
+	e.mu.Unlock()
+	if same && !e.exposed.Load() {
+		last.mark.NoteReached()
+	}
+}
+
+func (r *recording) fault() error {
+	if r.mark.Timeline == nil {
+		return nil
+	}
+	return r.mark.Timeline.Fault()
+}
+
 // Done does not wait.
 func (e *Event) Done() (bool, error) {
-	line, err := e.enter()
+	last, err := e.enterToAsk()
 	if err != nil {
 		return false, err
 	}
 	defer e.exit()
-	awaited := e.moment()
 	done, err := e.dev.drv.EventDone(e.handle)
-	if done && line != nil {
-		awaited.Reached()
-		err = line.Fault()
+	if done && err == nil {
+		e.noteDone(last)
+		err = last.fault()
 	}
 	return done, err
 }
 
 // Sync waits for the event, then reports the fault of its stream.
 func (e *Event) Sync(ctx context.Context) error {
-	line, err := e.enter()
+	last, err := e.enterToAsk()
 	if err != nil {
 		return err
 	}
 	defer e.exit()
-	awaited := e.moment()
-	if err := e.dev.drv.Await(ctx, e.handle); err != nil || line == nil {
+	if err := e.dev.drv.Await(ctx, e.handle); err != nil {
 		return err
 	}
-	awaited.Reached()
-	return line.Fault()
+	e.noteDone(last)
+	return last.fault()
 }
 
 // Since is the time from start to e.
 func (e *Event) Since(start *Event) (time.Duration, error) {
 	for _, event := range [...]*Event{start, e} {
-		line, err := event.enter()
+		last, err := event.enterToAsk()
 		if err != nil {
 			return 0, err
 		}
 		defer event.exit() //nolint:gocritic // Both must stay open for the call below.
-		if err := event.checkTimed(line); err != nil {
+		if err := event.checkTimed(last); err != nil {
 			return 0, err
 		}
 	}
@@ -196,17 +277,16 @@ func (e *Event) Since(start *Event) (time.Duration, error) {
 	return e.dev.drv.Elapsed(start.handle, e.handle)
 }
 
-func (e *Event) checkTimed(recorded *timeline.Timeline) error {
+func (e *Event) checkTimed(last recording) error {
 	if !e.timing {
 		return errors.New("an event keeps no time; make it with WithTiming")
 	}
-	if recorded == nil {
+	if last.mark.Timeline == nil {
 		return errors.New("an event has not been recorded")
 	}
-	awaited := e.moment()
 	done, err := e.dev.drv.EventDone(e.handle)
-	if done {
-		awaited.Reached()
+	if done && err == nil {
+		e.noteDone(last)
 	}
 	if err == nil && !done {
 		return fmt.Errorf("%w: an event is not done yet; Sync it first", ErrBusy)

@@ -23,13 +23,16 @@ type Graph struct {
 	source     atomic.Pointer[Stream]             // until the capture ends
 	driverCall lockrank.Mutex[lockrank.GraphCall] // held across the driver's calls about the graph
 	races      streamrace.Graph
+	pool       *GraphPool
 
 	mu        lockrank.Mutex[lockrank.Graph]
 	kept      []*entry // bases; a launch reads its own copy of the slice, so elements are never overwritten
 	isKept    map[*entry]bool
 	residents []Resident
-	broken    error // an allocator has closed under the graph
-	users     int   // launches under way; the last one out of a closed graph releases it
+	branches  []*branch // until the capture ends; written under driverCall too, once it has begun
+	anchors   []*entry  // of the shards that the capture has allocated from
+	broken    error     // an allocator has closed under the graph
+	users     int       // launches under way; the last one out of a closed graph releases it
 	closed    bool
 }
 
@@ -48,7 +51,7 @@ func (g *Graph) Launch(s *Stream) error {
 	case g.source.Load() != nil:
 		return fmt.Errorf("%w still; call End first", ErrCapturing)
 	}
-	if err := s.beginUncapturedCall("a launch of another"); err != nil {
+	if err := s.BeginUncapturedCall("a launch of another"); err != nil {
 		return err
 	}
 	defer s.EndCall()
@@ -56,14 +59,18 @@ func (g *Graph) Launch(s *Stream) error {
 		return err
 	}
 	defer g.exit()
-	return g.launch(s)
+	far := reachCall
+	if g.foreign {
+		far = reachFree // The library has yet to launch it.
+	}
+	return g.pool.order.inTurn(s, far, func() error { return g.launch(s) })
 }
 
 func (g *Graph) launch(s *Stream) error {
 	acquired, ready, err := g.acquireAll(s)
 	defer func() {
 		for _, base := range acquired {
-			Ref{base: base}.Release()
+			g.releaseAfterLaunch(base, s)
 		}
 	}()
 	if err != nil {
@@ -80,6 +87,7 @@ func (g *Graph) launch(s *Stream) error {
 	}
 	g.driverCall.Lock()
 	defer g.driverCall.Unlock()
+	defer s.timeline.NoteKernel()
 	return s.timeline.QueueUncaptured(func(handle driver.Stream) error { return g.dev.drv.LaunchGraph(g.handle, handle) })
 }
 
@@ -156,7 +164,7 @@ func (d *Device) addGraph(g *Graph) {
 
 // refuseIfCapturing keeps a Close inside a capture from waiting for itself.
 func (d *Device) refuseIfCapturing() error {
-	for _, g := range keys(&d.mu, d.graphs) {
+	for _, g := range keys(&d.mu, &d.graphs) {
 		if g.source.Load() != nil {
 			return fmt.Errorf("%w: a stream is capturing a graph; end the capture first", ErrBusy)
 		}
@@ -166,11 +174,12 @@ func (d *Device) refuseIfCapturing() error {
 
 // closeGraphs is for a device whose gate is empty.
 func (d *Device) closeGraphs() {
-	for _, g := range keys(&d.mu, d.graphs) {
-		if s := g.source.Load(); s != nil { // A foreign capture raced with Close.
-			s.blockCalls()
-			s.leaveCapture(g)
+	for _, g := range keys(&d.mu, &d.graphs) {
+		g.driverCall.Lock()
+		if g.source.Load() != nil { // A foreign capture raced with Close.
+			g.endCapture(func() {})
 		}
+		g.driverCall.Unlock()
 		g.shut()
 	}
 }

@@ -14,19 +14,24 @@ func (g *Graph) keep(base *entry) error {
 	if a := base.shard.alloc; a.gate.isShut() {
 		return a.errClosed() // Its revokeGraphs may have come by already.
 	}
+	base.shard.Mu.Lock()
+	defer base.shard.Mu.Unlock()
+	g.addKept(base)
+	return nil
+}
+
+// addKept needs g.mu and the lock of the base's shard.
+func (g *Graph) addKept(base *entry) {
 	if g.isKept[base] {
-		return nil
+		return
 	}
 	if g.isKept == nil {
 		g.isKept = map[*entry]bool{}
 	}
 	g.kept, g.isKept[base] = append(g.kept, base), true
-	base.shard.Mu.Lock()
-	defer base.shard.Mu.Unlock()
 	d := base.expand()
 	d.keepers++
 	d.holds++
-	return nil
 }
 
 func (e *entry) unkeep() {
@@ -91,13 +96,27 @@ func (e *entry) acquireForLaunch(s *Stream) (ready timeline.Mark, err error) {
 	return e.noteUse(s), nil
 }
 
+// releaseAfterLaunch ends an acquireForLaunch.
+func (g *Graph) releaseAfterLaunch(base *entry, s *Stream) {
+	sh := base.shard
+	sh.Mu.Lock()
+	if base.noteQueued(s); g.foreign {
+		base.widenReach(reachFree)
+	}
+	if sh.graphs != nil && sh.graphs.order != g.pool.order { // It is the result of another pool's graph.
+		sh.graphs.order.noteUse(s, base.reach())
+	}
+	base.refs--
+	base.unlockAndRelease()
+}
+
 func errClosedUnderGraph(a *Allocator) error {
 	return fmt.Errorf("it uses memory that is gone, so capture it again: %w", a.errClosed())
 }
 
 // revokeGraphs takes a shut allocator's memory from the graphs that keep it, which can never be launched again.
 func (a *Allocator) revokeGraphs() {
-	for _, g := range keys(&a.dev.mu, a.dev.graphs) {
+	for _, g := range keys(&a.dev.mu, &a.dev.graphs) {
 		for _, base := range g.dropEntriesOf(a) {
 			base.unkeep()
 		}
@@ -107,6 +126,7 @@ func (a *Allocator) revokeGraphs() {
 func (g *Graph) dropEntriesOf(a *Allocator) (lost []*entry) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	g.unpark(func(sh *shard) bool { return sh.alloc == a })
 	var rest []*entry
 	for _, base := range g.kept {
 		if base.shard.alloc == a {

@@ -74,7 +74,7 @@ func (b Buffer) resizeSpanAndUnlock(base *entry, size int) error {
 		return nil
 	}
 	span := m.span
-	span.Shrink(size, base.appendMarks(nil))
+	span.Shrink(size, base.appendLastUses(nil))
 	base.shard.inUse -= m.size - size
 	m.size = size
 	base.reportResized()

@@ -87,7 +87,7 @@ func (w *observation) has(o *Observer) bool {
 
 func (sh *shard) reportLive(o *Observer) {
 	for _, e := range sh.entries {
-		if e.kept() && e.base() == e {
+		if e.kept() && e.base() == e && !e.isAnchor() {
 			o.see(Change{Op: Found, Allocation: e.newAllocation(o, 1)})
 		}
 	}
@@ -108,13 +108,18 @@ func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 		return Buffer{}
 	}
 	sh := s.shardOf(a)
-	if sh == nil || len(a.observers()) == 0 || a.dev.latch.Err() != nil {
+	if sh == nil || len(a.observers()) == 0 || a.dev.latch.Err() != nil || s.Capturing() {
 		return Buffer{}
+	}
+	if !sh.HasOwn(size) {
+		b = sh.allocShared(s, size, true)
+		a.afterSee()
+		return b
 	}
 	sh.Mu.Lock()
 	if sh.stream == s && sh.observation != nil && !sh.observation.slow {
-		if piece := sh.Take(pool.Round(size)); piece.Block != nil {
-			b = sh.startPlain(s, piece, size, piece.Block.Stamp)
+		if block, class := sh.Take(pool.Round(size)); block != nil {
+			b = sh.startPlain(s, block, class, size)
 			b.entry.reportAllocated(size, false)
 		}
 	}

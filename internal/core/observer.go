@@ -31,7 +31,8 @@ type Observer struct {
 	// of memory, and is quoted in the message.
 	Refuse func(a *Allocator, size int) error
 	// Prepare is given memory before its new owner is. Work of the last owner's may be queued on the allocating stream
-	// until ready. Prepare reports whether it has queued work there too.
+	// until ready. Prepare reports whether it has queued work there too. Neither it nor Release is given memory that was
+	// allocated inside a capture, which other graphs may be using.
 	Prepare func(a *Allocation, ready timeline.Mark) (queued bool)
 	// Release is given an allocation that was seen, after its Freed and before its memory can be reused. The marks
 	// cover the work that may still touch it. It returns them, with one more for any work that it queues. An allocation
@@ -197,7 +198,7 @@ func (a *Allocator) afterSee() {
 func (a *Allocator) releaseSeen(seen []*Allocation, m memory, marks []timeline.Mark) {
 	a.afterSee()
 	for _, allocation := range seen {
-		if release := allocation.observer.Release; release != nil {
+		if release := allocation.observer.Release; release != nil && m.temporary == nil {
 			marks = release(allocation, marks)
 		}
 	}
@@ -207,10 +208,10 @@ func (a *Allocator) releaseSeen(seen []*Allocation, m memory, marks []timeline.M
 // prepare gives new memory to the observers' Prepare. The caller holds a ref on one of a's entries, which keeps a from
 // going to sleep.
 func (a *Allocator) prepare(s *Stream, m memory) (queued bool) {
-	var ready timeline.Mark
-	if m.ready != 0 {
-		ready = timeline.Mark{Timeline: s.timeline, Ticket: m.ready}
+	if m.temporary != nil {
+		return false
 	}
+	ready := m.readyMark(s)
 	for _, o := range a.observers() {
 		if o.Prepare != nil && o.Prepare(&Allocation{Allocator: a, Stream: s, Addr: m.addr, Size: m.size}, ready) {
 			queued = true

@@ -49,6 +49,7 @@ func (a *Allocator) usePool() error {
 		PageSize: pageSize, Addresses: &a.dev.addresses, Source: a.source(),
 	}, &a.shared.Arena)
 	p.SetChunkSize(a.cfg.ChunkSize)
+	a.shared.ordered = a.cfg.Kind == driver.GPU
 	switch {
 	case pageSize > 0:
 		a.strategy = pagedPool{pooled{p}, p, p}
@@ -61,22 +62,18 @@ func (a *Allocator) usePool() error {
 }
 
 func (p pooled) alloc(sh *shard, s *Stream, size int) (memory, error) {
-	piece, err := p.pool.Alloc(&sh.Arena, size)
+	var line *timeline.Timeline
+	if s != nil && sh != sh.alloc.shared {
+		line = s.timeline
+	}
+	piece, err := p.pool.Alloc(&sh.Arena, line, size)
+	if errors.Is(err, pool.ErrDetached) {
+		err = errStreamClosed
+	}
 	if err != nil {
 		return memory{}, err
 	}
-	m := memory{addr: piece.Block.Addr, size: size, piece: piece}
-	ready := piece.Ready()
-	switch {
-	case ready.Known():
-	case ready.Timeline == s.timeline:
-		m.ready = ready.Ticket
-	default:
-		// The stream was closed during the call, and another has taken its arena over.
-		piece.Release(nil)
-		return memory{}, errStreamClosed
-	}
-	return m, nil
+	return memory{addr: piece.Block.Addr, size: size, ready: piece.Block.Stamp, piece: piece}, nil
 }
 
 func (pooled) free(m memory, marks []timeline.Mark) { m.piece.Release(marks) }

@@ -42,8 +42,8 @@ func (b Buffer) RaceSpan() streamrace.Span {
 // NoteAccess tells the checker of an operation. The caller has a ref for s, which keeps a capture from beginning or
 // ending meanwhile.
 func (s *Stream) NoteAccess(operation string, accesses ...streamrace.Access) {
-	if g := s.capture.graph.Load(); g != nil && !g.foreign {
-		g.races.Touch(0, operation, accesses...)
+	if on := s.branch.Load(); on != nil && !on.graph.foreign {
+		on.graph.races.Touch(on.index, operation, accesses...)
 		return
 	}
 	s.races.Touch(operation, accesses...)
@@ -69,16 +69,6 @@ func (s *Stream) NoteWaited(m streamrace.Moment, err error) error {
 		m.Reached()
 	}
 	return err
-}
-
-// moment is the event's latest Record.
-func (e *Event) moment() streamrace.Moment {
-	if e.dev.checker == nil {
-		return streamrace.Moment{}
-	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.raceMoment
 }
 
 // noteMove tells the checker that s has waited for a base's earlier users, and that later ones wait for s. The caller

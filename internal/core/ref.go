@@ -2,7 +2,6 @@ package core
 
 import (
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Access is what an operation does to a buffer.
@@ -25,34 +24,48 @@ type Ref struct {
 }
 
 // Acquire checks b, notes that s uses it, and orders s after whatever made the memory usable. On a capturing stream the
-// graph keeps the memory, and does both at each launch. Call Release once the work is queued. Do not call Acquire
-// between a timeline's Enter and Exit.
+// graph keeps the memory, and does both at each launch. Call Release once the work is queued: no later work may touch
+// the memory. Do not call Acquire between a timeline's Enter and Exit.
 func (b Buffer) Acquire(s *Stream, access Access) (Ref, error) {
+	return b.acquire(s, access, reachCall)
+}
+
+// AcquireArgument is Acquire for the user's kernel. That does not say which arguments it writes, so read-only buffers
+// are let through.
+func (b Buffer) AcquireArgument(s *Stream) (Ref, error) { return b.acquire(s, Read, reachKernels) }
+
+func (b Buffer) acquire(s *Stream, access Access, far reach) (Ref, error) {
 	if err := b.checkStream(s); err != nil {
 		return Ref{}, err
 	}
-	graph, err := s.BeginCall()
+	on, err := s.beginCall()
 	if err != nil {
 		return Ref{}, err
 	}
 	base, err := b.lockFor(access)
+	if err == nil && !base.claim(on, access == Write || far != reachCall) {
+		b.unlock()
+		s.EndCall()
+		if err := b.leaveGraphMemory(); err != nil {
+			return Ref{}, err
+		}
+		return b.acquire(s, access, far)
+	}
 	if err != nil {
 		s.EndCall()
 		return Ref{}, err
 	}
 	base.refs++
+	base.widenReach(far)
 	ref := Ref{Addr: b.addrIn(base), Size: b.size, Kind: b.Kind(), base: base, stream: s}
-	var ready timeline.Mark
-	if graph == nil || graph.foreign { // Another library may run some of the work that it was to capture.
-		ready = base.noteUse(s)
-	}
-	if s.races != nil && graph == nil {
-		s.races.Use(base.history())
-	}
-	b.unlock()
-	if graph != nil {
-		err = graph.keep(base)
+	if on != nil {
+		err = on.useAndUnlock(base)
 	} else {
+		ready := base.noteUse(s)
+		if s.races != nil {
+			s.races.Use(base.history())
+		}
+		b.unlock()
 		err = ready.Precede(s.timeline) // The block's last user may still be queued on the stream that allocated it.
 	}
 	if err != nil {
@@ -93,12 +106,25 @@ func (b Buffer) checkStream(s *Stream) error {
 
 // Release ends the ref. A Free that came in the meantime takes effect now.
 func (r Ref) Release() {
+	r.base.shard.Mu.Lock()
 	if r.stream != nil {
+		r.base.endUse(r.stream)
 		r.stream.EndCall()
 	}
-	r.base.shard.Mu.Lock()
 	r.base.refs--
 	r.base.unlockAndRelease()
+}
+
+// endUse says that a call on s has queued its work on a base. The caller holds the lock.
+func (e *entry) endUse(s *Stream) {
+	if on := s.branch.Load(); on != nil {
+		on.endUse(e)
+		return
+	}
+	e.noteQueued(s)
+	if shared := e.shard.graphs; shared != nil {
+		shared.order.noteUse(s, e.reach())
+	}
 }
 
 // Bytes is the memory, for a caller that knows that the CPU may touch it.
@@ -106,7 +132,7 @@ func (r Ref) Bytes() []byte { return driver.Bytes(r.Addr, r.Size) }
 
 // Ptr is b's address, for use on s.
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {
-	ref, err := b.Acquire(s, Read)
+	ref, err := b.acquire(s, Read, reachFree)
 	if err != nil {
 		return 0, err
 	}

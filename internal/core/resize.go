@@ -2,6 +2,7 @@ package core
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -72,14 +73,14 @@ func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
 }
 
 func (e *entry) errIfHeld() error {
-	if e.detail.holds > 0 {
+	if e.detail.holds > 0 || e.detail.memory.temporary.inCapture() {
 		return fmt.Errorf("%w: a Hold, an export or a graph keeps the memory where it is", ErrBusy)
 	}
 	return nil
 }
 
 func (b Buffer) move(s *Stream, size int) error {
-	if err := s.beginUncapturedCall("a Resize that moves"); err != nil {
+	if err := s.BeginUncapturedCall("a Resize that moves"); err != nil {
 		return err
 	}
 	defer s.EndCall()
@@ -94,15 +95,16 @@ func (b Buffer) move(s *Stream, size int) error {
 	}
 	base, err := b.beginMove()
 	if err != nil {
-		a.free(fresh, nil)
+		a.putBack(s, fresh)
 		return err
 	}
 	// While it is moving, nobody else reads or writes the base's memory or uses.
-	old, users := base.memory(), base.appendMarks(nil)
+	old, users := base.memory(), append(base.appendMarks(nil), base.readyMark())
+	users = slices.DeleteFunc(users, timeline.Mark.Known)
 	grows := old.size < size // a Resize on another goroutine may have been first
 	if grows {
 		a.prepare(s, fresh)
-		err = s.copyAfter(append(users, base.readyMark()), a.cfg.Kind, fresh, old)
+		err = s.copyAfter(users, a.cfg.Kind, fresh, old)
 	}
 	copied := s.timeline.Now()
 
@@ -110,13 +112,14 @@ func (b Buffer) move(s *Stream, size int) error {
 	base.shard.Mu.Lock()
 	if err == nil && grows {
 		base.shard.inUse += size - old.size
-		base.detail.memory, base.detail.uses = fresh, base.detail.uses[:0]
-		base.stream, base.ready, base.used = s, copied.Ticket, true
+		base.detail.memory = fresh
+		base.takeOver(s, copied.Ticket)
 		seen = base.reportMoved()
 		base.noteMove(s)
 	} else {
 		old, users = fresh, nil
 		base.noteUse(s)
+		base.noteQueued(s)
 	}
 	if err == nil && b.entry.gen == b.gen {
 		b.entry.end = size

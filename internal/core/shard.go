@@ -6,7 +6,6 @@ import (
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/slab"
-	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/invariants"
 )
 
@@ -18,26 +17,22 @@ const cacheLine = 128
 type shard struct {
 	_ [cacheLine]byte
 	pool.Arena
-	alloc  *Allocator
-	stream *Stream // nil in the shared shard, and once the stream or the allocator has closed
-	warm   *Stream // stream, unless the shard is observed
-	unused []*entry
-	inUse  int
-	allocs int64
-	frees  int64
+	alloc   *Allocator
+	stream  *Stream // nil in a shard that is shared, a graph's or an orphan, and once the allocator has closed
+	warm    *Stream // stream, unless the shard is observed
+	unused  []*entry
+	inUse   int
+	allocs  int64
+	frees   int64
+	ordered bool // a stream may reuse the arena's memory before its own work on it has finished
+	closed  bool // the allocator has
 
+	graphs      *graphShard  // while the memory is that of graphs
 	observation *observation // nil without observers
 	entries     []*entry
 	checks      invariants.Pacer
 	fresh       slab.Slab[entry]
 	_           [cacheLine]byte
-}
-
-// orphan is the shard of a closed stream. A new stream takes it over, so that streams which come and go reuse one
-// set of addresses and pages.
-type orphan struct {
-	shard *shard
-	last  *timeline.Timeline
 }
 
 // shardOf is nil until s has allocated from a.
@@ -73,7 +68,14 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 	if sh := s.shardOf(a); sh != nil {
 		return sh, nil
 	}
-	sh := a.newShard(cacher, s)
+	sh := a.adoptOrphan()
+	if sh == nil {
+		sh = a.newShard()
+	}
+	cacher.Attach(&sh.Arena, s.timeline)
+	sh.Mu.Lock()
+	sh.setStream(s)
+	sh.Mu.Unlock()
 	list := make([]*shard, max(len(*s.shards.Load()), a.slot+1))
 	copy(list, *s.shards.Load())
 	list[a.slot] = sh
@@ -81,45 +83,13 @@ func (a *Allocator) shardFor(s *Stream) (*shard, error) {
 	return sh, nil
 }
 
-func (a *Allocator) newShard(cacher streamCacher, s *Stream) *shard {
-	if sh := a.adoptOrphan(); sh != nil {
-		cacher.Rebind(&sh.Arena, s.timeline)
-		sh.Mu.Lock()
-		defer sh.Mu.Unlock()
-		sh.setStream(s)
-		return sh
-	}
-	sh := &shard{alloc: a, stream: s}
-	cacher.Attach(&sh.Arena, s.timeline)
+func (a *Allocator) newShard() *shard {
+	sh := &shard{alloc: a, ordered: true}
 	a.mu.Lock()
 	a.shards = append(a.shards, sh)
 	a.mu.Unlock()
 	sh.updateObservation()
 	return sh
-}
-
-func (a *Allocator) adoptOrphan() *shard {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	// A few of the oldest are enough: those that are still busy go to the back.
-	for range min(len(a.orphans), 8) {
-		o := a.orphans[0]
-		a.orphans = a.orphans[1:]
-		if o.last.Finished() {
-			return o.shard
-		}
-		a.orphans = append(a.orphans, o)
-	}
-	return nil
-}
-
-func (a *Allocator) orphan(sh *shard, closed *Stream) {
-	sh.Mu.Lock()
-	sh.setStream(nil)
-	sh.Mu.Unlock()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.orphans = append(a.orphans, orphan{sh, closed.timeline})
 }
 
 func (a *Allocator) allShards() []*shard {
@@ -133,6 +103,7 @@ func (sh *shard) detach() (owners []Buffer, size int) {
 	sh.Mu.Lock()
 	defer sh.Mu.Unlock()
 	sh.setStream(nil)
+	sh.closed = true
 	for _, e := range sh.entries {
 		if e.live {
 			owners = append(owners, e.handle())

@@ -58,7 +58,7 @@ func (a *Allocator) useShareable() error {
 
 func (s *shareable) alloc(_ *shard, _ *Stream, size int) (memory, error) {
 	finished := s.later.finished.Load()
-	piece, err := s.pool.Alloc(&s.owner.shared.Arena, size)
+	piece, err := s.pool.Alloc(&s.owner.shared.Arena, nil, size)
 	if short, ok := errors.AsType[*pool.Shortage](err); ok {
 		short.Merge(s.later.forecastSince(finished))
 	}

@@ -76,7 +76,7 @@ func (t *SlotTable) FirstFree() (index int, kept bool) {
 
 // CheckStream refuses a stream that is capturing, since a graph cannot wait for a slot's earlier users.
 func (t *SlotTable) CheckStream(s *Stream) error {
-	err := s.beginUncapturedCall("an acquire")
+	err := s.BeginUncapturedCall("an acquire")
 	if err == nil {
 		s.EndCall()
 	}
@@ -103,16 +103,17 @@ func (t *SlotTable) Assign(index int, s *Stream, size int) Buffer {
 	defer t.shard.Mu.Unlock()
 	slot := &t.slots[index]
 	base := slot.whole.entry
-	if base.used {
-		base.ready = s.timeline.Ticket()
+	ready := base.ready
+	if base.used() {
+		ready = s.timeline.Ticket()
 		if base.stream != s {
 			t.remember(base.stream.timeline)
 		}
 	}
-	for _, line := range base.detail.uses {
-		t.remember(line)
+	for _, m := range base.detail.uses.marks {
+		t.remember(m.Timeline)
 	}
-	base.stream, base.used, base.detail.uses = s, true, base.detail.uses[:0]
+	base.takeOver(s, ready)
 	base.detail.keepers++
 	base.noteMove(s)
 
@@ -226,8 +227,6 @@ func (b Buffer) inherit(marks []timeline.Mark) {
 	defer b.unlock()
 	d := base.expand()
 	for _, mark := range marks {
-		if !slices.Contains(d.uses, mark.Timeline) {
-			d.uses = append(d.uses, mark.Timeline)
-		}
+		d.uses.note(mark.Timeline, mark.Ticket)
 	}
 }

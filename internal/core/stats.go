@@ -37,21 +37,30 @@ type Stats struct {
 	Staging    int
 }
 
+// usage needs the lock. Graphs use, at each launch, as much as their captures had live at once.
+func (sh *shard) usage() Usage {
+	u := Usage{InUse: sh.inUse, Allocs: sh.allocs, Frees: sh.frees}
+	if sh.graphs != nil {
+		u.InUse = max(u.InUse, sh.graphs.peak)
+	}
+	return u
+}
+
 // usage holds each shard's lock only to read its counters, so it never stalls allocation.
 func (a *Allocator) usage() Usage {
-	var u Usage
-	for _, sh := range a.allShards() {
+	a.mu.Lock()
+	u, shards := a.dropped, a.shards
+	u.Failures, u.Waits = a.failures, a.waits
+	a.mu.Unlock()
+	for _, sh := range shards {
 		sh.Mu.Lock()
-		u.addCounts(Usage{InUse: sh.inUse, Allocs: sh.allocs, Frees: sh.frees})
+		u.addCounts(sh.usage())
 		sh.Mu.Unlock()
 	}
 	u.Reserved, u.PeakReserved = a.meter.Used(), a.meter.Peak()
 	if pages, ok := a.strategy.(pager); ok {
 		u.PageMoves = pages.PageMoves()
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	u.Failures, u.Waits = a.failures, a.waits
 	return u
 }
 

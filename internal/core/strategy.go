@@ -25,11 +25,21 @@ type memory struct {
 	size  int    // as requested
 	ready uint64 // the ticket of the allocating stream from which others may use it
 
-	piece   pool.Piece   // Pool
-	span    *pool.Span   // Pool, for a buffer that grows in place
-	most    int          // the largest size that the span can grow to
-	home    *Stream      // DriverPool
-	release func() error // Direct, and wrapped memory
+	piece     pool.Piece   // Pool
+	temporary *temporary   // Pool, for a piece that was allocated inside a capture
+	anchors   *shard       // for no memory, but the life of a graph shard
+	span      *pool.Span   // Pool, for a buffer that grows in place
+	most      int          // the largest size that the span can grow to
+	home      *Stream      // DriverPool
+	release   func() error // Direct, and wrapped memory
+}
+
+// readyMark covers the last owner's work on memory that was taken for s.
+func (m *memory) readyMark(s *Stream) timeline.Mark {
+	if m.ready == 0 {
+		return timeline.Mark{}
+	}
+	return timeline.Mark{Timeline: s.timeline, Ticket: m.ready}
 }
 
 // The interfaces below are what only some strategies can do.
@@ -40,12 +50,15 @@ type reserver interface {
 }
 
 // streamCacher gives each stream an arena of its own, inside the stream's shard. A warm Alloc or Free goes straight to
-// that arena, and is the only use of a strategy that passes its interfaces by.
+// an arena, and is the only use of a strategy that passes its interfaces by. Graphs get arenas too. Package pool
+// documents the methods.
 type streamCacher interface {
-	// Attach makes the zero Arena into a stream's.
 	Attach(a *pool.Arena, stream *timeline.Timeline)
-	// Rebind hands the arena of a stream that has ended to another.
-	Rebind(a *pool.Arena, stream *timeline.Timeline)
+	Detach(a *pool.Arena)
+
+	AttachGraph(a *pool.Arena)
+	Seal(a *pool.Arena)
+	Dissolve(a *pool.Arena, launches []timeline.Mark)
 }
 
 // segmentLister can say what each byte of its memory is doing.

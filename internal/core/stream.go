@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -19,6 +20,7 @@ type Stream struct {
 
 	dev      *Device
 	shards   atomic.Pointer[[]*shard] // by allocator slot; replaced under mu
+	branch   atomic.Pointer[branch]   // of the capture that takes the stream's work
 	timeline *timeline.Timeline
 	handle   driver.Stream
 	priority int
@@ -29,8 +31,8 @@ type Stream struct {
 	mu     lockrank.Mutex[lockrank.Stream]
 	closed atomic.Bool // written under mu
 
-	_       [cacheLine]byte // every call writes what follows, and a warm Alloc reads what is above
-	capture captureState
+	_     [cacheLine]byte // every call writes what follows, and a warm Alloc reads what is above
+	calls callCount
 }
 
 // NewStream makes a stream.
@@ -133,7 +135,7 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	if fn == nil {
 		return errors.New("the function is nil")
 	}
-	if err := s.beginUncapturedCall("a Go function"); err != nil {
+	if err := s.BeginUncapturedCall("a Go function"); err != nil {
 		return err
 	}
 	defer s.EndCall()
@@ -161,7 +163,7 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 
 // QueueOnCPU has fn called in stream order, on another goroutine.
 func (s *Stream) QueueOnCPU(fn func()) error {
-	if err := s.beginUncapturedCall("work for the CPU"); err != nil {
+	if err := s.BeginUncapturedCall("work for the CPU"); err != nil {
 		return err
 	}
 	defer s.EndCall()
@@ -184,7 +186,7 @@ func (s *Stream) Close() error {
 	s.closed.Store(true)
 	for _, sh := range *s.shards.Swap(&[]*shard{}) {
 		if sh != nil {
-			sh.alloc.orphan(sh, s)
+			sh.leaveStream()
 		}
 	}
 	d := s.dev
@@ -207,6 +209,19 @@ func (d *Device) forgetStream(s *Stream) {
 	busy := slices.DeleteFunc(slices.Clone(d.draining[:oldest]), (*timeline.Timeline).Finished)
 	d.draining = append(append(d.draining[oldest:], busy...), s.timeline)
 	delete(d.streams, s)
+}
+
+// trimRecords forgets the closed streams that have finished, and destroys the fences that nothing is using.
+func (d *Device) trimRecords() {
+	if d.Enter() != nil {
+		return
+	}
+	defer d.Exit()
+	d.mu.Lock()
+	d.draining = slices.Clone(slices.DeleteFunc(d.draining, (*timeline.Timeline).Finished))
+	d.streams = maps.Collect(maps.All(d.streams))
+	d.mu.Unlock()
+	d.fences.Trim(&d.releases)
 }
 
 // Enter is Check and the device's Enter. End it with the device's Exit.

@@ -76,7 +76,7 @@ func takeAll(s *Stream, needs []Need, first int, shards []*shard, taken []memory
 		}
 		if err != nil {
 			for j := first; j != i; j = (j + 1) % len(needs) {
-				needs[j].From.free(taken[j], nil)
+				needs[j].From.putBack(s, taken[j])
 			}
 			return i, err
 		}

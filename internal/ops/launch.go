@@ -51,8 +51,7 @@ var argumentLists = sync.Pool{New: func() any { return new(Arguments) }}
 
 // AddBuffer appends b's address, and keeps a ref on b until the launch is queued.
 func (a *Arguments) AddBuffer(b core.Buffer) error {
-	// A kernel does not say which arguments it writes, so read-only buffers must be let through.
-	ref, err := b.Acquire(a.stream, core.Read)
+	ref, err := b.AcquireArgument(a.stream)
 	if err != nil {
 		return err
 	}
@@ -106,6 +105,7 @@ func Launch(s *core.Stream, k *Kernel, shape driver.Shape, add func(*Arguments) 
 	if err := k.allowShared(shape.Shared); err != nil {
 		return err
 	}
+	defer s.NoteKernel()
 	return launch(s, &a.launch)
 }
 

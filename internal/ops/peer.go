@@ -70,7 +70,13 @@ func enterAndAcquire(b core.Buffer, s *core.Stream, access core.Access) (core.Re
 	if err := s.Enter(); err != nil {
 		return core.Ref{}, err
 	}
-	ref, err := b.Acquire(s, access)
+	// The ref keeps a capture from beginning afterwards.
+	var ref core.Ref
+	err := s.BeginUncapturedCall("a copy between devices")
+	if err == nil {
+		ref, err = b.Acquire(s, access)
+		s.EndCall()
+	}
 	if err != nil {
 		s.Device().Exit()
 	}

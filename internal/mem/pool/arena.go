@@ -1,8 +1,11 @@
 package pool
 
 import (
+	"container/list"
 	"iter"
-	"sort"
+	"sync/atomic"
+
+	"github.com/tidwall/btree"
 
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
@@ -10,10 +13,10 @@ import (
 )
 
 const (
-	// smallMax divides a paged arena's two heaps.
-	smallMax = 1 << 20
-	// largeDepth makes the large heap all but an exact best fit. That decides how much a pool reserves, while the
-	// small heap's fit decides how fast it is.
+	// SmallMax is the largest block of the small class.
+	SmallMax = 1 << 20
+	// largeDepth makes the large heaps all but an exact best fit. That decides how much a pool reserves, while the
+	// small heaps' fit decides how fast it is.
 	largeDepth = 16
 )
 
@@ -23,163 +26,201 @@ type Class uint8
 const (
 	large Class = iota
 	small
+	// graphs is, in the shared arena, the addresses that graph arenas lease for their large blocks.
+	graphs
+
+	classCount = 4 // a power of two, so that a mask stands in for a bounds check
 )
 
-// Arena is the free space of one stream. The zero Arena, attached to no pool, never has any.
-type Arena struct {
-	// Mu guards the arena. Its owner guards its own fast-path state with it too, and so locks once.
-	Mu lockrank.Spin[lockrank.Shard]
-
-	stream       *timeline.Timeline // nil in the shared arena
-	heaps        [2]*heap           // made on first use; written under Pool.mu too
-	smallMax     int
-	pendingBytes int
-	pending      []pendingQueue
-}
-
-type heap struct {
-	tlsf.Heap
-	regions []*region // by address; written under Pool.mu and Arena.Mu both
-}
-
-type region struct {
-	addr  uintptr
-	size  int
-	first *tlsf.Block
-
-	slots []slot // paged: the page table, up to the highest page ever mapped
-
-	release func() error // chunked: gives the memory back to the Source
-	lease   Piece        // chunked: set instead for a part of the shared arena
-
-	retired map[*tlsf.Block]bool // chunked: taken for good; under Pool.mu
-}
-
-// Piece is memory that has been handed out.
-type Piece struct {
-	Arena *Arena
-	Block *tlsf.Block
-	Class Class
-}
-
-func (a *Arena) classOf(size int) Class {
-	if size <= a.smallMax {
+func classOf(size int) Class {
+	if size <= SmallMax {
 		return small
 	}
 	return large
 }
 
-// Take hands out size bytes, a positive result of Round, if that needs no more memory. Otherwise the piece has no
-// Block. The caller holds Mu.
-func (a *Arena) Take(size int) Piece {
-	if a.pendingBytes != 0 {
+type role uint8
+
+const (
+	roleStream role = iota // also that of a stream that has closed, or of graphs that have
+	roleShared
+	roleGraph
+)
+
+// Arena is a set of free blocks under one lock. The zero Arena, attached to no pool, never has any.
+type Arena struct {
+	// Mu guards the arena. Its owner guards its own fast-path state with it too, and so locks once.
+	Mu lockrank.Spin[lockrank.Shard]
+
+	role       role
+	stream     *timeline.Timeline // of an open stream's arena
+	heaps      [classCount]*heap  // made on first use
+	takes      uint64             // lets others see whether the arena is in use
+	cacheLarge atomic.Bool        // the large heap has leases
+	collisions atomic.Int32       // see LockShared
+	pending    pendingFrees
+	hazards    hazardTable // of the shared arena
+
+	pool      *Pool
+	takesSeen uint64
+	holder    *list.Element   // in Pool.holders while there are leases; under the shared arena's lock too
+	addresses *tlsf.Block     // of a graph arena: leased, with no pages yet, for its next large blocks
+	launches  []timeline.Mark // of a graph arena that has been dissolved: they may touch its pieces
+}
+
+type heap struct {
+	// The blocks that have stamps not known to be reached, the newest being newestStamp, were freed between these
+	// addresses. A merge spreads a stamp over its whole block, and this keeps it from tying up finished memory.
+	stampedFrom, stampedTo uintptr
+	newestStamp            uint64
+
+	tlsf.Heap
+	regions []*region                  // of the shared arena, by address; written under Pool.mu and Arena.Mu both
+	leases  btree.Map[uintptr, *lease] // of any other
+	leased  int
+}
+
+// heap needs Mu.
+func (a *Arena) heap(class Class) *heap {
+	if a.heaps[class] == nil {
+		a.heaps[class] = new(heap)
+		if a.heaps[class].Depth = largeDepth; class == small {
+			a.heaps[class].Depth = 1
+		}
+	}
+	return a.heaps[class]
+}
+
+// Piece is memory that has been handed out. The stamp of its block is the ticket of Stream from which others may use it.
+type Piece struct {
+	Arena  *Arena
+	Block  *tlsf.Block
+	Stream *timeline.Timeline // that may have it back at once; nil if none may
+	Class  Class
+}
+
+// Take hands out size bytes, a positive result of Round, from a stream's or a graph's own blocks. If it cannot, the
+// block is nil. The caller holds Mu.
+func (a *Arena) Take(size int) (*tlsf.Block, Class) {
+	if a.pending.bytes != 0 {
 		a.collect()
 	}
-	class := a.classOf(size)
-	h := a.heaps[class]
+	class := classOf(size)
+	h := a.heaps[class%classCount]
 	if h == nil {
-		return Piece{}
+		return nil, 0
 	}
 	b := h.Find(size)
 	if b == nil || b.Backed < size {
-		return Piece{}
+		return nil, 0
 	}
 	h.Take(b, size)
-	return Piece{a, b, class}
+	a.takes++
+	return b, class
 }
 
-// Put takes back a block that no other stream has used. The caller holds Mu.
-func (a *Arena) Put(b *tlsf.Block, class Class, usedByOwnStream bool) {
-	if usedByOwnStream {
-		b.Stamp = a.stream.Ticket()
+// Put takes back a block that only stream has used, up to the ticket. Unless the arena is the shared one, that is its
+// own stream. The caller holds Mu.
+func (a *Arena) Put(b *tlsf.Block, class Class, stream *timeline.Timeline, ticket uint64) {
+	h := a.heaps[class%classCount]
+	if a.role == roleShared {
+		a.putShared(h, b, hazard{from: b.Addr, to: b.End(), mark: timeline.Mark{Timeline: stream, Ticket: ticket}})
+		return
 	}
-	a.heaps[class&1].Release(b)
+	if b.Stamp = ticket; ticket != 0 {
+		h.noteStamp(stream, ticket, b.Addr, b.End())
+	}
+	h.Release(b)
 }
 
-// Ready is the moment from which streams other than the arena's own may use a piece that was just handed out.
-func (p Piece) Ready() timeline.Mark {
-	p.Arena.Mu.Lock()
-	defer p.Arena.Mu.Unlock()
-	return p.Arena.stampOf(p.Block)
-}
-
-func (a *Arena) stampOf(b *tlsf.Block) timeline.Mark {
-	return timeline.Mark{Timeline: a.stream, Ticket: b.Stamp}
-}
-
-// takeAnyBacked searches every free block for the tightest that has memory behind it. Unless the request comes from
-// the arena's own stream, the block must be finished; busy is then the earliest moment at which one will be.
-func (a *Arena) takeAnyBacked(size int, ownStream bool) (piece Piece, busy timeline.Mark) {
-	preferred := a.classOf(size)
-	for _, class := range [...]Class{preferred, preferred ^ 1} {
-		if piece, busy = a.takeBacked(class, size, ownStream, busy); piece.Block != nil {
-			break
+func (h *heap) noteStamp(stream *timeline.Timeline, ticket uint64, from, to uintptr) {
+	if ticket != h.newestStamp {
+		switch done := stream.Done(); {
+		case ticket <= done:
+			return
+		case h.newestStamp <= done:
+			h.stampedFrom, h.stampedTo = from, to
 		}
+		h.newestStamp = max(h.newestStamp, ticket)
 	}
-	return piece, busy
+	h.stampedFrom, h.stampedTo = min(h.stampedFrom, from), max(h.stampedTo, to)
 }
 
-func (a *Arena) takeBacked(class Class, size int, ownStream bool, busy timeline.Mark) (Piece, timeline.Mark) {
-	h := a.heaps[class]
-	if h == nil {
-		return Piece{}, busy
+// hazardOf is the part of a free block of a stream's arena that the stream may still be touching.
+func (a *Arena) hazardOf(h *heap, b *tlsf.Block) hazard {
+	from, to := max(b.Addr, h.stampedFrom), min(b.End(), h.stampedTo)
+	if a.stream == nil || from >= to {
+		return hazard{}
 	}
-	var best *tlsf.Block
-	for b := range h.FreeBlocks(size) {
-		switch {
-		case b.Backed < size:
-		case !ownStream && !a.stampOf(b).Known():
-			if busy.Ticket == 0 || b.Stamp < busy.Ticket {
-				busy = a.stampOf(b)
-			}
-		case best == nil || b.Size < best.Size:
-			best = b
-		}
-	}
-	if best == nil {
-		return Piece{}, busy
-	}
-	h.Take(best, size)
-	return Piece{a, best, class}, busy
+	return hazard{from: from, to: to, mark: timeline.Mark{Timeline: a.stream, Ticket: b.Stamp}}
 }
 
-// addRegion needs Pool.mu and a.Mu.
-func (a *Arena) addRegion(class Class, r *region, backed int) {
-	h := a.heaps[class]
-	if h == nil {
-		h = new(heap)
-		h.Depth = [...]int{large: largeDepth, small: 1}[class]
-		a.heaps[class] = h
+// IsShared reports whether this is the arena of no stream or graph.
+func (a *Arena) IsShared() bool { return a.role == roleShared }
+
+// HasOwn reports whether a request of size should try the stream's own arena, rather than the shared one.
+func (a *Arena) HasOwn(size int) bool { return size <= SmallMax || a.cacheLarge.Load() }
+
+// A stream that finds the shared arena locked more than once in collisionWeight tries, for long enough to score
+// contendedScore, leases its large blocks too, and so stops meeting the others there.
+const (
+	collisionWeight = 16
+	contendedScore  = 8 * collisionWeight
+)
+
+// LockShared locks the shared arena for a request of a's stream. If it reports false it has not, and the request
+// should go to Pool.Alloc.
+func (a *Arena) LockShared(shared *Arena) bool {
+	if a.collisions.Load() == 0 && shared.Mu.TryLock() {
+		return true
 	}
-	r.first = h.AddRange(r.addr, r.size, backed)
-	at := h.regionsUpTo(r.addr)
-	h.regions = append(h.regions, nil)
-	copy(h.regions[at+1:], h.regions[at:])
-	h.regions[at] = r
+	return a.lockContended(shared)
 }
 
-// removeRegion needs Pool.mu and Arena.Mu, and a region that is wholly free.
-func (h *heap) removeRegion(r *region) {
-	h.RemoveRange(r.first)
-	at := h.regionsUpTo(r.addr) - 1
-	h.regions = append(h.regions[:at:at], h.regions[at+1:]...) // a copy, since callers are ranging over the old list
+func (a *Arena) lockContended(shared *Arena) bool {
+	switch {
+	case a.contended():
+		return false
+	case shared.Mu.TryLock():
+		a.collisions.Store(max(a.collisions.Load()-1, 0))
+	default:
+		a.collisions.Add(collisionWeight)
+		shared.Mu.Lock()
+	}
+	return true
 }
 
-func (h *heap) regionsUpTo(addr uintptr) int {
-	return sort.Search(len(h.regions), func(i int) bool { return h.regions[i].addr > addr })
+func (a *Arena) contended() bool { return a.collisions.Load() >= contendedScore }
+
+// lockBoth takes Mu and the shared arena's, which may be the same.
+func (a *Arena) lockBoth() {
+	a.Mu.Lock()
+	if a != a.pool.shared {
+		lockrank.LockInner(&a.pool.shared.Mu)
+	}
 }
 
-func (h *heap) regionOf(b *tlsf.Block) *region { return h.regions[h.regionsUpTo(b.Addr)-1] }
+func (a *Arena) unlockBoth() {
+	if a != a.pool.shared {
+		lockrank.UnlockInner(&a.pool.shared.Mu)
+	}
+	a.Mu.Unlock()
+}
 
-// regions visits each region with its heap. The caller holds Pool.mu or a.Mu.
-func (a *Arena) regions() iter.Seq2[*heap, *region] {
-	return func(yield func(*heap, *region) bool) {
+// ranges visits the arena's regions or leases. The caller holds Mu.
+func (a *Arena) ranges() iter.Seq2[*heap, tlsf.Range] {
+	return func(yield func(*heap, tlsf.Range) bool) {
 		for _, h := range a.heaps {
 			if h == nil {
 				continue
 			}
 			for _, r := range h.regions {
-				if !yield(h, r) {
+				if !yield(h, r.Range) {
+					return
+				}
+			}
+			for _, l := range h.leases.Values() {
+				if !yield(h, l.Range) {
 					return
 				}
 			}
@@ -187,4 +228,15 @@ func (a *Arena) regions() iter.Seq2[*heap, *region] {
 	}
 }
 
-func (r *region) idle() bool { return r.first.IsFree() && r.first.Whole() }
+// blocks visits the arena's blocks, free or taken, but not those that it has leased out. The caller holds Mu.
+func (a *Arena) blocks() iter.Seq[*tlsf.Block] {
+	return func(yield func(*tlsf.Block) bool) {
+		for _, r := range a.ranges() {
+			for b := range r.First.Onward() {
+				if !isLeased(b) && !yield(b) {
+					return
+				}
+			}
+		}
+	}
+}

@@ -4,7 +4,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
@@ -22,28 +21,30 @@ func TestChecksFindPlantedFaults(t *testing.T) {
 		return func() { *field = old }
 	}
 	for want, plant := range map[string]func(scene) (mend func()){
-		"counts as backed where it has no page": func(s scene) func() { return swap(&s.rest.Backed, page) },
-		"bytes backed":                          func(s scene) func() { return swap(&s.taken.Backed, 3*page) },
-		"do not fill it":                        func(s scene) func() { return swap(&s.taken.Size, page) },
-		"are counted":                           func(s scene) func() { return swap(&s.arena.pendingBytes, page) },
+		"counts as backed where it has no page": func(s scene) func() { return swap(&s.rest.Backed, onePage) },
+		"bytes backed":                          func(s scene) func() { return swap(&s.taken.Backed, 3*onePage) },
+		"do not fill it":                        func(s scene) func() { return swap(&s.rest.Size, onePage) },
+		"are counted":                           func(s scene) func() { return swap(&s.arena.pool.shared.pending.bytes, onePage) },
 		"are charged": func(s scene) func() {
-			s.cfg.Account.Refund(page)
-			return func() { s.cfg.Account.Charge(page) }
+			s.cfg.Account.Refund(onePage)
+			return func() { s.cfg.Account.Charge(onePage) }
 		},
-		"is in two places": func(s scene) func() {
-			s.pages().spare = []driver.Page{s.region.slots[0].page}
-			return func() { s.pages().spare = nil }
+		"serves in two places": func(s scene) func() {
+			pg := s.region.slots[0].page
+			places := pg.places
+			pg.places = nil
+			return func() { pg.places = places }
 		},
 		"both pending and free": func(s scene) func() {
-			s.arena.enqueue(Piece{s.arena, s.rest, large}, s.arena.stream.Now(), nil)
-			return func() { s.arena.pending = nil }
+			s.shared.pending.push(s.arena.stream, pendingFree{piece: Piece{Arena: s.shared, Block: s.rest}})
+			return func() { s.shared.pending = pendingFrees{} }
 		},
 	} {
 		t.Run(want, func(t *testing.T) {
-			f := newFixture(t, page, 0)
+			f := newFixture(t, onePage, 0)
 			a := f.arena()
-			b := f.alloc(a, 2*page).Block
-			defer plant(scene{f, a, a.heaps[large].regionOf(b), b, b.Right()})()
+			b := f.alloc(a, 2*onePage).Block
+			defer plant(scene{f, a, f.shared.regionOf(b.Addr), b, b.Right()})()
 			if err := f.fault(); err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v", err)
 			}

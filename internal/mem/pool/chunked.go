@@ -4,14 +4,15 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
-// Unless a chunk size is set, each chunk is as large as all its arena's earlier ones, within these bounds. A
-// larger request gets a chunk of its own size.
+// Unless a chunk size is set, each chunk is as large as all the earlier ones, within these bounds. A larger request
+// gets a chunk of its own size.
 const (
 	firstChunk   = 2 * bytesize.MiB
 	largestChunk = 128 * bytesize.MiB
@@ -25,7 +26,7 @@ type Source interface {
 	Alloc(size int) (addr uintptr, release func() error, err error)
 }
 
-// chunked backs each region with one piece of memory from a Source.
+// chunked backs each region with one piece of memory from a Source. All its regions are of the large class.
 type chunked struct {
 	*Pool
 	busy      atomic.Int32 // Source calls in progress
@@ -39,21 +40,14 @@ func (p *Pool) ChunkSize() int { return int(p.chunkSize.Load()) }
 // SetChunkSize affects later chunks only.
 func (p *Pool) SetChunkSize(size int) { p.chunkSize.Store(int64(size)) }
 
-func (c *chunked) grow(a *Arena, size int) (Piece, error) {
-	wanted := max(c.nextChunk(a), size)
+func (c *chunked) grow(r *request) (Piece, error) {
+	c.dropOutgrown(r.size)
 	// Read before the meters are, so that a call which ends in between has either shown here or made its room.
 	busy := c.busy.Load() > 0
-	r, err := c.obtain(a, wanted, size)
-	if short := (*Shortage)(nil); errors.As(err, &short) {
-		// Leases that come back may be enough, and then what Reserve took is kept.
-		c.mu.Lock()
-		lack := c.giveBack(c.streamArenas(), short.Lack-int(c.releasing.Load()), &short.Forecast)
-		if r = c.lease(a, wanted, size); r != nil {
-			err = nil
-		} else {
-			c.giveBack([]*Arena{c.shared}, lack, &short.Forecast)
-		}
-		c.mu.Unlock()
+	chunk, err := c.obtain(max(c.nextChunk(), r.size), r.size)
+	// Chunks go only once the arenas' blocks are back, which may be enough, and then what Reserve took is kept.
+	if short, ok := errors.AsType[*Shortage](err); ok && c.scarce.Load() > 0 {
+		short.Merge(c.giveBack(short.Lack))
 		short.Busy = short.Busy || busy
 	}
 	if err != nil {
@@ -62,38 +56,51 @@ func (c *chunked) grow(a *Arena, size int) (Piece, error) {
 	defer c.finishCall()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	a.Mu.Lock()
-	defer a.Mu.Unlock()
-	a.addRegion(large, r, r.size)
-	a.heaps[large].Take(r.first, size)
-	return Piece{a, r.first, large}, nil
+	r.lock()
+	defer r.unlock()
+	b := c.shared.addRegion(large, chunk, chunk.size)
+	h := c.shared.heaps[large]
+	h.Take(h.Release(b), r.size)
+	return c.handOut(r, large, b, true)
 }
 
-func (c *chunked) nextChunk(a *Arena) int {
+// dropOutgrown gives back idle chunks that are too small for a request, up to twice its size, before a larger one is
+// added. Chunks of the size that the user has set stay. It waits for that only briefly, since a release can wait for every running kernel.
+func (c *chunked) dropOutgrown(size int) {
+	usual := 0
+	if c.ChunkSize() > 0 {
+		usual = Round(c.cfg.Source.Round(c.ChunkSize()))
+	}
+	outgrown := c.removeIdle(2*size, func(chunk *region) bool { return chunk.size < size && chunk.size != usual && !chunk.reserved })
+	if len(outgrown) == 0 {
+		return
+	}
+	const bytesPerMicrosecond = 1000 // several times slower than unpinning is
+	patience := time.NewTimer(10*time.Millisecond + time.Duration(size/bytesPerMicrosecond)*time.Microsecond)
+	defer patience.Stop()
+	select {
+	case <-c.releaseInBackground(outgrown):
+	case <-patience.C:
+	}
+}
+
+func (c *chunked) nextChunk() int {
 	if size := c.ChunkSize(); size > 0 {
 		return Round(size)
 	}
-	a.Mu.Lock()
-	defer a.Mu.Unlock()
-	total := 0
-	for _, r := range a.regions() {
-		total += r.size
-	}
+	total := max(c.cfg.Account.Used()-int(c.releasing.Load()), 0)
 	if c.cfg.FewChunks && total/8 > largestChunk {
 		return Round(total / 8)
 	}
-	return min(max(total, firstChunk), largestChunk)
+	return min(max(Round(total), firstChunk), largestChunk)
 }
 
 // obtain gets a region of the wanted size, or failing that at least the least. On success the caller adds it to a
 // heap and calls finishCall.
-func (c *chunked) obtain(a *Arena, wanted, least int) (*region, error) {
-	if r := c.lease(a, wanted, least); r != nil {
-		return r, nil
-	}
+func (c *chunked) obtain(wanted, least int) (*region, error) {
 	source := c.cfg.Source
 	least, wanted = Round(source.Round(least)), Round(source.Round(wanted))
-	// Near the limit, leave some of the room to other streams and sizes.
+	// Near the limit, leave some of the room to other sizes.
 	for wanted > max(c.cfg.Account.Room(), least) {
 		half := Round(source.Round(wanted / 2))
 		if half >= wanted {
@@ -106,22 +113,6 @@ func (c *chunked) obtain(a *Arena, wanted, least int) (*region, error) {
 		return c.allocChunk(least)
 	}
 	return r, err
-}
-
-// lease cuts a stream's region out of the memory that Reserve left in the shared arena.
-func (c *chunked) lease(a *Arena, wanted, least int) *region {
-	if a == c.shared {
-		return nil
-	}
-	c.shared.Mu.Lock()
-	defer c.shared.Mu.Unlock()
-	for _, size := range [...]int{wanted, least} {
-		if piece := c.shared.Take(size); piece.Block != nil {
-			c.busy.Add(1)
-			return &region{addr: piece.Block.Addr, size: size, lease: piece}
-		}
-	}
-	return nil
 }
 
 func (c *chunked) allocChunk(size int) (*region, error) {
@@ -158,85 +149,66 @@ func (c *chunked) reserve(size int) error {
 	defer c.mu.Unlock()
 	c.shared.Mu.Lock()
 	defer c.shared.Mu.Unlock()
-	c.shared.addRegion(large, r, r.size)
+	r.reserved = true
+	c.shared.Put(c.shared.addRegion(large, r, r.size), large, nil, 0)
 	return nil
 }
 
-func (c *chunked) trim(size int) (forecast Forecast, _ error) {
+func (c *chunked) trim(size int) (Forecast, error) { return c.giveBack(size), nil }
+
+// giveBack releases idle chunks until size bytes are on their way to the source.
+func (c *chunked) giveBack(size int) Forecast {
+	idle := c.removeIdle(size-int(c.releasing.Load()), func(*region) bool { return true })
+	c.releaseInBackground(idle)
+	return Forecast{Busy: len(idle) > 0 || c.busy.Load() > 0}
+}
+
+// removeIdle takes chunks that are free and finished, and that choose picks, out of the heap until they add up to size.
+// The caller passes them to releaseInBackground.
+func (c *chunked) removeIdle(size int, choose func(*region) bool) (removed []*region) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// The shared arena comes last, so that leases are back in it.
-	size = c.giveBack(c.streamArenas(), size-int(c.releasing.Load()), &forecast)
-	c.giveBack([]*Arena{c.shared}, size, &forecast)
-	return forecast, nil
-}
-
-// streamArenas leaves out the shared one, which is first.
-func (c *chunked) streamArenas() []*Arena { return (*c.arenas.Load())[1:] }
-
-// giveBack releases idle regions until size bytes are on their way to the source, and returns what is still lacking.
-// The caller holds Pool.mu.
-func (c *chunked) giveBack(arenas []*Arena, size int, forecast *Forecast) (lack int) {
-	for i := len(arenas) - 1; i >= 0 && size > 0; i-- {
-		for _, r := range c.removeIdle(arenas[i], size, forecast) {
-			if r.lease.Block != nil {
-				r.lease.Release(nil)
-				continue
-			}
-			size -= r.size
-			forecast.Busy = true
-			c.releaseInBackground(r)
-		}
-	}
-	forecast.Busy = forecast.Busy || c.busy.Load() > 0
-	return size
-}
-
-// removeIdle takes wholly free, finished regions out of a, until those from the source add up to size.
-func (c *chunked) removeIdle(a *Arena, size int, forecast *Forecast) (removed []*region) {
-	a.Mu.Lock()
-	defer a.Mu.Unlock()
-	for h, r := range a.regions() {
-		switch {
-		case size <= 0 || !r.idle():
-		case !a.stampOf(r.first).Known():
-			forecast.await(a.stampOf(r.first))
-			forecast.Pending += r.size
-		default:
-			h.removeRegion(r)
-			removed = append(removed, r)
-			if r.release != nil {
-				size -= r.size
-			}
+	c.shared.Mu.Lock()
+	defer c.shared.Mu.Unlock()
+	for h, r := range c.shared.regions() {
+		if size > 0 && c.shared.idle(r) && choose(r) {
+			c.remove(h, r)
+			removed, size = append(removed, r), size-r.size
 		}
 	}
 	return removed
 }
 
-// releaseInBackground spares the caller a driver call that can wait for every running kernel.
-func (c *chunked) releaseInBackground(r *region) {
+// remove counts a chunk as on its way back in the same step as it leaves the heap, so that no request misses both.
+func (c *chunked) remove(h *heap, r *region) {
+	c.shared.removeRegion(h, r)
 	c.busy.Add(1)
 	c.releasing.Add(int64(r.size))
+}
+
+// releaseInBackground spares the caller driver calls that can wait for every running kernel.
+func (c *chunked) releaseInBackground(chunks []*region) (done <-chan struct{}) {
+	if len(chunks) == 0 {
+		return nil
+	}
+	released := make(chan struct{})
 	c.releasers.Go(func() {
-		defer c.finishCall()
-		c.cfg.Releases.Do(r.release)
-		c.releasing.Add(-int64(r.size))
-		c.cfg.Account.Refund(r.size)
+		defer close(released)
+		for _, r := range chunks {
+			c.cfg.Releases.Do(r.release)
+			c.releasing.Add(-int64(r.size))
+			c.cfg.Account.Refund(r.size)
+			c.finishCall()
+		}
 	})
+	return released
 }
 
 func (c *chunked) close() {
 	var owned []*region
 	c.mu.Lock()
-	for _, a := range *c.arenas.Load() {
-		a.Mu.Lock()
-		for _, r := range a.regions() {
-			if r.release != nil {
-				owned = append(owned, r)
-			}
-		}
-		a.heaps, a.pending, a.pendingBytes = [2]*heap{}, nil, 0
-		a.Mu.Unlock()
+	for _, r := range c.shared.regions() {
+		owned = append(owned, r)
 	}
 	c.mu.Unlock()
 	for _, r := range owned {

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	mib  = bytesize.MiB
-	page = 2 * mib
+	mib     = bytesize.MiB
+	onePage = 2 * mib
 )
 
 // fixture is a pool on the host device. When the test ends it must pass its checks and give everything back.
@@ -55,7 +55,7 @@ func newFixture(t *testing.T, pageSize, limit int) *fixture {
 	t.Cleanup(func() {
 		must.Pass(t, f.fault())
 		f.Close()
-		f.events.Close(releases)
+		f.events.Trim(releases)
 		must.Pass(t, errors.Join(releases.Retry(), f.drv.Close()))
 		if f.meter.Used() != 0 {
 			t.Errorf("%d bytes are still charged", f.meter.Used())
@@ -105,14 +105,14 @@ func (f *fixture) stall(line *timeline.Timeline) (resume func()) {
 
 func (f *fixture) alloc(a *Arena, size int) Piece {
 	f.Helper()
-	piece, err := f.Alloc(a, size)
+	piece, err := f.Alloc(a, a.stream, size)
 	must.Pass(f, err)
 	return piece
 }
 
 func (f *fixture) shortage(a *Arena, size int) *Shortage {
 	f.Helper()
-	_, err := f.Alloc(a, size)
+	_, err := f.Alloc(a, a.stream, size)
 	short, ok := errors.AsType[*Shortage](err)
 	if !ok {
 		f.Fatalf("got %v, want a shortage", err)

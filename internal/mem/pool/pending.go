@@ -1,138 +1,216 @@
 package pool
 
 import (
+	"iter"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
+	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
 
-// keptQueues is how many queues an arena keeps when they run empty, so that steady traffic makes no garbage.
+// keptQueues is how many empty queues an arena keeps, so that steady traffic makes no garbage.
 const keptQueues = 8
 
-// pendingQueue is the freed pieces that wait for one stream, oldest first.
+// pendingFrees is the freed pieces that wait for other streams, in a queue for each stream. The queues form a ring. A
+// new one comes first, and one that was found busy goes last, so stalled streams sink out of the way.
+type pendingFrees struct {
+	bytes    int
+	first    *pendingQueue
+	byStream map[*timeline.Timeline]*pendingQueue
+	empty    []*pendingQueue
+}
+
+// pendingQueue is the pieces that wait for one stream, oldest first. In the ring it is never empty.
 type pendingQueue struct {
-	stream *timeline.Timeline
-	items  []pendingFree
-	head   int
+	stream     *timeline.Timeline
+	items      []pendingFree
+	head       int
+	prev, next *pendingQueue
 }
 
 type pendingFree struct {
 	piece  Piece
 	ticket uint64
-	others []timeline.Mark // to wait for next
+	others []timeline.Mark // to look at next
 }
-
-func (q *pendingQueue) empty() bool { return q.head == len(q.items) }
 
 func (q *pendingQueue) oldest() timeline.Mark {
 	return timeline.Mark{Timeline: q.stream, Ticket: q.items[q.head].ticket}
 }
 
-func (q *pendingQueue) push(item pendingFree) {
+func (f *pendingFrees) push(stream *timeline.Timeline, item pendingFree) {
+	q := f.byStream[stream]
+	if q == nil {
+		q = f.addQueue(stream)
+	}
 	if q.head > 0 && q.head >= len(q.items)/2 {
 		q.items, q.head = slices.Delete(q.items, 0, q.head), 0
 	}
 	q.items = append(q.items, item)
+	f.bytes += item.piece.Block.Size
 }
 
-// Release takes a piece back once the marks are reached. It never waits. It reorders marks, and does not keep them.
-func (p Piece) Release(marks []timeline.Mark) {
-	a := p.Arena
-	a.Mu.Lock()
-	marks = slices.DeleteFunc(marks, func(m timeline.Mark) bool {
-		if m.Timeline == a.stream {
-			p.Block.Stamp = max(p.Block.Stamp, m.Ticket)
-			return true
-		}
-		return m.Known()
-	})
-	if len(marks) == 0 {
-		a.Put(p.Block, p.Class, false)
+func (f *pendingFrees) addQueue(stream *timeline.Timeline) (q *pendingQueue) {
+	if last := len(f.empty) - 1; last >= 0 {
+		q, f.empty = f.empty[last], f.empty[:last]
 	} else {
-		a.pendingBytes += p.Block.Size
-		a.enqueue(p, marks[0], append([]timeline.Mark(nil), marks[1:]...))
+		q = new(pendingQueue)
 	}
-	a.Mu.Unlock()
-	for _, m := range marks {
-		m.Fence()
+	if f.byStream == nil {
+		f.byStream = map[*timeline.Timeline]*pendingQueue{}
 	}
+	q.stream, q.prev, q.next, f.byStream[stream] = stream, q, q, q
+	if f.first != nil {
+		q.prev, q.next = f.first.prev, f.first
+		q.prev.next, q.next.prev = q, q
+	}
+	f.first = q
+	return q
 }
 
-func (a *Arena) enqueue(piece Piece, first timeline.Mark, others []timeline.Mark) {
-	at := slices.IndexFunc(a.pending, func(q pendingQueue) bool { return q.stream == first.Timeline })
-	if at < 0 {
-		at = slices.IndexFunc(a.pending, func(q pendingQueue) bool { return q.empty() })
+func (f *pendingFrees) pop(q *pendingQueue) pendingFree {
+	item := q.items[q.head]
+	q.items[q.head] = pendingFree{}
+	f.bytes -= item.piece.Block.Size
+	if q.head++; q.head < len(q.items) {
+		return item
 	}
-	if at < 0 {
-		at = len(a.pending)
-		a.pending = append(a.pending, pendingQueue{})
-	}
-	a.pending[at].stream = first.Timeline
-	a.pending[at].push(pendingFree{piece, first.Ticket, others})
-}
-
-// collect takes back the pending pieces whose marks are known to be reached. The caller holds Mu.
-func (a *Arena) collect() (progress bool) {
-	for i := 0; i < len(a.pending); i++ { //nolint:intrange // enqueue can add to the list.
-		for q := &a.pending[i]; !q.empty() && q.oldest().Known(); q = &a.pending[i] {
-			item := q.items[q.head]
-			q.head++
-			progress = true
-			if others := slices.DeleteFunc(item.others, timeline.Mark.Known); len(others) > 0 {
-				a.enqueue(item.piece, others[0], others[1:])
-				continue
-			}
-			a.pendingBytes -= item.piece.Block.Size
-			a.Put(item.piece.Block, item.piece.Class, false)
+	delete(f.byStream, q.stream)
+	q.prev.next, q.next.prev = q.next, q.prev
+	if f.first == q {
+		if f.first = q.next; q.next == q {
+			f.first = nil
 		}
 	}
-	if len(a.pending) > keptQueues {
-		a.pending = slices.DeleteFunc(a.pending, func(q pendingQueue) bool { return q.empty() })
+	if *q = (pendingQueue{items: q.items[:0]}); len(f.empty) < keptQueues {
+		f.empty = append(f.empty, q)
 	}
-	return progress
+	return item
 }
 
-// poll is collect after asking the driver, which it does outside the lock.
-func (a *Arena) poll() (progress bool) {
-	for {
-		var room [keptQueues]timeline.Mark
-		oldest := room[:0]
-		a.Mu.Lock()
-		progress = a.collect() || progress
-		for i := range a.pending {
-			if q := &a.pending[i]; !q.empty() {
-				oldest = append(oldest, q.oldest())
+// all visits each pending piece with the stream that it waits for first.
+func (f *pendingFrees) all() iter.Seq2[*timeline.Timeline, pendingFree] {
+	return func(yield func(*timeline.Timeline, pendingFree) bool) {
+		for stream, q := range f.byStream {
+			for _, item := range q.items[q.head:] {
+				if !yield(stream, item) {
+					return
+				}
 			}
 		}
-		a.Mu.Unlock()
-
-		reached := false
-		for _, m := range oldest {
-			reached = m.Poll() || reached
-		}
-		if !reached {
-			return progress
-		}
 	}
 }
 
-// pendingBlocks needs Mu.
-func (a *Arena) pendingBlocks() map[*tlsf.Block]bool {
+func (f *pendingFrees) blocks() map[*tlsf.Block]bool {
 	pending := map[*tlsf.Block]bool{}
-	for _, q := range a.pending {
-		for _, item := range q.items[q.head:] {
-			pending[item.piece.Block] = true
-		}
+	for _, item := range f.all() {
+		pending[item.piece.Block] = true
 	}
 	return pending
 }
 
-func (a *Arena) appendPendingMarks(marks []timeline.Mark) []timeline.Mark {
-	for _, q := range a.pending {
-		for _, item := range q.items[q.head:] {
-			marks = append(append(marks, timeline.Mark{Timeline: q.stream, Ticket: item.ticket}), item.others...)
+// Release takes a piece back once the marks are reached. They cover all the work on it, also that of the owner before.
+// It never waits. It reorders marks, and does not keep them.
+func (p Piece) Release(marks []timeline.Mark) {
+	a := p.Arena
+	a.Mu.Lock()
+	awaited := a.release(p, append(marks, a.launches...))
+	a.Mu.Unlock()
+	for _, m := range awaited {
+		m.Fence()
+	}
+}
+
+// release returns the marks of other streams that the piece is pending on. The caller holds Mu.
+func (a *Arena) release(p Piece, marks []timeline.Mark) (awaited []timeline.Mark) {
+	own := timeline.Mark{Timeline: a.stream}
+	if a.role == roleShared {
+		own.Timeline = p.Stream
+	}
+	awaited = slices.DeleteFunc(marks, func(m timeline.Mark) bool {
+		if m.Timeline == own.Timeline {
+			own.Ticket = max(own.Ticket, m.Ticket)
+		}
+		return m.Timeline == own.Timeline || m.Known()
+	})
+	if len(awaited) > 0 {
+		others := append([]timeline.Mark(nil), awaited[1:]...)
+		if !own.Known() {
+			others = append(others, own)
+		}
+		a.pending.push(awaited[0].Timeline, pendingFree{p, awaited[0].Ticket, others})
+		return awaited
+	}
+	if a.role != roleStream || a.stream != nil {
+		a.Put(p.Block, p.Class, own.Timeline, own.Ticket)
+		return nil
+	}
+	// No stream will ask this arena for the block.
+	lockrank.LockInner(&a.pool.shared.Mu)
+	defer lockrank.UnlockInner(&a.pool.shared.Mu)
+	h := a.heaps[p.Class]
+	p.Block.Stamp = 0
+	a.giveBack(h, h.Release(p.Block))
+	return nil
+}
+
+// collect takes back the pieces of the first queue whose marks are known to be reached. The caller holds Mu.
+func (a *Arena) collect() { a.collectQueue(a.pending.first) }
+
+func (a *Arena) collectQueue(q *pendingQueue) (progress bool) {
+	for stream := q.stream; q.stream == stream && q.oldest().Known(); progress = true {
+		item := a.pending.pop(q)
+		a.release(item.piece, item.others)
+	}
+	return progress
+}
+
+// pollFirst asks the driver about the first queue, and takes back what has finished. If nothing has, the queue goes last.
+func (a *Arena) pollFirst() (progress bool) {
+	a.Mu.Lock()
+	var oldest timeline.Mark
+	if q := a.pending.first; q != nil {
+		oldest = q.oldest()
+	}
+	a.Mu.Unlock()
+	oldest.Poll()
+	a.Mu.Lock()
+	defer a.Mu.Unlock()
+	q := a.pending.byStream[oldest.Timeline]
+	if q == nil || a.collectQueue(q) {
+		return true
+	}
+	if a.pending.first == q {
+		a.pending.first = q.next
+	}
+	return false
+}
+
+func (a *Arena) pendingStreams() int {
+	a.Mu.Lock()
+	defer a.Mu.Unlock()
+	return len(a.pending.byStream)
+}
+
+// pollAll takes back every pending piece whose work has finished.
+func (a *Arena) pollAll() {
+	for again := true; again; {
+		a.Mu.Lock()
+		var oldest []timeline.Mark
+		for _, q := range a.pending.byStream {
+			oldest = append(oldest, q.oldest())
+		}
+		a.Mu.Unlock()
+		again = false
+		for _, m := range oldest {
+			if m.Poll() {
+				a.Mu.Lock()
+				if q := a.pending.byStream[m.Timeline]; q != nil {
+					again = a.collectQueue(q) || again
+				}
+				a.Mu.Unlock()
+			}
 		}
 	}
-	return marks
 }

@@ -7,63 +7,63 @@ import (
 )
 
 func TestAStreamReusesItsOwnBlocksWhileItIsBusy(t *testing.T) {
-	f := newFixture(t, page, 0)
+	f := newFixture(t, onePage, 0)
 	a := f.arena()
 	f.stall(a.stream)
 	first := f.alloc(a, 3*mib)
 	addr := first.Block.Addr
 	free(first, a.stream)
 	again := f.alloc(a, 3*mib)
-	if again.Block.Addr != addr || again.Ready().Known() {
-		t.Errorf("got %#x after %#x, ready for other streams: %t", again.Block.Addr, addr, again.Ready().Known())
+	if again.Block.Addr != addr || again.Block.Stamp == 0 {
+		t.Errorf("got %#x after %#x, ready for other streams: %t", again.Block.Addr, addr, again.Block.Stamp == 0)
 	}
-	f.wantReserved(2 * page)
+	f.wantReserved(2 * onePage)
 }
 
 func TestAShortageNamesTheWorkInTheWay(t *testing.T) {
-	for name, pageSize := range map[string]int{"paged": page, "chunked": 0} {
+	for name, pageSize := range map[string]int{"paged": onePage, "chunked": 0} {
 		t.Run(name, func(t *testing.T) {
-			f := newFixture(t, pageSize, 4*page)
+			f := newFixture(t, pageSize, 4*onePage)
 			a, user := f.arena(), f.stream()
 			resume := f.stall(user)
-			free(f.alloc(a, 4*page), user)
-			short := f.shortage(a, 4*page)
-			if short.Pending != 4*page || len(short.Marks) != 1 || short.Marks[0].Timeline != user || short.Refusal != nil {
+			free(f.alloc(a, 4*onePage), user)
+			short := f.shortage(a, 4*onePage)
+			if short.Pending != 4*onePage || len(short.Marks) != 1 || short.Marks[0].Timeline != user || short.Refusal != nil {
 				t.Errorf("got %+v", *short)
 			}
 			resume()
-			f.alloc(a, 4*page)
+			f.alloc(a, 4*onePage)
 		})
 	}
 }
 
 func TestPagesMoveOutOfHolesAtALimit(t *testing.T) {
-	f := newFixture(t, page, 4*page)
+	f := newFixture(t, onePage, 4*onePage)
 	a := f.arena()
-	pieces := []Piece{f.alloc(a, page), f.alloc(a, page), f.alloc(a, page), f.alloc(a, page)}
+	pieces := []Piece{f.alloc(a, onePage), f.alloc(a, onePage), f.alloc(a, onePage), f.alloc(a, onePage)}
 	free(pieces[0])
 	free(pieces[2])
-	if short := f.shortage(a, 3*page); short.Lack != page || short.WorthWaiting() {
+	if short := f.shortage(a, 3*onePage); short.Lack != onePage || short.WorthWaiting() {
 		t.Errorf("got %+v", *short)
 	}
-	f.alloc(a, 2*page)
+	f.alloc(a, 2*onePage)
 	if moves := f.PageMoves(); moves != 2 {
 		t.Errorf("%d pages moved", moves)
 	}
-	f.wantReserved(4 * page)
+	f.wantReserved(4 * onePage)
 }
 
 func TestTrimKeepsWhatWorkMayTouch(t *testing.T) {
-	f := newFixture(t, page, 0)
+	f := newFixture(t, onePage, 0)
 	a := f.arena()
 	resume := f.stall(a.stream)
-	free(f.alloc(a, 2*page), a.stream)
-	if forecast := must.Get(f.Trim(2 * page)); forecast.Pending != 2*page || !forecast.WorthWaiting() {
+	free(f.alloc(a, 2*onePage), a.stream)
+	if forecast := must.Get(f.Trim(2 * onePage)); forecast.Pending != 2*onePage || !forecast.WorthWaiting() {
 		t.Errorf("got %+v", forecast)
 	}
-	f.wantReserved(2 * page)
+	f.wantReserved(2 * onePage)
 	resume()
-	must.Get(f.Trim(2 * page))
+	must.Get(f.Trim(2 * onePage))
 	f.wantReserved(0)
 }
 

@@ -8,7 +8,7 @@ func (p *Pool) Retire(piece Piece) {
 	defer p.mu.Unlock()
 	p.shared.Mu.Lock()
 	defer p.shared.Mu.Unlock()
-	r := p.shared.heaps[piece.Class].regionOf(piece.Block)
+	r := p.shared.regionOf(piece.Block.Addr)
 	if r.retired == nil {
 		r.retired = map[*tlsf.Block]bool{}
 	}
@@ -17,28 +17,23 @@ func (p *Pool) Retire(piece Piece) {
 
 // DropRetired gives back to the source each chunk that holds retired pieces and no others.
 func (p *Pool) DropRetired() {
-	chunks, ok := p.backing.(*chunked)
-	if !ok {
-		return
-	}
-	p.shared.poll()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, r := range p.shared.removeSpent() {
-		chunks.releaseInBackground(r)
+	if chunks, ok := p.backing.(*chunked); ok {
+		p.shared.pollAll()
+		chunks.releaseInBackground(chunks.removeSpent())
 	}
 }
 
-// removeSpent needs Pool.mu.
-func (a *Arena) removeSpent() (removed []*region) {
-	a.Mu.Lock()
-	defer a.Mu.Unlock()
-	for h, r := range a.regions() {
+func (c *chunked) removeSpent() (removed []*region) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.shared.Mu.Lock()
+	defer c.shared.Mu.Unlock()
+	for h, r := range c.shared.regions() {
 		if r.spent() {
 			for b := range r.retired {
-				h.Release(b)
+				c.shared.Put(b, large, nil, 0)
 			}
-			h.removeRegion(r)
+			c.remove(h, r)
 			removed = append(removed, r)
 		}
 	}
@@ -49,7 +44,7 @@ func (r *region) spent() bool {
 	if r.retired == nil {
 		return false
 	}
-	for b := range r.first.Onward() {
+	for b := range r.First.Onward() {
 		if !b.IsFree() && !r.retired[b] {
 			return false
 		}

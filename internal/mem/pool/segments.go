@@ -1,8 +1,11 @@
 package pool
 
 import (
+	"cmp"
+	"maps"
+	"slices"
+
 	"github.com/gpumem/gpumem/internal/mem/timeline"
-	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
 // State is what a segment is doing.
@@ -21,61 +24,94 @@ type Segment struct {
 	Addr   uintptr
 	Size   int
 	State  State
-	Stream *timeline.Timeline // whose arena it lies in; nil for the shared one
+	Stream *timeline.Timeline // whose arena it lies in; nil for any other
 }
 
-// Segments lists every byte of mapped memory once, by arena and then by address.
+// Segments lists the memory that has an address, by arena and then by address. What graphs keep counts as in use.
 func (p *Pool) Segments() []Segment {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	arenas := *p.arenas.Load()
-	leased := map[*tlsf.Block]bool{}
-	for _, a := range arenas {
-		for _, r := range a.regions() {
-			leased[r.lease.Block] = true
-		}
-	}
 	var segments []Segment
-	for _, a := range arenas {
-		segments = p.appendSegments(segments, a, leased)
+	for _, s := range p.allBlocks() {
+		segments = p.appendMapped(segments, p.shared.regionOf(s.Addr), s)
 	}
+	slices.SortFunc(segments, func(a, b Segment) int {
+		return cmp.Or(cmp.Compare(handleOf(a.Stream), handleOf(b.Stream)), cmp.Compare(a.Addr, b.Addr))
+	})
 	if pages := p.pages(); pages != nil {
-		segments = pages.appendSpanSegments(segments)
+		for _, s := range pages.allSpans() {
+			r, held := s.region, s.held()*p.cfg.PageSize
+			segments = p.appendMapped(segments, r, Segment{Addr: r.addr, Size: held, State: InUse})
+			segments = p.appendMapped(segments, r, Segment{Addr: r.addr + uintptr(held), Size: r.size - held, State: Pending})
+		}
 	}
 	return segments
 }
 
-func (p *Pool) appendSegments(segments []Segment, a *Arena, leased map[*tlsf.Block]bool) []Segment {
-	a.Mu.Lock()
-	defer a.Mu.Unlock()
-	a.collect()
-	pending := a.pendingBlocks()
-	for _, r := range a.regions() {
-		for b := range r.first.Onward() {
-			s := Segment{Region: r.addr, Addr: b.Addr, Size: b.Size, State: InUse, Stream: a.stream}
+func handleOf(stream *timeline.Timeline) uintptr {
+	if stream == nil {
+		return 0
+	}
+	return stream.Handle()
+}
+
+// allBlocks describes the blocks of every arena by address, with or without memory behind them. The arenas are read one
+// after another, so a free range that changes arena meanwhile may be missing; none is listed twice.
+func (p *Pool) allBlocks() (blocks []Segment) {
+	for _, a := range p.arenas() {
+		a.Mu.Lock()
+		for _, q := range slices.Collect(maps.Values(a.pending.byStream)) {
+			if q.stream != nil {
+				a.collectQueue(q)
+			}
+		}
+		pending := a.pending.blocks()
+		for b := range a.blocks() {
+			s := Segment{Addr: b.Addr, Size: b.Size, State: InUse, Stream: a.stream}
 			switch {
-			case leased[b]:
-				continue
+			case a.role == roleGraph:
 			case b.IsFree():
 				s.State = Free
 			case pending[b]:
 				s.State = Pending
 			}
-			segments = p.appendMapped(segments, r, s)
+			blocks = append(blocks, s)
 		}
+		a.Mu.Unlock()
 	}
-	return segments
+	return withoutOverlaps(blocks)
 }
 
-// appendMapped adds the parts of s that have pages.
+// withoutOverlaps sorts blocks by address, and cuts from each what an earlier one has. Of two, one in use stays whole.
+func withoutOverlaps(blocks []Segment) []Segment {
+	slices.SortFunc(blocks, func(a, b Segment) int { return cmp.Compare(a.Addr, b.Addr) })
+	kept := blocks[:0]
+	for _, s := range blocks {
+		if len(kept) > 0 {
+			last := &kept[len(kept)-1]
+			if shared := int(last.Addr + uintptr(last.Size) - s.Addr); shared > 0 && s.State == InUse && last.State != InUse {
+				last.Size -= shared
+			} else if shared > 0 {
+				s.Addr, s.Size = s.Addr+uintptr(shared), s.Size-shared
+			}
+		}
+		if s.Size > 0 {
+			kept = append(kept, s)
+		}
+	}
+	return slices.DeleteFunc(kept, func(s Segment) bool { return s.Size <= 0 })
+}
+
+// appendMapped adds the parts of s where pages serve.
 func (p *Pool) appendMapped(segments []Segment, r *region, s Segment) []Segment {
+	s.Region = r.addr
 	pages := p.pages()
 	if pages == nil {
 		return append(segments, s)
 	}
-	first, end := pages.pagesTouched(r, s.Addr, s.Size)
-	for start, stop := range r.runs(first, min(end, len(r.slots)), (*slot).mapped) {
-		addr, size := pages.span(r, start, stop)
+	w := pages.windowOf(r, s.Addr, s.Size)
+	for first, end := range r.runs(w.first, min(w.end, len(r.slots)), (*slot).serves) {
+		addr, size := pages.addresses(window{r, first, end})
 		part := s
 		part.Addr = max(addr, s.Addr)
 		part.Size = int(min(addr+uintptr(size), s.Addr+uintptr(s.Size)) - part.Addr)

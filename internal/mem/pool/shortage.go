@@ -13,28 +13,31 @@ type Forecast struct {
 	Marks []timeline.Mark
 	// Busy says that other goroutines are taking or giving back memory. Config.Freed tells when one has finished.
 	Busy bool
+
+	index map[*timeline.Timeline]int // into Marks, unless the caller has changed those
 }
 
 // WorthWaiting reports whether waiting can change anything.
-func (o *Forecast) WorthWaiting() bool { return o.Busy || len(o.Marks) > 0 }
+func (f *Forecast) WorthWaiting() bool { return f.Busy || len(f.Marks) > 0 }
 
 // Merge adds another forecast.
-func (o *Forecast) Merge(other Forecast) {
-	o.Pending += other.Pending
-	o.Busy = o.Busy || other.Busy
+func (f *Forecast) Merge(other Forecast) {
+	f.Pending += other.Pending
+	f.Busy = f.Busy || other.Busy
 	for _, m := range other.Marks {
-		o.await(m)
+		f.await(m)
 	}
 }
 
-func (o *Forecast) await(m timeline.Mark) {
-	for i := range o.Marks {
-		if o.Marks[i].Timeline == m.Timeline {
-			o.Marks[i].Ticket = min(o.Marks[i].Ticket, m.Ticket)
-			return
-		}
+func (f *Forecast) await(m timeline.Mark) {
+	if at, seen := f.index[m.Timeline]; seen && at < len(f.Marks) && f.Marks[at].Timeline == m.Timeline {
+		f.Marks[at].Ticket = min(f.Marks[at].Ticket, m.Ticket)
+		return
 	}
-	o.Marks = append(o.Marks, m)
+	if f.index == nil {
+		f.index = map[*timeline.Timeline]int{}
+	}
+	f.index[m.Timeline], f.Marks = len(f.Marks), append(f.Marks, m)
 }
 
 // Shortage is an allocation that does not fit now.

@@ -2,7 +2,7 @@ package pool
 
 import (
 	"errors"
-	"iter"
+	"math"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
@@ -24,25 +24,27 @@ type Extent struct {
 	Addr uintptr
 	Size int
 
-	region     *region
-	first, end int
+	window window
 }
 
 // Freeze stops the pool handing out memory.
 func (p *Pool) Freeze() {
-	pages := p.pages()
 	p.mu.Lock()
-	defer pages.unlock()
-	pages.frozen = true
-	for _, a := range *p.arenas.Load() {
+	defer p.pages().unlock()
+	p.setFrozen(true)
+	for _, a := range p.arenas() {
 		a.Mu.Lock()
-		for _, r := range a.regions() {
-			for b := range r.first.Onward() {
-				b.Backed = 0
-			}
+		for b := range a.blocks() {
+			b.Backed = 0
 		}
 		a.Mu.Unlock()
 	}
+}
+
+func (p *Pool) setFrozen(frozen bool) {
+	p.shared.Mu.Lock()
+	defer p.shared.Mu.Unlock()
+	p.frozen = frozen
 }
 
 // SetCopying notes the end of the owner's copies to or from the pages, which Marks covers from then on.
@@ -76,36 +78,30 @@ func (p *Pool) Live() []Extent {
 // liveExtents keeps each region's in the order of their addresses. It needs Pool.mu.
 func (p *paged) liveExtents() (extents []Extent) {
 	most := max(extentSize/p.cfg.PageSize, 1)
-	add := func(r *region, first, end int) {
-		for i := first; i < end; i++ {
+	add := func(w window) {
+		for i := w.first; i < w.end; i++ {
 			var last *Extent
-			if n := len(extents); n > 0 && extents[n-1].region == r {
+			if n := len(extents); n > 0 && extents[n-1].window.region == w.region {
 				last = &extents[n-1]
 			}
 			switch {
-			case last != nil && i < last.end: // shared with the block before
-			case last != nil && i == last.end && last.end-last.first < most:
-				last.end, last.Size = last.end+1, last.Size+p.cfg.PageSize
+			case last != nil && i < last.window.end: // shared with the block before
+			case last != nil && i == last.window.end && i-last.window.first < most:
+				last.window.end, last.Size = i+1, last.Size+p.cfg.PageSize
 			default:
-				addr, size := p.span(r, i, i+1)
-				extents = append(extents, Extent{addr, size, r, i, i + 1})
+				one := window{w.region, i, i + 1}
+				addr, size := p.addresses(one)
+				extents = append(extents, Extent{addr, size, one})
 			}
 		}
 	}
-	for _, a := range *p.arenas.Load() {
-		a.Mu.Lock()
-		pending := a.pendingBlocks()
-		for _, r := range a.regions() {
-			for b := range r.first.Onward() {
-				if first, end := p.pagesTouched(r, b.Addr, b.Size); !b.IsFree() && !pending[b] {
-					add(r, first, end)
-				}
-			}
+	for _, b := range p.allBlocks() {
+		if b.State == InUse {
+			add(p.windowOf(p.shared.regionOf(b.Addr), b.Addr, b.Size))
 		}
-		a.Mu.Unlock()
 	}
 	for _, s := range p.allSpans() {
-		add(s.region, 0, s.held())
+		add(window{s.region, 0, s.held()})
 	}
 	return extents
 }
@@ -116,40 +112,25 @@ func (p *Pool) Drop(e Extent) error {
 	pages := p.pages()
 	p.mu.Lock()
 	defer pages.unlock()
-	first, _ := e.region.pageAt(e.first)
-	end, _ := e.region.pageAt(e.end)
-	err := pages.clear(e.region, first, end)
-	pages.releaseSpare(len(pages.spare))
-	return err
+	w := e.window
+	pages.vacate(window{w.region, w.placeAt(w.first).first, w.placeAt(w.end).first})
+	return pages.releaseAllSpares()
 }
 
 // DropAll gives every page back to the device. What it cannot unmap stays mapped, and Refill uses it.
-func (p *Pool) DropAll() (err error) {
+func (p *Pool) DropAll() error {
 	pages := p.pages()
 	p.mu.Lock()
 	defer pages.unlock()
 	for r := range pages.allRegions() {
-		err = errors.Join(err, pages.clear(r, 0, len(r.slots)))
+		pages.vacate(window{r, 0, len(r.slots)})
 	}
-	pages.releaseSpare(len(pages.spare))
-	return err
+	return pages.releaseAllSpares()
 }
 
-func (p *paged) allRegions() iter.Seq[*region] {
-	return func(yield func(*region) bool) {
-		for _, a := range *p.arenas.Load() {
-			for _, r := range a.regions() {
-				if !yield(r) {
-					return
-				}
-			}
-		}
-		for _, s := range p.allSpans() {
-			if !yield(s.region) {
-				return
-			}
-		}
-	}
+func (p *paged) releaseAllSpares() error {
+	spares, _ := p.finishedSpares(math.MaxInt)
+	return p.releasePages(spares)
 }
 
 // Refill maps new pages under the live blocks, and calls mapped for each extent as soon as it is usable. Its error is
@@ -161,7 +142,8 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 	extents := pages.liveExtents()
 	unmade := 0
 	for _, e := range extents {
-		unmade += e.region.countAbsent(e.first, e.end)
+		pages.reattach(e.window, nil)
+		unmade += e.window.missing()
 	}
 	// All the room is claimed at once, so that two pools that wake together cannot each get half.
 	room, refusal := pages.roomFor(unmade)
@@ -171,23 +153,23 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 	defer func() { p.cfg.Account.Refund(unmade * p.cfg.PageSize) }()
 	for _, e := range extents {
 		// A span's pages must be able to go one by one.
-		if e.region.first != nil && !p.cfg.Account.Limited() {
-			filled, err := pages.mapWide(e.region, e.first, e.end, unmade)
+		if e.window.First != nil && !p.cfg.Account.Limited() {
+			filled, err := pages.mapWide(e.window, unmade)
 			if unmade -= filled; err != nil {
 				return err
 			}
 		}
-		for range e.region.countAbsent(e.first, e.end) {
-			page, err := pages.vm.CreatePage(p.cfg.PageSize)
+		for range e.window.missing() {
+			_, err := pages.createPage(false)
 			if errors.Is(err, driver.ErrOutOfMemory) {
 				return &Shortage{Lack: unmade * p.cfg.PageSize, Refusal: err}
 			}
 			if err != nil {
 				return err
 			}
-			pages.spare, unmade = append(pages.spare, page), unmade-1
+			unmade--
 		}
-		if err := pages.populate(e.region, e.first, e.end); err != nil {
+		if err := pages.populate(e.window, nil); err != nil {
 			return err
 		}
 		if err := mapped(e); err != nil {
@@ -203,14 +185,12 @@ func (p *Pool) Thaw() {
 	pages := p.pages()
 	p.mu.Lock()
 	defer pages.unlock()
-	pages.frozen = false
-	for _, a := range *p.arenas.Load() {
+	for _, a := range p.arenas() {
 		a.Mu.Lock()
-		for _, r := range a.regions() {
-			for b := range r.first.Onward() {
-				pages.measureBacked(r, b)
-			}
+		for b := range a.blocks() {
+			pages.measureBacked(p.shared.regionOf(b.Addr), b)
 		}
 		a.Mu.Unlock()
 	}
+	p.setFrozen(false)
 }

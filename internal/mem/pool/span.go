@@ -1,12 +1,17 @@
 package pool
 
 import (
+	"cmp"
+	"container/list"
 	"errors"
+	"maps"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
+
+// spanInquiries bounds the spans that one call asks about in vain, unless it is short of memory.
+const spanInquiries = 4
 
 // Span is a range of addresses of its own in a paged pool, with pages behind its first part only. It can therefore
 // grow without moving.
@@ -19,6 +24,7 @@ type Span struct {
 	mapped  int             // no slot from here on is mapped
 	marks   []timeline.Mark // the work that may still touch the pages in between
 	retired bool
+	slack   *list.Element // in paged.slack
 }
 
 // NewSpan reserves addresses for up to most bytes, and no memory. The pool must be paged.
@@ -35,7 +41,7 @@ func (p *Pool) NewSpan(most int) (*Span, error) {
 	s := &Span{pool: pages, region: r}
 	pages.spansMu.Lock()
 	defer pages.spansMu.Unlock()
-	pages.spans = append(pages.spans, s)
+	pages.spans[s] = struct{}{}
 	return s, nil
 }
 
@@ -45,14 +51,18 @@ func (s *Span) Addr() uintptr { return s.region.addr }
 // Grow puts memory behind the first size bytes. Its error is a *Shortage when memory is all that it lacks.
 func (s *Span) Grow(size int) error {
 	p := s.pool
-	p.pollSpans()
+	p.pollSpans(spanInquiries)
 	err := s.grow(size)
-	short, ok := errors.AsType[*Shortage](err)
-	if ok && p.poll(short.Marks) {
-		err = s.grow(size)
+	if _, short := errors.AsType[*Shortage](err); !short {
+		return err
 	}
-	if short, ok = errors.AsType[*Shortage](err); ok {
-		p.addPending(&short.Forecast)
+	p.scarce.Add(1)
+	defer p.scarce.Add(-1)
+	earlier := p.reclaimAll(p.cfg.PageSize)
+	err = s.grow(size)
+	if short, ok := errors.AsType[*Shortage](err); ok {
+		short.Merge(Forecast{Marks: earlier})
+		p.addUnfinished(&short.Forecast, nil)
 	}
 	return err
 }
@@ -73,13 +83,16 @@ func (s *Span) grow(size int) error {
 	if wanted <= had {
 		return nil
 	}
-	err := p.gather(s.region.countAbsent(had, wanted), nil)
+	w := window{s.region, had, wanted}
+	p.reattach(w, nil)
+	err := p.gather(w, nil)
 	if err == nil {
-		err = p.populate(s.region, had, wanted)
+		err = p.populate(w, nil)
 	}
 	if err != nil {
 		p.spansMu.Lock()
 		s.pages, s.mapped = had, max(had, min(s.mapped, len(s.region.slots)))
+		s.noteSlack()
 		p.spansMu.Unlock()
 	}
 	return err
@@ -96,9 +109,19 @@ func (s *Span) Shrink(size int, marks []timeline.Mark) {
 func (s *Span) shrink(size int, marks []timeline.Mark) {
 	s.pages = min(s.pages, s.pool.pagesFor(size))
 	s.marks = slices.DeleteFunc(s.marks, func(old timeline.Mark) bool {
-		return old.Known() || slices.ContainsFunc(marks, func(m timeline.Mark) bool { return m.Timeline == old.Timeline })
+		return old.Known() || slices.ContainsFunc(marks, func(m timeline.Mark) bool { return m.Timeline == old.Timeline && m.Ticket >= old.Ticket })
 	})
 	s.marks = append(s.marks, marks...)
+	s.noteSlack()
+}
+
+// noteSlack puts the span first among those to look at. It needs spansMu.
+func (s *Span) noteSlack() {
+	if s.slack == nil {
+		s.slack = s.pool.slack.PushFront(s)
+	} else {
+		s.pool.slack.MoveToFront(s.slack)
+	}
 }
 
 // Release gives up the pages and the addresses, once the marks are reached.
@@ -116,70 +139,93 @@ func (s *Span) Release(marks []timeline.Mark) {
 func (s *Span) Tidy() error { return s.pool.tidySpans() }
 
 func (p *paged) tidySpans() error {
-	p.pollSpans()
+	p.pollSpans(spanInquiries)
 	p.mu.Lock()
 	defer p.unlock()
-	return p.reapSpans()
+	return p.reapSpans(spanInquiries)
 }
 
-func (s *Span) hasSlack() bool { return s.retired || s.mapped > s.pages }
-
-func (p *paged) pagesFor(size int) int {
-	return bytesize.RoundUp(size, p.cfg.PageSize) / p.cfg.PageSize
-}
-
-// spanForecast is the pages that spans have given up and that are not back yet.
-func (p *paged) spanForecast() (forecast Forecast) {
+// addSpanForecast adds the pages that spans have given up and that are not back yet.
+func (p *paged) addSpanForecast(forecast *Forecast) {
 	p.spansMu.Lock()
 	defer p.spansMu.Unlock()
-	for _, s := range p.spans {
-		if s.hasSlack() && len(s.marks) > 0 {
+	for e := p.slack.Front(); e != nil; e = e.Next() {
+		if s := e.Value.(*Span); len(s.marks) > 0 && (s.retired || s.mapped > s.pages) {
 			forecast.Pending += (s.mapped - s.pages) * p.cfg.PageSize
-			forecast.Marks = append(forecast.Marks, s.marks...)
+			for _, m := range s.marks {
+				forecast.await(m)
+			}
 		}
 	}
-	return forecast
 }
 
-func (p *paged) pollSpans() (progress bool) {
-	for _, m := range p.spanForecast().Marks {
-		progress = m.Poll() || progress
+// spanMarks lists the marks of the first spans with pages to give up.
+func (p *paged) spanMarks(most int) (marks []timeline.Mark) {
+	p.spansMu.Lock()
+	defer p.spansMu.Unlock()
+	for e := p.slack.Front(); e != nil && most > 0; e, most = e.Next(), most-1 {
+		marks = append(marks, e.Value.(*Span).marks...)
 	}
-	return progress
+	return marks
 }
 
-// reapSpans makes spare the pages that spans have given up and whose work has finished. It needs Pool.mu.
-func (p *paged) reapSpans() error {
-	if p.frozen {
-		return nil
+func (p *paged) pollSpans(most int) {
+	for _, m := range p.spanMarks(most) {
+		m.Poll()
 	}
-	for _, s := range p.allSpans() {
+}
+
+// reapSpans makes spare the pages that spans have given up and whose work has finished, until it has met so many busy
+// spans. It needs Pool.mu.
+func (p *paged) reapSpans(mostBusy int) error {
+	for busy := 0; !p.frozen; {
 		p.spansMu.Lock()
+		if busy >= min(mostBusy, p.slack.Len()) {
+			p.spansMu.Unlock()
+			break
+		}
+		s := p.slack.Front().Value.(*Span)
 		s.marks = slices.DeleteFunc(s.marks, timeline.Mark.Known)
-		ripe, kept, retired := s.hasSlack() && len(s.marks) == 0, s.pages, s.retired
-		p.spansMu.Unlock()
-		if !ripe {
-			continue
+		finished, kept, retired := len(s.marks) == 0 || !s.retired && s.mapped == s.pages, s.pages, s.retired
+		if finished {
+			p.slack.Remove(s.slack)
+			s.slack = nil
+		} else {
+			p.slack.MoveToBack(s.slack)
 		}
-		if err := p.clear(s.region, kept, len(s.region.slots)); err != nil {
+		p.spansMu.Unlock()
+		if !finished {
+			busy++
+		} else if err := p.reap(s, kept, retired); err != nil {
 			return err
-		}
-		p.spansMu.Lock()
-		if s.mapped = kept; retired {
-			p.spans = slices.DeleteFunc(slices.Clone(p.spans), func(other *Span) bool { return other == s })
-		}
-		p.spansMu.Unlock()
-		if retired {
-			p.unreserveRange(s.region)
 		}
 	}
 	return nil
 }
 
+func (p *paged) reap(s *Span, kept int, retired bool) error {
+	err := p.unmap(p.vacate(window{s.region, kept, len(s.region.slots)}))
+	p.spansMu.Lock()
+	switch {
+	case err != nil:
+		s.noteSlack()
+	case retired:
+		delete(p.spans, s)
+	default:
+		s.mapped = kept
+	}
+	p.spansMu.Unlock()
+	if err == nil && retired {
+		p.unreserveRange(s.region)
+	}
+	return err
+}
+
+// allSpans is in the order of their addresses.
 func (p *paged) allSpans() []*Span {
 	p.spansMu.Lock()
 	defer p.spansMu.Unlock()
-	return slices.Clip(p.spans)
+	return slices.SortedFunc(maps.Keys(p.spans), func(a, b *Span) int { return cmp.Compare(a.Addr(), b.Addr()) })
 }
 
 // held is how many pages the owner may touch.
@@ -187,13 +233,4 @@ func (s *Span) held() int {
 	s.pool.spansMu.Lock()
 	defer s.pool.spansMu.Unlock()
 	return s.pages
-}
-
-func (p *paged) appendSpanSegments(segments []Segment) []Segment {
-	for _, s := range p.allSpans() {
-		r, held := s.region, s.held()*p.cfg.PageSize
-		segments = p.appendMapped(segments, r, Segment{Region: r.addr, Addr: r.addr, Size: held, State: InUse})
-		segments = p.appendMapped(segments, r, Segment{Region: r.addr, Addr: r.addr + uintptr(held), Size: r.size - held, State: Pending})
-	}
-	return segments
 }

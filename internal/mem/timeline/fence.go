@@ -50,8 +50,8 @@ func (e *Events) put(f *fence) {
 	e.idle = append(e.idle, f)
 }
 
-// Close destroys the events. Every timeline has been abandoned.
-func (e *Events) Close(releases *backlog.Backlog) {
+// Trim destroys the events that no timeline is using. Once every timeline has been abandoned, that is all of them.
+func (e *Events) Trim(releases *backlog.Backlog) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, f := range e.idle {
@@ -96,6 +96,12 @@ func (t *Timeline) cover(ticket uint64, force bool) error {
 		return nil
 	}
 	return t.recordFence(0)
+}
+
+func (t *Timeline) hasFence(ticket uint64) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.covered(ticket)
 }
 
 // covered needs t.mu.

@@ -45,6 +45,10 @@ func (m Mark) Poll() bool {
 	if m.Known() {
 		return true
 	}
+	// A fence on an idle stream takes a moment to be reached, and the stream itself can answer at once.
+	if t := m.Timeline; !t.hasFence(m.Ticket) && t.pollIdle() {
+		return m.Known()
+	}
 	m.Fence()
 	return m.Timeline.poll() == nil && m.Known()
 }
@@ -76,10 +80,7 @@ func (m Mark) Await(ctx context.Context) error {
 
 func (m Mark) cover(ctx context.Context, force bool) error {
 	t := m.Timeline
-	t.mu.Lock()
-	covered := t.covered(m.Ticket)
-	t.mu.Unlock()
-	if covered {
+	if t.hasFence(m.Ticket) {
 		return nil
 	}
 	select {

@@ -67,3 +67,21 @@ func (t *Timeline) askIdle(s driver.Stream) (bool, error) {
 	}
 	return t.dev.StreamIdle(s)
 }
+
+// pollIdle reports whether the stream has no work, and so has reached every ticket taken before the call.
+func (t *Timeline) pollIdle() bool {
+	s, err := t.Enter()
+	if err != nil {
+		return false
+	}
+	defer t.Exit()
+	if t.refuseCapture() != nil {
+		return false
+	}
+	ticket := t.issued.Add(1)
+	idle, err := t.dev.StreamIdle(s)
+	if idle && err == nil {
+		t.advance(ticket)
+	}
+	return idle && err == nil
+}

@@ -31,6 +31,7 @@ const lastTicket = math.MaxUint64
 type Timeline struct {
 	issued atomic.Uint64 // raised before each fence or query, so a ticket taken earlier is covered by it
 	done   atomic.Uint64
+	kernel atomic.Uint64 // the ticket after the last kernel
 	fault  atomic.Pointer[error]
 
 	dev    driver.Device
@@ -43,8 +44,10 @@ type Timeline struct {
 
 	fenceLock chan struct{} // a lock that waits can give up on; it keeps fences in ticket order
 
-	mu     lockrank.Mutex[lockrank.Fences]
-	fences []*fence // oldest first
+	mu      lockrank.Mutex[lockrank.Fences]
+	fences  []*fence    // oldest first
+	waits   []wait      // oldest first
+	waiting atomic.Bool // there are waits
 }
 
 // New starts to follow s.
@@ -57,6 +60,12 @@ func (t *Timeline) Ticket() uint64 { return t.issued.Load() + 1 }
 
 // Now is Ticket, as a Mark.
 func (t *Timeline) Now() Mark { return Mark{t, t.Ticket()} }
+
+// NoteKernel says that a kernel or a graph has just been queued.
+func (t *Timeline) NoteKernel() { raise(&t.kernel, t.Ticket()) }
+
+// KernelTicket covers all the kernels that have been noted.
+func (t *Timeline) KernelTicket() uint64 { return t.kernel.Load() }
 
 // Done is the greatest ticket known to be reached.
 func (t *Timeline) Done() uint64 { return t.done.Load() }
@@ -142,10 +151,14 @@ func (t *Timeline) Abandon() {
 }
 
 func (t *Timeline) advance(ticket uint64) {
-	for {
-		done := t.done.Load()
-		if done >= ticket || t.done.CompareAndSwap(done, ticket) {
-			return
-		}
+	raise(&t.done, ticket)
+	if t.waiting.Load() {
+		t.passOn(ticket)
+	}
+}
+
+func raise(value *atomic.Uint64, least uint64) {
+	for now := value.Load(); now < least && !value.CompareAndSwap(now, least); {
+		now = value.Load()
 	}
 }

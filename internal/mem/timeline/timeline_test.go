@@ -51,7 +51,7 @@ func withBench(t rapid.TB, test func(*bench)) {
 	b.open(len(b.gates))
 	_ = b.Seal() // The test may have.
 	b.Abandon()
-	b.events.Close(new(backlog.Backlog))
+	b.events.Trim(new(backlog.Backlog))
 	b.ok(errors.Join(b.drv.DestroyStream(s), b.drv.Close()))
 	if left := b.drv.Outstanding(); len(left) > 0 {
 		t.Fatalf("left behind: %q", left)

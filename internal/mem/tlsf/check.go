@@ -5,11 +5,11 @@ import (
 	"fmt"
 )
 
-// Check returns the first fault that it finds in a heap whose ranges start with the given blocks.
-func (h *Heap) Check(ranges []*Block) error {
+// Check returns the first fault that it finds in a heap that has the given ranges.
+func (h *Heap) Check(ranges []Range) error {
 	free := map[*Block]bool{}
-	for _, first := range ranges {
-		for b := range first.Onward() {
+	for _, r := range ranges {
+		for b := range r.First.Onward() {
 			if err := b.check(); err != nil {
 				return fmt.Errorf("the block of %d bytes at %#x %w", b.Size, b.Addr, err)
 			}
@@ -39,8 +39,7 @@ func (b *Block) check() error {
 		return errors.New("is not whole units")
 	case b.Backed < 0 || b.Backed > b.Size:
 		return fmt.Errorf("has %d bytes backed", b.Backed)
-	case right == nil:
-	case right.left != b || right.Addr != b.Addr+uintptr(b.Size):
+	case right.left != b || right.Size > 0 && right.Addr != b.End():
 		return errors.New("does not end where its neighbour starts")
 	case b.IsFree() && right.IsFree():
 		return errors.New("has not merged with its free neighbour")

@@ -31,10 +31,10 @@ type Block struct {
 	// Backed is how many of a free block's first bytes are known to have memory behind them. Splits and merges keep
 	// it true; the owner lowers it before taking memory away, and may raise it.
 	Backed int
-	// Stamp is the greatest stamp under which any part of the block was released.
+	// Stamp is the owner's to set. A split copies it, and a merge keeps the greater.
 	Stamp uint64
 
-	left, right *Block  // neighbours in the range
+	left, right *Block  // neighbours in the range; the last block's right is the range's end
 	next        *Block  // in a bin, or in the list of unused blocks
 	link        **Block // what points to this block in its bin; nil unless it is free
 }
@@ -42,11 +42,19 @@ type Block struct {
 // IsFree reports whether the block can be taken.
 func (b *Block) IsFree() bool { return b.link != nil }
 
-// Right is the next block of the range, or nil.
-func (b *Block) Right() *Block { return b.right }
+// Left is the previous block of the range, or nil.
+func (b *Block) Left() *Block { return b.left }
 
-// Whole reports whether the block is all of its range.
-func (b *Block) Whole() bool { return b.left == nil && b.right == nil }
+// Right is the next block of the range, or nil.
+func (b *Block) Right() *Block {
+	if b.right.Size == 0 {
+		return nil
+	}
+	return b.right
+}
+
+// End is the address after the block.
+func (b *Block) End() uintptr { return b.Addr + uintptr(b.Size) }
 
 // Heap holds the blocks of any number of ranges. Blocks of different ranges never merge. The zero value is empty; a
 // Heap must not be copied once it has a range.
@@ -70,26 +78,6 @@ func binOf(size int) uint {
 	units := uint(size) >> unitBits
 	shift := uint(bits.Len(units|subCount)-subBits-1) & 63
 	return (shift<<subBits + units>>shift) % (levels * subCount)
-}
-
-// AddRange adds free space, whose first backed bytes have memory behind them. The block that it returns stays the
-// first of the range until RemoveRange.
-func (h *Heap) AddRange(addr uintptr, size, backed int) *Block {
-	if h.bins[0] == nil {
-		for bin := range h.bins {
-			h.bins[bin] = &h.end
-		}
-	}
-	b := h.newBlock()
-	*b = Block{Addr: addr, Size: size, Backed: backed}
-	h.insert(b)
-	return b
-}
-
-// RemoveRange forgets a range, given as one free, whole block.
-func (h *Heap) RemoveRange(b *Block) {
-	h.remove(b)
-	h.recycle(b)
 }
 
 // Find returns a free block of at least size bytes: the smallest that it sees, and of equals the lowest. It can
@@ -151,18 +139,16 @@ func (h *Heap) Take(b *Block, size int) {
 	rest.Addr, rest.Size = b.Addr+uintptr(size), b.Size-size
 	rest.Backed, rest.Stamp = max(b.Backed-size, 0), b.Stamp
 	rest.left, rest.right = b, b.right
-	if b.right != nil {
-		b.right.left = rest
-	}
+	b.right.left = rest
 	b.right, b.Size, b.Backed = rest, size, min(b.Backed, size)
 	h.insert(rest)
 }
 
-// Release frees a taken block and merges it with its free neighbours.
-func (h *Heap) Release(b *Block) {
+// Release frees a taken block and merges it with its free neighbours. It returns the merged block.
+func (h *Heap) Release(b *Block) *Block {
 	// Both neighbours are read before either is acted on, so that their cache misses overlap.
 	left, right := b.left, b.right
-	leftFree, rightFree := left != nil && left.IsFree(), right != nil && right.IsFree()
+	leftFree, rightFree := left != nil && left.IsFree(), right.IsFree()
 	if rightFree {
 		h.remove(right)
 		h.absorb(b, right)
@@ -173,7 +159,23 @@ func (h *Heap) Release(b *Block) {
 		b = left
 	}
 	h.insert(b)
+	return b
 }
+
+// Split cuts a taken block after size bytes, and returns the rest, which is taken too.
+func (h *Heap) Split(b *Block, size int) *Block {
+	rest := h.newBlock()
+	*rest = Block{Addr: b.Addr + uintptr(size), Size: b.Size - size, Backed: max(b.Backed-size, 0), Stamp: b.Stamp, left: b, right: b.right}
+	b.right.left = rest
+	b.right, b.Size, b.Backed = rest, size, min(b.Backed, size)
+	return rest
+}
+
+// Merge adds to a taken block its right neighbour, which is taken too.
+func (h *Heap) Merge(b *Block) { h.absorb(b, b.right) }
+
+// Compact lets go of the descriptors that the heap keeps for later splits.
+func (h *Heap) Compact() { h.unused, h.fresh = nil, slab.Slab[Block]{} }
 
 func (h *Heap) absorb(b, right *Block) {
 	if b.Backed == b.Size {
@@ -181,9 +183,8 @@ func (h *Heap) absorb(b, right *Block) {
 	}
 	b.Size += right.Size
 	b.Stamp = max(b.Stamp, right.Stamp)
-	if b.right = right.right; b.right != nil {
-		b.right.left = b
-	}
+	b.right = right.right
+	b.right.left = b
 	h.recycle(right)
 }
 

@@ -19,7 +19,7 @@ type machine struct {
 }
 
 type span struct {
-	first        *Block
+	Range
 	addr         uintptr
 	size, backed int
 	stamp        uint64
@@ -33,16 +33,18 @@ func drawSize(t *rapid.T) int {
 func (m *machine) AddRange(t *rapid.T) {
 	size := drawSize(t)
 	backed := Unit * rapid.IntRange(0, size/Unit).Draw(t, "backed")
-	m.ranges = append(m.ranges, span{first: m.heap.AddRange(m.next, size, backed), addr: m.next, size: size, backed: backed})
+	r := m.heap.AddRange(m.next, size, backed)
+	m.heap.Release(r.First)
+	m.ranges = append(m.ranges, span{Range: r, addr: m.next, size: size, backed: backed})
 	m.next += uintptr(size)
 }
 
 func (m *machine) RemoveRange(t *rapid.T) {
-	i := slices.IndexFunc(m.ranges, func(r span) bool { return r.first.IsFree() && r.first.Whole() })
+	i := slices.IndexFunc(m.ranges, func(r span) bool { return r.Idle() })
 	if i < 0 {
 		t.Skip()
 	}
-	m.heap.RemoveRange(m.ranges[i].first)
+	m.heap.Cut(m.ranges[i].Range, m.ranges[i].First)
 	m.ranges = slices.Delete(m.ranges, i, i+1)
 }
 
@@ -82,7 +84,7 @@ func (m *machine) Check(t *rapid.T) {
 	free, taken := map[*Block]bool{}, 0
 	for _, r := range m.ranges {
 		at, afterFree := r.addr, false
-		for b := range r.first.Onward() {
+		for b := range r.First.Onward() {
 			if b.Addr != at || b.Size <= 0 || b.IsFree() && afterFree || b.IsFree() == slices.Contains(m.taken, b) {
 				t.Fatalf("at %#x of %+v: %+v", at, r, b)
 			}
@@ -101,6 +103,10 @@ func (m *machine) Check(t *rapid.T) {
 		}
 	}
 	listed := slices.Collect(m.heap.FreeBlocks(Unit))
+	if rising := slices.Collect(m.heap.Fits(Unit)); len(rising) != len(listed) ||
+		!slices.IsSortedFunc(rising, func(a, b *Block) int { return int(binOf(a.Size)) - int(binOf(b.Size)) }) {
+		t.Fatalf("Fits gave %d of %d blocks, or not by rising size", len(rising), len(listed))
+	}
 	inBins := map[*Block]bool{}
 	for _, b := range listed {
 		inBins[b] = true
@@ -123,7 +129,8 @@ func TestHeapKeepsItsInvariants(t *testing.T) {
 		m := &machine{next: Unit}
 		m.heap.Depth = rapid.SampledFrom([]int{0, 1, 16}).Draw(t, "depth")
 		t.Repeat(map[string]func(*rapid.T){
-			"add": m.AddRange, "remove": m.RemoveRange, "take": m.Take, "take more": m.Take, "release": m.Release, "": m.Check,
+			"add": m.AddRange, "remove": m.RemoveRange, "cut": m.CutAndJoin, "split": m.SplitAndMerge,
+			"take": m.Take, "take more": m.Take, "release": m.Release, "": m.Check,
 		})
 	})
 }
@@ -133,7 +140,7 @@ func TestEveryExtremeSizeFindsItsOwnRange(t *testing.T) {
 		for _, size := range []int{power - Unit, power, min(power+Unit, MaxSize)} {
 			for _, depth := range []int{1, 16} {
 				h := Heap{Depth: depth}
-				b := h.AddRange(Unit, size, 0)
+				b := addFree(&h, Unit, size)
 				if h.Find(size) != b || h.Find(Unit) != b || size < MaxSize && h.Find(size+Unit) != nil {
 					t.Fatalf("a range of %d at depth %d", size, depth)
 				}
@@ -145,12 +152,52 @@ func TestEveryExtremeSizeFindsItsOwnRange(t *testing.T) {
 func TestDeepSearchTakesTheTightestAndThenTheLowest(t *testing.T) {
 	const size = 1 << 20
 	h := Heap{Depth: 16}
-	h.AddRange(8*size, size+Unit, 0)
-	want := h.AddRange(4*size, size+Unit, 0)
-	h.AddRange(6*size, size+Unit, 0)
-	h.AddRange(2*size, size+2*Unit, 0)
-	h.AddRange(0, size, 0)
+	addFree(&h, 8*size, size+Unit)
+	want := addFree(&h, 4*size, size+Unit)
+	addFree(&h, 6*size, size+Unit)
+	addFree(&h, 2*size, size+2*Unit)
+	addFree(&h, 0, size)
 	if got := h.Find(size + Unit); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
+func addFree(h *Heap, addr uintptr, size int) *Block {
+	return h.Release(h.AddRange(addr, size, 0).First)
+}
+
+// CutAndJoin takes a free block out of a range and puts it back, which must leave all as it was.
+func (m *machine) CutAndJoin(t *rapid.T) {
+	free := slices.Collect(m.heap.FreeBlocks(Unit))
+	if len(free) == 0 {
+		t.Skip()
+	}
+	b := free[rapid.IntRange(0, len(free)-1).Draw(t, "block")]
+	was := *b
+	r := &m.ranges[slices.IndexFunc(m.ranges, func(r span) bool { return was.Addr-r.addr < uintptr(r.size) })]
+	left, right := m.heap.Cut(r.Range, b)
+	r.Range = m.heap.AddRange(was.Addr, was.Size, was.Backed)
+	b = r.First
+	if left.First != nil {
+		r.Range = m.heap.Join(left, r.Range)
+	}
+	if right.First != nil {
+		r.Range = m.heap.Join(r.Range, right)
+	}
+	b.Stamp = was.Stamp
+	m.heap.Release(b)
+}
+
+func (m *machine) SplitAndMerge(t *rapid.T) {
+	i := slices.IndexFunc(m.taken, func(b *Block) bool { return b.Size > Unit })
+	if i < 0 {
+		t.Skip()
+	}
+	b := m.taken[i]
+	rest := m.heap.Split(b, Unit*rapid.IntRange(1, b.Size/Unit-1).Draw(t, "units"))
+	if rapid.Bool().Draw(t, "merge") {
+		m.heap.Merge(b)
+	} else {
+		m.taken = append(m.taken, rest)
 	}
 }

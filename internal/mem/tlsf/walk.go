@@ -28,7 +28,25 @@ func (h *Heap) FreeBlocks(size int) iter.Seq[*Block] {
 func (b *Block) Onward() iter.Seq[*Block] {
 	return func(yield func(*Block) bool) {
 		for at := b; at != nil && yield(at); {
-			at = at.right
+			at = at.Right()
+		}
+	}
+}
+
+// Fits visits every free block of at least size bytes, from the smallest bin up.
+func (h *Heap) Fits(size int) iter.Seq[*Block] {
+	return func(yield func(*Block) bool) {
+		if h.levelMap == 0 {
+			return
+		}
+		for b := h.firstFrom(binOf(size)); b != nil; {
+			bin := binOf(b.Size)
+			for ; b != &h.end; b = b.next {
+				if b.Size >= size && !yield(b) {
+					return
+				}
+			}
+			b = h.firstFrom(bin + 1)
 		}
 	}
 }

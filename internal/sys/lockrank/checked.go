@@ -71,3 +71,14 @@ func (m *RWMutex[R]) RLock()   { acquire(*new(R)); m.mu.RLock() }
 func (m *RWMutex[R]) RUnlock() { release(*new(R)); m.mu.RUnlock() }
 func (m *Spin[R]) Lock()       { acquire(*new(R)); m.mu.Lock() }
 func (m *Spin[R]) Unlock()     { release(*new(R)); m.mu.Unlock() }
+
+func LockInner(m *Spin[Shard])   { acquire(InnerShard{}); m.mu.Lock() }
+func UnlockInner(m *Spin[Shard]) { release(InnerShard{}); m.mu.Unlock() }
+
+func (m *Spin[R]) TryLock() bool {
+	locked := m.mu.TryLock()
+	if locked {
+		acquire(*new(R))
+	}
+	return locked
+}

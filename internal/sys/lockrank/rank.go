@@ -22,6 +22,8 @@ type (
 	Stream struct{}
 	// GraphCall is Graph.driverCall, held across the driver's calls.
 	GraphCall struct{}
+	// GraphPool is GraphPool.mu.
+	GraphPool struct{}
 	// Graph is Graph.mu.
 	Graph struct{}
 	// Pool is pool.Pool.mu.
@@ -44,6 +46,8 @@ type (
 	Device struct{}
 	// Shard is pool.Arena.Mu, the spin lock of a shard.
 	Shard struct{}
+	// InnerShard is the shared shard's lock, when it is taken by LockInner.
+	InnerShard struct{}
 	// Spans is pool.paged.spansMu.
 	Spans struct{}
 	// Fences is timeline.Timeline.mu.
@@ -60,18 +64,20 @@ func (Release) rank() int        { return 3 }
 func (Observers) rank() int      { return 4 }
 func (Stream) rank() int         { return 5 }
 func (GraphCall) rank() int      { return 6 }
-func (Graph) rank() int          { return 7 }
-func (Pool) rank() int           { return 8 }
-func (StreamHandle) rank() int   { return 9 }
-func (Event) rank() int          { return 10 }
-func (DriverPool) rank() int     { return 11 }
-func (Chunks) rank() int         { return 12 }
-func (Deferred) rank() int       { return 13 }
-func (Budget) rank() int         { return 14 }
-func (Allocator) rank() int      { return 15 }
-func (Device) rank() int         { return 16 }
-func (Shard) rank() int          { return 17 }
-func (Spans) rank() int          { return 18 }
-func (Fences) rank() int         { return 19 }
-func (EventCache) rank() int     { return 20 }
-func (Signal) rank() int         { return 21 }
+func (GraphPool) rank() int      { return 7 }
+func (Graph) rank() int          { return 8 }
+func (Pool) rank() int           { return 9 }
+func (StreamHandle) rank() int   { return 10 }
+func (Event) rank() int          { return 11 }
+func (DriverPool) rank() int     { return 12 }
+func (Chunks) rank() int         { return 13 }
+func (Deferred) rank() int       { return 14 }
+func (Budget) rank() int         { return 15 }
+func (Allocator) rank() int      { return 16 }
+func (Device) rank() int         { return 17 }
+func (Shard) rank() int          { return 18 }
+func (InnerShard) rank() int     { return 19 }
+func (Spans) rank() int          { return 20 }
+func (Fences) rank() int         { return 21 }
+func (EventCache) rank() int     { return 22 }
+func (Signal) rank() int         { return 23 }

@@ -16,3 +16,9 @@ type (
 	// Spin is a spin.Mutex of rank R.
 	Spin[R Rank] = spin.Mutex
 )
+
+// LockInner takes a pool's shared arena's lock while another of its arenas' is held.
+func LockInner(m *Spin[Shard]) { m.Lock() }
+
+// UnlockInner ends a LockInner.
+func UnlockInner(m *Spin[Shard]) { m.Unlock() }

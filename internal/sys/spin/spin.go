@@ -20,6 +20,9 @@ func (m *Mutex) Lock() {
 	}
 }
 
+// TryLock takes the lock if it is free.
+func (m *Mutex) TryLock() bool { return atomic.CompareAndSwapUint32(&m.held, 0, 1) }
+
 func (m *Mutex) wait() {
 	const looks = 64
 	for waits := 0; ; waits++ {

@@ -72,12 +72,12 @@ func TestBudgetServesItsAllocatorsInTurn(t *testing.T) {
 }
 
 func TestAllocatorAtItsOwnLimitBlocksNoOther(t *testing.T) {
-	// Two small buffers on two streams take two pages, so with three the limit is in the way only through rounding.
+	// A small and a large buffer take two pages, so with three the limit is in the way only through rounding.
 	for _, limit := range []int{2 * page, 3 * page} {
 		r := newPooled(t, paged)
 		a, b, budget := r.NewStream(), r.NewStream(), r.budget(8*page)
 		full, other := r.with(paged.on(budget).limited(limit)), r.with(paged.on(budget))
-		held := []gpumem.Buffer{full.alloc(a, kib), full.alloc(b, kib)}
+		held := []gpumem.Buffer{full.alloc(a, kib), full.alloc(b, page/2+kib)}
 		waiter := r.queue(a, need(full.pool, 2*page))
 		got, err := other.pool.AllocWait(r.Ctx, a, page)
 		r.OK(err)

@@ -16,7 +16,7 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
-func TestPagesMoveBetweenStreams(t *testing.T) {
+func TestPagesServeOtherStreamsWhereTheyLie(t *testing.T) {
 	r := newPooled(t, paged.limited(8*page))
 	for i := range byte(4) {
 		s := r.NewStream()
@@ -24,7 +24,7 @@ func TestPagesMoveBetweenStreams(t *testing.T) {
 		r.expect(s, b, i)
 		r.Free(b)
 	}
-	if stats := r.pool.Stats(); stats.PageMoves != 3*8 || stats.PeakReserved != 8*page {
+	if stats := r.pool.Stats(); stats.PageMoves != 0 || stats.PeakReserved != 8*page {
 		t.Errorf("%d moves: %v", stats.PageMoves, stats)
 	}
 }

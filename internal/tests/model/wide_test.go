@@ -43,7 +43,7 @@ func TestWidePagesStayUnderLiveBlocksAndMoveWhenIdle(t *testing.T) {
 	r.Free(gaps...)
 	r.OK(r.pool.SetLimit(24 * page))
 
-	moved := r.filled(other, 8*page, 7)
+	moved := r.filled(other, 12*page, 7)
 	if stats := r.pool.Stats(); stats.PageMoves < 8 || stats.PeakReserved > 24*page {
 		t.Errorf("%d moves and a peak of %d; want at least 8, within the limit", stats.PageMoves, stats.PeakReserved)
 	}

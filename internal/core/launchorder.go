@@ -1,0 +1,87 @@
+package core
+
+import (
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/diag/streamrace"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+)
+
+// launchOrder keeps the graphs of a pool from running at the same time as each other, or as work that has been queued on
+// their results. Its methods do nothing for nil.
+type launchOrder struct {
+	turn  sync.Mutex // held through a launch; it comes before every ranked lock but those of a Close
+	races streamrace.Moment
+
+	mu   sync.Mutex // nothing is taken under it
+	uses streamUses // since the last launch began
+}
+
+// noteUse says that a call has queued work on the pool's memory.
+func (o *launchOrder) noteUse(s *Stream, far reach) {
+	if o == nil {
+		return
+	}
+	ticket := s.timeline.Ticket()
+	if far != reachCall {
+		ticket = untilAsked
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.uses.note(s.timeline, ticket)
+}
+
+// followAll orders s after the work that has been noted.
+func (o *launchOrder) followAll(s *Stream) error {
+	if o == nil {
+		return nil
+	}
+	o.mu.Lock()
+	uses := slices.Clone(o.uses.marks)
+	o.mu.Unlock()
+	return follow(s, uses)
+}
+
+func follow(s *Stream, uses []timeline.Mark) error {
+	for _, m := range uses {
+		if m.Ticket == untilAsked {
+			m = m.Timeline.Now()
+		}
+		if err := m.Precede(s.timeline); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// inTurn calls launch once s follows all earlier work on the pool's memory.
+func (o *launchOrder) inTurn(s *Stream, far reach, launch func() error) error {
+	if o == nil {
+		return launch()
+	}
+	o.turn.Lock()
+	defer o.turn.Unlock()
+	o.mu.Lock()
+	earlier := o.uses.marks
+	o.uses = streamUses{}
+	o.mu.Unlock()
+	err := follow(s, earlier)
+	if err == nil {
+		s.races.Follow(o.races)
+		err = launch()
+	}
+	if err != nil {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		for _, m := range earlier {
+			o.uses.note(m.Timeline, m.Ticket)
+		}
+		return err
+	}
+	o.races = s.races.Now()
+	if o.noteUse(s, far); far == reachCall {
+		s.timeline.Now().Fence() // The next launch need not wait for what else is queued here meanwhile.
+	}
+	return nil
+}
