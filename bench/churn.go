@@ -53,7 +53,7 @@ func (b *bench) replayInTurns(first, second *workload) (figure, figure) {
 // goAllocations takes the median, because the count is the whole process's and the runtime allocates now and then.
 func (b *bench) goAllocations(w *workload) figure {
 	var stats runtime.MemStats
-	counts, _, err := meterPasses(b.dev, w, b.Runs, func() float64 {
+	counts, err := meterPasses(b.dev, w, b.Runs, func() float64 {
 		runtime.ReadMemStats(&stats)
 		return float64(stats.Mallocs)
 	})
@@ -69,7 +69,7 @@ func (b *bench) driverCalls(w *workload) figure {
 	if err != nil {
 		return failed(us, err)
 	}
-	counts, _, err := meterPasses(dev, w, b.Runs, func() float64 { return float64(counter.Calls()) })
+	counts, err := meterPasses(dev, w, b.Runs, func() float64 { return float64(counter.Calls()) })
 	if err = errors.Join(err, dev.Close()); err != nil {
 		return failed(us, err)
 	}

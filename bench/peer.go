@@ -20,6 +20,9 @@ const peerTimeout = time.Minute
 // errNoPeers marks rows whose peer was left out on purpose.
 var errNoPeers = errors.New("peers are off")
 
+// errPeerOutOfMemory is a finding about the peer, and no failure of the run.
+var errPeerOutOfMemory = errors.New("ran out of memory")
+
 // peerSpec says how to run a program of the peer folder.
 type peerSpec struct {
 	name    string
@@ -52,9 +55,12 @@ type peer struct {
 type answer struct {
 	Nanoseconds  []float64 `json:"nanoseconds"`
 	PeakReserved int       `json:"peak_reserved"`
+	PeakLive     int       `json:"peak_live"`
+	Elapsed      float64   `json:"elapsed"` // nanoseconds for all the timed requests
+	OutOfMemory  bool      `json:"out_of_memory"`
 }
 
-// ask sends a request, whose arguments are ints and lists of operations.
+// ask sends a request, whose arguments are ints, bytes and lists of operations.
 func (p *peer) ask(request string, args ...any) (answer, error) {
 	if p.unavailable != nil {
 		return answer{}, p.unavailable
@@ -82,6 +88,9 @@ func (p *peer) ask(request string, args ...any) (answer, error) {
 		reason, _, _ := strings.Cut(p.stderr.String(), "\nframe #0") // PyTorch appends its stack
 		return answer{}, fmt.Errorf("%w\n%.1000s", err, reason)
 	}
+	if a.OutOfMemory {
+		return answer{}, errPeerOutOfMemory
+	}
 	return a, nil
 }
 
@@ -91,6 +100,8 @@ func encodeRequest(request string, args []any) (message []byte, err error) {
 		switch arg := arg.(type) {
 		case int:
 			message = binary.NativeEndian.AppendUint64(message, uint64(arg))
+		case []byte:
+			message = append(binary.NativeEndian.AppendUint64(message, uint64(len(arg))), arg...)
 		case []op:
 			message = binary.NativeEndian.AppendUint64(message, uint64(len(arg)))
 			if message, err = binary.Append(message, binary.NativeEndian, arg); err != nil {
@@ -137,6 +148,6 @@ func (p *peer) stop() {
 
 // replay is the peer's side of bench.replay.
 func (p *peer) replay(w *workload, runs int) result {
-	a, err := p.ask("replay", 1+runs, w.slots, w.streams, w.setup, w.timed, w.teardown)
+	a, err := p.ask("replay", 1+runs, w.slots, w.streams, w.limit, int(w.budget), w.setup, w.timed, w.teardown)
 	return w.result(p.name, a, err)
 }

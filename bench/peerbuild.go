@@ -72,7 +72,7 @@ func (t toolchain) flags(program string) ([]string, error) {
 	if len(t.cudaRoots) == 0 {
 		return nil, errors.New("cuda.h not found; set CUDA_HOME to a CUDA toolkit")
 	}
-	flags := []string{program + ".cpp", "-std=c++20", "-O2", "-ldl"}
+	flags := []string{program + ".cpp", "-std=c++20", "-O2", "-pthread", "-ldl"}
 	for _, root := range t.cudaRoots {
 		// The second folder holds libcu++ from CUDA 13 on.
 		flags = append(flags, "-I"+filepath.Join(root, "include"), "-I"+filepath.Join(root, "include", "cccl"))

@@ -101,6 +101,9 @@ func newRow(name string, ours figure, peer *figure) row {
 		if errors.Is(peer.err, errNoPeers) {
 			r.Error = ""
 		}
+		if errors.Is(peer.err, errPeerOutOfMemory) {
+			r.Error, r.Note = "", fmt.Sprintf("%s %v", peer.Who, peer.err)
+		}
 	}
 	if ours.err != nil {
 		r.Ours, r.Verdict, r.Error = nil, missed, fmt.Sprintf("%s: %v", ours.Who, ours.err)
@@ -120,6 +123,15 @@ func (r row) judge(target string, holds bool) row {
 	return r
 }
 
+// noting adds to the row's note.
+func (r row) noting(format string, args ...any) row {
+	if r.Note != "" {
+		r.Note += "; "
+	}
+	r.Note += fmt.Sprintf(format, args...)
+	return r
+}
+
 // report prints rows as they come, so that a run that is cut short still shows something.
 type report struct {
 	Hardware string `json:"hardware"`
@@ -133,7 +145,7 @@ func newReport(out io.Writer, hardware string) *report {
 }
 
 func (p *report) add(r row) {
-	if r.Target == "" && r.Peer == nil && r.Error == "" && r.Verdict == notMeasured {
+	if r.Target == "" && r.Peer == nil && r.Error == "" && r.Note == "" && r.Verdict == notMeasured {
 		return // it was there only to show a peer, and peers are off
 	}
 	p.Rows = append(p.Rows, r)

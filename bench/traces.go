@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"embed"
 	"errors"
 	"fmt"
@@ -137,8 +136,6 @@ func (b *bench) replayBeside(other *peer, w *workload) (ours, theirs result) {
 	for i := range turns {
 		turns[i] = [2]result{b.replay(w), other.replay(w, b.Runs)}
 	}
-	slices.SortFunc(turns[:], func(x, y [2]result) int {
-		return cmp.Compare(x[0].time.Value*y[1].time.Value, y[0].time.Value*x[1].time.Value)
-	})
-	return turns[1][0], turns[1][1]
+	middle := medianByRatio(turns[:], func(r result) float64 { return r.time.Value })
+	return middle[0], middle[1]
 }

@@ -28,6 +28,10 @@ type workload struct {
 	slots, streams         int
 	steps                  int    // what the time of a pass is divided by
 	unit                   string // the time of one step
+
+	limit   int           // on the bytes reserved; 0 is none
+	budget  time.Duration // no further pass starts once the warm ones have taken this long; 0 is no bound
+	takePtr bool          // our side calls Ptr on each new buffer
 }
 
 // churn keeps a number of blocks live, and replaces a random one at each step.
@@ -46,15 +50,23 @@ func churn(live, pairs int, seed uint64) *workload {
 	return w
 }
 
+// asEngine is w as an engine would run it. Taking each address puts our frees in stream order, as the peers' are.
+// A pass can take seconds here, so a slow side makes fewer.
+func (w workload) asEngine() *workload {
+	w.takePtr, w.budget = true, 200*time.Millisecond
+	return &w
+}
+
 // result is how one allocator did on a workload.
 type result struct {
 	time, peakReserved figure
+	pageMoves          float64 // in a warm pass, on our side only
 }
 
 // result takes the median of the warm passes: all but the first.
 func (w *workload) result(who string, a answer, err error) result {
 	if err != nil {
-		return result{failed(who, err), failed(who, err)}
+		return result{time: failed(who, err), peakReserved: failed(who, err)}
 	}
 	return result{
 		time:         figure{Who: who, Value: median(a.Nanoseconds[1:]) / float64(w.steps), Unit: w.unit},
@@ -62,11 +74,17 @@ func (w *workload) result(who string, a answer, err error) result {
 	}
 }
 
-// medianTurn takes pairs of passes that ran one right after the other, and picks the pair with the median ratio. The
-// machine's changes of pace then fall on both figures.
+// medianByRatio takes pairs of measurements that ran one right after the other, and picks the pair with the median
+// ratio. The machine's changes of pace then fall on both figures.
+func medianByRatio[T any](turns [][2]T, value func(T) float64) [2]T {
+	// Multiplied out, because a side that failed has the value 0.
+	slices.SortFunc(turns, func(x, y [2]T) int { return cmp.Compare(value(x[0])*value(y[1]), value(y[0])*value(x[1])) })
+	return turns[len(turns)/2]
+}
+
+// medianTurn is medianByRatio for the times of whole passes.
 func (w *workload) medianTurn(first, second string, turns [][2]float64) (figure, figure) {
-	slices.SortFunc(turns, func(x, y [2]float64) int { return cmp.Compare(x[0]/x[1], y[0]/y[1]) })
-	middle := turns[len(turns)/2]
+	middle := medianByRatio(turns, func(nanoseconds float64) float64 { return nanoseconds })
 	return figure{Who: first, Value: middle[0] / float64(w.steps), Unit: w.unit},
 		figure{Who: second, Value: middle[1] / float64(w.steps), Unit: w.unit}
 }
@@ -91,10 +109,11 @@ type player struct {
 // slotMargin is the unused slots on each side of a player's own, so that no two players write to one cache line.
 const slotMargin = 16
 
-// withPlayers gives use a player for each workload. They have their own streams and share one new GPU pool.
+// withPlayers gives use a player for each workload. They have their own streams and share one new GPU pool,
+// which has the first workload's limit.
 func withPlayers(dev *gpumem.Device, workloads []*workload, use func([]*player) error) (err error) {
 	var streams []*gpumem.Stream
-	allocator, err := dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Kind: gpumem.GPU})
+	allocator, err := dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Kind: gpumem.GPU, Limit: workloads[0].limit})
 	if err != nil {
 		return err
 	}
@@ -120,12 +139,31 @@ func withPlayers(dev *gpumem.Device, workloads []*workload, use func([]*player) 
 }
 
 func (p *player) run(ops []op) (err error) {
+	if p.takePtr {
+		return p.runWithPtr(ops)
+	}
 	allocator, queues, blocks := p.allocator, p.queues, p.blocks
 	for _, o := range ops {
 		if o.Size == free {
 			err = blocks[o.Slot].Free()
 		} else {
 			blocks[o.Slot], err = allocator.Alloc(queues[o.Stream], int(o.Size))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// runWithPtr is a loop of its own so that run's stays the same as a baseline build's.
+func (p *player) runWithPtr(ops []op) (err error) {
+	allocator, queues, blocks := p.allocator, p.queues, p.blocks
+	for _, o := range ops {
+		if o.Size == free {
+			err = blocks[o.Slot].Free()
+		} else if blocks[o.Slot], err = allocator.Alloc(queues[o.Stream], int(o.Size)); err == nil {
+			_, err = blocks[o.Slot].Ptr(queues[o.Stream])
 		}
 		if err != nil {
 			return err
@@ -157,13 +195,12 @@ func (p *player) pass(read meter) (float64, error) {
 }
 
 // meterPasses makes a cold pass and then warm ones on a new pool, and returns a sample for each.
-func meterPasses(dev *gpumem.Device, w *workload, warm int, read meter) (samples []float64, peakReserved int, err error) {
+func meterPasses(dev *gpumem.Device, w *workload, warm int, read meter) (samples []float64, err error) {
 	err = withPlayers(dev, []*workload{w}, func(players []*player) (err error) {
 		samples, err = repeat(1+warm, func() (float64, error) { return players[0].pass(read) })
-		peakReserved = players[0].allocator.Stats().PeakReserved
 		return err
 	})
-	return samples, peakReserved, err
+	return samples, err
 }
 
 // repeat takes n samples, and stops at the first error.
@@ -179,6 +216,23 @@ func repeat(n int, sample func() (float64, error)) (samples []float64, err error
 
 // replay times a workload on our pool.
 func (b *bench) replay(w *workload) result {
-	nanoseconds, peakReserved, err := meterPasses(b.dev, w, b.Runs, clock)
-	return w.result(us, answer{nanoseconds, peakReserved}, err)
+	var a answer
+	var pageMoves float64
+	err := withPlayers(b.dev, []*workload{w}, func(players []*player) error {
+		p := players[0]
+		cold, err := p.pass(clock)
+		a.Nanoseconds = []float64{cold}
+		before, warm := p.allocator.Stats(), 0.0
+		for err == nil && len(a.Nanoseconds) <= b.Runs && (w.budget == 0 || warm < float64(w.budget)) {
+			var elapsed float64
+			elapsed, err = p.pass(clock)
+			a.Nanoseconds, warm = append(a.Nanoseconds, elapsed), warm+elapsed
+		}
+		after := p.allocator.Stats()
+		a.PeakReserved, pageMoves = after.PeakReserved, float64(after.PageMoves-before.PageMoves)/float64(len(a.Nanoseconds)-1)
+		return err
+	})
+	r := w.result(us, a, err)
+	r.pageMoves = pageMoves
+	return r
 }

@@ -1,13 +1,23 @@
 // The CUDA driver's own allocators as a peer.
-#include "serve.h"
+#include "replay.h"
+#include "turns.h"
+#include "workers.h"
 
 // StreamOrdered is cuMemAllocAsync at its best: the pool keeps its memory between passes.
 class StreamOrdered {
  public:
+  static constexpr bool needs_old_streams = false;
+
   explicit StreamOrdered(CUdevice device) {
     cuuint64_t keep = UINT64_MAX;
     CU(cuDeviceGetDefaultMemPool, &pool_, device);
     CU(cuMemPoolSetAttribute, pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep);
+  }
+
+  void enter_thread() {}
+
+  void set_limit(size_t bytes) {
+    if (bytes != 0) throw std::runtime_error("the driver's default pool takes no limit");
   }
 
   void* alloc(size_t size, CUstream stream) {
@@ -16,7 +26,7 @@ class StreamOrdered {
     return reinterpret_cast<void*>(block);
   }
 
-  void free(void* block, CUstream stream) { CU(cuMemFreeAsync, reinterpret_cast<CUdeviceptr>(block), stream); }
+  void free(void* block, CUstream stream) { CU(cuMemFreeAsync, address(block), stream); }
 
   uint64_t peak_reserved() {
     cuuint64_t peak;
@@ -47,10 +57,11 @@ Answer pin() {
 
 int main(int argc, char** argv) {
   return serve(argc, argv, [](CUdevice device) {
-    auto replay_async = [device] {
-      StreamOrdered allocator(device);
-      return replay(allocator);
+    return Requests{
+        {"replay", [device] { return replay(StreamOrdered(device)); }},
+        {"turns", [device] { return turns(StreamOrdered(device)); }},
+        {"workers", [device] { return workers(StreamOrdered(device)); }},
+        {"pin", pin},
     };
-    return Requests{{"replay", replay_async}, {"pin", pin}};
   });
 }

@@ -2,9 +2,6 @@
 // answers each with a line of JSON. On any failure it prints the reason to standard error and exits.
 #pragma once
 
-#include <cuda.h>
-#include <dlfcn.h>
-
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -15,22 +12,7 @@
 #include <string>
 #include <vector>
 
-// The driver is loaded at run time because its folder is often not one that the linker searches.
-inline void* driver_symbol(const char* name) {
-  static void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  void* symbol = library ? dlsym(library, name) : nullptr;
-  if (!symbol) throw std::runtime_error(std::string("cannot load ") + name + " from libcuda.so.1");
-  return symbol;
-}
-
-// CU calls the driver and throws on failure. Quoting in a second macro lets cuda.h add its version suffix first.
-#define QUOTE(name) #name
-#define CU(function, ...)                                                                           \
-  do {                                                                                              \
-    static const auto call = reinterpret_cast<decltype(&function)>(driver_symbol(QUOTE(function))); \
-    if (CUresult code = call(__VA_ARGS__); code != CUDA_SUCCESS)                                    \
-      throw std::runtime_error(#function " gave CUDA error " + std::to_string(code));               \
-  } while (0)
+#include "cu.h"
 
 // Op has the layout of op in workload.go.
 struct Op {
@@ -38,9 +20,12 @@ struct Op {
   uint32_t slot, stream;
 };
 
+// Answer is answer in peer.go.
 struct Answer {
-  std::vector<double> nanoseconds;  // one for each pass
-  uint64_t peak_reserved = 0;
+  std::vector<double> nanoseconds;
+  uint64_t peak_reserved = 0, peak_live = 0;
+  double elapsed = 0;
+  bool out_of_memory = false;
 };
 
 using Requests = std::map<std::string, std::function<Answer()>>;
@@ -58,51 +43,29 @@ inline std::vector<Op> read_ops() {
   return ops;
 }
 
-template <class Work>
-double nanoseconds(Work work) {
-  auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+inline std::string read_text() {
+  std::string text(read_number(), 0);
+  if (!std::cin.read(text.data(), text.size())) throw std::runtime_error("short request");
+  return text;
 }
 
-// replay runs one workload several times over, and leaves the allocator with nothing reserved.
-template <class Allocator>
-Answer replay(Allocator& allocator) {
-  size_t passes = read_number(), slot_count = read_number(), stream_count = read_number();
-  std::vector<Op> setup = read_ops(), timed = read_ops(), teardown = read_ops();
+// now is in nanoseconds.
+inline double now() {
+  static const auto started = std::chrono::steady_clock::now();
+  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - started).count();
+}
 
-  // Streams are kept for good, since an allocator may remember them.
-  static std::vector<CUstream> streams;
-  while (streams.size() < stream_count) CU(cuStreamCreate, &streams.emplace_back(), CU_STREAM_NON_BLOCKING);
-
-  std::vector<void*> slots(slot_count);
-  auto run = [&](const std::vector<Op>& ops) {
-    for (const Op& op : ops) {
-      void*& block = slots[op.slot];
-      if (op.size > 0) {
-        block = allocator.alloc(op.size, streams[op.stream]);
-      } else if (op.size == 0) {
-        block = nullptr;
-      } else if (block) {
-        allocator.free(block, streams[op.stream]);
-      }
-    }
-  };
-
-  Answer answer;
-  for (size_t pass = 0; pass < passes; pass++) {
-    run(setup);
-    answer.nanoseconds.push_back(nanoseconds([&] { run(timed); }));
-    run(teardown);
-    for (CUstream stream : streams) CU(cuStreamSynchronize, stream);
-  }
-  answer.peak_reserved = allocator.peak_reserved();
-  allocator.reset();
-  return answer;
+template <class Work>
+double nanoseconds(Work work) {
+  double start = now();
+  work();
+  return now() - start;
 }
 
 inline void print(const Answer& answer) {
-  std::cout << "{\"peak_reserved\":" << answer.peak_reserved << ",\"nanoseconds\":[";
+  std::cout << "{\"peak_reserved\":" << answer.peak_reserved << ",\"peak_live\":" << answer.peak_live;
+  std::cout << ",\"elapsed\":" << std::fixed << answer.elapsed;
+  std::cout << ",\"out_of_memory\":" << std::boolalpha << answer.out_of_memory << ",\"nanoseconds\":[";
   const char* separator = "";
   for (double time : answer.nanoseconds) {
     std::cout << separator << std::fixed << time;
