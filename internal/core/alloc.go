@@ -168,16 +168,20 @@ func (b Buffer) Free() error {
 	}
 	e.gen++
 	e.live = false
-	ticket, line := e.block.Stamp, (*timeline.Timeline)(nil)
-	if ticket != 0 || e.flags != 0 {
-		ticket, line = e.ownTicket(), e.reuser()
+	var lastUse timeline.Mark
+	fence := false
+	if e.block.Stamp != 0 || e.flags != 0 {
+		lastUse, fence = timeline.Mark{Timeline: e.reuser(), Ticket: e.ownTicket()}, sh.WantsFence(e.end)
 	}
-	sh.Put(e.block, e.class, line, ticket)
+	sh.Put(e.block, e.class, lastUse.Timeline, lastUse.Ticket)
 	sh.inUse -= e.end
 	sh.frees++
 	sh.unused = append(sh.unused, e)
 	sh.verify()
 	sh.Mu.Unlock()
+	if fence {
+		lastUse.Fence()
+	}
 	sh.alloc.dev.freed.Notify()
 	return nil
 }

@@ -132,10 +132,29 @@ func (r Ref) Bytes() []byte { return driver.Bytes(r.Addr, r.Size) }
 
 // Ptr is b's address, for use on s.
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {
+	if addr := b.plainPtr(s); addr != 0 {
+		return addr, nil
+	}
 	ref, err := b.acquire(s, Read, reachFree)
 	if err != nil {
 		return 0, err
 	}
 	ref.Release()
 	return ref.Addr, nil
+}
+
+// plainPtr is Ptr for a plain entry on its own stream, and otherwise 0. An engine asks that of every buffer.
+func (b Buffer) plainPtr(s *Stream) (addr uintptr) {
+	e := b.entry
+	if e == nil || b.size == 0 || s.Check() != nil || s.Capturing() || s.races != nil {
+		return 0
+	}
+	sh := e.shard
+	sh.Mu.Lock()
+	if e.gen == b.gen && e.plain && e.stream == s && sh.ordered && !sh.alloc.asleep.Load() && !sh.alloc.gate.isShut() {
+		e.flags = usedOnStream | entryFlags(reachFree)
+		addr = e.block.Addr + uintptr(b.Offset())
+	}
+	sh.Mu.Unlock()
+	return addr
 }

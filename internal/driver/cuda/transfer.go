@@ -19,12 +19,15 @@ func (d *Device) CopyUnlessCapturing(s driver.Stream, dst, src uintptr, size int
 	return capturing, err
 }
 
-// IdleWithinBurst is StreamIdle, tried for a burst as tightly as the driver's own wait does.
-func (d *Device) IdleWithinBurst(s driver.Stream) (idle, capturing bool, err error) {
+// IdleWithinBurst is StreamIdle, tried once or for a burst, as tightly as the driver's own wait does.
+func (d *Device) IdleWithinBurst(s driver.Stream, once bool) (idle, capturing bool, err error) {
 	ask := func(c cu.Caller) (status cu.Status) {
 		capturing, status = isCapturing(c, s)
 		for tries := burst; tries > 0 && !capturing && !idle && status.OK(); tries-- {
 			idle, status = finished(c.StreamQuery(uintptr(s)))
+			if once {
+				break
+			}
 		}
 		return status
 	}

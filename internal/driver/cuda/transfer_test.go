@@ -23,7 +23,7 @@ func (f fixture) roundTrip(s driver.Stream, pinned, gpu uintptr, value byte) {
 	}
 	for idle := false; !idle; {
 		var err error
-		idle, _, err = f.IdleWithinBurst(s)
+		idle, _, err = f.IdleWithinBurst(s, false)
 		f.ok(err)
 	}
 	if got := driver.Bytes(pinned+64, 64); !bytes.Equal(got, want) {
@@ -71,7 +71,7 @@ func TestFaultOfAnotherContextDoesNotLoseThisDevice(t *testing.T) {
 		return nil
 	}))
 	lib.FaultContext(0, int(cu.ERROR_ASSERT))
-	if _, _, err := f.IdleWithinBurst(s); !errors.Is(err, driver.ErrDeviceLost) {
+	if _, _, err := f.IdleWithinBurst(s, false); !errors.Is(err, driver.ErrDeviceLost) {
 		t.Errorf("after its own fault: %v, want ErrDeviceLost", err)
 	}
 }

@@ -133,41 +133,6 @@ func (p *Pool) giveBackOwn(r *request) bool {
 	return a.giveBackAll(large, tlsf.Unit, every)
 }
 
-// takeShared takes the best fit that has memory behind it. A hazard in the way of that, or of the fit that the pool
-// would grow, is either found to be over or moved out of the shared arena.
-func (p *Pool) takeShared(r *request) (Piece, error) {
-	for busy := 0; busy < maxInquiries; {
-		piece, z, err := p.takeBestFit(r)
-		if z.mark.Ticket == 0 {
-			return piece, err
-		}
-		if !z.mark.Poll() {
-			if busy++; !p.setAside(r, z) {
-				break
-			}
-		}
-	}
-	return Piece{}, nil
-}
-
-func (p *Pool) takeBestFit(r *request) (_ Piece, inTheWay hazard, _ error) {
-	r.lock()
-	defer r.unlock()
-	h, b := p.bestFit(r)
-	if b == nil {
-		return Piece{}, hazard{}, nil
-	}
-	if z := p.shared.hazards.blocker(b, r.size, r.stream); z != nil {
-		return Piece{}, *z, nil
-	}
-	if b.Backed < r.size {
-		return Piece{}, hazard{}, nil
-	}
-	p.shared.takeFront(h, b, r.size, r.stream)
-	piece, err := p.handOut(r, r.from, b, false)
-	return piece, hazard{}, err
-}
-
 // lock takes the locks that handOut needs.
 func (r *request) lock() {
 	if r.leased {

@@ -59,7 +59,10 @@ type Arena struct {
 	cacheLarge atomic.Bool        // the large heap has leases
 	collisions atomic.Int32       // see LockShared
 	pending    pendingFrees
-	hazards    hazardTable // of the shared arena
+
+	// Of the shared arena.
+	hazards      hazardTable
+	crowdedUntil uint64 // a count of takes
 
 	pool      *Pool
 	takesSeen uint64

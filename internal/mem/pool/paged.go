@@ -31,6 +31,8 @@ type paged struct {
 	spare list.List    // of the pages that serve nowhere, oldest first
 	stale atomic.Int64 // slots; written under Pool.mu
 	scan  idleScan
+	// movesPaidAt is when the moves of a crowded pool so far will have been earned.
+	movesPaidAt uint64
 	// copying is the end of the last copies that a sleep or a wake queued.
 	copying timeline.Mark
 	checks  invariants.Pacer
@@ -124,7 +126,11 @@ func (p *paged) back(w window, stream *timeline.Timeline, idleFirst bool) (stamp
 	if err := p.takeIdle(w, stream, sources); err != nil {
 		return 0, err
 	}
-	if err := p.growWide(w); err != nil {
+	crowded, err := p.moveStranded(w, stream)
+	if err == nil && !crowded { // Wide pages cannot move behind unfinished work.
+		err = p.growWide(w)
+	}
+	if err != nil {
 		return 0, err
 	}
 	if err := p.gather(w, stream); err != nil {

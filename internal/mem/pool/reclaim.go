@@ -11,8 +11,8 @@ import (
 
 // setAside moves a range that a busy stream may still touch from the shared arena to that stream's own, where the
 // stream can go on reusing it and other requests do not meet it. It reports false if it may not.
-func (p *Pool) setAside(r *request, seen hazard) bool {
-	shared, stream := p.shared, seen.mark.Timeline
+func (p *Pool) setAside(r *request, stream *timeline.Timeline) bool {
+	shared := p.shared
 	shared.Mu.Lock()
 	owner := cmp.Or(p.streams[stream], shared)
 	shared.Mu.Unlock()

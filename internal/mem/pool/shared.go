@@ -29,6 +29,7 @@ func (a *Arena) TakeShared(size int, stream *timeline.Timeline) (*tlsf.Block, Cl
 	if a.pending.bytes != 0 {
 		a.collect()
 	}
+	a.takes++
 	h := a.heaps[large]
 	if h == nil {
 		return nil, 0

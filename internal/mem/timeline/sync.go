@@ -14,7 +14,7 @@ const idleSpin = 200 * time.Microsecond
 
 // burster is a driver that polls a stream several times while binding its context only once.
 type burster interface {
-	IdleWithinBurst(s driver.Stream) (idle, capturing bool, err error)
+	IdleWithinBurst(s driver.Stream, once bool) (idle, capturing bool, err error)
 }
 
 // Sync waits for the work queued so far, then reports the stream's fault.
@@ -39,12 +39,12 @@ func (t *Timeline) spinWhileBusy() error {
 		return ErrCapturing
 	}
 	ticket := t.issued.Add(1)
-	idle, err := t.askIdle(s)
+	idle, err := t.askIdle(s, false)
 	// Where goroutines do the work, a spin would only keep them from their processors.
 	if _, bursts := t.dev.(burster); bursts && !idle && err == nil {
 		crowded := int(t.events.spinners.Add(1)) > runtime.GOMAXPROCS(0)/2
 		for start := time.Now(); !crowded && !idle && err == nil && time.Since(start) < idleSpin; {
-			idle, err = t.askIdle(s)
+			idle, err = t.askIdle(s, false)
 		}
 		t.events.spinners.Add(-1)
 	}
@@ -54,9 +54,9 @@ func (t *Timeline) spinWhileBusy() error {
 	return err
 }
 
-func (t *Timeline) askIdle(s driver.Stream) (bool, error) {
+func (t *Timeline) askIdle(s driver.Stream, once bool) (bool, error) {
 	if dev, ok := t.dev.(burster); ok {
-		idle, capturing, err := dev.IdleWithinBurst(s)
+		idle, capturing, err := dev.IdleWithinBurst(s, once)
 		if capturing {
 			return false, ErrCapturing
 		}
@@ -75,11 +75,11 @@ func (t *Timeline) pollIdle() bool {
 		return false
 	}
 	defer t.Exit()
-	if t.refuseCapture() != nil {
+	if t.frozen {
 		return false
 	}
 	ticket := t.issued.Add(1)
-	idle, err := t.dev.StreamIdle(s)
+	idle, err := t.askIdle(s, true)
 	if idle && err == nil {
 		t.advance(ticket)
 	}
