@@ -132,9 +132,7 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	e.resetDetail().memory = m
 	sh.inUse += m.size
 	sh.allocs++
-	if sh.graphs != nil {
-		sh.graphs.peak = max(sh.graphs.peak, sh.inUse)
-	}
+	sh.countTemporary(m, +1)
 	return e.handle()
 }
 
@@ -221,6 +219,7 @@ func (e *entry) unlockAndRelease() {
 	m, scratch := e.memory(), markLists.Get().(*[]timeline.Mark) //nolint:errcheck,forcetypeassert // All are of this type.
 	*scratch = e.appendLastUses((*scratch)[:0])
 	sh.inUse -= m.size
+	sh.countTemporary(m, -1)
 	if m.anchors == nil {
 		sh.frees++
 	}

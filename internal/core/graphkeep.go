@@ -98,13 +98,12 @@ func (e *entry) acquireForLaunch(s *Stream) (ready timeline.Mark, err error) {
 
 // releaseAfterLaunch ends an acquireForLaunch.
 func (g *Graph) releaseAfterLaunch(base *entry, s *Stream) {
-	sh := base.shard
-	sh.Mu.Lock()
+	base.shard.Mu.Lock()
 	if base.noteQueued(s); g.foreign {
 		base.widenReach(reachFree)
 	}
-	if sh.graphs != nil && sh.graphs.order != g.pool.order { // It is the result of another pool's graph.
-		sh.graphs.order.noteUse(s, base.reach())
+	if order := base.launchOrder(); order != g.pool.order { // It may be the result of another pool's graph.
+		order.noteUse(s, base.reach())
 	}
 	base.refs--
 	base.unlockAndRelease()

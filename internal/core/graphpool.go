@@ -42,7 +42,24 @@ type graphShard struct {
 	// buffer, so Sleep and Close know of them. Its release gives the arena's memory back.
 	anchor *entry
 	order  *launchOrder
-	peak   int // of the bytes in use
+	// The bytes in use of the arena, now and at most. The shard's count also has buffers that have moved out of it.
+	live, peak int
+}
+
+// countTemporary takes +1 when an entry of the shard gets memory, and -1 when it loses that. It needs the lock.
+func (sh *shard) countTemporary(m memory, sign int) {
+	if g := sh.graphs; g != nil && m.temporary != nil {
+		g.live += sign * m.size
+		g.peak = max(g.peak, g.live)
+	}
+}
+
+// launchOrder is nil unless a pool's graphs may overwrite a base. The caller holds the lock.
+func (e *entry) launchOrder() *launchOrder {
+	if e.shard.graphs == nil || e.plain || e.detail.memory.temporary == nil {
+		return nil
+	}
+	return e.shard.graphs.order
 }
 
 // NewGraphPool takes no memory yet.

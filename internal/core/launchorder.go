@@ -11,11 +11,11 @@ import (
 // launchOrder keeps the graphs of a pool from running at the same time as each other, or as work that has been queued on
 // their results. Its methods do nothing for nil.
 type launchOrder struct {
-	turn  sync.Mutex // held through a launch; it comes before every ranked lock but those of a Close
-	races streamrace.Moment
+	turn sync.Mutex // held through a launch; it comes before every ranked lock but those of a Close
 
-	mu   sync.Mutex // nothing is taken under it
-	uses streamUses // since the last launch began
+	mu    sync.Mutex                    // nothing is taken under it
+	uses  streamUses                    // since the last launch began
+	races map[*Stream]streamrace.Moment // the same, for a race checker
 }
 
 // noteUse says that a call has queued work on the pool's memory.
@@ -27,9 +27,22 @@ func (o *launchOrder) noteUse(s *Stream, far reach) {
 	if far != reachCall {
 		ticket = untilAsked
 	}
+	now := s.races.Now()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.uses.note(s.timeline, ticket)
+	o.noteMoment(s, now)
+}
+
+// noteMoment needs o.mu.
+func (o *launchOrder) noteMoment(s *Stream, m streamrace.Moment) {
+	if s.races == nil {
+		return
+	}
+	if o.races == nil {
+		o.races = map[*Stream]streamrace.Moment{}
+	}
+	o.races[s] = o.races[s].Later(m)
 }
 
 // followAll orders s after the work that has been noted.
@@ -63,12 +76,14 @@ func (o *launchOrder) inTurn(s *Stream, far reach, launch func() error) error {
 	o.turn.Lock()
 	defer o.turn.Unlock()
 	o.mu.Lock()
-	earlier := o.uses.marks
-	o.uses = streamUses{}
+	earlier, moments := o.uses.marks, o.races
+	o.uses, o.races = streamUses{}, nil
 	o.mu.Unlock()
 	err := follow(s, earlier)
 	if err == nil {
-		s.races.Follow(o.races)
+		for _, m := range moments {
+			s.races.Follow(m)
+		}
 		err = launch()
 	}
 	if err != nil {
@@ -77,9 +92,11 @@ func (o *launchOrder) inTurn(s *Stream, far reach, launch func() error) error {
 		for _, m := range earlier {
 			o.uses.note(m.Timeline, m.Ticket)
 		}
+		for user, m := range moments {
+			o.noteMoment(user, m)
+		}
 		return err
 	}
-	o.races = s.races.Now()
 	if o.noteUse(s, far); far == reachCall {
 		s.timeline.Now().Fence() // The next launch need not wait for what else is queued here meanwhile.
 	}

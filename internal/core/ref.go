@@ -122,9 +122,7 @@ func (e *entry) endUse(s *Stream) {
 		return
 	}
 	e.noteQueued(s)
-	if shared := e.shard.graphs; shared != nil {
-		shared.order.noteUse(s, e.reach())
-	}
+	e.launchOrder().noteUse(s, e.reach())
 }
 
 // Bytes is the memory, for a caller that knows that the CPU may touch it.

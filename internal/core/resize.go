@@ -110,7 +110,9 @@ func (b Buffer) move(s *Stream, size int) error {
 
 	var seen []*Allocation
 	base.shard.Mu.Lock()
+	base.launchOrder().noteUse(s, reachCall)
 	if err == nil && grows {
+		base.shard.countTemporary(old, -1)
 		base.shard.inUse += size - old.size
 		base.detail.memory = fresh
 		base.takeOver(s, copied.Ticket)

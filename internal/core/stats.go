@@ -41,7 +41,7 @@ type Stats struct {
 func (sh *shard) usage() Usage {
 	u := Usage{InUse: sh.inUse, Allocs: sh.allocs, Frees: sh.frees}
 	if sh.graphs != nil {
-		u.InUse = max(u.InUse, sh.graphs.peak)
+		u.InUse += sh.graphs.peak - sh.graphs.live
 	}
 	return u
 }

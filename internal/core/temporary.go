@@ -94,6 +94,10 @@ func (b Buffer) leaveGraphMemory() error {
 	if err != nil {
 		return err
 	}
+	if ref, err := b.AcquireUnordered(); err == nil {
+		a.prepare(nil, fresh)
+		ref.Release()
+	}
 	if base, err = b.lockAwake(); err != nil {
 		a.free(fresh, nil)
 		return err
@@ -102,6 +106,7 @@ func (b Buffer) leaveGraphMemory() error {
 	spare := fresh
 	if m := &base.detail.memory; m.temporary != nil && !m.temporary.claimed {
 		spare, *m = *m, fresh
+		base.shard.countTemporary(spare, -1)
 		seen = base.reportMoved()
 	}
 	b.unlock()

@@ -101,6 +101,14 @@ func (s *Stream) Follow(m Moment) {
 	s.clock = joined
 }
 
+// Later is the later of two moments of one stream. m may be the zero Moment.
+func (m Moment) Later(other Moment) Moment {
+	if m.number > other.number {
+		return m
+	}
+	return other
+}
+
 // Reached says that the CPU has seen m finish.
 func (m Moment) Reached() {
 	if m.stream != nil {
