@@ -10,6 +10,9 @@ import (
 
 // Event is a point in a stream, set by [Stream.Record]. It can be recorded again and again. One that was never
 // recorded is done.
+//
+// One that was last recorded inside a capture serves only for [Stream.Wait] during that capture. Done, Sync and Since
+// fail until it is recorded again outside.
 type Event core.Event
 
 func (e *Event) core() *core.Event { return (*core.Event)(e) }

@@ -101,6 +101,30 @@ func ExampleStream_Capture() {
 	// [1, 1]
 }
 
+func ExampleGraphPool() {
+	ctx, dev := context.Background(), orExit(gpumem.Open(""))
+	defer dev.Close()
+	s, pool := orExit(dev.NewStream()), orExit(dev.NewGraphPool())
+	defer pool.Close()
+	scratch, out := orExit(dev.NewAllocator(gpumem.AllocatorConfig{})), orExit(s.NewTensor(dtype.Int32, 2))
+	defer out.Free()
+
+	for _, batch := range []int{1024, 256} {
+		step := orExit(pool.Capture(s, func() error {
+			hidden := orExit(scratch.NewTensor(s, dtype.Int32, batch, 2))
+			defer hidden.Free()
+			exitOn(gpumem.Fill(s, hidden, int32(batch)))
+			return out.CopyFrom(s, orExit(hidden.At(0)))
+		}))
+		defer step.Close()
+		exitOn(step.Launch(s))
+		fmt.Println(orExit(out.Text(ctx, s)), scratch.Stats().InUse)
+	}
+	// Output:
+	// [1024, 1024] 8192
+	// [256, 256] 8192
+}
+
 func ExampleOpen() {
 	dev := orExit(gpumem.Open("host")) // "" takes a GPU if there is one
 	defer dev.Close()

@@ -2,16 +2,22 @@ package gpumem
 
 import "github.com/gpumem/gpumem/internal/core"
 
-// Graph is work that [Stream.Capture] has recorded. Until it is closed, the memory that it touches is neither reused
-// nor moved, even if its buffers are freed, and its kernels stay loaded.
+// Graph is work that [Stream.Capture] has recorded. Until it is closed, the memory that it touches is neither moved
+// nor given to a buffer outside the graph and its [GraphPool], even if its buffers are freed, and its kernels stay loaded.
 type Graph core.Graph
 
 // Capture records the work that fn queues on s, and runs none of it. fn may allocate and free, copy and fill all but
 // [Host] memory, launch kernels, and give [Stream.Handle] to other libraries, provided that it calls [Buffer.Ptr] for
 // their addresses itself: that is how the graph learns what to keep.
 //
-// Transfers, events, Sync, Run, Close, a Resize that moves and a [DriverPool]'s Alloc fail on s with [ErrCapturing].
-// Other streams work as usual. Work that another goroutine queues on s goes into the graph too.
+// [GPU] memory from a [Pool] that fn allocates and frees is reused later in the capture. A buffer that fn allocates and
+// does not free is a result, which a launch may overwrite at any point, so allocate inputs before the capture.
+//
+// fn may fork to other streams with [Stream.Record] and [Stream.Wait], and must join them back to s before it returns.
+//
+// Transfers, Sync, Run, Close, a Wait for an event from outside the capture, a Resize that moves and a [DriverPool]'s
+// Alloc fail on the capturing streams with [ErrCapturing]. Other streams work as usual. Work that another goroutine
+// queues on s goes into the graph too.
 //
 // If fn fails or panics, the capture ends and there is no graph.
 func (s *Stream) Capture(fn func() error) (*Graph, error) {
@@ -19,8 +25,9 @@ func (s *Stream) Capture(fn func() error) (*Graph, error) {
 	return (*Graph)(g), fail("capture", err)
 }
 
-// Launch queues the graph's work on any stream of its device. Launches of one graph run one after another. It fails
-// with [ErrAsleep] while an allocator that the graph uses sleeps, and with [ErrClosed] once one has closed.
+// Launch queues the graph's work on any stream of its device. Launches of one graph, or of the graphs of one
+// [GraphPool], run one after another. It fails with [ErrAsleep] while an allocator that the graph uses sleeps, and with
+// [ErrClosed] once one has closed.
 func (g *Graph) Launch(s *Stream) error {
 	return fail("launch graph", (*core.Graph)(g).Launch(s.core()))
 }

@@ -6,8 +6,8 @@ import "github.com/gpumem/gpumem/internal/core"
 // graphs never run at the same time: each launch follows the earlier ones, on whatever streams.
 //
 // A launch may overwrite the results of the pool's other graphs, which are the buffers that were allocated inside their
-// captures and outlived them. Read a result before the next launch, or have the graph write to a buffer from before the
-// capture.
+// captures and outlived them. Queue the work that reads a result before the next launch, which waits for it, or have
+// the graph write to a buffer from before the capture.
 type GraphPool core.GraphPool
 
 // NewGraphPool makes a pool that has no memory yet. Its captures take that from whichever allocators they use.
@@ -36,5 +36,5 @@ func (p *GraphPool) BeginForeignCapture(s *Stream) (*ForeignGraph, error) {
 }
 
 // Close refuses later captures. The graphs go on working, and the memory returns to its allocators once they have
-// closed too. Closing again does nothing.
+// closed too. It fails with [ErrBusy] during a capture of the pool. Closing again does nothing.
 func (p *GraphPool) Close() error { return fail("close graph pool", (*core.GraphPool)(p).Close()) }

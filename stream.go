@@ -87,10 +87,13 @@ func (s *Stream) NewTensor(t dtype.Type, dims ...int) (Tensor, error) {
 	return s.Device().Allocator(GPU).NewTensor(s, t, dims...)
 }
 
-// Record moves e to the present end of the stream.
+// Record moves e to the present end of the stream. Inside a capture, e then stands for a point in the graph.
 func (s *Stream) Record(e *Event) error { return fail("record event", s.core().Record(e.core())) }
 
 // Wait makes work queued from now on wait for e's latest Record. It does not block the caller.
+//
+// If that Record was inside a capture, s becomes a branch of that capture until it ends; see [Stream.Capture]. A capturing
+// stream can wait only for events of its own capture, and fails with [ErrCapturing] for others.
 func (s *Stream) Wait(e *Event) error { return fail("wait for event", s.core().Wait(e.core())) }
 
 // Sync waits for the work queued so far.
