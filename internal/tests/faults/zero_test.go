@@ -21,7 +21,8 @@ import (
 func TestMethodsOfNilAndZeroValuesDoNotPanic(t *testing.T) {
 	for _, zero := range []any{
 		new(gpumem.Device), new(gpumem.Stream), new(gpumem.Event), new(gpumem.Allocator), new(gpumem.Budget),
-		new(gpumem.Graph), new(gpumem.ForeignGraph), new(gpumem.Module), new(gpumem.Kernel), gpumem.Buffer{}, gpumem.Tensor{},
+		new(gpumem.Graph), new(gpumem.ForeignGraph), new(gpumem.GraphPool), new(gpumem.Module), new(gpumem.Kernel),
+		gpumem.Buffer{}, gpumem.Tensor{},
 		new(gpumem.OutOfMemoryError), new(gpumem.UnsupportedError), new(group.Group), group.Layout{},
 		new(hostmap.Allocator), new(hostmap.Block), new(multicast.Memory), new(nccl.Comm), new(nccl.Registration),
 		new(observe.History), new(observe.Log), new(safetensors.Model), safetensors.Tensors{},
