@@ -165,6 +165,7 @@ func TestEventsStayOnTheirSideOfACapture(t *testing.T) {
 	withGraphs(t, func(r streamPair) {
 		outside, inside := need(r.Dev.NewEvent(gpumem.WithTiming()))(r), need(r.Dev.NewEvent(gpumem.WithTiming()))(r)
 		outs, third := r.outputs(2), r.NewStream()
+		legacy, stranger := need(r.Dev.AdoptStream(0))(r), newPair(r.TB.(*testing.T)).S
 		questions := func() []error {
 			return []error{errorOf(inside.Done()), inside.Sync(r.Ctx), errorOf(inside.Since(outside)), errorOf(outside.Since(inside))}
 		}
@@ -175,8 +176,8 @@ func TestEventsStayOnTheirSideOfACapture(t *testing.T) {
 			for _, err := range questions() {
 				r.refused(err, gpumem.ErrCapturing)
 			}
-			r.refused(need(r.Dev.AdoptStream(0))(r).Wait(inside), "default stream")
-			r.refused(newPair(r.TB.(*testing.T)).S.Wait(inside), "another device")
+			r.refused(legacy.Wait(inside), "default stream")
+			r.refused(stranger.Wait(inside), "another device")
 			need(third.Capture(func() error {
 				r.refused(third.Wait(inside), gpumem.ErrCapturing, "another capture")
 				return nil

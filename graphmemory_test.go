@@ -3,6 +3,7 @@ package gpumem_test
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"testing"
 
 	"github.com/gpumem/gpumem"
@@ -72,6 +73,8 @@ func (r streamPair) givesAllBack(a *gpumem.Allocator) {
 // captureAsLibrary captures as another library does, and returns what launches the graph.
 func (r streamPair) captureAsLibrary(keeper *gpumem.ForeignGraph, queue func()) (launch func(*gpumem.Stream)) {
 	r.Helper()
+	runtime.LockOSThread() // A capture ends on the thread that began it.
+	defer runtime.UnlockOSThread()
 	theirs := need(r.throughDriver(r.S, queue))(r)
 	r.Cleanup(func() { r.OK(r.driver().DestroyGraph(theirs)) })
 	r.OK(keeper.End())
@@ -358,7 +361,7 @@ func TestFailedCaptureGivesItsTemporariesBack(t *testing.T) {
 func TestClosingAnAllocatorDuringACapture(t *testing.T) {
 	withGraphMemory(t, 0, func(r streamPair, a *gpumem.Allocator) {
 		out, pool := r.outputs(1)[0], r.graphPool()
-		g := r.captureIn(pool, func() {
+		_, err := pool.Capture(r.S, func() error {
 			parked := r.filledIn(a, 256, 1)
 			r.filledIn(a, 3<<20, 2)
 			r.fork()
@@ -367,11 +370,12 @@ func TestClosingAnAllocatorDuringACapture(t *testing.T) {
 			r.refused(a.Close(), gpumem.ErrLeak, "1 buffer")
 			r.refused(errorOf(a.Alloc(r.S, 256)), gpumem.ErrClosed)
 			r.join()
+			return nil
 		})
-		r.refused(g.Launch(r.S), gpumem.ErrClosed, "capture it again")
+		r.refused(err, gpumem.ErrClosed, "capture it again")
 		r.equal("bytes reserved", a.Stats().Reserved, 0)
 		r.OK(r.captureIn(pool, func() { r.through(r.Dev.Allocator(gpumem.GPU), 256, 3, out) }).Launch(r.S))
 		r.holdsOnly(out, 3)
-		r.OK(g.Close(), pool.Close())
+		r.OK(pool.Close())
 	})
 }

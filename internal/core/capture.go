@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
@@ -41,9 +42,9 @@ func (g *Graph) captureFrom(s *Stream, fn func() error) (err error) {
 		g.driverCall.Lock()
 		g.endCapture(func() { g.handle, invalid = g.dev.drv.EndCapture(s.handle) })
 		g.driverCall.Unlock()
-		if err == nil {
-			err = invalid
-		}
+		g.mu.Lock()
+		err = cmp.Or(err, g.broken, invalid)
+		g.mu.Unlock()
 		if err != nil || !returned {
 			g.shut()
 		}
