@@ -79,7 +79,10 @@ func (f *fixture) stream() *timeline.Timeline {
 	handle := must.Get(f.drv.NewStream(0))
 	line := timeline.New(f.events, handle)
 	f.Cleanup(func() {
-		must.Pass(f, errors.Join(line.Seal(), line.Now().Await(context.Background()), f.drv.DestroyStream(handle)))
+		if err := line.Seal(); !errors.Is(err, timeline.ErrClosed) {
+			must.Pass(f, err)
+		}
+		must.Pass(f, errors.Join(line.Now().Await(context.Background()), f.drv.DestroyStream(handle)))
 		line.Abandon()
 	})
 	return line

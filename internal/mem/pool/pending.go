@@ -21,11 +21,12 @@ type pendingFrees struct {
 	empty    []*pendingQueue
 }
 
-// pendingQueue is the pieces that wait for one stream, oldest first. In the ring it is never empty.
+// pendingQueue is the pieces that wait for one stream. In the ring it is never empty. It is a binary heap by ticket,
+// because pieces are not freed in the order of their last uses. container/heap would make garbage of each item.
 type pendingQueue struct {
 	stream     *timeline.Timeline
 	items      []pendingFree
-	head       int
+	head       int // the index of the first item, which is 0
 	prev, next *pendingQueue
 }
 
@@ -36,7 +37,33 @@ type pendingFree struct {
 }
 
 func (q *pendingQueue) oldest() timeline.Mark {
-	return timeline.Mark{Timeline: q.stream, Ticket: q.items[q.head].ticket}
+	return timeline.Mark{Timeline: q.stream, Ticket: q.items[0].ticket}
+}
+
+func (q *pendingQueue) add(item pendingFree) {
+	at := len(q.items)
+	q.items = append(q.items, item)
+	for ; at > 0 && q.items[(at-1)/2].ticket > item.ticket; at = (at - 1) / 2 {
+		q.items[at] = q.items[(at-1)/2]
+	}
+	q.items[at] = item
+}
+
+func (q *pendingQueue) removeOldest() pendingFree {
+	end := len(q.items) - 1
+	oldest, last, at := q.items[0], q.items[end], 0
+	for child := 1; child < end; at, child = child, 2*child+1 {
+		if child+1 < end && q.items[child+1].ticket < q.items[child].ticket {
+			child++
+		}
+		if q.items[child].ticket >= last.ticket {
+			break
+		}
+		q.items[at] = q.items[child]
+	}
+	q.items[at] = last
+	q.items[end], q.items = pendingFree{}, q.items[:end]
+	return oldest
 }
 
 func (f *pendingFrees) push(stream *timeline.Timeline, item pendingFree) {
@@ -44,10 +71,7 @@ func (f *pendingFrees) push(stream *timeline.Timeline, item pendingFree) {
 	if q == nil {
 		q = f.addQueue(stream)
 	}
-	if q.head > 0 && q.head >= len(q.items)/2 {
-		q.items, q.head = slices.Delete(q.items, 0, q.head), 0
-	}
-	q.items = append(q.items, item)
+	q.add(item)
 	f.bytes += item.piece.Block.Size
 }
 
@@ -70,10 +94,9 @@ func (f *pendingFrees) addQueue(stream *timeline.Timeline) (q *pendingQueue) {
 }
 
 func (f *pendingFrees) pop(q *pendingQueue) pendingFree {
-	item := q.items[q.head]
-	q.items[q.head] = pendingFree{}
+	item := q.removeOldest()
 	f.bytes -= item.piece.Block.Size
-	if q.head++; q.head < len(q.items) {
+	if len(q.items) > 0 {
 		return item
 	}
 	delete(f.byStream, q.stream)
@@ -93,7 +116,7 @@ func (f *pendingFrees) pop(q *pendingQueue) pendingFree {
 func (f *pendingFrees) all() iter.Seq2[*timeline.Timeline, pendingFree] {
 	return func(yield func(*timeline.Timeline, pendingFree) bool) {
 		for stream, q := range f.byStream {
-			for _, item := range q.items[q.head:] {
+			for _, item := range q.items {
 				if !yield(stream, item) {
 					return
 				}
