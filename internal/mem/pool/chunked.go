@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
@@ -65,13 +66,16 @@ func (c *chunked) grow(r *request) (Piece, error) {
 }
 
 // dropOutgrown gives back idle chunks that are too small for a request, up to twice its size, before a larger one is
-// added. Chunks of the size that the user has set stay. It waits for that only briefly, since a release can wait for every running kernel.
+// added. Chunks of the size that the user has set stay. It waits for that only briefly, since a release can wait for
+// every running kernel.
 func (c *chunked) dropOutgrown(size int) {
 	usual := 0
 	if c.ChunkSize() > 0 {
 		usual = Round(c.cfg.Source.Round(c.ChunkSize()))
 	}
-	outgrown := c.removeIdle(2*size, func(chunk *region) bool { return chunk.size < size && chunk.size != usual && !chunk.reserved })
+	tooSmall := func(chunk *region) bool { return chunk.size < size && chunk.size != usual && !chunk.reserved }
+	c.pollFreeChunks(tooSmall)
+	outgrown := c.removeIdle(2*size, tooSmall)
 	if len(outgrown) == 0 {
 		return
 	}
@@ -81,6 +85,26 @@ func (c *chunked) dropOutgrown(size int) {
 	select {
 	case <-c.releaseInBackground(outgrown):
 	case <-patience.C:
+	}
+}
+
+// pollFreeChunks asks the driver about the work on the chunks that are all free, and that choose picks.
+func (c *chunked) pollFreeChunks(choose func(*region) bool) {
+	var marks []timeline.Mark
+	c.shared.Mu.Lock()
+	for _, r := range c.shared.regions() {
+		if !r.Idle() || !choose(r) {
+			continue
+		}
+		for z := range c.shared.hazards.each(r.First.Stamp) {
+			if z.stops(nil) && len(marks) < maxInquiries {
+				marks = append(marks, z.mark)
+			}
+		}
+	}
+	c.shared.Mu.Unlock()
+	for _, m := range marks {
+		m.Poll()
 	}
 }
 
