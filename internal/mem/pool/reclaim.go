@@ -93,11 +93,13 @@ func (a *Arena) giveBackFinished(r *request, active bool) (some bool, unfinished
 			least = max(least, a.held(class)/8)
 		}
 		gave := a.giveBackAll(class, least, func(h *heap, b *tlsf.Block) bool {
-			mark := a.hazardOf(h, b).mark
-			if !mark.Known() {
-				unfinished = mark
+			z := a.hazardOf(h, b)
+			if z.mark.Known() {
+				return true
 			}
-			return mark.Known()
+			unfinished = z.mark
+			// A little work of a stream that has stopped allocating must not keep all that has merged with its block.
+			return !active && b.Backed-int(z.to-z.from) >= max(least, r.size)
 		})
 		if some = some || gave; gave && class == large && !active {
 			a.collisions.Store(0)
