@@ -1,0 +1,68 @@
+package pool
+
+import (
+	"errors"
+	"runtime"
+	"testing"
+
+	"github.com/gpumem/gpumem/internal/mem/tlsf"
+)
+
+func TestStreamThatKeepsCollidingStaysOutOfTheSharedArena(t *testing.T) {
+	f := newFixture(t, onePage, 0)
+	a := f.arena()
+	for !a.contended() {
+		before, locked := a.collisions.Load(), make(chan struct{})
+		f.shared.Mu.Lock()
+		go func() {
+			defer close(locked)
+			if a.LockShared(f.shared) {
+				f.shared.Mu.Unlock()
+			}
+		}()
+		for a.collisions.Load() == before {
+			runtime.Gosched()
+		}
+		f.shared.Mu.Unlock()
+		<-locked
+	}
+	if a.LockShared(f.shared) {
+		f.shared.Mu.Unlock()
+		t.Error("it went to the shared arena")
+	}
+	if piece := f.alloc(a, onePage); piece.Arena != a || !a.HasOwn(onePage) {
+		t.Error("its large block is not its own")
+	}
+}
+
+func TestLargeLeaseIsTakenBackOnlyOnceItsWorkHasFinished(t *testing.T) {
+	for name, pageSize := range map[string]int{"paged": onePage, "chunked": 0} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t, pageSize, 0)
+			a, b := f.arena(), f.arena()
+			a.collisions.Store(contendedScore)
+			resume := f.stall(a.stream)
+			leased := f.alloc(a, onePage)
+			addr := leased.Block.Addr
+			free(leased, a.stream)
+			if f.alloc(b, onePage).Block.Addr == addr {
+				t.Error("another stream got it too soon")
+			}
+			resume()
+			if f.alloc(b, onePage).Block.Addr != addr || a.HasLeases() || a.contended() {
+				t.Error("the idle stream has kept its lease, or will take another")
+			}
+		})
+	}
+}
+
+func TestRequestOfADetachedArenaTakesNothing(t *testing.T) {
+	f := newFixture(t, onePage, 0)
+	a := f.arena()
+	closed := a.stream
+	f.Detach(a)
+	f.Attach(a, f.stream())
+	if _, err := f.Alloc(a, closed, tlsf.Unit); !errors.Is(err, ErrDetached) || a.HasLeases() {
+		t.Errorf("got %v", err)
+	}
+}
