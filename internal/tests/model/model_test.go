@@ -152,16 +152,20 @@ func (w *world) use(memories ...*memory) *gpumem.Stream {
 		l = w.anyLane()
 	}
 	for _, m := range memories {
-		if m.last != nil && m.last != l {
-			if !m.last.closed {
-				w.OK(m.last.Record(m.last.event))
-			}
-			w.OK(l.Wait(m.last.event))
-		}
-		m.last = l
+		w.follow(l, m)
 	}
 	w.note("on %d", l.number)
 	return l.Stream
+}
+
+func (w *world) follow(l *lane, m *memory) {
+	if m.last != nil && m.last != l {
+		if !m.last.closed {
+			w.OK(m.last.Record(m.last.event))
+		}
+		w.OK(l.Wait(m.last.event))
+	}
+	m.last = l
 }
 
 func (w *world) fill(o owner) {

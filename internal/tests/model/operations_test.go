@@ -1,12 +1,15 @@
 package model
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"slices"
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
 )
 
 // operation is one step of the model test. To test a new feature, add its steps to operations.
@@ -27,6 +30,10 @@ var operations = []operation{
 	{"retain", 4, 1, (*world).retain},
 	{"resize", 6, 1, (*world).resize},
 	{"stall", 4, 0, (*world).stallBriefly},
+	{"take turns", 2, 0, (*world).takeTurn},
+	{"foreign fill", 2, 1, (*world).fillThroughPtr},
+	{"see", 3, 0, (*world).seeProgress},
+	{"many users", 1, 1, (*world).useOnManyStreams},
 	{"replace stream", 2, 0, (*world).replaceLane},
 	{"trim", 2, 0, (*world).trimSome},
 	{"settle", 1, 0, (*world).settle},
@@ -118,21 +125,93 @@ func (w *world) resize() {
 	}
 }
 
-// stallBriefly ends by itself, so any call may wait for it.
-func (w *world) stallBriefly() {
-	l := w.anyLane()
+func (w *world) stallBriefly() { w.stall(w.anyLane()) }
+
+// stall ends by itself, so any call may wait for it.
+func (w *world) stall(l *lane) {
 	w.note("%d", l.number)
 	w.OK(l.Run(func([][]byte) error { time.Sleep(4 * time.Millisecond); return nil }))
+}
+
+// takeTurn frees all that one stream used last behind a stall, for later requests to meet or to move.
+func (w *world) takeTurn() {
+	l := w.anyLane()
+	w.stall(l)
+	for i, o := range slices.Backward(w.owners) {
+		if o.last == l {
+			w.sample(*o)
+			w.drop(i)
+		}
+	}
+}
+
+// fillThroughPtr queues work that the allocator does not see, after a Sync that would otherwise cover all the work.
+func (w *world) fillThroughPtr() {
+	i := w.IntN(len(w.owners))
+	o := w.owners[i]
+	if o.Kind() != gpumem.GPU || o.Len() == 0 {
+		return
+	}
+	s, value := w.use(o.memory), byte(w.Uint32()) //nolint:gosec // Any byte will do.
+	ptr := w.On(s).Ptr(o.Buffer)
+	w.Sync(s)
+	w.stall(o.last)
+	w.OK((*core.Device)(w.Dev).Driver().Fill(driver.Stream(s.Handle()), ptr, uint32(value), 1, o.Len()))
+	copy(o.model(), bytes.Repeat([]byte{value}, o.Len()))
+	w.drop(i)
+}
+
+// seeProgress lets the allocator learn, in one of several ways, how far a stream has got.
+func (w *world) seeProgress() {
+	l, other := w.anyLane(), w.anyLane()
+	if w.IntN(2) == 0 {
+		w.OK(l.Record(l.event))
+		w.stall(l)
+	}
+	switch w.IntN(3) {
+	case 0:
+		w.OK(l.event.Sync(w.Ctx))
+	case 1:
+		_, err := l.event.Done()
+		w.OK(err)
+	default:
+		w.OK(other.Wait(l.event))
+		w.Sync(other.Stream)
+	}
+}
+
+// useOnManyStreams has a crowd of streams allocate, use one memory and close.
+func (w *world) useOnManyStreams() {
+	o := w.anyOwner()
+	var crowd []*lane
+	for range 12 {
+		l := w.newLane()
+		if b, err := w.pool.Alloc(l.Stream, kib); !w.refused(err, kib) {
+			w.Free(b)
+		}
+		w.follow(l, o.memory)
+		size := min(o.Len(), kib)
+		w.OK(w.View(o.Buffer, 0, size).Fill(l.Stream, 0))
+		clear(o.model()[:size])
+		crowd = append(crowd, l)
+	}
+	for _, l := range crowd {
+		w.closeLane(l)
+	}
 }
 
 func (w *world) replaceLane() {
 	i := w.IntN(laneCount)
 	old := w.lanes[i]
 	w.note("%d", old.number)
-	w.OK(old.Record(old.event))
-	w.OK(old.Close())
-	old.closed, w.closed = true, append(w.closed, old.event)
+	w.closeLane(old)
 	w.lanes[i] = w.newLane()
+}
+
+func (w *world) closeLane(l *lane) {
+	w.OK(l.Record(l.event))
+	w.OK(l.Close())
+	l.closed, w.closed = true, append(w.closed, l.event)
 }
 
 // trimSome may give up before the streams have caught up.

@@ -15,6 +15,7 @@ var streamOps = []operation{
 	{name: "stream/collect", weight: 8, run: collect},
 	{name: "stream/replace", weight: 3, run: replaceStream},
 	{name: "stream/aside", weight: 6, run: withTwo(anything, freeOnTheSide)},
+	{name: "stream/overtake", weight: 6, run: withTwo(anything, overtake)},
 	{name: "stream/common", weight: 6, run: onACommonStream},
 	{name: "stream/cancel", weight: 6, run: withOne(anything, cancelWaits)},
 }
@@ -151,6 +152,23 @@ func freeOnTheSide(w *worker, witness, doomed *item) bool {
 		})
 	})
 	return true
+}
+
+// overtake frees behind an event that it then sees to be done, and allocates on a stream that does not follow its own.
+func overtake(w *worker, witness, doomed *item) bool {
+	from, size := doomed.from, len(doomed.want)
+	if from == w.outside {
+		return false
+	}
+	earlier, side := w.mark(w.s), w.newStream()
+	freeWithWorkQueued(w, witness, doomed)
+	w.follow(side, earlier)
+	w.ok(side.Sync(w.ctx))
+	var next *item
+	w.on(side, func() { next = w.allocWritten(from, size) })
+	w.follow(w.s, w.mark(side))
+	w.ok(side.Close())
+	return next != nil
 }
 
 // cancelWaits gives up calls on a stalled stream, which must be done with the caller's slices when they return.
