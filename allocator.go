@@ -100,8 +100,9 @@ func (a *Allocator) NewTensor(s *Stream, t dtype.Type, dims ...int) (Tensor, err
 }
 
 // Trim gives idle memory back to the system until at most keep bytes are reserved, and reports how much it gave. It
-// waits for the work on buffers that were freed before the call. The default Pinned pool also gives back the device's idle
-// staging memory, which neither keep nor the result counts.
+// waits for the work on buffers that were freed before the call, empties the streams' caches, and drops the records of
+// closed streams. The default Pinned pool also gives back the device's idle staging memory, which neither keep nor the
+// result counts.
 func (a *Allocator) Trim(ctx context.Context, keep int) (released int, err error) {
 	if err = callargs.CheckContext(ctx); err == nil {
 		released, err = a.core().Trim(ctx, keep)

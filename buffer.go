@@ -92,7 +92,8 @@ func (b Buffer) Hold() (release func(), err error) {
 }
 
 // Ptr is the address, for work that is queued on s from now until the Free. It is 0 for an empty buffer. The address
-// is unchecked, and expires at Free, at a Resize that moves and at [Allocator.Sleep]; see [Buffer.Hold].
+// is unchecked, and expires at Free, at a Resize that moves and at [Allocator.Sleep]; see [Buffer.Hold]. The
+// memory's reuse then waits for all the work that s gets before the Free, even if that does not touch it.
 func (b Buffer) Ptr(s *Stream) (uintptr, error) {
 	addr, err := b.core().Ptr(s.core())
 	return addr, fail("ptr", err)

@@ -40,8 +40,8 @@ type AllocatorConfig struct {
 	// Kind is [GPU] by default, and Strategy is [Pool].
 	Kind     Kind
 	Strategy Strategy
-	// Limit is the most bytes to reserve; 0 is no limit. A GPU pool reserves whole pages (see PageSize), at
-	// least one for each stream that allocates, so a limit below that lets nothing in.
+	// Limit is the most bytes to reserve; 0 is no limit. A GPU pool reserves whole pages (see PageSize), which
+	// its streams share, so a limit below one page lets nothing in.
 	Limit int
 	// Budget is a further limit that several allocators share.
 	Budget *Budget
@@ -51,8 +51,8 @@ type AllocatorConfig struct {
 	// present devices. Larger pages map faster and waste more.
 	PageSize int
 	// ChunkSize is the least that a pool made of chunks reserves at a time. By default chunks double from 2 MiB to
-	// 128 MiB. Either way, a larger request gets a chunk of its own size. Setting it makes a GPU pool use chunks
-	// instead of pages.
+	// 128 MiB. Either way, a larger request gets a chunk of its own size, and idle chunks that it has outgrown go back,
+	// unless they are of this size or from Reserve. Setting it makes a GPU pool use chunks instead of pages.
 	ChunkSize int
 	// MaxWait is how long Alloc waits for freed memory that queued work may still touch. 0 is two seconds, and a
 	// negative one never waits.

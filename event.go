@@ -31,7 +31,8 @@ func (d *Device) NewEvent(opts ...EventOption) (*Event, error) {
 	return (*Event)(e), fail("new event", err)
 }
 
-// Handle is the CUevent, which is also a cudaEvent_t, for other CUDA libraries. It is valid until Close.
+// Handle is the CUevent, which is also a cudaEvent_t, for other CUDA libraries. It is valid until Close. Since they
+// may record it, pools no longer learn from this event which memory has been finished with.
 func (e *Event) Handle() uintptr { return e.core().Handle() }
 
 // Done reports whether the work before the event has finished.

@@ -24,7 +24,8 @@ type Usage struct {
 	Failures int64
 	// Waits counts the requests that had to wait for memory, or for their turn.
 	Waits int64
-	// PageMoves counts the idle pages that were unmapped in one place to be used in another.
+	// PageMoves counts the times that an idle page was mapped at another address. A page that returns to an address
+	// where it is still mapped does not count.
 	PageMoves int64
 
 	_ struct{}
@@ -122,11 +123,12 @@ type SegmentState uint8
 
 // The states of a segment.
 const (
-	// SegmentFree is reserved, and ready for a new buffer.
+	// SegmentFree is reserved, and ready for a new buffer. While the stream that last used it is still busy with it,
+	// only that stream can have it.
 	SegmentFree SegmentState = SegmentState(pool.Free)
 	// SegmentInUse is a live buffer.
 	SegmentInUse SegmentState = SegmentState(pool.InUse)
-	// SegmentPending has been freed, and waits for work on a stream other than its own.
+	// SegmentPending has been freed, and no stream can have it until some queued work has finished.
 	SegmentPending SegmentState = SegmentState(pool.Pending)
 )
 
@@ -143,7 +145,8 @@ type Segment struct {
 	State SegmentState
 	// Base is the start of the chunk or address range that the segment lies in.
 	Base uintptr
-	// Stream is the handle of the stream whose part of the pool this is, or 0 if all streams share it.
+	// Stream is the handle of the stream whose cache the segment lies in, or 0 if it lies in none. A cache holds mostly
+	// blocks of up to 1 MiB, so a larger buffer usually has 0, whichever stream allocated it.
 	Stream uintptr
 
 	_ struct{}

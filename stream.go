@@ -118,6 +118,6 @@ func (s *Stream) Run(fn func(data [][]byte) error, buffers ...Buffer) error {
 	return fail("run", s.core().Run(fn, handles))
 }
 
-// Close returns without waiting: queued work still runs, and buffers allocated on the stream stay valid. Closing
-// again does nothing.
+// Close returns without waiting: queued work still runs, and buffers allocated on the stream stay valid. The memory
+// that it had cached serves other streams once the work on it has finished. Closing again does nothing.
 func (s *Stream) Close() error { return fail("close stream", s.core().Close()) }

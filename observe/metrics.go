@@ -19,7 +19,7 @@ var counters = []struct {
 	{"frees_total", "Buffers freed.", func(u core.Usage) int64 { return u.Frees }},
 	{"allocation_failures_total", "Requests refused for lack of memory.", func(u core.Usage) int64 { return u.Failures }},
 	{"allocation_waits_total", "Requests that waited for memory or for their turn.", func(u core.Usage) int64 { return u.Waits }},
-	{"page_moves_total", "Idle pages unmapped in one place to be used in another.", func(u core.Usage) int64 { return u.PageMoves }},
+	{"page_moves_total", "Idle pages mapped at another address.", func(u core.Usage) int64 { return u.PageMoves }},
 }
 
 var directionNames = [core.DirectionCount]string{
