@@ -1,8 +1,11 @@
 package model
 
 import (
+	"errors"
 	"slices"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 )
@@ -155,4 +158,44 @@ func TestPagesFollowTheirStalledStreamToAnotherAddressAndBack(t *testing.T) {
 	r.Sync(a, third)
 	r.expectAllServes(b, tightLimit, tightLimit)
 	r.trimAll()
+}
+
+// Bursts of requests make the streams collide in the shared arena, after which they lease their large blocks too.
+func TestStreamsSideBySideKeepTheirBytes(t *testing.T) {
+	const workers = 6
+	each(t, []variant{paged, paged.limited(workers * 3 * page), chunked}, func(r *pooled) {
+		serve := func(s *gpumem.Stream, size int, value byte) error {
+			for range 200 {
+				b, err := r.pool.AllocWait(r.Ctx, s, size)
+				if err = errors.Join(err, b.Free()); err != nil {
+					return err
+				}
+			}
+			b, err := r.pool.AllocWait(r.Ctx, s, size)
+			if err != nil {
+				return err
+			}
+			end, err := b.Slice(size-4*kib, 4*kib)
+			// The last fill is left queued, and would spoil a new owner's bytes.
+			return errors.Join(err, end.Fill(s, value), holds(r.Ctx, s, end, value),
+				s.Run(func([][]byte) error { time.Sleep(200 * time.Microsecond); return nil }), b.Fill(s, 0xdd), b.Free())
+		}
+		var group sync.WaitGroup
+		for worker := range workers {
+			group.Go(func() {
+				for life := range 4 {
+					s, err := r.Dev.NewStream()
+					for i := 0; i < scaled(12) && err == nil; i++ {
+						err = serve(s, 256*kib*(1+(worker+life+5*i)%12), byte(worker))
+					}
+					if err = errors.Join(err, s.Close()); err != nil {
+						r.Error(err)
+						return
+					}
+				}
+			})
+		}
+		group.Wait()
+		r.trimAll()
+	})
 }
