@@ -160,7 +160,7 @@ func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
 			return nil, false
 		}
 		if e.base() == e && e.kept() {
-			marks = e.appendMarks(marks)
+			marks = append(e.appendMarks(marks), e.readyMark()) // An unused buffer may still have its last owner's work.
 		}
 	}
 	return marks, true

@@ -174,6 +174,7 @@ func (p *Pool) bestFit(r *request) (*heap, *tlsf.Block) {
 
 // handOut makes a piece of a block that has just been taken from the shared arena. The caller has called r.lock.
 func (p *Pool) handOut(r *request, from Class, b *tlsf.Block, grown bool) (Piece, error) {
+	p.handedOut.add(timeline.Mark{Timeline: r.stream, Ticket: b.Stamp})
 	switch a := r.arena; {
 	case !r.leased:
 		return Piece{p.shared, b, r.stream, from}, nil

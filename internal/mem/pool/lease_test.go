@@ -56,6 +56,29 @@ func TestLargeLeaseIsTakenBackOnlyOnceItsWorkHasFinished(t *testing.T) {
 	}
 }
 
+// A sleep may begin before the owner of a new piece has noted its stamp.
+func TestMarksCoverTheWorkOnAPieceThatIsHandedOutAgain(t *testing.T) {
+	for _, size := range []int{tlsf.Unit, onePage} {
+		f := newFixture(t, onePage, onePage)
+		a := f.arena()
+		line, whole := a.stream, func() (pieces []Piece) {
+			for range min(onePage/size, firstLease/tlsf.Unit) {
+				pieces = append(pieces, f.alloc(a, size))
+			}
+			return pieces
+		}
+		f.stall(line)
+		for _, piece := range whole() {
+			free(piece, line)
+		}
+		whole()
+		f.Detach(a)
+		if marks := f.Marks(); len(marks) == 0 || marks[0].Timeline != line {
+			t.Errorf("pieces of %d bytes: got %v", size, marks)
+		}
+	}
+}
+
 func TestRequestOfADetachedArenaTakesNothing(t *testing.T) {
 	f := newFixture(t, onePage, 0)
 	a := f.arena()

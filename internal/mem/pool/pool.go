@@ -46,6 +46,8 @@ type Pool struct {
 	graphs   map[*Arena]struct{}
 	frontier *Arena // may hold the small class's addresses that have no pages yet
 	frozen   bool   // written under mu too
+	// handedOut covers the stamps of pieces from Alloc, which their owners may not have noted yet.
+	handedOut markSet
 
 	scarce    atomic.Int32 // requests that have met a shortage, while which no arena leases more than it needs
 	chunkSize atomic.Int64
@@ -93,15 +95,16 @@ func (p *Pool) Detach(a *Arena) {
 	defer a.unlockBoth()
 	a.giveBackEverything()
 	delete(p.streams, a.stream)
-	a.stream = nil
 	if p.frontier == a {
 		p.frontier = nil
 	}
 	for _, h := range a.heaps {
 		if h != nil {
+			p.handedOut.add(timeline.Mark{Timeline: a.stream, Ticket: h.newestStamp})
 			h.stampedFrom, h.stampedTo, h.newestStamp = 0, 0, 0
 		}
 	}
+	a.stream = nil
 }
 
 // arenas lists those that have blocks. The shared one is last, because blocks that change arena meanwhile end up there.
@@ -143,6 +146,9 @@ func (a *Arena) Compact() {
 	if a.pending.bytes == 0 {
 		a.pending = pendingFrees{}
 	}
+	if a.role == roleShared {
+		a.pool.handedOut.prune()
+	}
 	for range a.allHazards() {
 		return
 	}
@@ -156,7 +162,7 @@ func (a *Arena) Compact() {
 	}
 }
 
-// Marks covers all the work that may still touch freed memory.
+// Marks covers all the work that may still touch freed memory, also where Alloc has handed that out again.
 func (p *Pool) Marks() []timeline.Mark {
 	var marks []timeline.Mark
 	if pages := p.pages(); pages != nil {
@@ -177,6 +183,11 @@ func (p *Pool) Marks() []timeline.Mark {
 		}
 		marks = append(marks, a.launches...)
 		a.Mu.Unlock()
+	}
+	p.shared.Mu.Lock()
+	defer p.shared.Mu.Unlock()
+	for stream, ticket := range p.handedOut.tickets {
+		marks = append(marks, timeline.Mark{Timeline: stream, Ticket: ticket})
 	}
 	return slices.DeleteFunc(marks, timeline.Mark.Known)
 }

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -197,5 +198,21 @@ func TestStreamsSideBySideKeepTheirBytes(t *testing.T) {
 		}
 		group.Wait()
 		r.trimAll()
+	})
+}
+
+// The new owner has queued nothing, so only its block tells of the last owner's work.
+func TestSleepWaitsForTheLastOwnerOfAnUnusedBuffer(t *testing.T) {
+	eachSize(t, []variant{paged}, func(r *pooled, size int) {
+		s, seen := r.NewStream(), r.witness(kib)
+		old := r.batch(s, size, size, 1)
+		resume := r.Stall(s)
+		check := r.doom(s, seen, 1, old...)
+		unused := r.alloc(s, size)
+		r.OK(s.Close())
+		r.Is(r.pool.Sleep(r.Within(50*time.Millisecond).Ctx), context.DeadlineExceeded)
+		resume()
+		check()
+		r.Free(unused)
 	})
 }
