@@ -57,7 +57,7 @@ func TestPieceWaitsForEachOfItsStreams(t *testing.T) {
 		resumes := []func(){f.stall(users[0]), f.stall(users[1]), f.stall(users[2])}
 		free(f.alloc(a, onePage), users...)
 		for _, i := range order {
-			f.shortage(a, onePage)
+			_ = f.shortage(a, onePage)
 			resumes[i]()
 		}
 		f.alloc(a, onePage)

@@ -138,9 +138,9 @@ func TestPagesFollowTheirStalledStreamToAnotherAddressAndBack(t *testing.T) {
 	if r.pool.Stats().PageMoves == 0 {
 		t.Error("no page moved")
 	}
-	r.outOfMemory(b, 256*kib)
+	_ = r.outOfMemory(b, 256*kib)
 	checks = append(checks, r.doom(a, r.View(seen, 2*kib, kib), 2, joined))
-	r.outOfMemory(b, page)
+	_ = r.outOfMemory(b, page)
 
 	back := []gpumem.Buffer{r.alloc(a, page), r.alloc(a, page)}
 	for i, block := range back {
