@@ -67,7 +67,8 @@ func (b Buffer) Slice(offset, size int) (Buffer, error) {
 // another owner, a hold or a graph may still reach them.
 //
 // Growth that does not fit fails as [Allocator.Alloc] does. It does not wait for a Free, but it calls the allocator's
-// evictor.
+// evictor. In a pool of chunks, a buffer of 8 MiB or more first waits for the copy of its last move, for at most 4 ms a
+// MiB and [AllocatorConfig.MaxWait], so that a loop of them does not pile up old chunks.
 func (b Buffer) Resize(s *Stream, size int) (Buffer, error) {
 	resized, err := b.core().Resize(s.core(), size)
 	if err != nil {

@@ -191,6 +191,16 @@ func TestWhatACaptureDoesNotReuse(t *testing.T) {
 	})
 }
 
+func TestHeldBufferThatItsGraphNeverUsedStaysPut(t *testing.T) {
+	withGraphMemory(t, 0, func(r streamPair, a *gpumem.Allocator) {
+		var b gpumem.Buffer
+		r.capture(func() { b = r.Own(a.Alloc(r.S, 256)) })
+		defer need(b.Hold())(r)()
+		held := r.Addr(b)
+		r.equal("the address", r.Ptr(b), held)
+	})
+}
+
 func TestInputAllocatedInsideACaptureLasts(t *testing.T) {
 	for _, firstUse := range []string{"a read", "an upload during the capture", "an upload after it"} {
 		t.Run(firstUse, func(t *testing.T) {

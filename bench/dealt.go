@@ -17,6 +17,7 @@ func benchDealt(b *bench) error {
 
 		speed, memory := t.name+" dealt to 8 streams, warm", t.name+" dealt to 8 streams, peak reserved"
 		b.add(faster(speed, 10, ours.time, async.time))
+		b.add(faster(speed+", with no Ptr", 10, b.replay(deal(t.workload, 8, 1000)).time, async.time))
 		b.add(faster(speed, 0, ours.time, plain.time))
 		b.add(faster(speed, 0, ours.time, expandable.time))
 		b.add(within(memory, 1.1, ours.peakReserved, undealt))

@@ -62,7 +62,7 @@ func benchWorkers(b *bench) error {
 		largest = min(largest, 4*bytesize.MiB) // The CPU stands in for the kernels.
 	}
 	t := drawTraffic(b.scaled(500), max(b.scaled(5000), 2*workerCount), largest)
-	a, err := b.serveTraffic(t)
+	a, err := b.medianRun(func() (answer, error) { return b.serveTraffic(t) })
 	ours, ourPace := newServed(us, a, err), t.pace(us, a, err)
 	b.add(within(name+": peak reserved", 0, ours.peakReserved, ours.peakLive))
 	b.add(newRow(name+": median Alloc", ours.median, nil))
@@ -71,7 +71,7 @@ func benchWorkers(b *bench) error {
 		if spec == driverAsync {
 			target = 1
 		}
-		a, err := b.peers[spec].serveTraffic(t)
+		a, err := b.medianRun(func() (answer, error) { return b.peers[spec].serveTraffic(t) })
 		b.addServed(name, ours, newServed(spec.name, a, err), target, 0, target)
 		theirPace := t.pace(spec.name, a, err)
 		r := faster(name+": throughput", 0, ourPace, theirPace)
@@ -81,6 +81,18 @@ func benchWorkers(b *bench) error {
 		b.add(r)
 	}
 	return nil
+}
+
+// medianRun picks the run with the median peak. That depends on which requests happen to meet, and varies by a fifth.
+func (b *bench) medianRun(run func() (answer, error)) (_ answer, err error) {
+	runs := make([]answer, b.Runs)
+	for i := range runs {
+		if runs[i], err = run(); err != nil {
+			return runs[i], err
+		}
+	}
+	slices.SortFunc(runs, func(x, y answer) int { return x.PeakReserved - y.PeakReserved })
+	return runs[len(runs)/2], nil
 }
 
 // pace is throughput as a time, since a figure is better when less.

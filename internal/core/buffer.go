@@ -218,6 +218,11 @@ func (b Buffer) Hold() (release func(), err error) {
 	if b.entry == nil {
 		return nil, errNoBuffer
 	}
+	if b.outlivedCaptureUnused() {
+		if err := b.leaveGraphMemory(); err != nil {
+			return nil, err
+		}
+	}
 	a := b.entry.shard.alloc
 	a.addHolds(1) // before the check, so that a Close either sees the hold or fails the check
 	base, err := b.lockAwake()

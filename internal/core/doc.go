@@ -14,7 +14,10 @@
 //   - A [Ref] keeps a base's memory in place while one call queues work on it. A hold does so for longer, for a user, an
 //     export or a graph. Retained owners and holds are the base's keepers.
 //   - A shard is one stream's part of one allocator: an arena of free blocks, entries and counters, under one spin lock.
-//     The shared shard belongs to no stream, and has the memory that is not reused in stream order.
+//     The shared shard belongs to no stream. It has the pool's large blocks, and the memory that is not reused in stream
+//     order. A graph shard has the temporaries of one [GraphPool], and an orphan is one whose stream or graphs have closed.
+//   - A branch is one stream's part of a capture. A temporary is memory that was allocated on one.
+//   - A use's reach says how much of the stream's later work may touch the memory: none, its kernels, or all.
 //   - A strategy is where an allocator's memory comes from: our pool, the driver's pool, or a call for each buffer.
 //   - A mark is a moment in a stream (see package timeline). Memory is freed together with the marks that cover its
 //     work, and is pending until they are reached.
@@ -24,8 +27,8 @@
 //
 // # An allocation
 //
-//  1. [Allocator.AllocWarm] finds the stream's shard, takes a block from its arena and starts a plain entry, all under
-//     the shard's lock. Nearly every allocation ends here.
+//  1. [Allocator.AllocWarm] finds the stream's shard, takes a block from its arena or from the shared one, and starts
+//     a plain entry, all under that one arena's lock. Nearly every allocation ends here.
 //  2. Otherwise [Alloc] enters the allocator's gate, checks the request, makes the shard if need be, and lets observers
 //     refuse.
 //  3. The strategy tries once, without waiting for any stream.
@@ -37,14 +40,14 @@
 //
 // [Buffer.Acquire] checks the handle, takes a ref and notes the stream in the base. If the stream is not the allocating
 // one, it is made to wait for the memory's previous owner. During a capture the graph becomes a keeper instead, and
-// notes the stream of each launch.
+// notes the stream of each launch. [Ref.Release] notes the stream's ticket as that of the last use.
 //
 // # A free
 //
-//  1. [Buffer.Free] of a plain entry with no refs puts the block back in the arena, under the shard's lock. Only that
-//     stream can take it at once, and the stream runs in order.
+//  1. [Buffer.Free] of a plain entry with no refs puts the block back in the arena, under the shard's lock. Only its
+//     stream can take it at once, and others when the ticket of its last use is reached.
 //  2. Any other entry is marked as freed. Its base is released when the last owner, keeper and ref has gone.
-//  3. The release takes a mark from each stream that used the memory, tells the observers, and gives memory and marks
+//  3. The release takes the mark of the last use on each stream, tells the observers, and gives memory and marks
 //     to the strategy. The entry is then ready for reuse.
 //  4. Waiters for memory are woken, if there are any.
 //
@@ -57,15 +60,17 @@
 //     so the last two can nest, from one allocator to another that it draws on.
 //  2. observers.changing
 //  3. Stream.mu
-//  4. Graph.driverCall, then Graph.mu
+//  4. Graph.driverCall, GraphPool.mu, Graph.mu, in that order
 //  5. the pool's Pool.mu
 //  6. the timeline's fenceLock, and then its use, which keeps the stream's handle valid
 //  7. Event.mu, driverPool.accounting, shareable.mu, deferred.mu, Budget.mu, Allocator.mu, Device.mu, in that order
-//  8. a shard's spin lock. No driver call is made under it, and nothing waits for a stream.
+//  8. a shard's spin lock, and then the shared shard's. No driver call is made under them, and nothing waits for a stream.
 //  9. the pool's spansMu, the timeline's mu, its cache of events, and the signal that wakes waiters
 //
-// These locks have no rank, because nothing ranked is taken under them: a backlog's, the race checker's, those of an
+// These locks have no rank, because nothing ranked is taken under them: a backlog's, launchOrder.mu, the race checker's, those of an
 // observer's See, and those of package ops' modules, which Graph.mu reaches through [Resident].
+//
+// Event.queueing and launchOrder.turn are held across whole calls, and come before all but the first three.
 //
 // Wait queues are held across whole waits and come before all of these: an allocator's before a budget's, and then
 // the one for Sleep and Wake.

@@ -49,6 +49,7 @@ type detail struct {
 	uses     streamUses // the same for other streams
 	keepers  int        // retained owners and holds
 	holds    int
+	moved    bool // by a Resize, whose copy the ready ticket covers
 	moving   bool
 	fault    error         // why the contents cannot be trusted; every stream that uses them is marked with it
 	seen     []*Allocation // one for each observer that has seen the memory

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -89,6 +90,7 @@ func (b Buffer) move(s *Stream, size int) error {
 		return err
 	}
 	defer a.exit()
+	b.awaitLastMove()
 	_, fresh, err := a.obtain(s, Need{Size: size})
 	if err != nil {
 		return err
@@ -114,7 +116,7 @@ func (b Buffer) move(s *Stream, size int) error {
 	if err == nil && grows {
 		base.shard.countTemporary(old, -1)
 		base.shard.inUse += size - old.size
-		base.detail.memory = fresh
+		base.detail.memory, base.detail.moved = fresh, true
 		base.takeOver(s, copied.Ticket)
 		seen = base.reportMoved()
 		base.noteMove(s)
@@ -133,6 +135,24 @@ func (b Buffer) move(s *Stream, size int) error {
 	Ref{base: base}.Release()
 	a.dev.freed.Notify()
 	return err
+}
+
+// awaitLastMove keeps a loop of large moves from running ahead of its copies, each of which ties up a chunk that no later
+// size fits in. It waits only for about as long as the copy can take, since the stream may be waiting for the caller.
+func (b Buffer) awaitLastMove() {
+	const least, bytesPerMicrosecond = 8 * bytesize.MiB, 250
+	a := b.Allocator()
+	base, err := b.lockOwner()
+	if err != nil {
+		return
+	}
+	moved, size, copied := base.expand().moved, base.memory().size, base.readyMark()
+	b.unlock()
+	if _, chunks := a.strategy.(chunker); chunks && moved && size >= least {
+		ctx, cancel := context.WithTimeout(a.ctx, min(time.Duration(size/bytesPerMicrosecond)*time.Microsecond, a.cfg.MaxWait))
+		defer cancel()
+		_ = copied.Await(ctx) // The pool then grows instead.
+	}
 }
 
 // beginMove waits for the calls that are still queueing work on the old address, and then keeps new ones out. It

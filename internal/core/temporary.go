@@ -77,6 +77,17 @@ func (e *entry) claim(on *branch, mayWrite bool) bool {
 	return t.claimed
 }
 
+// outlivedCaptureUnused reports whether any use of b would move it.
+func (b Buffer) outlivedCaptureUnused() bool {
+	base, err := b.lockOwner()
+	if err != nil {
+		return false
+	}
+	defer b.unlock()
+	t := base.memory().temporary
+	return t != nil && t.ended && !t.claimed
+}
+
 // leaveGraphMemory gives ordinary memory to a temporary that nothing has used yet.
 func (b Buffer) leaveGraphMemory() error {
 	a := b.Allocator()

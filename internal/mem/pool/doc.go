@@ -21,11 +21,11 @@
 //
 //  1. Arena.Take or Arena.TakeShared finds the best fit, and takes it if memory is behind it and no other stream's hazard
 //     is in the way. That is all that a warm pool does.
-//  2. Otherwise Pool.Alloc asks about the stream in the way. If that is still busy, the range is leased to it, so that
-//     no later request meets it again.
+//  2. Otherwise Pool.Alloc asks about the stream in the way. If that is still busy, it takes the tightest gap between
+//     the hazards. Where those are too many to search, one is leased to its stream, so that no later request meets it.
 //  3. It takes back the pending frees that have finished, and then the finished blocks of other streams' arenas.
-//  4. It grows: a paged pool maps pages behind the best fit, and a chunked one adds a chunk. At a limit or on a full
-//     device, idle pages move there instead, or idle chunks are given back.
+//  4. It grows: a paged pool maps pages behind the best fit, and a chunked one adds a chunk. At a limit, on a full
+//     device, and now and then in a crowded pool, idle pages move there instead, or idle chunks are given back.
 //  5. Failing that, it takes back all that the arenas have free, and tries again in every class.
 //  6. It returns a Shortage, which says what to wait for. The pool itself never waits for a stream.
 //

@@ -53,7 +53,7 @@ func (p *Pool) Dissolve(a *Arena, launches []timeline.Mark) {
 	}
 	// Those that wait for other work must now wait for the launches too.
 	for _, q := range a.pending.byStream {
-		for i := q.head; i < len(q.items); i++ {
+		for i := range q.items {
 			q.items[i].others = append(q.items[i].others, a.launches...)
 		}
 	}

@@ -26,7 +26,6 @@ type pendingFrees struct {
 type pendingQueue struct {
 	stream     *timeline.Timeline
 	items      []pendingFree
-	head       int // the index of the first item, which is 0
 	prev, next *pendingQueue
 }
 

@@ -47,8 +47,8 @@ func (p *paged) cheapestIn(b *tlsf.Block, r *request, fresh bool) (addr uintptr,
 	w.end = min(w.end, max(len(region.slots), w.first)+p.pagesFor(r.size)+1)
 
 	// sums[i] is the cost of the block's first i slots.
-	sums := append(p.scan.costs[:0], make([]int, w.end-w.first+1)...)
-	p.scan.costs = sums
+	p.scan.costs = append(p.scan.costs[:0], make([]int, w.end-w.first+1)...)
+	sums := p.scan.costs
 	for z := range p.shared.hazards.each(b.Stamp) {
 		if z.stops(r.stream) {
 			touched := p.windowOf(region, z.from, int(z.to-z.from))

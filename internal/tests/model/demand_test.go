@@ -246,6 +246,24 @@ func TestOutgrownChunksGoBack(t *testing.T) {
 	}
 }
 
+func TestResizeLoopDoesNotRunAheadOfItsCopies(t *testing.T) {
+	const first, last = 32 * mib, 64 * mib
+	r := newPooled(t, variant{config: config{Kind: gpumem.Host}})
+	s := r.NewStream()
+	b := r.filled(s, first, 1)
+	for size := first + 2*mib; size <= last; size += 2 * mib {
+		var err error
+		b, err = b.Resize(s, size)
+		r.OK(err)
+	}
+	r.expect(s, r.View(b, first-kib, kib), 1)
+	// It is twice the buffer unless a busy machine makes a copy late. All the sizes together are thirteen times.
+	if peak := r.pool.Stats().PeakReserved; peak > 6*last {
+		t.Errorf("the peak was %d MiB", peak/mib)
+	}
+	r.Free(b)
+}
+
 // crowd makes streams that are stalled, each with a freed block that its work has still to write.
 func (r *pooled) crowd(streams, size int) {
 	r.Helper()
