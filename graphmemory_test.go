@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 // probe is how many bytes of a temporary's end the tests copy out.
@@ -365,6 +366,22 @@ func TestFailedCaptureGivesItsTemporariesBack(t *testing.T) {
 			r.Free(left)
 			r.givesAllBack(a)
 		}
+	})
+}
+
+func TestCaptureCannotEndWhileItsMemorySleeps(t *testing.T) {
+	testdev.NeedLinux(t, "pools of pages")
+	withGraphs(t, func(r streamPair) {
+		a := r.NewAllocator(gpumem.AllocatorConfig{})
+		b := r.Own(a.Alloc(r.S, 256))
+		_, err := r.S.Capture(func() error {
+			r.OK(b.Fill(r.S, 1))
+			return a.Sleep(r.Ctx)
+		})
+		r.refused(err, gpumem.ErrAsleep)
+		r.OK(a.Wake(r.Ctx))
+		r.OK(r.capture(func() { r.OK(b.Fill(r.S, 2)) }).Launch(r.S))
+		r.holdsOnly(b, 2)
 	})
 }
 

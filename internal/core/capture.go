@@ -1,7 +1,6 @@
 package core
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
@@ -38,19 +37,38 @@ func (s *Stream) capture(pool *GraphPool, fn func() error) (*Graph, error) {
 func (g *Graph) captureFrom(s *Stream, fn func() error) (err error) {
 	returned := false
 	defer func() {
-		var invalid error
 		g.driverCall.Lock()
-		g.endCapture(func() { g.handle, invalid = g.dev.drv.EndCapture(s.handle) })
+		g.endCapture(func() {
+			if err != nil || !returned {
+				g.dev.drv.AbandonCapture(s.handle)
+			} else {
+				err = g.instantiate(s)
+			}
+		})
 		g.driverCall.Unlock()
-		g.mu.Lock()
-		err = cmp.Or(err, g.broken, invalid)
-		g.mu.Unlock()
 		if err != nil || !returned {
 			g.shut()
 		}
 	}()
 	err = fn()
 	returned = true
+	return err
+}
+
+// instantiate ends the driver's capture. CUDA crashes if any of the graph's memory is unmapped then, so refs keep a Sleep
+// or a Close waiting.
+func (g *Graph) instantiate(s *Stream) error {
+	acquired, err := g.refAll(func(*entry) {})
+	defer func() {
+		for _, base := range acquired {
+			Ref{base: base}.Release()
+		}
+	}()
+	if err != nil {
+		g.dev.drv.AbandonCapture(s.handle)
+		return err
+	}
+	g.handle, err = g.dev.drv.EndCapture(s.handle)
 	return err
 }
 

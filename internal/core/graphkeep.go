@@ -62,41 +62,55 @@ func (g *Graph) KeepResident(r Resident) {
 // acquireAll notes s on all that the graph keeps, and lists what s must wait for first. It returns the refs that it has taken,
 // even if it fails.
 func (g *Graph) acquireAll(s *Stream) (acquired []*entry, ready []timeline.Mark, err error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.broken != nil {
-		return nil, nil, g.broken
-	}
-	for i, base := range g.kept {
-		m, err := base.acquireForLaunch(s)
-		if err != nil {
-			return g.kept[:i], nil, err
-		}
-		if !m.Known() && !slices.Contains(ready, m) {
+	acquired, err = g.refAll(func(base *entry) {
+		if m := base.noteUse(s); !m.Known() && !slices.Contains(ready, m) {
 			ready = append(ready, m)
 		}
+	})
+	if err != nil {
+		return acquired, nil, err
 	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	for _, m := range g.residents {
 		m.NoteLaunch(s)
 	}
-	return g.kept, ready, nil
+	return acquired, ready, nil
 }
 
-// acquireForLaunch is Acquire for a base whose owners may all have freed it.
-func (e *entry) acquireForLaunch(s *Stream) (ready timeline.Mark, err error) {
-	e.shard.Mu.Lock()
-	defer e.shard.Mu.Unlock()
-	switch a := e.shard.alloc; {
-	case a.gate.isShut():
-		return ready, errClosedUnderGraph(a)
-	case a.asleep.Load():
-		return ready, fmt.Errorf("it uses memory of %v: %w", a, ErrAsleep)
+// refAll takes a ref on each base that the graph keeps, whose owners may all have freed it, and visits it under its lock.
+// It returns the refs that it has taken, even if it fails.
+func (g *Graph) refAll(visit func(*entry)) (acquired []*entry, err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.broken != nil {
+		return nil, g.broken
 	}
-	e.refs++
-	return e.noteUse(s), nil
+	for i, base := range g.kept {
+		base.shard.Mu.Lock()
+		if err = base.shard.alloc.errIfUnmapped(); err == nil {
+			base.refs++
+			visit(base)
+		}
+		base.shard.Mu.Unlock()
+		if err != nil {
+			return g.kept[:i], err
+		}
+	}
+	return g.kept, nil
 }
 
-// releaseAfterLaunch ends an acquireForLaunch.
+func (a *Allocator) errIfUnmapped() error {
+	switch {
+	case a.gate.isShut():
+		return errClosedUnderGraph(a)
+	case a.asleep.Load():
+		return fmt.Errorf("it uses memory of %v: %w", a, ErrAsleep)
+	}
+	return nil
+}
+
+// releaseAfterLaunch ends a ref from acquireAll.
 func (g *Graph) releaseAfterLaunch(base *entry, s *Stream) {
 	base.shard.Mu.Lock()
 	if base.noteQueued(s); g.foreign {

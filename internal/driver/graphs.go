@@ -32,7 +32,10 @@ type Graphs interface {
 	BeginCapture(Stream) error
 	// EndCapture ends the capture on all its streams, even when it fails. The origin must follow the work of every
 	// branch, or the error is ErrUnjoined.
+	// The memory of the work must be mapped during the call.
 	EndCapture(Stream) (Graph, error)
+	// AbandonCapture is EndCapture that makes no graph, and so does not look at the memory.
+	AbandonCapture(Stream)
 	// LaunchGraph queues the work after that on s, and after the graph's earlier launches. Later work on s
 	// follows all its branches. Its addresses must be mapped, though not to the same pages as before. No two calls may
 	// name one graph at once.

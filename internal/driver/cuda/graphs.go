@@ -20,6 +20,18 @@ func (d *Device) BeginCapture(s driver.Stream) error {
 	})
 }
 
+// AbandonCapture implements driver.Graphs.
+func (d *Device) AbandonCapture(s driver.Stream) {
+	// A capture that was spoiled has ended all the same, and a fatal error is latched.
+	_ = d.check(d.inContext(func(c cu.Caller) cu.Status {
+		captured := ffi.New[uintptr](c.Frame)
+		if status := c.StreamEndCapture(uintptr(s), captured); !status.OK() {
+			return status
+		}
+		return relaxed(c, func(c cu.Caller) cu.Status { return c.GraphDestroy(*captured) })
+	}))
+}
+
 // EndCapture implements driver.Graphs. It tries on a lost device too, so that the thread is left unrestricted.
 func (d *Device) EndCapture(s driver.Stream) (g driver.Graph, err error) {
 	err = d.check(d.inContext(func(c cu.Caller) cu.Status {

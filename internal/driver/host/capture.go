@@ -139,6 +139,13 @@ func (d *Device) BeginCapture(handle driver.Stream) error {
 	return err
 }
 
+// AbandonCapture drops the work.
+func (d *Device) AbandonCapture(handle driver.Stream) {
+	if g, err := d.EndCapture(handle); err == nil {
+		_ = d.DestroyGraph(g) // It fails only for a graph that it does not know.
+	}
+}
+
 // EndCapture returns the graph.
 func (d *Device) EndCapture(handle driver.Stream) (driver.Graph, error) {
 	d.mu.Lock()

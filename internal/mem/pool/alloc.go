@@ -39,6 +39,10 @@ func (p *Pool) Alloc(a *Arena, stream *timeline.Timeline, size int) (Piece, erro
 	if r.leased && stream == nil && r.from == large && p.cfg.PageSize > 0 {
 		r.from = graphs
 	}
+	if a != p.shared {
+		a.requests.Add(1)
+		defer a.requests.Add(-1)
+	}
 	if piece, err := p.reuse(&r); piece.Block != nil || err != nil {
 		return piece, err
 	}

@@ -64,11 +64,13 @@ type Arena struct {
 	hazards      hazardTable
 	crowdedUntil uint64 // a count of takes
 
-	pool      *Pool
-	takesSeen uint64
-	holder    *list.Element   // in Pool.holders while there are leases; under the shared arena's lock too
-	addresses *tlsf.Block     // of a graph arena: leased, with no pages yet, for its next large blocks
-	launches  []timeline.Mark // of a graph arena that has been dissolved: they may touch its pieces
+	pool         *Pool
+	takesSeen    uint64
+	requests     atomic.Int32    // calls of Pool.Alloc under way
+	runningUntil atomic.Int64    // see lockUnlessRunning
+	holder       *list.Element   // in Pool.holders while there are leases; under the shared arena's lock too
+	addresses    *tlsf.Block     // of a graph arena: leased, with no pages yet, for its next large blocks
+	launches     []timeline.Mark // of a graph arena that has been dissolved: they may touch its pieces
 }
 
 type heap struct {

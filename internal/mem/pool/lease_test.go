@@ -89,3 +89,15 @@ func TestRequestOfADetachedArenaTakesNothing(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestArenaThatAllocatesAtTheSameMomentKeepsItsBlocks(t *testing.T) {
+	f := newFixture(t, onePage, 0)
+	running, other := f.arena(), f.arena()
+	piece := f.alloc(running, SmallMax)
+	addr := piece.Block.Addr
+	free(piece)
+	running.requests.Add(1)
+	if f.alloc(other, SmallMax).Block.Addr == addr {
+		t.Error("its block was taken")
+	}
+}

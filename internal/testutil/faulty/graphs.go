@@ -30,6 +30,11 @@ func (d *Device) EndCapture(s driver.Stream) (driver.Graph, error) {
 	return g, nil
 }
 
+func (d *Device) AbandonCapture(s driver.Stream) {
+	d.inner.AbandonCapture(s)
+	d.noteEnd(s)
+}
+
 func (d *Device) LaunchGraph(g driver.Graph, s driver.Stream) error {
 	return d.call("LaunchGraph", func() error { return d.inner.LaunchGraph(g, s) }, graph(g), uncaptured(s))
 }
