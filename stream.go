@@ -55,14 +55,14 @@ func (d *Device) AdoptStream(handle uintptr, opts ...StreamOption) (*Stream, err
 func (s *Stream) Device() *Device { return (*Device)(s.core().Device()) }
 
 // Handle is the CUstream, which is also a cudaStream_t, for other CUDA libraries. It is valid until Close.
-func (s *Stream) Handle() uintptr { return s.core().Handle() }
+func (s *Stream) Handle() uintptr { return s.core().LendHandle() }
 
 // String names the stream by its handle and its device.
 func (s *Stream) String() string {
 	if s.Device() == nil {
 		return "no stream"
 	}
-	return fmt.Sprintf("stream %#x on %v", s.Handle(), s.Device())
+	return fmt.Sprintf("stream %#x on %v", s.core().Handle(), s.Device())
 }
 
 // Alloc takes size bytes from the device's default [GPU] pool. See [Allocator.Alloc].

@@ -66,6 +66,9 @@ func (d *Device) AdoptStream(handle uintptr, owned bool) (*Stream, error) {
 
 func (d *Device) addStream(s *Stream) *Stream {
 	s.dev, s.timeline = d, timeline.New(d.fences, s.handle)
+	if s.adopted {
+		s.timeline.Lend()
+	}
 	s.races = d.checker.Stream(uintptr(s.handle), s.adopted)
 	s.shards.Store(&[]*shard{})
 	d.mu.Lock()
@@ -104,6 +107,14 @@ func (s *Stream) Handle() uintptr {
 		return 0
 	}
 	return uintptr(s.handle)
+}
+
+// LendHandle is Handle for a caller that may queue work with it.
+func (s *Stream) LendHandle() uintptr {
+	if s != nil && s.timeline != nil {
+		s.timeline.Lend()
+	}
+	return s.Handle()
 }
 
 // Priority is the number that the stream was made with.

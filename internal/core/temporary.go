@@ -138,9 +138,9 @@ func (t *temporary) free(piece pool.Piece, marks []timeline.Mark) {
 	for index, call := range p.lastUses {
 		switch on := g.branches[index]; {
 		case call == 0:
-		case t.reach == reachKernels:
+		case t.reach == reachKernels && !on.stream.timeline.Lent():
 			p.lastUses[index] = max(call, on.lastKernel.Load())
-		case t.reach == reachFree:
+		case t.reach != reachCall:
 			p.lastUses[index] = on.ticket()
 		}
 	}

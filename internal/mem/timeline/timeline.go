@@ -32,6 +32,7 @@ type Timeline struct {
 	issued atomic.Uint64 // raised before each fence or query, so a ticket taken earlier is covered by it
 	done   atomic.Uint64
 	kernel atomic.Uint64 // the ticket after the last kernel
+	lent   atomic.Bool   // other libraries may queue kernels
 	fault  atomic.Pointer[error]
 
 	dev    driver.Device
@@ -64,8 +65,23 @@ func (t *Timeline) Now() Mark { return Mark{t, t.Ticket()} }
 // NoteKernel says that a kernel or a graph has just been queued.
 func (t *Timeline) NoteKernel() { raise(&t.kernel, t.Ticket()) }
 
-// KernelTicket covers all the kernels that have been noted.
-func (t *Timeline) KernelTicket() uint64 { return t.kernel.Load() }
+// Lend says that from now on other libraries may queue kernels, which nobody notes.
+func (t *Timeline) Lend() {
+	if !t.Lent() {
+		t.lent.Store(true)
+	}
+}
+
+// Lent reports whether Lend has been called.
+func (t *Timeline) Lent() bool { return t.lent.Load() }
+
+// KernelTicket covers all the kernels queued so far.
+func (t *Timeline) KernelTicket() uint64 {
+	if t.Lent() {
+		return t.Ticket()
+	}
+	return t.kernel.Load()
+}
 
 // Done is the greatest ticket known to be reached.
 func (t *Timeline) Done() uint64 { return t.done.Load() }

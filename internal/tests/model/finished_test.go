@@ -250,3 +250,21 @@ func TestArgumentCountsAsInUseUntilTheLastKernel(t *testing.T) {
 		r.expectAllServes(b, tightLimit, size)
 	})
 }
+
+// A kernel builds a table of addresses, say, and another library's batched call then follows them.
+func TestArgumentCountsAsInUseForAnotherLibrarysKernels(t *testing.T) {
+	eachSize(t, tight()[:3], func(r *pooled, size int) {
+		a, b := r.NewStream(), r.NewStream()
+		blocks := r.batch(a, tightLimit, size, 1)
+		for _, block := range blocks {
+			ref, err := core.Handle(block).Buffer().AcquireArgument((*core.Stream)(a))
+			r.OK(err)
+			ref.Release()
+		}
+		r.Sync(a)
+		a.Handle()
+		resume := r.Stall(a) // This stands for the library's kernel.
+		r.Free(blocks...)
+		r.refusedUntilResumed(a, b, size, resume)
+	})
+}
