@@ -186,14 +186,16 @@ func (b Buffer) Slice(offset, size int) (Buffer, error) {
 
 // Bytes does not wait for queued work.
 func (b Buffer) Bytes() ([]byte, error) {
-	addr, err := b.Addr()
+	base, err := b.lock()
 	if err != nil {
 		return nil, err
 	}
+	defer b.unlock()
 	if b.Kind() == driver.GPU {
 		return nil, ErrNotHostVisible
 	}
-	return driver.Bytes(addr, b.size), nil
+	base.widenReach(reachRuns)
+	return driver.Bytes(b.addrIn(base), b.size), nil
 }
 
 // Retain makes another owner of b's bytes.

@@ -165,6 +165,7 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	if s.races != nil {
 		s.noteRun(buffers)
 	}
+	defer s.timeline.NoteRun()
 	return s.QueueOnCPU(func() {
 		if err := fn(data); err != nil {
 			s.timeline.Fail(fmt.Errorf("a function given to Run failed: %w", err))

@@ -7,16 +7,18 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
-// reach says how far past a call the work on some memory may go. Memory has the widest reach of all its uses.
+// reach says how far past a call the work on some memory may go. Memory has the union of the reaches of its uses.
 type reach uint8
 
 const (
 	// reachCall is that of work which the call itself queues, such as a copy.
-	reachCall reach = iota
+	reachCall reach = 0
 	// reachKernels is that of a kernel's argument, whose address any later kernel of the stream may have been left.
-	reachKernels
+	reachKernels reach = 1
+	// reachRuns is that of bytes which the user has, and which any later function given to Run may hold.
+	reachRuns reach = 2
 	// reachFree is that of an address which the user has: any work up to the free may touch it.
-	reachFree
+	reachFree = reachKernels | reachRuns
 )
 
 // lastUse is the ticket that covers a stream's work on memory, given the ticket after the last call that named it.
@@ -26,6 +28,8 @@ func (r reach) lastUse(line *timeline.Timeline, call uint64) uint64 {
 		return call
 	case reachKernels:
 		return max(call, line.KernelTicket())
+	case reachRuns:
+		return max(call, line.RunTicket())
 	}
 	return line.Ticket()
 }
@@ -122,7 +126,7 @@ func (e *entry) used() bool { return e.flags&usedOnStream != 0 }
 
 func (e *entry) reach() reach { return reach(e.flags & reachBits) }
 
-func (e *entry) widenReach(r reach) { e.flags = e.flags&^reachBits | entryFlags(max(e.reach(), r)) }
+func (e *entry) widenReach(r reach) { e.flags |= entryFlags(r) }
 
 // ownTicket covers all the work of the entry's own stream on the memory, also the last owner's.
 func (e *entry) ownTicket() uint64 {

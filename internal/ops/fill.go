@@ -64,7 +64,9 @@ func Clear(b core.Buffer, s *core.Stream) error {
 		return Fill(b, s, 0, 1)
 	}
 	// No work is queued on new memory that the CPU can touch, and its user may write to it at once.
-	data, err := b.Bytes()
-	clear(data)
+	addr, err := b.Addr() // Bytes would make it count as in use for longer.
+	if err == nil {
+		clear(driver.Bytes(addr, b.Len()))
+	}
 	return err
 }

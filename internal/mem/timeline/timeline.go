@@ -32,6 +32,7 @@ type Timeline struct {
 	issued atomic.Uint64 // raised before each fence or query, so a ticket taken earlier is covered by it
 	done   atomic.Uint64
 	kernel atomic.Uint64 // the ticket after the last kernel
+	run    atomic.Uint64 // the ticket after the user's last function
 	lent   atomic.Bool   // other libraries may queue kernels
 	fault  atomic.Pointer[error]
 
@@ -82,6 +83,12 @@ func (t *Timeline) KernelTicket() uint64 {
 	}
 	return t.kernel.Load()
 }
+
+// NoteRun says that a function of the user's has just been queued.
+func (t *Timeline) NoteRun() { raise(&t.run, t.Ticket()) }
+
+// RunTicket covers all the functions that have been noted.
+func (t *Timeline) RunTicket() uint64 { return t.run.Load() }
 
 // Done is the greatest ticket known to be reached.
 func (t *Timeline) Done() uint64 { return t.done.Load() }

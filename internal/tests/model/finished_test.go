@@ -268,3 +268,28 @@ func TestArgumentCountsAsInUseForAnotherLibrarysKernels(t *testing.T) {
 		r.refusedUntilResumed(a, b, size, resume)
 	})
 }
+
+func TestBytesCountAsInUseUntilTheLastRun(t *testing.T) {
+	eachSize(t, tight()[2:], func(r *pooled, size int) {
+		a, b := r.NewStream(), r.NewStream()
+		opened := func() []gpumem.Buffer {
+			blocks := r.batch(a, tightLimit, size, 1)
+			for _, block := range blocks {
+				_, err := block.Bytes()
+				r.OK(err)
+			}
+			r.Sync(a)
+			return blocks
+		}
+		blocks := opened()
+		resume := r.Stall(a) // This stands for a function that holds the slices.
+		r.Free(blocks...)
+		r.refusedUntilResumed(a, b, size, resume)
+
+		blocks, busy := opened(), r.NewStream()
+		r.Stall(busy)
+		r.OK(a.Wait(r.recorded(busy)))
+		r.Free(blocks...)
+		r.expectAllServes(b, tightLimit, size)
+	})
+}
