@@ -74,10 +74,10 @@ type Arena struct {
 }
 
 type heap struct {
-	// The blocks that have stamps not known to be reached, the newest being newestStamp, were freed between these
-	// addresses. A merge spreads a stamp over its whole block, and this keeps it from tying up finished memory.
-	stampedFrom, stampedTo uintptr
-	newestStamp            uint64
+	// The blocks that have stamps not known to be reached, the newest being newestStamp, were freed within stamped. A
+	// merge spreads a stamp over its whole block, and this keeps it from tying up finished memory.
+	stamped     footprint
+	newestStamp uint64
 
 	tlsf.Heap
 	regions []*region                  // of the shared arena, by address; written under Pool.mu and Arena.Mu both
@@ -129,7 +129,11 @@ func (a *Arena) Take(size int) (*tlsf.Block, Class) {
 func (a *Arena) Put(b *tlsf.Block, class Class, stream *timeline.Timeline, ticket uint64) {
 	h := a.heaps[class%classCount]
 	if a.role == roleShared {
-		a.putShared(h, b, hazard{from: b.Addr, to: b.End(), mark: timeline.Mark{Timeline: stream, Ticket: ticket}})
+		var list hazardList
+		if ticket != 0 {
+			list = a.hazards.single(hazard{from: b.Addr, to: b.End(), mark: timeline.Mark{Timeline: stream, Ticket: ticket}})
+		}
+		a.putShared(h, b, list)
 		return
 	}
 	if b.Stamp = ticket; ticket != 0 {
@@ -144,20 +148,26 @@ func (h *heap) noteStamp(stream *timeline.Timeline, ticket uint64, from, to uint
 		case ticket <= done:
 			return
 		case h.newestStamp <= done:
-			h.stampedFrom, h.stampedTo = from, to
+			h.stamped = footprint{from: from, to: to}
 		}
 		h.newestStamp = max(h.newestStamp, ticket)
 	}
-	h.stampedFrom, h.stampedTo = min(h.stampedFrom, from), max(h.stampedTo, to)
+	h.stamped.add(from, to)
 }
 
-// hazardOf is the part of a free block of a stream's arena that the stream may still be touching.
-func (a *Arena) hazardOf(h *heap, b *tlsf.Block) hazard {
-	from, to := max(b.Addr, h.stampedFrom), min(b.End(), h.stampedTo)
-	if a.stream == nil || from >= to {
-		return hazard{}
+// hazardsOf visits, by address, the parts of a free block of a stream's arena that the stream may still be touching.
+func (a *Arena) hazardsOf(h *heap, b *tlsf.Block) iter.Seq[hazard] {
+	return func(yield func(hazard) bool) {
+		mark := timeline.Mark{Timeline: a.stream, Ticket: b.Stamp}
+		if a.stream == nil || mark.Known() {
+			return
+		}
+		for from, to := h.stamped.next(b.Addr, b.End()); from < to; from, to = h.stamped.next(to, b.End()) {
+			if !yield(hazard{from: from, to: to, mark: mark}) {
+				return
+			}
+		}
 	}
-	return hazard{from: from, to: to, mark: timeline.Mark{Timeline: a.stream, Ticket: b.Stamp}}
 }
 
 // IsShared reports whether this is the arena of no stream or graph.

@@ -114,10 +114,14 @@ func (a *Arena) held(class Class) int {
 	return h.leased
 }
 
-// giveBack returns one of a's free blocks to the shared arena, with its hazard.
+// giveBack returns one of a's free blocks to the shared arena, with its hazards.
 func (a *Arena) giveBack(h *heap, b *tlsf.Block) {
+	var list hazardList
+	for z := range a.hazardsOf(h, b) {
+		list = a.pool.shared.hazards.concat(list, a.pool.shared.hazards.single(z))
+	}
 	l := h.leaseAt(b.Addr)
-	shared, block, backed, z := a.pool.shared.heaps[l.from], l.block, b.Backed, a.hazardOf(h, b)
+	shared, block, backed := a.pool.shared.heaps[l.from], l.block, b.Backed
 	addr, size := b.Addr, b.Size
 	left, right := h.Cut(l.Range, b)
 	if left.First != nil {
@@ -130,7 +134,7 @@ func (a *Arena) giveBack(h *heap, b *tlsf.Block) {
 	}
 	h.leased -= size
 	block.Backed = backed
-	a.pool.shared.putShared(shared, block, z)
+	a.pool.shared.putShared(shared, block, list)
 	a.noteLeases()
 }
 

@@ -101,7 +101,7 @@ func (p *Pool) Detach(a *Arena) {
 	for _, h := range a.heaps {
 		if h != nil {
 			p.handedOut.add(timeline.Mark{Timeline: a.stream, Ticket: h.newestStamp})
-			h.stampedFrom, h.stampedTo, h.newestStamp = 0, 0, 0
+			h.stamped, h.newestStamp = footprint{}, 0
 		}
 	}
 	a.stream = nil

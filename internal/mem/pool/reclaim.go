@@ -115,13 +115,12 @@ func (a *Arena) giveBackFinished(r *request, active bool) (some bool, unfinished
 			least = max(least, a.held(class)/8)
 		}
 		gave := a.giveBackAll(class, least, func(h *heap, b *tlsf.Block) bool {
-			z := a.hazardOf(h, b)
-			if z.mark.Known() {
-				return true
+			busy := 0
+			for z := range a.hazardsOf(h, b) {
+				busy, unfinished = busy+int(z.to-z.from), z.mark
 			}
-			unfinished = z.mark
 			// A little work of a stream that has stopped allocating must not keep all that has merged with its block.
-			return !active && b.Backed-int(z.to-z.from) >= max(least, r.size)
+			return busy == 0 || !active && b.Backed-busy >= max(least, r.size)
 		})
 		if some = some || gave; gave && class == large && !active {
 			a.collisions.Store(0)

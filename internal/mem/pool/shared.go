@@ -73,12 +73,8 @@ func (a *Arena) takeAt(h *heap, b *tlsf.Block, addr uintptr, size int, stream *t
 	return taken
 }
 
-// putShared frees a taken block, of which z may still be touched.
-func (a *Arena) putShared(h *heap, b *tlsf.Block, z hazard) {
-	var list hazardList
-	if z.mark.Ticket != 0 {
-		list = a.hazards.single(z)
-	}
+// putShared frees a taken block, with its hazards.
+func (a *Arena) putShared(h *heap, b *tlsf.Block, list hazardList) {
 	if a.hazards.all == nil { // No block has a list, and so every stamp of a free block is 0.
 		b.Stamp = 0
 		h.Release(b)

@@ -293,3 +293,20 @@ func TestBytesCountAsInUseUntilTheLastRun(t *testing.T) {
 		r.expectAllServes(b, tightLimit, size)
 	})
 }
+
+func TestUnfinishedFreesFarApartLeaveTheMemoryBetweenThem(t *testing.T) {
+	const size, limit = 256 * kib, 8 * page
+	r := newPooled(t, variant{name: paged.name, config: config{Limit: limit, MaxWait: 5 * time.Millisecond}})
+	a, b, seen := r.NewStream(), r.NewStream(), r.witness(2*kib)
+	blocks := r.batch(a, limit, size, 1)
+	r.Sync(a)
+	resume := r.Stall(a)
+	r.OK(r.View(seen, 0, kib).CopyFrom(a, r.View(blocks[0], 0, kib)))
+	r.OK(r.View(seen, kib, kib).CopyFrom(a, r.View(blocks[len(blocks)-1], 0, kib)))
+	r.Free(blocks...)
+
+	r.expectAllServes(b, limit-2*page, size)
+	r.expectAllServes(b, limit-2*page, limit-2*page)
+	resume()
+	r.expect(a, seen, 1)
+}
