@@ -88,6 +88,7 @@ func (a *Allocator) obtain(s *Stream, need Need) (*shard, memory, error) {
 	if err != nil {
 		return nil, memory{}, err
 	}
+	a.awaitOutgrown(a.ctx, s, need.Size)
 	m, err := a.takeOrRetry(sh, s, need)
 	return sh, m, err
 }

@@ -1,7 +1,6 @@
 package core
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -135,24 +134,6 @@ func (b Buffer) move(s *Stream, size int) error {
 	Ref{base: base}.Release()
 	a.dev.freed.Notify()
 	return err
-}
-
-// awaitLastMove keeps a loop of large moves from running ahead of its copies, each of which ties up a chunk that no later
-// size fits in. It waits only for about as long as the copy can take, since the stream may be waiting for the caller.
-func (b Buffer) awaitLastMove() {
-	const least, bytesPerMicrosecond = 8 * bytesize.MiB, 250
-	a := b.Allocator()
-	base, err := b.lockOwner()
-	if err != nil {
-		return
-	}
-	moved, size, copied := base.expand().moved, base.memory().size, base.readyMark()
-	b.unlock()
-	if _, chunks := a.strategy.(chunker); chunks && moved && size >= least {
-		ctx, cancel := context.WithTimeout(a.ctx, min(time.Duration(size/bytesPerMicrosecond)*time.Microsecond, a.cfg.MaxWait))
-		defer cancel()
-		_ = copied.Await(ctx) // The pool then grows instead.
-	}
 }
 
 // beginMove waits for the calls that are still queueing work on the old address, and then keeps new ones out. It

@@ -70,6 +70,7 @@ type segmentLister interface {
 type chunker interface {
 	ChunkSize() int
 	SetChunkSize(size int)
+	Outrun(stream *timeline.Timeline, size int) timeline.Mark
 }
 
 // pager maps and unmaps pages under addresses that stay, which growing in place and sleeping need. Package pool

@@ -47,6 +47,7 @@ func AllocWait(ctx context.Context, s *Stream, needs []Need) ([]Buffer, error) {
 		if err != nil {
 			return nil, err
 		}
+		a.awaitOutgrown(ctx, s, need.Size)
 		request = request.add(a, need.Size)
 	}
 

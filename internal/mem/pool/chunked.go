@@ -2,6 +2,7 @@ package pool
 
 import (
 	"errors"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -86,6 +87,43 @@ func (c *chunked) dropOutgrown(size int) {
 	case <-c.releaseInBackground(outgrown):
 	case <-patience.C:
 	}
+}
+
+// Outrun is for a stream that is about to ask a chunked pool for size bytes. If the pool would add a chunk, while as many
+// bytes wait for that stream's work in chunks that are all too small, it returns the first mark of that work.
+func (p *Pool) Outrun(stream *timeline.Timeline, size int) timeline.Mark {
+	size = Round(size)
+	shared := p.shared
+	shared.Mu.Lock()
+	defer shared.Mu.Unlock()
+	h := shared.heaps[large]
+	if h == nil || h.Find(size) != nil || p.cfg.Account.Room() < size {
+		return timeline.Mark{}
+	}
+	first, waiting, fits := uint64(math.MaxUint64), 0, false
+	note := func(addr uintptr, bytes int, ticket uint64) {
+		if ticket > stream.Done() {
+			first, waiting = min(first, ticket), waiting+bytes
+		}
+		fits = fits || shared.regionOf(addr).size >= size
+	}
+	if q := shared.pending.byStream[stream]; q != nil {
+		for _, item := range q.items[:min(len(q.items), searchSteps)] {
+			note(item.piece.Block.Addr, item.piece.Block.Size, item.ticket)
+		}
+	}
+	for _, r := range h.regions {
+		if !r.Idle() || r.First.Stamp == 0 {
+			continue
+		}
+		if z := shared.hazards.first(r.First.Stamp); z.mark.Timeline == stream {
+			note(z.from, int(z.to-z.from), z.mark.Ticket)
+		}
+	}
+	if fits || waiting < size {
+		return timeline.Mark{}
+	}
+	return timeline.Mark{Timeline: stream, Ticket: first}
 }
 
 // pollFreeChunks asks the driver about the work on the chunks that are all free, and that choose picks.

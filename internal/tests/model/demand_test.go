@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
@@ -275,6 +276,21 @@ func (r *pooled) crowd(streams, size int) {
 		r.Stall(s)
 		r.Free(r.batch(s, size, size, 1)...)
 	}
+}
+
+func TestFreeAndAllocLoopDoesNotRunAheadOfItsStream(t *testing.T) {
+	const first, last = 32 * mib, 64 * mib
+	each(t, demandPools[1:], func(r *pooled) {
+		s := r.NewStream()
+		for size := first; size <= last; size += 2 * mib {
+			r.OK(s.Run(func([][]byte) error { time.Sleep(2 * time.Millisecond); return nil }))
+			r.Free(r.batch(s, size, size, 1)...)
+		}
+		// It is twice the buffer unless a busy machine makes the work late. All the sizes together are thirteen times.
+		if peak := r.pool.Stats().PeakReserved; peak > 6*last && r.OnHost() {
+			r.Errorf("the peak was %d MiB", peak/mib)
+		}
+	})
 }
 
 func TestDriverCallsDoNotGrowWithBusyStreams(t *testing.T) {
