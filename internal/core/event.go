@@ -176,6 +176,7 @@ func (s *Stream) Wait(e *Event) error {
 	}
 	defer s.EndCall()
 	s.races.Follow(last.races)
+	s.timeline.BeforeStall()
 	err := s.queueEvent(func(handle driver.Stream) error { return s.dev.drv.Wait(handle, e.handle) })
 	if err == nil && !e.exposed.Load() {
 		s.timeline.NoteWait(last.mark)

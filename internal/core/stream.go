@@ -165,6 +165,7 @@ func (s *Stream) Run(fn func([][]byte) error, buffers []Buffer) error {
 	if s.races != nil {
 		s.noteRun(buffers)
 	}
+	s.timeline.BeforeStall()
 	defer s.timeline.NoteRun()
 	return s.QueueOnCPU(func() {
 		if err := fn(data); err != nil {

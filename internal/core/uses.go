@@ -31,7 +31,7 @@ func (r reach) lastUse(line *timeline.Timeline, call uint64) uint64 {
 	case reachRuns:
 		return max(call, line.RunTicket())
 	}
-	return line.Ticket()
+	return line.Claim()
 }
 
 // untilAsked is a ticket that stands for whatever the stream's ticket is when it is read.

@@ -33,6 +33,7 @@ type Timeline struct {
 	done   atomic.Uint64
 	kernel atomic.Uint64 // the ticket after the last kernel
 	run    atomic.Uint64 // the ticket after the user's last function
+	wanted atomic.Uint64 // see Claim
 	lent   atomic.Bool   // other libraries may queue kernels
 	fault  atomic.Pointer[error]
 
@@ -62,6 +63,19 @@ func (t *Timeline) Ticket() uint64 { return t.issued.Load() + 1 }
 
 // Now is Ticket, as a Mark.
 func (t *Timeline) Now() Mark { return Mark{t, t.Ticket()} }
+
+// Claim is Ticket for a free that follows work which nobody has noted, and so that no earlier Sync can have covered.
+func (t *Timeline) Claim() uint64 {
+	ticket := t.Ticket()
+	if t.wanted.Load() != ticket {
+		t.wanted.Store(ticket)
+	}
+	return ticket
+}
+
+// BeforeStall is called before work is queued that may block the stream. It fences the last claim, if nothing has. Do
+// not call it between Enter and Exit.
+func (t *Timeline) BeforeStall() { Mark{t, t.wanted.Load()}.Fence() }
 
 // NoteKernel says that a kernel or a graph has just been queued.
 func (t *Timeline) NoteKernel() { raise(&t.kernel, t.Ticket()) }

@@ -310,3 +310,33 @@ func TestUnfinishedFreesFarApartLeaveTheMemoryBetweenThem(t *testing.T) {
 	resume()
 	r.expect(a, seen, 1)
 }
+
+func TestFreedAddressDoesNotWaitForALaterStall(t *testing.T) {
+	stalls := map[string]func(*pooled, *gpumem.Stream){
+		"run": func(r *pooled, a *gpumem.Stream) { r.Stall(a) },
+		"wait": func(r *pooled, a *gpumem.Stream) {
+			busy := r.NewStream()
+			r.Stall(busy)
+			r.OK(a.Wait(r.recorded(busy)))
+		},
+	}
+	patient := tight()[:2]
+	for i := range patient {
+		patient[i].MaxWait = 0
+	}
+	for name, stall := range stalls {
+		t.Run(name, func(t *testing.T) {
+			eachSize(t, patient, func(r *pooled, size int) {
+				a, b := r.NewStream(), r.NewStream()
+				blocks := r.batch(a, tightLimit, size, 1)
+				for _, block := range blocks {
+					r.On(a).Ptr(block)
+				}
+				r.Sync(a)
+				r.Free(blocks...)
+				stall(r, a)
+				r.Free(r.batch(b, tightLimit, size, 2)...)
+			})
+		})
+	}
+}
