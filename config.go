@@ -13,7 +13,8 @@ type Strategy uint8
 
 // The strategies.
 const (
-	// Pool keeps freed memory for reuse. A warm Alloc or Free of GPU memory makes no driver call.
+	// Pool keeps freed memory for reuse. A warm Alloc or Free of GPU memory makes no driver call, unless other streams'
+	// unfinished work is involved.
 	Pool Strategy = Strategy(core.Pool)
 	// DriverPool is a private pool of the driver's (cuMemAllocAsync), for GPU memory only. The driver reserves in
 	// steps of its own, and one that passes the limit is undone.
