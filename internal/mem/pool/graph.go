@@ -108,15 +108,30 @@ func (p *paged) takeGraphAddresses(r *request) (*tlsf.Block, error) {
 		a.giveBackAddresses()
 		a.unlockBoth()
 
-		wanted := max(min(graphAddresses, p.cfg.Device.Info().Memory), r.size)
+		wanted := max(min(graphAddresses, p.cfg.Device.Info().Memory), r.size+p.cfg.PageSize)
 		b, err := p.carve(&request{size: Round(wanted), from: graphs}, r.size)
 		if err != nil {
 			return nil, err
 		}
 		a.lockBoth()
+		b = p.skipBusySlot(b)
 		a.addresses, b.Stamp, b.Backed = b, leasedStamp, 0
 		a.unlockBoth()
 	}
+}
+
+// skipBusySlot gives back the start of a taken block of graph addresses if that lies in a stale slot with work on it,
+// which cannot take a page yet. The caller holds the shared arena's lock.
+func (p *paged) skipBusySlot(b *tlsf.Block) *tlsf.Block {
+	w := p.windowOf(p.shared.regionOf(b.Addr), b.Addr, tlsf.Unit)
+	addr, size := p.addresses(w)
+	skipped := int(addr-b.Addr) + size
+	if w.first >= len(w.slots) || w.slots[w.first].lastUse.Known() || skipped >= b.Size {
+		return b
+	}
+	rest := p.shared.heaps[graphs].Split(b, skipped)
+	p.shared.Put(b, graphs, nil, 0)
+	return rest
 }
 
 func (a *Arena) splitAddresses(size int) *tlsf.Block {

@@ -101,3 +101,21 @@ func TestArenaThatAllocatesAtTheSameMomentKeepsItsBlocks(t *testing.T) {
 		t.Error("its block was taken")
 	}
 }
+
+// The work ends in the middle of a page that has followed its stream elsewhere, so the rest of that slot is of no use yet.
+func TestGraphGrowsPastASlotThatAStalledStreamHasLeft(t *testing.T) {
+	f := newFixture(t, onePage, 0)
+	first, second := new(Arena), new(Arena)
+	f.AttachGraph(first)
+	result := f.alloc(first, onePage+mib)
+	f.Dissolve(first, nil)
+	f.Attach(first, f.stream())
+	f.stall(first.stream)
+	free(result, first.stream)
+	f.alloc(first, 2*onePage)
+	if f.PageMoves() != 2 {
+		t.Fatalf("%d pages have moved", f.PageMoves())
+	}
+	f.AttachGraph(second)
+	f.alloc(second, onePage)
+}
