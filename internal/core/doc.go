@@ -17,7 +17,7 @@
 //     The shared shard belongs to no stream. It has the pool's large blocks, and the memory that is not reused in stream
 //     order. A graph shard has the temporaries of one [GraphPool], and an orphan is one whose stream or graphs have closed.
 //   - A branch is one stream's part of a capture. A temporary is memory that was allocated on one.
-//   - A use's reach says how much of the stream's later work may touch the memory: none, its kernels, or all.
+//   - A use's reach says how much of the stream's later work may touch the memory: none, its kernels, its Go functions, or all.
 //   - A strategy is where an allocator's memory comes from: our pool, the driver's pool, or a call for each buffer.
 //   - A mark is a moment in a stream (see package timeline). Memory is freed together with the marks that cover its
 //     work, and is pending until they are reached.
@@ -31,7 +31,8 @@
 //     a plain entry, all under that one arena's lock. Nearly every allocation ends here.
 //  2. Otherwise [Alloc] enters the allocator's gate, checks the request, makes the shard if need be, and lets observers
 //     refuse.
-//  3. The strategy tries once, without waiting for any stream.
+//  3. The strategy tries once, without waiting for any stream. Before that, a large request that has outgrown the chunks
+//     which its own stream is still using waits a moment for them.
 //  4. After a shortage a retrier takes idle memory from other allocators, waits for pending memory, and calls the user's
 //     evictor. Then it fails or, for AllocWait, waits for a free.
 //  5. The shard starts an entry for the memory, and observers see it.
