@@ -47,8 +47,12 @@ func printable(path string) string {
 }
 
 // listSome lists the first few of names.
-func listSome(names []string) string {
-	const most = 3
+func listSome(names []string) string { return list(names, 3) }
+
+// listMany lists names that the user is to choose from.
+func listMany(names []string) string { return list(names, 20) }
+
+func list(names []string, most int) string {
 	var quoted []string
 	for _, name := range names[:min(len(names), most)] {
 		quoted = append(quoted, quote(name))
@@ -75,6 +79,12 @@ func truncated(size int64, expected string) error {
 func (e truncatedError) Error() string { return string(e) }
 
 func (e truncatedError) Unwrap() error { return io.ErrUnexpectedEOF }
+
+type notExistError string
+
+func (e notExistError) Error() string { return string(e) }
+
+func (e notExistError) Unwrap() error { return fs.ErrNotExist }
 
 // withoutPath drops the unescaped path from an error of package os. Callers name the file themselves.
 func withoutPath(err error) error {

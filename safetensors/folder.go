@@ -1,68 +1,99 @@
 package safetensors
 
 import (
-	"errors"
-	"fmt"
+	"cmp"
+	"io/fs"
 	"os"
 	"regexp"
 	"slices"
 	"strings"
 )
 
-const (
-	defaultFile = "model.safetensors"
-	indexSuffix = ".index.json"
-)
-
 var (
-	shardName    = regexp.MustCompile(`-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$`)
 	otherWeights = regexp.MustCompile(`(?i)\.(gguf|bin|pt|pth|ckpt|onnx|h5|npz|npy|msgpack)$`)
+	trainerState = regexp.MustCompile(`^(training_args|optimizer|scheduler|scaler|sampler|rng_state|dl_state_dict)(_\d+)?\.`)
 )
 
-// chooseInFolder gives the name of the index or the file that is a folder's model. It never guesses among several.
-func chooseInFolder(folder string) (string, error) {
-	listing, err := os.ReadDir(folder)
-	if err != nil {
-		return "", withoutPath(err)
-	}
-	var indexes, files, others, folders []string
-	for _, item := range listing {
-		switch name := item.Name(); {
-		case strings.HasPrefix(name, "."): // such as the "._" twins that macOS leaves
-		case item.IsDir():
-			folders = append(folders, name)
-		case hasSuffix(name, ".safetensors"+indexSuffix):
-			indexes = append(indexes, name)
-		case hasSuffix(name, ".safetensors"):
-			files = append(files, name)
-		case otherWeights.MatchString(name):
-			others = append(others, name)
-		}
-	}
-	switch {
-	case slices.Contains(indexes, defaultFile+indexSuffix):
-		return defaultFile + indexSuffix, nil
-	case len(indexes) == 1:
-		return indexes[0], nil
-	case len(indexes) > 1:
-		return "", fmt.Errorf("the folder has several indexes (%s); give the path of one", listSome(indexes))
-	case slices.Contains(files, defaultFile):
-		return defaultFile, nil
-	case slices.ContainsFunc(files, shardName.MatchString):
-		return "", fmt.Errorf("the folder has shards (%s) but no %s; download it too", listSome(files), defaultFile+indexSuffix)
-	case len(files) == 1:
-		return files[0], nil
-	case len(files) > 1:
-		return "", fmt.Errorf("the folder has several files (%s) and no index; give the path of one", listSome(files))
-	case len(others) > 0:
-		return "", fmt.Errorf("the folder has no .safetensors file, only other formats (%s); %s", listSome(others), convert)
-	case len(folders) > 0:
-		return "", fmt.Errorf("the folder has no .safetensors file; if the model is in a folder below (%s), give that one", listSome(folders))
-	}
-	return "", errors.New("the folder has no .safetensors file")
+// folder is the listing of a folder, sorted into what matters to a model.
+type folder struct {
+	path    string
+	sources []source // the preferred forms first
+	others  []string // weights in other formats
+	folders []string
 }
 
-func hasSuffix(name, suffix string) bool { return strings.HasSuffix(strings.ToLower(name), suffix) }
+// source is something that can be opened as a model: an index, a whole file, or a series of shards.
+type source struct {
+	fileName            // of the first file
+	files    []fileName // several only for shards, in order
+}
+
+func readFolder(path string) (*folder, error) {
+	f := &folder{path: path}
+	listing, err := os.ReadDir(cmp.Or(path, "."))
+	var files []fileName
+	for _, item := range listing {
+		name := item.Name()
+		switch file, ours := parseFileName(name); {
+		case strings.HasPrefix(name, "."): // such as the "._" twins that macOS leaves
+		case f.isFolder(item):
+			f.folders = append(f.folders, name)
+		case ours:
+			files = append(files, file)
+		case otherWeights.MatchString(name) && !trainerState.MatchString(name):
+			f.others = append(f.others, name)
+		}
+	}
+	slices.SortFunc(files, compareFileNames)
+	for i, file := range files {
+		if i == 0 || !file.sameSeries(files[i-1]) {
+			f.sources = append(f.sources, source{fileName: file})
+		}
+		last := &f.sources[len(f.sources)-1]
+		last.files = append(last.files, file)
+	}
+	return f, withoutPath(err)
+}
+
+func (f *folder) isFolder(item fs.DirEntry) bool {
+	if item.Type()&fs.ModeSymlink == 0 {
+		return item.IsDir()
+	}
+	info, err := os.Stat(inFolder(f.path, item.Name()))
+	return err == nil && info.IsDir()
+}
+
+// below finds the folders, at most depth levels down, that hold safetensors, and those that hold only other formats.
+func (f *folder) below(depth int) (ours, others []string) {
+	left := 1000 // The path may be that of a whole disk.
+	for level := f.folders; depth > 0; depth-- {
+		level = level[:min(len(level), left)]
+		left -= len(level)
+		var next []string
+		for _, path := range level {
+			sub, _ := readFolder(inFolder(f.path, path)) // One that cannot be read is no place to send the user.
+			switch {
+			case len(sub.sources) > 0:
+				ours = append(ours, path)
+			case len(sub.others) > 0:
+				others = append(others, path)
+			}
+			for _, name := range sub.folders {
+				next = append(next, inFolder(path, name))
+			}
+		}
+		level = next
+	}
+	return ours, others
+}
+
+func (s source) names() []string {
+	names := make([]string, len(s.files))
+	for i, file := range s.files {
+		names[i] = file.name
+	}
+	return names
+}
 
 // inFolder is filepath.Join without the cleaning, which would change what "link/.." means.
 func inFolder(folder, name string) string {

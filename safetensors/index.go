@@ -1,10 +1,8 @@
 package safetensors
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
@@ -26,28 +24,28 @@ func (m *Model) openIndex(path string) error {
 	}
 	folder, _ := filepath.Split(path)
 	files := slices.Compact(slices.Sorted(maps.Values(idx)))
-	for _, file := range files {
-		entries, err := m.addFile(inFolder(folder, file))
-		if errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("shard %s is missing: %w; download it", printable(file), err)
-		}
-		if err != nil {
-			return fmt.Errorf("shard %s: %w", printable(file), err)
-		}
-		m.entries = append(m.entries, slices.DeleteFunc(entries, func(e entry) bool {
-			listedFile, listed := idx[e.name()]
-			return listed && listedFile != file
-		})...)
+	if err := m.openShards(folder, files, idx); err != nil {
+		return err
 	}
-	slices.SortFunc(m.entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(a.origin, b.origin)) })
-	return malformed(idx.check(m.entries, files))
+	m.noteFewShards(files)
+	return nil
+}
+
+// names reports whether the index puts a tensor in file.
+func (idx index) names(file string) bool {
+	for _, listed := range idx {
+		if listed == file {
+			return true
+		}
+	}
+	return false
 }
 
 // check fails if the shards lack a tensor that the index lists, or if two of them hold one that it does not list.
 func (idx index) check(byName []entry, files []string) error {
 	for i := 1; i < len(byName); i++ {
 		if a, b := &byName[i-1], &byName[i]; a.name() == b.name() {
-			return fmt.Errorf("tensor %s is in both %s and %s, and the index does not say which counts",
+			return fmt.Errorf("tensor %s is in both %s and %s, and no index says which counts",
 				quote(a.name()), printable(files[a.origin]), printable(files[b.origin]))
 		}
 	}

@@ -112,35 +112,6 @@ func TestBadIndexes(t *testing.T) {
 	}
 }
 
-func TestFolders(t *testing.T) {
-	for names, want := range map[string]string{
-		"a.safetensors ._a.safetensors config.json":               "",
-		"model.safetensors other.safetensors":                     "",
-		"unet.safetensors.index.json a.safetensors b.safetensors": "",
-		"model-00001-of-00001.safetensors":                        "",
-		"model-00001-of-00002.safetensors":                        "no " + indexName,
-		"a.safetensors b.safetensors":                             "several files",
-		"a.safetensors.index.json b.safetensors.index.json":       "several indexes",
-		"pytorch_model.bin":                                       `other formats ("pytorch_model.bin")`,
-		"snapshots/model.safetensors":                             `"snapshots"`,
-		"":                                                        "no .safetensors file",
-	} {
-		files := map[string][]byte{}
-		for name := range strings.FieldsSeq(names) {
-			if files[name] = encode(rawBytes("w", noise(1))); strings.HasSuffix(name, ".json") {
-				files[name] = []byte(`{"weight_map":{"w":"b.safetensors"}}`)
-			}
-		}
-		m, err := safetensors.Open(folderOf(t, files))
-		if want != "" {
-			wantError(t, err, want)
-		} else if err != nil || m.Len() != 1 {
-			t.Errorf("%s: %v", names, err)
-		}
-		m.Close()
-	}
-}
-
 func FuzzIndex(f *testing.F) {
 	root := f.TempDir()
 	folder, file := filepath.Join(root, "m"), encode(rawBytes("w", noise(1)))

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"io"
 	"iter"
-	"os"
 	"slices"
 	"strings"
 
@@ -22,6 +21,7 @@ type Model struct {
 	name    string // printable
 	shards  []*shard
 	entries []entry // by name
+	notes   []string
 	files   fileCache
 }
 
@@ -40,47 +40,6 @@ type Info struct {
 	Offset int64
 
 	_ struct{}
-}
-
-// Open reads the headers of a .safetensors file, of the shards that a .json index names, or of a folder that holds
-// either. It reads no tensor data. Close the model when its loads are done.
-//
-// The error for a missing file wraps [os.ErrNotExist]. That for a bad one wraps [ErrMalformed], and also
-// [io.ErrUnexpectedEOF] if it is cut short.
-func Open(path string) (*Model, error) {
-	m := &Model{name: printable(path)}
-	if err := m.open(path); err != nil {
-		m.files.close()
-		return nil, fmt.Errorf("gpumem: open %s: %w", m.name, err)
-	}
-	return m, nil
-}
-
-func (m *Model) open(path string) (err error) {
-	info, err := os.Stat(path)
-	if err != nil {
-		return explainPath(path, err)
-	}
-	if !info.IsDir() {
-		return m.openFile(path)
-	}
-	chosen, err := chooseInFolder(path)
-	if err != nil {
-		return err
-	}
-	if err := m.openFile(inFolder(path, chosen)); err != nil {
-		return fmt.Errorf("%s: %w", printable(chosen), err)
-	}
-	return nil
-}
-
-func (m *Model) openFile(path string) error {
-	if hasSuffix(path, ".json") {
-		return m.openIndex(path)
-	}
-	var err error
-	m.entries, err = m.addFile(path)
-	return err
 }
 
 // NewModel reads the header of one file of size bytes from r. Loads call r from several goroutines at once. Close does

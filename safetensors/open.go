@@ -1,0 +1,109 @@
+package safetensors
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/gpumem/gpumem/internal/sys/callargs"
+)
+
+// OpenOption is a setting of [OpenWith].
+type OpenOption func(*openSettings)
+
+type openSettings struct{ variant string }
+
+// WithVariant chooses the files of a folder that have a variant in their names, as model.fp16.safetensors has "fp16".
+// It is an error if there are none, or if the path is that of a file without it. "" asks for no variant.
+func WithVariant(variant string) OpenOption { return func(s *openSettings) { s.variant = variant } }
+
+// Open reads the headers of a .safetensors file, of the shards that a .json index names, or of the model in a folder.
+// In a folder it takes the files with no variant in their names, or else the only variant. It reads no tensor data.
+// [Model.Notes] says if the result may not be the whole model. Close the model when its loads are done.
+//
+// The error for a missing file wraps [os.ErrNotExist]. That for a bad one wraps [ErrMalformed], and also
+// [io.ErrUnexpectedEOF] if it is cut short.
+func Open(path string) (*Model, error) { return OpenWith(path) }
+
+// OpenWith is [Open] with options.
+func OpenWith(path string, opts ...OpenOption) (*Model, error) {
+	m := &Model{name: printable(path)}
+	if err := m.open(path, callargs.Apply(openSettings{}, opts).variant); err != nil {
+		m.files.close()
+		return nil, fmt.Errorf("gpumem: open %s: %w", m.name, err)
+	}
+	return m, nil
+}
+
+func (m *Model) open(path, variant string) error {
+	info, err := os.Stat(path)
+	if err != nil {
+		return explainPath(path, err)
+	}
+	if !info.IsDir() {
+		return m.openNamed(path, variant)
+	}
+	f, err := readFolder(path)
+	if err != nil {
+		return err
+	}
+	chosen, err := f.choose(variant)
+	if err != nil {
+		return err
+	}
+	err = m.openSource(f, chosen)
+	if missing, ok := errors.AsType[*missingShardError](err); ok {
+		if whole, ok := f.replacement(chosen, missing); ok {
+			m.note("the index %s is stale: its shards are gone, and %s has all of its tensors and is read instead", quote(chosen.name), quote(whole.name))
+			chosen, err = whole, m.openSource(f, whole)
+		} else {
+			missing.advice = f.adviseOn(chosen.fileName, missing)
+		}
+	}
+	if err != nil {
+		if chosen.role == shardRole {
+			return err // It names its shard.
+		}
+		return fmt.Errorf("%s: %w", printable(chosen.name), err)
+	}
+	m.noteAdapter(chosen.fileName)
+	m.noteLeftOut(f, chosen)
+	return nil
+}
+
+// openNamed opens the very file that the user named, whatever lies beside it.
+func (m *Model) openNamed(path, variant string) error {
+	dir, name := filepath.Split(path)
+	file, _ := parseFileName(name)
+	if variant != "" && file.variant != variant {
+		return fmt.Errorf("its name does not have the variant %s; ask for no variant, or give a folder to choose in", quote(variant))
+	}
+	// The listing only improves messages, so a folder that cannot be listed is no error.
+	err := m.openFile(path)
+	if missing, ok := errors.AsType[*missingShardError](err); ok {
+		f, _ := readFolder(dir)
+		missing.advice = f.adviseOn(file, missing)
+	}
+	if file.isPart() {
+		f, _ := readFolder(dir)
+		m.noteShard(f, file)
+	}
+	m.noteAdapter(file)
+	return err
+}
+
+func (m *Model) openSource(f *folder, s source) error {
+	if s.role == shardRole {
+		return m.openSeries(f.path, s)
+	}
+	return m.openFile(inFolder(f.path, s.name))
+}
+
+func (m *Model) openFile(path string) (err error) {
+	if hasSuffix(path, ".json") {
+		return m.openIndex(path)
+	}
+	m.entries, err = m.addFile(path)
+	return err
+}
