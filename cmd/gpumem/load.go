@@ -21,11 +21,17 @@ type loadCommand struct {
 	Checksum bool   `help:"Read each tensor back from the device and print its SHA-256."`
 	JSON     bool   `help:"Print JSON."`
 	Path     string `arg:"" help:"A .safetensors file, a model's folder, or its index."`
+	modelFlags
+}
+
+type loadReport struct {
+	tensorsReport
+	Notes []string `json:"notes,omitempty"`
 }
 
 func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
 	// Open the model first, so that a bad file fails before the slow start of CUDA.
-	model, err := safetensors.Open(c.Path)
+	model, err := c.openModel(c.Path, cli.Stderr)
 	if err != nil {
 		return err
 	}
@@ -38,7 +44,10 @@ func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context)
 	if err := errors.Join(err, dev.Close()); err != nil {
 		return err
 	}
-	return report.print(out, c.JSON)
+	if c.JSON {
+		return printJSON(out, loadReport{report, model.Notes()})
+	}
+	return report.print(out, false)
 }
 
 func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) (tensorsReport, error) {

@@ -8,6 +8,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 const modelCases = "../../safetensors/testdata"
@@ -55,5 +57,32 @@ func TestLoadShowsNamesAsText(t *testing.T) {
 	}
 	if got := callJSON[tensorsReport](t, "load", path).Tensors[0].Name; got != name {
 		t.Errorf("the JSON has the name %q", got)
+	}
+}
+
+func TestVariantFlag(t *testing.T) {
+	folder := t.TempDir()
+	for name, sample := range map[string]string{"model.safetensors": "every-dtype", "model.fp16.safetensors": "metadata"} {
+		must.Pass(t, os.WriteFile(filepath.Join(folder, name), must.Get(os.ReadFile(filepath.Join(modelCases, sample+".safetensors"))), 0o600))
+	}
+	for variant, name := range map[string]string{"": "model.safetensors", "fp16": "model.fp16.safetensors"} {
+		got, want := callJSON[loadReport](t, "load", "--variant="+variant, folder), callJSON[tensorsReport](t, "load", filepath.Join(folder, name))
+		if !reflect.DeepEqual(got.Tensors, want.Tensors) || got.Notes != nil {
+			t.Errorf("the variant %q gave %+v, want %+v", variant, got, want)
+		}
+	}
+	for _, command := range [][]string{{"load"}, {"serve", "--socket", filepath.Join(folder, "s")}} {
+		if status, _, stderr := call(t, append(command, "--variant", "bf16", folder)...); status != 1 || !strings.Contains(stderr, `no variant "bf16"; it has "fp16"`) {
+			t.Errorf("%s: status %d and %q", command[0], status, stderr)
+		}
+	}
+}
+
+func TestLoadSaysThatAShardIsAPart(t *testing.T) {
+	status, stdout, stderr := call(t, "load", "--json", filepath.Join(modelCases, "sharded", "model-00001-of-00002.safetensors"))
+	var report loadReport
+	must.Pass(t, json.Unmarshal([]byte(stdout), &report))
+	if status != 0 || len(report.Notes) != 1 || stderr != "gpumem: note: "+report.Notes[0]+"\n" || !strings.Contains(stderr, "only part of a model") {
+		t.Errorf("status %d, %q and %q", status, stdout, stderr)
 	}
 }

@@ -17,7 +17,7 @@ import (
 var released string
 
 var reports = map[string]any{
-	"info": infoReport{}, "check": selfcheck.Report{}, "bench": benchReport{}, "load": tensorsReport{},
+	"info": infoReport{}, "check": selfcheck.Report{}, "bench": benchReport{}, "load": loadReport{},
 	"attach": tensorsReport{}, "replay": replayReport{},
 }
 
@@ -74,6 +74,10 @@ func walkJSON(t reflect.Type, path string, leaf func(path, kind string)) {
 		walkJSON(t.Elem(), path+"[]", leaf)
 	case reflect.Struct:
 		for field := range t.Fields() {
+			if field.Anonymous && field.Tag == "" {
+				walkJSON(field.Type, path, leaf)
+				continue
+			}
 			name, options, _ := strings.Cut(field.Tag.Get("json"), ",")
 			if options != "" {
 				name += "?" // may be left out

@@ -23,12 +23,13 @@ type serveCommand struct {
 	Socket    string `required:"" placeholder:"PATH" help:"The Unix socket to make."`
 	AllowUser []int  `placeholder:"UID" help:"Let these users attach too."`
 	Model     string `arg:"" help:"A .safetensors file, a model's folder, or its index."`
+	modelFlags
 }
 
 func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	model, err := safetensors.Open(c.Model)
+	model, err := c.openModel(c.Model, cli.Stderr)
 	if err != nil {
 		return err
 	}
