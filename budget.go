@@ -54,7 +54,8 @@ func (a *Allocator) SetLimit(limit int) error {
 // Shortfall is a request that does not fit.
 type Shortfall struct {
 	Requested int
-	// Lack is about how many bytes must be freed for it.
+	// Lack is about the least that must be freed for it. If the freed bytes turn out to be in the wrong places, the evictor
+	// is called again.
 	Lack int
 
 	_ [0]func()

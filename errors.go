@@ -45,7 +45,8 @@ type OutOfMemoryError struct {
 	Requested int
 	// InUse and Reserved are as in [Usage].
 	InUse, Reserved int
-	// Pending has been freed, but queued work may still touch it.
+	// Pending has been freed, but queued work may still touch it. Besides Breakdown.Pending it has what only another stream
+	// could have had, and what competing allocators were about to give back.
 	Pending int
 	// Limit is the allocator's own, or 0 if it has none.
 	Limit int
@@ -53,8 +54,23 @@ type OutOfMemoryError struct {
 	BudgetLimit, BudgetReserved int
 	// DeviceFree is the device's free memory, or -1 if the allocator does not draw on it.
 	DeviceFree int
+	// Bound is what the request ran into.
+	Bound Bound
+	// Breakdown divides Reserved.
+	Breakdown Breakdown
 
 	_ [0]func()
+}
+
+func outOfMemoryOf(e *core.OutOfMemory) *OutOfMemoryError {
+	if e == nil {
+		return nil
+	}
+	return &OutOfMemoryError{
+		Allocator: e.Allocator, Requested: e.Requested, InUse: e.InUse, Reserved: e.Reserved, Pending: e.Pending,
+		Limit: e.Limit, BudgetLimit: e.BudgetLimit, BudgetReserved: e.BudgetReserved, DeviceFree: e.DeviceFree,
+		Bound: Bound(e.Bound), Breakdown: breakdownOf(e.Breakdown),
+	}
 }
 
 // Error gives the main figures.
@@ -94,10 +110,7 @@ func init() {
 	core.OutOfMemoryAs = func(e *core.OutOfMemory, target any) bool {
 		public, wanted := target.(**OutOfMemoryError)
 		if wanted {
-			*public = &OutOfMemoryError{
-				Allocator: e.Allocator, Requested: e.Requested, InUse: e.InUse, Reserved: e.Reserved, Pending: e.Pending,
-				Limit: e.Limit, BudgetLimit: e.BudgetLimit, BudgetReserved: e.BudgetReserved, DeviceFree: e.DeviceFree,
-			}
+			*public = outOfMemoryOf(e)
 		}
 		return wanted
 	}

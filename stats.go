@@ -14,7 +14,7 @@ import (
 type Usage struct {
 	// InUse is the sum of the live buffers' capacities, as requested and not rounded.
 	InUse int
-	// Reserved is what has been taken from the system: in use, pending or idle.
+	// Reserved is what has been taken from the system. Breakdown divides it.
 	Reserved     int
 	PeakReserved int
 	// Allocs and Frees count buffers.
@@ -27,6 +27,7 @@ type Usage struct {
 	// PageMoves counts the times that an idle page was mapped at another address. A page that returns to an address
 	// where it is still mapped does not count.
 	PageMoves int64
+	Breakdown Breakdown
 
 	_ struct{}
 }
@@ -35,6 +36,7 @@ func usageOf(u core.Usage) Usage {
 	return Usage{
 		InUse: u.InUse, Reserved: u.Reserved, PeakReserved: u.PeakReserved,
 		Allocs: u.Allocs, Frees: u.Frees, Failures: u.Failures, Waits: u.Waits, PageMoves: u.PageMoves,
+		Breakdown: breakdownOf(u.Breakdown),
 	}
 }
 
@@ -54,6 +56,10 @@ type AllocatorStats struct {
 	Path, Reason string
 	// Limit is 0 if there is none.
 	Limit int
+	// BudgetLimit and BudgetReserved are those of its [Budget], or 0 if it has none.
+	BudgetLimit, BudgetReserved int
+	// LastFailure is the last request for which this allocator was short, or nil.
+	LastFailure *OutOfMemoryError
 	// Asleep is set between Sleep and Wake.
 	Asleep bool
 	// SleepCopy is the pinned bytes that hold, or are kept to hold, the contents during a sleep.
@@ -67,12 +73,16 @@ func allocatorStatsOf(s core.AllocatorStats) AllocatorStats {
 	return AllocatorStats{
 		Name: s.Name, Kind: Kind(s.Kind), Strategy: Strategy(s.Strategy), Path: s.Path, Reason: s.Reason, Limit: s.Limit,
 		Usage: usageOf(s.Usage), Asleep: s.Asleep, SleepCopy: s.SleepCopy,
+		BudgetLimit: s.Budget.Meter().Limit(), BudgetReserved: s.Budget.Meter().Used(), LastFailure: outOfMemoryOf(s.LastFailure),
 	}
 }
 
 // String is one line.
 func (s AllocatorStats) String() string {
 	line := fmt.Sprintf("%q (%v, %v): %v", s.Name, s.Kind, s.Strategy, s.Usage)
+	if b := s.Breakdown; b.Retired > 0 {
+		line += fmt.Sprintf(", %s retired (%s)", bytesize.Format(b.Retired), b.RetiredReason)
+	}
 	if s.Limit > 0 {
 		line += ", limit " + bytesize.Format(s.Limit)
 	}
@@ -130,11 +140,13 @@ const (
 	SegmentInUse SegmentState = SegmentState(pool.InUse)
 	// SegmentPending has been freed, and no stream can have it until some queued work has finished.
 	SegmentPending SegmentState = SegmentState(pool.Pending)
+	// SegmentRetired has been freed, but another process may still touch it. See [Breakdown.Retired].
+	SegmentRetired SegmentState = SegmentState(pool.Retired)
 )
 
-// String is "free", "in use" or "pending".
+// String is "free", "in use", "pending" or "retired".
 func (s SegmentState) String() string {
-	return display.Enum("SegmentState", s, "free", "in use", "pending")
+	return display.Enum("SegmentState", s, "free", "in use", "pending", "retired")
 }
 
 // Segment is a run of a pool's memory: one buffer, rounded up to 256 bytes, or the free space between buffers. A

@@ -34,7 +34,7 @@ const (
 // roles are what the test binary does as another process. Each prints lines for the test to read.
 var roles = map[string]func(ctx context.Context, arg string){
 	"worker": work, "owner": own, "reader": readAll, "hoarder": hoard, "knocker": knock, "opener": openHandle,
-	"scribbler": scribble,
+	"scribbler": scribble, "lingerer": linger,
 }
 
 func TestMain(m *testing.M) {

@@ -143,7 +143,7 @@ func (l *leaseTable) flush() {
 	l.released = nil
 	l.mu.Unlock()
 	for leases := range slices.Chunk(released, leasesPerFrame) {
-		_ = l.write(request{Op: opRelease, Leases: leases}) // If this is lost, the owner never reuses that memory.
+		_ = l.write(request{Op: opRelease, Leases: leases}) // If this is lost, the owner retires that memory.
 	}
 }
 

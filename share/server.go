@@ -186,7 +186,7 @@ func (s *Server) count(counter *int, change int) {
 }
 
 // Close removes the socket, ends every channel and withdraws every name. Clients keep what they have taken and not
-// released, and the allocator never reuses that memory.
+// released, and that memory is retired, as if they had been lost: see [gpumem.Breakdown.Retired].
 func (s *Server) Close() error {
 	if s == nil || s.dev == nil {
 		return nil

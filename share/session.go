@@ -16,6 +16,7 @@ import (
 type session struct {
 	server    *Server
 	link      link
+	process   *unixsock.Process // nil if its end cannot be seen
 	leases    map[uint64]*publication
 	lastLease uint64
 	channels  []*Channel
@@ -25,7 +26,7 @@ func (s *Server) serve(l link) {
 	s.count(&s.stats.Clients, 1)
 	defer s.count(&s.stats.Clients, -1)
 	defer context.AfterFunc(s.life, func() { l.Close() })()
-	c := &session{server: s, link: l, leases: map[uint64]*publication{}}
+	c := &session{server: s, link: l, process: unixsock.PeerProcess(l.UnixConn), leases: map[uint64]*publication{}}
 	err := c.greet()
 	for err == nil {
 		err = c.answer()
@@ -37,8 +38,7 @@ func (s *Server) serve(l link) {
 	c.abandon()
 }
 
-// abandon ends a lost client's channels and leases. The client may be alive and still using the leased memory, so that
-// is never reused.
+// abandon ends a lost client's channels and leases.
 func (c *session) abandon() {
 	cause := ErrPeerGone
 	if c.server.life.Err() != nil {
@@ -47,10 +47,7 @@ func (c *session) abandon() {
 	for _, channel := range c.channels {
 		channel.end(cause)
 	}
-	for _, p := range c.leases {
-		p.export.Retire()
-		p.unref()
-	}
+	c.retireLeases()
 	c.server.count(&c.server.stats.Leases, -len(c.leases))
 }
 

@@ -176,6 +176,7 @@ func (b Buffer) Free() error {
 	}
 	sh.Put(e.block, e.class, lastUse.Timeline, lastUse.Ticket)
 	sh.inUse -= e.end
+	sh.rounding -= pool.Round(e.end) - e.end
 	sh.frees++
 	sh.unused = append(sh.unused, e)
 	sh.verify()

@@ -40,6 +40,8 @@ type Allocator struct {
 	sleep    sleepState
 	trimming atomic.Bool // a goroutine is trimming down to a lowered limit
 
+	lastFailure atomic.Pointer[OutOfMemory]
+
 	reason string // why the path is not a better one; never changes
 
 	closing  lockrank.Mutex[lockrank.AllocatorClose] // held through close
@@ -51,7 +53,7 @@ type Allocator struct {
 	orphansLeft int   // by the last pass
 	dropped     Usage // the counts of the shards that have gone
 	holds       int
-	failures    int64
+	failures    [BoundCount]int64
 	waits       int64
 }
 

@@ -103,6 +103,12 @@ func (b *Budget) notify() {
 	}
 }
 
+// Budget is nil if a has none.
+func (a *Allocator) Budget() *Budget { return a.cfg.Budget }
+
+// Allocators lists the members, which must not be changed.
+func (b *Budget) Allocators() []*Allocator { return b.allocators() }
+
 func (b *Budget) allocators() []*Allocator {
 	if b == nil {
 		return nil

@@ -31,7 +31,7 @@ func (sh *shard) checkEntries() error {
 		}
 	}
 	// A base that nothing keeps is still counted as in use until its last ref has gone, but not while it is released.
-	var least, most struct{ bytes, bases int }
+	var least, most struct{ bytes, bases, rounding int }
 	for _, e := range sh.entries {
 		if unused[e] || e.base() != e {
 			continue
@@ -43,9 +43,11 @@ func (sh *shard) checkEntries() error {
 		if e.isAnchor() {
 			continue
 		}
-		most.bytes, most.bases = most.bytes+e.memory().size, most.bases+1
+		m := e.memory()
+		rounding := sh.alloc.space(&m) - m.size
+		most.bytes, most.bases, most.rounding = most.bytes+m.size, most.bases+1, most.rounding+rounding
 		if e.kept() {
-			least.bytes, least.bases = least.bytes+e.memory().size, least.bases+1
+			least.bytes, least.bases, least.rounding = least.bytes+m.size, least.bases+1, least.rounding+rounding
 		}
 	}
 	switch bases := int(sh.allocs - sh.frees); {
@@ -55,6 +57,8 @@ func (sh *shard) checkEntries() error {
 		return fmt.Errorf("%d bytes are counted as in use, and the entries have %d", sh.inUse, least.bytes)
 	case bases < least.bases || bases > most.bases:
 		return fmt.Errorf("%d buffers are counted as live, and the entries have %d", bases, least.bases)
+	case sh.rounding < least.rounding || sh.rounding > most.rounding:
+		return fmt.Errorf("%d bytes are counted as rounding, and the entries have %d", sh.rounding, least.rounding)
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 func TestChecksFindPlantedFaults(t *testing.T) {
 	for want, plant := range map[string]func(sh *shard, plain, retained *entry){
 		"in the unused list twice, or while it is live": func(sh *shard, e, _ *entry) { sh.unused = append(sh.unused, e) },
+		"bytes are counted as rounding":                 func(sh *shard, _, _ *entry) { sh.rounding++ },
 		"bytes are counted as in use":                   func(sh *shard, _, _ *entry) { sh.inUse++ },
 		"buffers are counted as live":                   func(sh *shard, _, _ *entry) { sh.frees++ },
 		"released more often than acquired":             func(_ *shard, e, _ *entry) { e.refs-- },
@@ -30,11 +31,11 @@ func TestChecksFindPlantedFaults(t *testing.T) {
 			must.Pass(t, sh.checkEntries())
 
 			one, other, detail := *plain.entry, *retained.entry, *retained.entry.detail
-			unused, inUse, frees := sh.unused, sh.inUse, sh.frees
+			unused, inUse, rounding, frees := sh.unused, sh.inUse, sh.rounding, sh.frees
 			plant(sh, plain.entry, retained.entry)
 			err := sh.checkEntries()
 			*plain.entry, *retained.entry, *retained.entry.detail = one, other, detail
-			sh.unused, sh.inUse, sh.frees = unused, inUse, frees
+			sh.unused, sh.inUse, sh.rounding, sh.frees = unused, inUse, rounding, frees
 			if err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v", err)
 			}

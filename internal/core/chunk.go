@@ -24,7 +24,8 @@ type Chunk struct {
 	drv        driver.Sharing
 	page       driver.Page
 	addr       uintptr
-	hasRetired atomic.Bool // a piece of it has been retired
+	hasRetired atomic.Bool     // a piece of it has been retired
+	retired    [claimCount]int // the bytes that are, by cause; under shareable.mu
 }
 
 // File is a new descriptor for another process. The caller has an Export in the chunk.

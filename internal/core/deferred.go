@@ -159,6 +159,12 @@ func (d *deferred) marks() (marks []timeline.Mark) {
 	return marks
 }
 
+func (d *deferred) tally() Breakdown {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return Breakdown{Pending: d.pending}
+}
+
 func (d *deferred) close() { d.workers.Wait() }
 
 type deferredWait struct {

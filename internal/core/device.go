@@ -53,6 +53,7 @@ type Device struct {
 	events      map[*Event]struct{}
 	graphs      map[*Graph]struct{}
 	children    []*child
+	failures    []Failure // newest first
 }
 
 // child is something that a feature package has made from the device.

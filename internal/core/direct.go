@@ -48,7 +48,7 @@ func (d *direct) alloc(_ *shard, _ *Stream, size int) (memory, error) {
 
 func (d *direct) free(m memory, marks []timeline.Mark) {
 	if m.release != nil {
-		d.after(marks, m.size, func() { d.owner.releases.Do(m.release) })
+		d.after(marks, d.owner.space(&m), func() { d.owner.releases.Do(m.release) })
 	}
 }
 

@@ -22,6 +22,7 @@
 //   - A mark is a moment in a stream (see package timeline). Memory is freed together with the marks that cover its
 //     work, and is pending until they are reached.
 //   - A shortage is a strategy's answer when memory is all that a request lacks. Its forecast says what to wait for.
+//   - Freed memory is retired while another process, which never released it, has a [Claim] on it.
 //   - A gate counts the calls under way on a device or an allocator, so that Close can wait for them.
 //   - An [Observer] is told of allocations and frees. It is how every diagnostic attaches.
 //

@@ -123,7 +123,7 @@ func (p *driverPool) freeAfter(m memory, home *timeline.Timeline, marks []timeli
 		return
 	}
 	marks = append(marks, timeline.Mark{Timeline: home, Ticket: m.ready})
-	p.after(marks, m.size, func() {
+	p.after(marks, p.owner.space(&m), func() {
 		release := func() error { return p.freeOn(p.service, m) }
 		if tryThrice(release) != nil {
 			p.owner.releases.Add(release)

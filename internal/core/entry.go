@@ -44,16 +44,18 @@ const (
 
 type detail struct {
 	// Of a base.
-	memory   memory
-	lastCall uint64     // the ticket of entry.stream after the last call that named the memory
-	uses     streamUses // the same for other streams
-	keepers  int        // retained owners and holds
-	holds    int
-	moved    bool // by a Resize, whose copy the ready ticket covers
-	moving   bool
-	fault    error         // why the contents cannot be trusted; every stream that uses them is marked with it
-	seen     []*Allocation // one for each observer that has seen the memory
-	history  *streamrace.Memory
+	memory    memory
+	lastCall  uint64     // the ticket of entry.stream after the last call that named the memory
+	uses      streamUses // the same for other streams
+	keepers   int        // retained owners and holds
+	holds     int
+	graphs    int  // of the holds
+	graphKept bool // it is counted in the shard's graphKept
+	moved     bool // by a Resize, whose copy the ready ticket covers
+	moving    bool
+	fault     error         // why the contents cannot be trusted; every stream that uses them is marked with it
+	seen      []*Allocation // one for each observer that has seen the memory
+	history   *streamrace.Memory
 
 	// Of a retained owner.
 	base   *entry
@@ -86,6 +88,7 @@ func (sh *shard) startPlain(s *Stream, block *tlsf.Block, class pool.Class, size
 	e.block, e.class, e.stream, e.ready, e.end = block, class, s, block.Stamp, size
 	e.flags, e.plain, e.live = 0, true, true
 	sh.inUse += size
+	sh.rounding += pool.Round(size) - size
 	sh.allocs++
 	return Buffer{entry: e, gen: e.gen, place: ownerBit, size: size}
 }
@@ -131,7 +134,7 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	e := sh.newEntry()
 	e.stream, e.ready, e.end, e.flags, e.live = s, m.ready, m.size, 0, true
 	e.resetDetail().memory = m
-	sh.inUse += m.size
+	sh.count(&m, +1)
 	sh.allocs++
 	sh.countTemporary(m, +1)
 	return e.handle()
@@ -212,6 +215,9 @@ func (e *entry) kept() bool { return e.live || !e.plain && e.detail.keepers > 0 
 // unlockAndRelease unlocks the shard, and releases the memory if nothing keeps it any more.
 func (e *entry) unlockAndRelease() {
 	sh := e.shard
+	if !e.plain {
+		e.countGraphKept()
+	}
 	if e.refs > 0 || e.kept() {
 		sh.verify()
 		sh.Mu.Unlock()
@@ -219,7 +225,7 @@ func (e *entry) unlockAndRelease() {
 	}
 	m, scratch := e.memory(), markLists.Get().(*[]timeline.Mark) //nolint:errcheck,forcetypeassert // All are of this type.
 	*scratch = e.appendLastUses((*scratch)[:0])
-	sh.inUse -= m.size
+	sh.count(&m, -1)
 	sh.countTemporary(m, -1)
 	if m.anchors == nil {
 		sh.frees++

@@ -9,12 +9,13 @@ import (
 
 // Export is a hold on a buffer of a shareable allocator, and where another process finds it.
 type Export struct {
-	Chunk  *Chunk // nil for an empty buffer
-	Offset int
+	Chunk     *Chunk     // nil for an empty buffer
+	Allocator *Allocator // likewise
+	Offset    int
 	// Release ends the hold.
 	Release func()
 
-	retire func() // nil for an empty buffer
+	retire func(Claim) (lift func()) // nil for an empty buffer
 }
 
 // Export holds b, and waits for the work that has been queued on its memory.
@@ -37,13 +38,9 @@ func (b Buffer) Export(ctx context.Context) (*Export, error) {
 	return e, nil
 }
 
-// Retire keeps the whole allocation from ever being handed out again, because a process that may still touch it can
-// no longer say when it has stopped. Call it before Release.
-func (e *Export) Retire() {
-	if e.retire != nil {
-		e.retire()
-	}
-}
+// Retire keeps the whole allocation from being handed out again until lift is called, once, because a process that may
+// still touch it can no longer say when it has stopped. Call it before Release, and only if there is a Chunk.
+func (e *Export) Retire(claim Claim) (lift func()) { return e.retire(claim) }
 
 // holdAndWait is Hold, followed by a wait for every stream that has used the memory.
 func (b Buffer) holdAndWait(ctx context.Context) (addr uintptr, release func(), err error) {

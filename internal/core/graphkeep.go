@@ -32,12 +32,14 @@ func (g *Graph) addKept(base *entry) {
 	d := base.expand()
 	d.keepers++
 	d.holds++
+	d.graphs++
 }
 
 func (e *entry) unkeep() {
 	e.shard.Mu.Lock()
 	e.detail.keepers--
 	e.detail.holds--
+	e.detail.graphs--
 	e.unlockAndRelease()
 }
 

@@ -75,8 +75,7 @@ func (b Buffer) resizeSpanAndUnlock(base *entry, size int) error {
 	}
 	span := m.span
 	span.Shrink(size, base.appendLastUses(nil))
-	base.shard.inUse -= m.size - size
-	m.size = size
+	base.shard.resize(m, size)
 	base.reportResized()
 	base.refs++
 	b.unlock()
@@ -118,8 +117,7 @@ func (b Buffer) tryToGrow(size int) error {
 
 	base.shard.Mu.Lock()
 	if err == nil {
-		base.shard.inUse += max(size-m.size, 0)
-		m.size = max(m.size, size)
+		base.shard.resize(m, max(m.size, size))
 		base.reportResized()
 		if b.entry.gen == b.gen {
 			b.entry.end = size

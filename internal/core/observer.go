@@ -159,11 +159,15 @@ func (a *Allocator) askObservers(size int) error {
 
 // noteOutcome counts and shows a request that failed for lack of memory.
 func (a *Allocator) noteOutcome(size int, err error) {
-	if _, refused := errors.AsType[*OutOfMemory](err); !refused {
+	e, refused := errors.AsType[*OutOfMemory](err)
+	if !refused {
 		return
 	}
+	if e.serial == a.serial { // A request can draw on several allocators.
+		a.remember(e)
+	}
 	a.mu.Lock()
-	a.failures++
+	a.failures[e.Bound]++
 	a.mu.Unlock()
 	a.shared.Mu.Lock()
 	if w := a.shared.observation; w != nil {

@@ -84,6 +84,8 @@ func (p pooled) trim(size int) (pool.Forecast, error) { return p.pool.Trim(size)
 
 func (p pooled) marks() []timeline.Mark { return p.pool.Marks() }
 
+func (p pooled) tally() Breakdown { return Breakdown{Pending: p.pool.Leaving()} }
+
 func (p pooled) close() { p.pool.Close() }
 
 func (p pooled) Segments() []pool.Segment { return p.pool.Segments() }

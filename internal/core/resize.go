@@ -114,7 +114,8 @@ func (b Buffer) move(s *Stream, size int) error {
 	base.launchOrder().noteUse(s, reachCall)
 	if err == nil && grows {
 		base.shard.countTemporary(old, -1)
-		base.shard.inUse += size - old.size
+		base.shard.count(&old, -1)
+		base.shard.count(&fresh, +1)
 		base.detail.memory, base.detail.moved = fresh, true
 		base.takeOver(s, copied.Ticket)
 		seen = base.reportMoved()

@@ -173,7 +173,7 @@ func (r *retrier) evict(a *Allocator, short *pool.Shortage) bool {
 	}
 	devices := r.request.devices()
 	before := progress(devices)
-	retry := (*evict)(r.request.of(a), short.Lack)
+	retry := (*evict)(r.request.of(a), a.toEvict(r.request.of(a), short))
 	if r.idleEvictions++; progress(devices) != before {
 		r.idleEvictions = 0
 	}

@@ -17,22 +17,27 @@ const cacheLine = 128
 type shard struct {
 	_ [cacheLine]byte
 	pool.Arena
-	alloc   *Allocator
-	stream  *Stream // nil in a shard that is shared, a graph's or an orphan, and once the allocator has closed
-	warm    *Stream // stream, unless the shard is observed
-	unused  []*entry
-	inUse   int
-	allocs  int64
-	frees   int64
-	ordered bool // a stream may reuse the arena's memory before its own work on it has finished
-	closed  bool // the allocator has
+	alloc    *Allocator
+	stream   *Stream // nil in a shard that is shared, a graph's or an orphan, and once the allocator has closed
+	warm     *Stream // stream, unless the shard is observed
+	unused   []*entry
+	inUse    int
+	rounding int // what the memory in use takes beyond its size
+	allocs   int64
+	frees    int64
+	ordered  bool // a stream may reuse the arena's memory before its own work on it has finished
+	closed   bool // the allocator has
 
 	graphs      *graphShard  // while the memory is that of graphs
 	observation *observation // nil without observers
 	entries     []*entry
-	checks      invariants.Pacer
-	fresh       slab.Slab[entry]
-	_           [cacheLine]byte
+	graphKept   struct { // the part of inUse that only graphs keep
+		bytes   int
+		buffers int64
+	}
+	checks invariants.Pacer
+	fresh  slab.Slab[entry]
+	_      [cacheLine]byte
 }
 
 // shardOf is nil until s has allocated from a.

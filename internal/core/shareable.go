@@ -25,11 +25,12 @@ type shareable struct {
 	pieces map[uintptr]*sharedPiece
 }
 
-// sharedPiece is an allocation that has not been freed.
+// sharedPiece is an allocation that has not been freed, or is retired.
 type sharedPiece struct {
 	pool.Piece
-	chunk   *Chunk
-	retired bool // under shareable.mu
+	chunk *Chunk
+	size  int // rounded
+	retirement
 }
 
 func (c *Config) checkShareable() error {
@@ -69,7 +70,7 @@ func (s *shareable) alloc(_ *shard, _ *Stream, size int) (memory, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	at := slices.IndexFunc(s.chunks, func(c *Chunk) bool { return addr-c.addr < uintptr(c.Size) })
-	s.pieces[addr] = &sharedPiece{Piece: piece, chunk: s.chunks[at]}
+	s.pieces[addr] = &sharedPiece{Piece: piece, chunk: s.chunks[at], size: pool.Round(size)}
 	return memory{addr: addr, size: size}, nil
 }
 
@@ -77,13 +78,12 @@ func (s *shareable) free(m memory, marks []timeline.Mark) {
 	s.mu.Lock()
 	p := s.pieces[m.addr]
 	delete(s.pieces, m.addr)
-	retired := p.retired
+	p.freed = true
+	p.countRetired(+1)
+	retired := p.claimed()
 	s.mu.Unlock()
 	if retired {
-		s.later.after(marks, 0, func() {
-			s.pool.Retire(p.Piece)
-			s.dropSpentChunks()
-		})
+		s.retire(p, marks)
 		return
 	}
 	p.Release(marks)
@@ -123,12 +123,7 @@ func (s *shareable) export(e *Export, addr, allocation uintptr) {
 	defer s.mu.Unlock()
 	piece := s.pieces[allocation]
 	e.Chunk, e.Offset = piece.chunk, int(addr-piece.chunk.addr)
-	e.retire = func() {
-		piece.chunk.hasRetired.Store(true)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		piece.retired = true
-	}
+	e.Allocator, e.retire = s.owner, func(claim Claim) func() { return s.claim(piece, claim) }
 }
 
 func (a *Allocator) errNotShareable() error {

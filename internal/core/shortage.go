@@ -23,6 +23,21 @@ func (a *Allocator) SetEvictor(evict func(requested, lack int) bool) error {
 	return nil
 }
 
+// toEvict is the least that must be freed for size bytes. A shortage counts the whole pages or chunks that the allocator
+// could not add, but a freed buffer's place can be taken as it is.
+func (a *Allocator) toEvict(size int, short *pool.Shortage) int {
+	lack := short.Lack
+	if short.Refusal != nil && a.cfg.PageSize == 0 { // It asked for all in one piece, of which the device may have most.
+		if free := a.deviceFree(); free > 0 && free < lack {
+			lack -= free
+		}
+	}
+	if short.WholePages {
+		return lack
+	}
+	return max(min(lack, size+max(-a.account.Room(), 0)), 1)
+}
+
 // awakeInUse is the bytes in use that have memory behind them.
 func (a *Allocator) awakeInUse() int {
 	if a.asleep.Load() {
@@ -149,9 +164,20 @@ func (a *Allocator) outOfMemory(size int, short *pool.Shortage) error {
 	return &OutOfMemory{
 		Allocator: a.cfg.Name, never: a.adviseIfImpossible(size, short),
 		Requested: size, InUse: usage.InUse, Reserved: usage.Reserved, Limit: a.meter.Limit(), Pending: short.Pending,
-		DeviceFree: a.deviceFree(), Buffers: usage.Allocs - usage.Frees, Refusal: short.Refusal, PageSize: a.cfg.PageSize,
+		DeviceFree: a.deviceFree(), Refusal: short.Refusal, PageSize: a.cfg.PageSize,
 		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(), holders: a.holders(a.competitors(short)),
+		Bound: a.boundOf(size, short), Breakdown: a.breakdown(usage.Reserved), serial: a.serial, asleep: a.asleep.Load(),
 	}
+}
+
+func (a *Allocator) boundOf(size int, short *pool.Shortage) Bound {
+	switch {
+	case short.Refusal != nil:
+		return BoundSource
+	case a.cfg.Budget.Meter().Limit() == 0 || a.atOwnLimit(size, short):
+		return BoundLimit
+	}
+	return BoundBudget
 }
 
 // adviseIfImpossible says what would let size bytes in, if freeing would not.
@@ -172,11 +198,12 @@ func (a *Allocator) adviseIfImpossible(size int, short *pool.Shortage) string {
 
 // CheckFit gives the out-of-memory error at once if buffers of size bytes in all cannot fit beside those in use. It
 // takes nothing, so passing is no promise.
-func (a *Allocator) CheckFit(size int) error {
+func (a *Allocator) CheckFit(size int) (err error) {
 	if err := a.enter(); err != nil {
 		return err
 	}
 	defer a.exit()
+	defer func() { a.noteOutcome(size, err) }()
 	if err := (demands{{a, size}}).refuseImpossible(); err != nil {
 		return err
 	}

@@ -6,6 +6,8 @@ import "github.com/gpumem/gpumem/internal/driver"
 type Usage struct {
 	InUse, Reserved, PeakReserved             int
 	Allocs, Frees, Failures, Waits, PageMoves int64
+	FailuresAt                                [BoundCount]int64
+	Breakdown                                 Breakdown // only in Stats
 }
 
 func (u *Usage) addCounts(other Usage) {
@@ -13,6 +15,9 @@ func (u *Usage) addCounts(other Usage) {
 	u.Allocs += other.Allocs
 	u.Frees += other.Frees
 	u.Failures += other.Failures
+	for bound, count := range other.FailuresAt {
+		u.FailuresAt[bound] += count
+	}
 	u.Waits += other.Waits
 	u.PageMoves += other.PageMoves
 }
@@ -28,6 +33,9 @@ type AllocatorStats struct {
 	Limit     int
 	Asleep    bool
 	SleepCopy int
+
+	Budget      *Budget      // may be nil
+	LastFailure *OutOfMemory // likewise
 }
 
 // Stats describes a device.
@@ -50,8 +58,11 @@ func (sh *shard) usage() Usage {
 func (a *Allocator) usage() Usage {
 	a.mu.Lock()
 	u, shards := a.dropped, a.shards
-	u.Failures, u.Waits = a.failures, a.waits
+	u.FailuresAt, u.Waits = a.failures, a.waits
 	a.mu.Unlock()
+	for _, count := range u.FailuresAt {
+		u.Failures += count
+	}
 	for _, sh := range shards {
 		sh.Mu.Lock()
 		u.addCounts(sh.usage())
@@ -69,9 +80,12 @@ func (a *Allocator) Stats() AllocatorStats {
 	if a == nil || a.dev == nil {
 		return AllocatorStats{}
 	}
+	usage := a.usage()
+	usage.Breakdown = a.breakdown(usage.Reserved)
 	return AllocatorStats{
-		Usage: a.usage(), Name: a.cfg.Name, Kind: a.cfg.Kind, Strategy: a.cfg.Strategy, Path: a.path, Reason: a.reason,
+		Usage: usage, Name: a.cfg.Name, Kind: a.cfg.Kind, Strategy: a.cfg.Strategy, Path: a.path, Reason: a.reason,
 		Limit: a.meter.Limit(), Asleep: a.asleep.Load(), SleepCopy: int(a.sleep.copySize.Load()),
+		Budget: a.cfg.Budget, LastFailure: a.lastFailure.Load(),
 	}
 }
 
@@ -90,10 +104,12 @@ func (d *Device) Stats() (stats Stats) {
 			one := a.Stats()
 			stats.Allocators = append(stats.Allocators, one)
 			stats.Kinds[one.Kind].addCounts(one.Usage)
+			stats.Kinds[one.Kind].Breakdown.add(one.Breakdown)
 		}
 	}
 	for kind := range stats.Kinds {
 		stats.Kinds[kind].Reserved, stats.Kinds[kind].PeakReserved = d.reserved[kind].Used(), d.reserved[kind].Peak()
+		stats.Kinds[kind].Breakdown.settle(stats.Kinds[kind].Reserved)
 	}
 	stats.Staging = d.ops.StagingBytes()
 	return stats

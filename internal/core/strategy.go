@@ -15,6 +15,8 @@ type strategy interface {
 	trim(size int) (pool.Forecast, error)
 	// marks covers the work that may still touch freed memory.
 	marks() []timeline.Mark
+	// tally gives what is retired, and what is pending outside the arenas. It makes no driver call.
+	tally() Breakdown
 	// close gives everything back, once all memory has been freed and the marks have been reached.
 	close()
 }

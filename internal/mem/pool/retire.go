@@ -2,8 +2,9 @@ package pool
 
 import "github.com/gpumem/gpumem/internal/mem/tlsf"
 
-// Retire takes back a piece of a chunked pool's shared arena, whose work has finished, never to hand it out again.
-func (p *Pool) Retire(piece Piece) {
+// Retire takes back a piece of a chunked pool's shared arena, whose work has finished, and does not hand it out again
+// before restore is called. That does nothing once the chunk has been dropped.
+func (p *Pool) Retire(piece Piece) (restore func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.shared.Mu.Lock()
@@ -13,6 +14,17 @@ func (p *Pool) Retire(piece Piece) {
 		r.retired = map[*tlsf.Block]bool{}
 	}
 	r.retired[piece.Block] = true
+	return func() {
+		defer p.cfg.Freed.Notify()
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.shared.Mu.Lock()
+		defer p.shared.Mu.Unlock()
+		if r.retired[piece.Block] {
+			delete(r.retired, piece.Block)
+			p.shared.Put(piece.Block, large, nil, 0)
+		}
+	}
 }
 
 // DropRetired gives back to the source each chunk that holds retired pieces and no others.
@@ -33,6 +45,7 @@ func (c *chunked) removeSpent() (removed []*region) {
 			for b := range r.retired {
 				c.shared.Put(b, large, nil, 0)
 			}
+			r.retired = nil
 			c.remove(h, r)
 			removed = append(removed, r)
 		}
@@ -41,7 +54,7 @@ func (c *chunked) removeSpent() (removed []*region) {
 }
 
 func (r *region) spent() bool {
-	if r.retired == nil {
+	if len(r.retired) == 0 {
 		return false
 	}
 	for b := range r.First.Onward() {

@@ -16,6 +16,7 @@ const (
 	Free State = iota
 	InUse
 	Pending
+	Retired
 )
 
 // Segment is a run of addresses with memory behind it.
@@ -74,6 +75,8 @@ func (p *Pool) allBlocks() (blocks []Segment) {
 				s.State = Free
 			case pending[b]:
 				s.State = Pending
+			case a == p.shared && p.cfg.PageSize == 0 && a.regionOf(b.Addr).retired[b]:
+				s.State = Retired
 			}
 			blocks = append(blocks, s)
 		}

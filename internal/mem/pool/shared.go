@@ -21,7 +21,7 @@ type region struct {
 
 	release  func() error         // chunked: gives the memory back to the Source
 	reserved bool                 // chunked: the user asked for it ahead of need
-	retired  map[*tlsf.Block]bool // chunked: taken for good; under Pool.mu
+	retired  map[*tlsf.Block]bool // chunked: taken, and never handed out; under Pool.mu
 }
 
 // TakeShared is Take for a large block of the shared arena, for use on stream.

@@ -45,6 +45,8 @@ type Shortage struct {
 	Forecast
 	// Lack is how many more bytes would have to be reserved than could be.
 	Lack int
+	// WholePages says that no free block will do, however large.
+	WholePages bool
 	// Refusal is the device's or the source's error. It is nil when a limit was in the way.
 	Refusal error
 }

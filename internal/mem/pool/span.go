@@ -61,6 +61,7 @@ func (s *Span) Grow(size int) error {
 	earlier := p.reclaimAll(p.cfg.PageSize)
 	err = s.grow(size)
 	if short, ok := errors.AsType[*Shortage](err); ok {
+		short.WholePages = true
 		short.Merge(Forecast{Marks: earlier})
 		p.addUnfinished(&short.Forecast, nil)
 	}

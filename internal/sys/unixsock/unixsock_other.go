@@ -9,3 +9,15 @@ import (
 
 // PeerUser needs Linux.
 func PeerUser(*net.UnixConn) (uid int, err error) { return 0, errors.ErrUnsupported }
+
+// Process is the one that made a connection.
+type Process struct{}
+
+// PeerProcess needs Linux.
+func PeerProcess(*net.UnixConn) *Process { return nil }
+
+// Exited is never known.
+func (*Process) Exited() bool { return false }
+
+// Close has nothing to release.
+func (*Process) Close() {}

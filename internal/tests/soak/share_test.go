@@ -35,7 +35,7 @@ func (w *worker) openSharing() {
 	w.client = must.Get(share.Attach(w.ctx, w.dev, w.socket))
 }
 
-// closeSharing waits for every lease, since a server that closes never reuses what its clients still have.
+// closeSharing waits for every lease, since a server that closes retires what its clients still have.
 func (w *worker) closeSharing() {
 	if w.server == nil {
 		return
