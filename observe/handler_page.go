@@ -26,6 +26,7 @@ func (h *handler) page() *report.Page {
 	page := &report.Page{
 		Title: filepath.Base(program), Subject: fmt.Sprintf("process %d at %s", os.Getpid(), now.Format("15:04:05 MST")),
 		Device: h.dev.Info(), Figures: figures(stats), Maps: h.maps(), Sites: h.sites(events), LiveLabel: "In use",
+		Failures: h.failures(), Accounts: accounts(stats), Budgets: h.budgets(),
 	}
 	for _, d := range h.downloads() {
 		if d.available {
@@ -52,11 +53,19 @@ func (h *handler) page() *report.Page {
 
 func figures(stats gpumem.Stats) []report.Figure {
 	gpu := stats.Kinds[gpumem.GPU]
+	var failures int64
+	for _, usage := range stats.Kinds {
+		failures += usage.Failures
+	}
+	inUse, detail := gpu.InUse, report.Count(int(gpu.Allocs-gpu.Frees))+" gpu buffers"
+	if gpu.Breakdown.Graphs > 0 {
+		inUse, detail = gpu.Breakdown.InUse, "and "+bytesize.Format(gpu.Breakdown.Graphs)+" kept by graphs"
+	}
 	figures := []report.Figure{
-		{Label: "In use", Value: bytesize.Format(gpu.InUse), Detail: report.Count(int(gpu.Allocs-gpu.Frees)) + " gpu buffers"},
+		{Label: "In use", Value: bytesize.Format(inUse), Detail: detail},
 		{Label: "Reserved", Value: bytesize.Format(gpu.Reserved), Detail: "peak " + bytesize.Format(gpu.PeakReserved)},
 		{Label: "Allocations", Value: report.Count(int(gpu.Allocs)), Detail: report.Count(int(gpu.Waits)) + " waited"},
-		{Label: "Failures", Value: report.Count(int(gpu.Failures)), Detail: "out of memory"},
+		{Label: "Failures", Value: report.Count(int(failures)), Detail: "out of memory"},
 		{Label: "Page moves", Value: report.Count(int(gpu.PageMoves)), Detail: "since opening"},
 	}
 	for _, kind := range slices.Sorted(maps.Keys(stats.Kinds)) {
@@ -121,7 +130,7 @@ func (h *handler) maps() (section report.Section[[]report.Map]) {
 		}
 	}
 	slices.SortStableFunc(pools, func(a, b pool) int { return cmp.Compare(b.Reserved, a.Reserved) })
-	section.Note = "Each pool as it is now."
+	section.Note = "Each pool as it is now. In use includes rounding and what graphs keep."
 	if len(pools) > mostMaps {
 		section.Note, pools = fmt.Sprintf("The largest %d of %d pools, as they are now.", mostMaps, len(pools)), pools[:mostMaps]
 	}

@@ -33,18 +33,23 @@ type collector []*deviceMetrics
 type deviceMetrics struct {
 	devices                        []*core.Device
 	inUse, reserved, limit, copied *prometheus.Desc
+	breakdown, bounds              *prometheus.Desc
+	budgetLimit, budgetReserved    *prometheus.Desc
 	counters                       []*prometheus.Desc
 }
 
 // NewCollector returns the metrics of some devices, to be registered with Prometheus:
 //
 //	gpumem_in_use_bytes, gpumem_reserved_bytes, gpumem_limit_bytes     {device, kind, allocator}
+//	gpumem_budget_limit_bytes, gpumem_budget_reserved_bytes            {device, kind, allocator}
+//	gpumem_breakdown_bytes                                             {device, kind, allocator, state}
+//	gpumem_bound_hits_total                                            {device, kind, bound}
 //	gpumem_allocations_total, gpumem_frees_total, gpumem_allocation_failures_total,
 //	gpumem_allocation_waits_total, gpumem_page_moves_total             {device, kind}
 //	gpumem_copied_bytes_total                                          {device, direction}
 //
-// Allocators or devices of one name are summed, and the limit is left out unless each allocator has one. Counters
-// include closed allocators. Nil devices are ignored. A scrape waits for no stream, and holds each lock of the
+// Allocators or devices of one name are summed, and a limit or budget is left out unless each allocator has one.
+// Counters include closed allocators. Nil devices are ignored. A scrape waits for no stream, and holds each lock of the
 // allocators only to read a few numbers.
 func NewCollector(devices ...*gpumem.Device) prometheus.Collector {
 	var c collector
@@ -72,9 +77,14 @@ func newDeviceMetrics(device string) *deviceMetrics {
 	}
 	m := &deviceMetrics{
 		inUse:    describe("in_use_bytes", "Bytes in live buffers.", "kind", "allocator"),
-		reserved: describe("reserved_bytes", "Bytes taken from the system: in use, pending or idle.", "kind", "allocator"),
+		reserved: describe("reserved_bytes", "Bytes taken from the system.", "kind", "allocator"),
 		limit:    describe("limit_bytes", "The most bytes that may be reserved.", "kind", "allocator"),
 		copied:   describe("copied_bytes_total", "Bytes queued for copying.", "direction"),
+
+		breakdown:      describe("breakdown_bytes", "Reserved bytes by what they are doing. Retired ones were never released by a lost client.", "kind", "allocator", "state"),
+		budgetLimit:    describe("budget_limit_bytes", "The limit of the allocator's budget.", "kind", "allocator"),
+		budgetReserved: describe("budget_reserved_bytes", "Bytes reserved by all that share the allocator's budget.", "kind", "allocator"),
+		bounds:         describe("bound_hits_total", "Refused requests by what they ran into.", "kind", "bound"),
 	}
 	for _, c := range counters {
 		m.counters = append(m.counters, describe(c.name, c.help, "kind"))
@@ -84,7 +94,7 @@ func newDeviceMetrics(device string) *deviceMetrics {
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
 	for _, m := range *c {
-		for _, desc := range append([]*prometheus.Desc{m.inUse, m.reserved, m.limit, m.copied}, m.counters...) {
+		for _, desc := range append([]*prometheus.Desc{m.inUse, m.reserved, m.limit, m.copied, m.breakdown, m.budgetLimit, m.budgetReserved, m.bounds}, m.counters...) {
 			out <- desc
 		}
 	}
@@ -101,28 +111,6 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-func (m *deviceMetrics) collectGauges(out chan<- prometheus.Metric, stats []core.Stats) {
-	type gauges struct {
-		inUse, reserved, limit float64
-		unlimited              bool
-	}
-	sums := map[[2]string]gauges{}
-	for _, s := range stats {
-		for _, a := range s.Allocators {
-			labels := [2]string{a.Kind.String(), validText(a.Name)}
-			g := sums[labels]
-			sums[labels] = gauges{g.inUse + float64(a.InUse), g.reserved + float64(a.Reserved), g.limit + float64(a.Limit), g.unlimited || a.Limit == 0}
-		}
-	}
-	for labels, g := range sums {
-		out <- prometheus.MustNewConstMetric(m.inUse, prometheus.GaugeValue, g.inUse, labels[:]...)
-		out <- prometheus.MustNewConstMetric(m.reserved, prometheus.GaugeValue, g.reserved, labels[:]...)
-		if !g.unlimited {
-			out <- prometheus.MustNewConstMetric(m.limit, prometheus.GaugeValue, g.limit, labels[:]...)
-		}
-	}
-}
-
 func (m *deviceMetrics) collectCounters(out chan<- prometheus.Metric, stats []core.Stats) {
 	for kind := range driver.Kind(driver.KindCount) {
 		for i, counter := range counters {
@@ -131,6 +119,13 @@ func (m *deviceMetrics) collectCounters(out chan<- prometheus.Metric, stats []co
 				sum += counter.read(s.Kinds[kind])
 			}
 			out <- prometheus.MustNewConstMetric(m.counters[i], prometheus.CounterValue, float64(sum), kind.String())
+		}
+		for bound := range core.BoundCount {
+			var sum int64
+			for _, s := range stats {
+				sum += s.Kinds[kind].FailuresAt[bound]
+			}
+			out <- prometheus.MustNewConstMetric(m.bounds, prometheus.CounterValue, float64(sum), kind.String(), gpumem.Bound(bound).String())
 		}
 	}
 	for way := range core.DirectionCount {

@@ -29,7 +29,7 @@ type drawing struct {
 	RowSize, TickSize    string
 	Blocks               int
 	InUse, Pending, Free int
-	LargestFree          int
+	Retired, LargestFree int
 
 	rowBytes, drawn int
 	odd             bool // neighbouring blocks alternate between two shades
@@ -57,7 +57,7 @@ type group struct {
 func (m Map) Drawing() any {
 	d := &drawing{Title: m.Title, rowBytes: 8 * bytesize.KiB}
 	d.total(m.Segments)
-	all := d.InUse + d.Pending + d.Free
+	all := d.InUse + d.Pending + d.Retired + d.Free
 	for all > mostRows*d.rowBytes || all > 4*d.rowBytes && d.rowBytes < 64*bytesize.MiB {
 		d.rowBytes *= 2
 	}
@@ -90,6 +90,8 @@ func (d *drawing) total(segments []gpumem.Segment) {
 		case gpumem.SegmentFree:
 			d.Free += s.Size
 			d.LargestFree = max(d.LargestFree, s.Size)
+		case gpumem.SegmentRetired:
+			d.Retired += s.Size
 		default:
 			d.Pending += s.Size
 		}
@@ -135,6 +137,8 @@ func (d *drawing) describe(g group) (class, title string) {
 		}
 	case g.first.State == gpumem.SegmentFree:
 		class = "free"
+	case g.first.State == gpumem.SegmentRetired:
+		class = "retired"
 	default:
 		class = "pending"
 	}

@@ -26,6 +26,11 @@ type Page struct {
 	Figures []Figure
 	Notes   []string
 
+	// These three are left out when they have no content.
+	Failures Section[[]Failure]
+	Accounts Section[[]Account]
+	Budgets  Section[[]Budget]
+
 	Timelines Section[[]*Timeline]
 	Maps      Section[[]Map]
 	Sizes     Section[*Sizes]
@@ -59,10 +64,14 @@ var (
 		"style":  func() template.CSS { return template.CSS(style) },
 		"policy": Policy,
 		"text":   readable,
+		"long":   func(text string) string { return display.Short(text, longText) },
 		"bytes":  bytesize.Format,
 		"count":  Count,
 	}).Parse(pageSource))
 )
+
+// longText is the most bytes shown of a text that may be a whole error.
+const longText = 1200
 
 // Policy is the page's Content-Security-Policy, which allows its own style sheet and nothing else.
 func Policy() string {
