@@ -16,6 +16,8 @@ import (
 // The limits tried are the multiples of config's PageSize, or of 2 MiB. Unless the answer is the first of them, a
 // replay under the one before it ran out of memory. Fit bisects, so it assumes that all smaller ones would too.
 //
+// If the result has Refusals, the recorded program needed more than the answer; set GrantRefusals to find how much.
+//
 // If the trace does not fit the device at all, the error wraps [gpumem.ErrOutOfMemory].
 func Fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (*Result, error) {
 	result, err := fit(ctx, dev, t, config)
@@ -34,7 +36,7 @@ type search struct {
 }
 
 func fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (*Result, error) {
-	p, err := newPlan(t)
+	p, err := planFor(t, config)
 	if err != nil {
 		return nil, err
 	}

@@ -17,6 +17,7 @@ type plan struct {
 
 	peakLive       int
 	unmatchedFrees int
+	refused        []Refusal // only from planFor
 }
 
 // A step allocates a block into a slot, or frees the block in one.

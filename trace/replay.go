@@ -28,6 +28,9 @@ type ReplayConfig struct {
 	// WarmPasses is how many passes follow the cold one. Zero means from one to nine, until they have taken two
 	// seconds; a negative number means none.
 	WarmPasses int
+	// GrantRefusals allocates each request that the recorded program was refused, and frees it at once. Watch is then
+	// called twice for it. By default they are left out.
+	GrantRefusals bool
 	// Watch, if set, is called after each event of the cold pass that reaches the allocator, with its index in the trace.
 	// It may read the allocator's Stats and Segments. It adds to that pass's time, and nothing to the warm ones'.
 	Watch func(event int, allocator *gpumem.Allocator)
@@ -42,6 +45,9 @@ type Result struct {
 	Leftovers      int // blocks that the trace never frees; they are freed after each pass, outside its time
 	Streams        int // that the replayed events use
 	PeakLive       int // the most bytes that the trace holds at once, as requested
+
+	// Refusals lists the trace's [AllocateFailure] events.
+	Refusals []Refusal
 
 	// Stats are the allocator's after the last pass, so its peak and counts cover all passes.
 	Stats gpumem.AllocatorStats
@@ -72,7 +78,7 @@ func (r *Result) NsPerEvent() float64 {
 // Replay releases all that it took, whatever happens.
 func Replay(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (*Result, error) {
 	var result *Result
-	p, err := newPlan(t)
+	p, err := planFor(t, config)
 	if err == nil {
 		result, err = replay(ctx, dev, t, p, config)
 	}
@@ -96,7 +102,7 @@ func replay(ctx context.Context, dev *gpumem.Device, t *Trace, p *plan, config R
 	}
 	result = &Result{
 		Replayed: len(p.steps), UnmatchedFrees: p.unmatchedFrees,
-		Leftovers: len(p.leftovers), Streams: p.streams, PeakLive: p.peakLive,
+		Leftovers: len(p.leftovers), Streams: p.streams, PeakLive: p.peakLive, Refusals: p.refused,
 	}
 	if result.Cold, err = run.pass(ctx); err != nil {
 		return nil, err

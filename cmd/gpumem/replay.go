@@ -58,12 +58,18 @@ type replayReport struct {
 	Format string     `json:"format"`
 	Notes  []string   `json:"notes,omitempty"`
 	Fit    *fitReport `json:"fit,omitempty"`
+
+	RefusedRequests int             `json:"refused_requests,omitempty"`
+	Refusals        []refusalReport `json:"refusals,omitempty"`
 }
 
 type fitReport struct {
 	LimitBytes        int `json:"limit_bytes"`
 	FailingLimitBytes int `json:"failing_limit_bytes,omitempty"`
 	StepBytes         int `json:"step_bytes"`
+
+	NeededLimitBytes   int `json:"needed_limit_bytes,omitempty"`
+	NeededAtLeastBytes int `json:"needed_at_least_bytes,omitempty"`
 }
 
 func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
@@ -135,12 +141,15 @@ func (c *replayCommand) measure(ctx context.Context, dev *gpumem.Device, log *tr
 	report.LimitBytes = fit.Stats.Limit
 	const step = bytesize.GPUPage // trace.Fit tries multiples of the page size, which this command leaves at its default
 	report.Fit = &fitReport{LimitBytes: fit.Stats.Limit, FailingLimitBytes: max(fit.Stats.Limit-step, 0), StepBytes: step}
-	return report, nil
+	if len(report.Refusals) > 0 {
+		err = report.Fit.fitRefusals(ctx, dev, log, config, report.Refusals[0])
+	}
+	return report, err
 }
 
 func (c *replayCommand) report(dev gpumem.DeviceInfo, log *trace.Trace, r *trace.Result) replayReport {
 	report := replayReport{
-		Format: log.Format, Notes: log.Notes,
+		Format: log.Format, Notes: log.Notes, RefusedRequests: len(r.Refusals), Refusals: worstRefusals(log, r.Refusals),
 		Device: dev.Name, Model: dev.Model, Strategy: c.Strategy, Path: r.Stats.Path, Reason: r.Stats.Reason,
 		LimitBytes: int(c.Limit), Verified: c.Verify,
 		Events: len(log.Events), ReplayedEvents: r.Replayed, UnmatchedFrees: r.UnmatchedFrees, LeftoverBlocks: r.Leftovers, Streams: r.Streams,
@@ -167,7 +176,16 @@ func (r replayReport) String() string {
 	for _, note := range r.Notes {
 		row("note", "%s", note)
 	}
-	if r.Fit != nil {
+	for _, refusal := range r.Refusals {
+		row("refused", "%s at %s, with %s", bytesize.Format(refusal.SizeBytes), refusal.place(), refusal.live())
+	}
+	if more := r.RefusedRequests - len(r.Refusals); more > 0 {
+		row("refused", "%d more, none of which needed more", more)
+	}
+	if need := r.Fit.need(); need != "" {
+		row("needed limit", "%s", need)
+		row("without that", "%s", r.Fit)
+	} else if r.Fit != nil {
 		row("smallest limit", "%s", r.Fit)
 	} else if r.LimitBytes > 0 {
 		row("limit", "%s", bytesize.Format(r.LimitBytes))

@@ -25,6 +25,7 @@ type replayWatcher struct {
 	live      map[uint64]*trace.Event // the allocations, by pointer
 	liveBytes int
 	captured  bool
+	accounts  report.Section[[]report.Account]
 	maps      report.Section[[]report.Map]
 }
 
@@ -41,11 +42,18 @@ func peakOf(peakLive int) capturePoint {
 func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file string, r replayReport) (*report.Page, error) {
 	allocator := gpumem.AllocatorConfig{Strategy: strategies[r.Strategy], Limit: r.LimitBytes}
 	w := newReplayWatcher(log, peakOf(r.PeakLiveBytes))
+	if len(r.Refusals) > 0 {
+		at, err := refusalPoint(ctx, dev, log, allocator, r.Refusals[0])
+		if err != nil {
+			return nil, err
+		}
+		w.capturePoint, w.maps.Note = at, "Nothing had been allocated."
+	}
 	if err := w.watch(ctx, dev, allocator); err != nil {
 		return nil, err
 	}
 	page := w.page(dev, file)
-	page.Figures = r.figures()
+	page.Figures, page.Failures = r.figures(), r.failures(log)
 	if r.UnmatchedFrees > 0 {
 		page.Notes = append(page.Notes, fmt.Sprintf("The log starts in mid-run. Blocks that it frees but does not allocate are left out: %d.", r.UnmatchedFrees))
 	}
@@ -71,7 +79,7 @@ func (w *replayWatcher) watch(ctx context.Context, dev *gpumem.Device, allocator
 func (w *replayWatcher) page(dev *gpumem.Device, file string) *report.Page {
 	page := &report.Page{
 		Title: filepath.Base(file), Subject: "replay of " + formatName(w.log.Format), Device: dev.Info(),
-		Notes: w.log.Notes, Maps: w.maps, Sites: w.sites(), LiveLabel: "At " + w.capturePoint.name,
+		Notes: w.log.Notes, Accounts: w.accounts, Maps: w.maps, Sites: w.sites(), LiveLabel: "At " + w.capturePoint.name,
 	}
 	if file == "-" {
 		page.Title = "Standard input"
@@ -100,6 +108,8 @@ func (w *replayWatcher) onEvent(index int, allocator *gpumem.Allocator) {
 		return
 	}
 	w.captured = true
+	w.accounts.Note = "The replay's allocator at " + w.capturePoint.name + "."
+	w.accounts.Content = []report.Account{{Name: stats.Name, Reserved: stats.Reserved, Limit: stats.Limit, Breakdown: stats.Breakdown}}
 	for _, e := range w.live {
 		w.tallies[e.Stack].Live += e.Size
 	}
@@ -175,6 +185,14 @@ func (r replayReport) figures() []report.Figure {
 	}
 	if limit := &figures[len(figures)-1]; r.Fit != nil && r.LimitBytes > 0 {
 		limit.Label, limit.Value = "Smallest limit", fmt.Sprintf("%d MiB", r.LimitBytes/bytesize.MiB)
+	}
+	if r.Fit.need() != "" {
+		figures[len(figures)-1].Detail = "without what was refused"
+		needed := report.Figure{Label: "Needed limit", Value: fmt.Sprintf("%d MiB", r.Fit.NeededLimitBytes/bytesize.MiB), Detail: "with what was refused"}
+		if r.Fit.NeededLimitBytes == 0 {
+			needed.Value, needed.Detail = bytesize.Format(r.Fit.NeededAtLeastBytes), "at least; over the device"
+		}
+		figures = append(figures, needed)
 	}
 	return figures
 }
