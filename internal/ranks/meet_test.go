@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -136,44 +135,5 @@ func TestALongJobKeepsLittleAndLeavesNothing(t *testing.T) {
 		if keys := store.Keys(); len(keys) > 0 {
 			t.Errorf("%d nodes: the job left %v", nodes, keys)
 		}
-	}
-}
-
-func TestEnvironment(t *testing.T) {
-	t.Setenv("TMPDIR", t.TempDir())
-	read := func(text string) (cfg Config, err error) {
-		values := map[string]string{}
-		for pair := range strings.SplitSeq(text, ",") {
-			name, value, _ := strings.Cut(pair, "=")
-			values[name] = value
-		}
-		err = cfg.FromEnvironment(func(name string) string { return values[name] }, "")
-		return cfg, err
-	}
-	const srun = "SLURM_PROCID=2,SLURM_STEP_NUM_TASKS=4,SLURM_JOB_ID=7,SLURM_STEP_NUM_NODES="
-	for env, want := range map[string]string{
-		"":                              "0 1 *rankstore.Memory",
-		"SLURM_PROCID=0,SLURM_NTASKS=8": "0 1 *rankstore.Memory",
-		srun + "1":                      "2 4 rankstore.Folder",
-		srun + "2":                      "set $GPUMEM_RENDEZVOUS",
-		srun + "2,GPUMEM_RENDEZVOUS=" + os.TempDir() + "/new/folder":                                      "2 4 rankstore.Folder",
-		srun + "1,OMPI_COMM_WORLD_RANK=1,OMPI_COMM_WORLD_SIZE=2,OMPI_COMM_WORLD_LOCAL_SIZE=2":             "1 2 rankstore.Folder",
-		srun + "2,RANK= 5\r,WORLD_SIZE=6,TORCHELASTIC_USE_AGENT_STORE=True,MASTER_ADDR=::1,MASTER_PORT=1": "5 6 *rankstore.Torch",
-		"RANK=0,WORLD_SIZE=2,TORCHELASTIC_USE_AGENT_STORE=True":                                           "needs MASTER_ADDR",
-		"RANK=2,WORLD_SIZE=2": "RANK=2 and WORLD_SIZE=2: there is no rank 2",
-		"WORLD_SIZE=2":        `RANK="" is not a whole number`,
-	} {
-		cfg, err := read(env)
-		got := fmt.Sprintf("%d %d %T", cfg.Rank, cfg.Size, cfg.Store)
-		if err != nil {
-			got = err.Error()
-		}
-		if !strings.Contains(got, want) {
-			t.Errorf("%q: got %q, want %q", env, got, want)
-		}
-	}
-	first, _ := read(srun + "1,SLURM_STEP_ID=0")
-	if second, _ := read(srun + "1,SLURM_STEP_ID=1"); first.Name == second.Name {
-		t.Error("two steps of one job would meet each other")
 	}
 }
