@@ -11,9 +11,9 @@
 //
 // # Failure
 //
-// A job fails when a rank dies, calls [Group.Fail], gives up a collective call because its context has ended, or
-// makes a different call from the others. Every call on every group of the job then returns [ErrFailed], on every
-// rank. An error that goes through [Group.Agree] is not such a failure.
+// A job fails when a rank dies, stays stopped, calls [Group.Fail], gives up a collective call because its context has
+// ended, or makes a different call from the others. Every call on every group of the job then returns [ErrFailed], on
+// every rank. An error that goes through [Group.Agree] is not such a failure.
 //
 // # Ending
 //

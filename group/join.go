@@ -49,8 +49,8 @@ func WithFolder(dir string) Option { return func(s *settings) { s.folder = dir }
 // WithTimeout bounds the join and each collective call, whatever their contexts allow. The default is 10 minutes.
 func WithTimeout(timeout time.Duration) Option { return func(s *settings) { s.Timeout = timeout } }
 
-// WithHeartbeatTimeout sets how long a rank of a job that spans nodes may be silent before it counts as dead. The
-// default is 30 seconds. Give all ranks the same. Within a Linux node, a death is noticed at once.
+// WithHeartbeatTimeout sets how long a rank's process may be stopped or out of reach before it counts as dead. The
+// default is 30 seconds. Give all ranks the same. Within a Linux node, a process that ends is noticed at once.
 func WithHeartbeatTimeout(timeout time.Duration) Option {
 	return func(s *settings) { s.HeartbeatTimeout = timeout }
 }

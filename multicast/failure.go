@@ -81,6 +81,7 @@ func (r *region) abort(cause error) {
 		r.failure.Store(&cause)
 		r.owner.Fail(cause)
 		r.withWords(r.acknowledge)
+		r.withWords(r.postFailure)
 		go r.releaseWaits(cause)
 	})
 }
@@ -98,6 +99,25 @@ func (r *region) withWords(fn func()) bool {
 func (r *region) acknowledge() {
 	if r.shared != nil {
 		r.shared.failureAck(r.rank).Store(1)
+	}
+}
+
+func (r *region) postFailure() {
+	if r.shared != nil && errors.Is(r.g.Err(), ranks.ErrFailed) {
+		r.shared.failed().Store(1)
+	}
+}
+
+// catchUp learns of a failure that another rank has posted. A rank that was stopped, and so taken for dead, would
+// otherwise queue waits that released work has passed already. The caller keeps the words mapped.
+func (r *region) catchUp() {
+	if r.shared == nil || r.shared.failed().Load() == 0 {
+		return
+	}
+	select {
+	case <-r.g.Done(): // Its notice names the cause.
+	case <-time.After(ackTimeout):
+		_ = r.fail(errors.New("the other ranks have given up on it"))
 	}
 }
 

@@ -39,6 +39,9 @@ func (b *sharedState) failureAck(rank int) *shm.Counter {
 	return b.word(2*b.ranks*inboxSize(b.ranks) + rank*cacheLine)
 }
 
+// failed is set by any rank before it releases its waits. It lies beside rank 0's acknowledgement.
+func (b *sharedState) failed() *shm.Counter { return b.word(2*b.ranks*inboxSize(b.ranks) + wordSize) }
+
 func (b *sharedState) digest(rank int, call uint32) *atomic.Uint64 {
 	offset := b.ranks*(2*inboxSize(b.ranks)+cacheLine) + (rank*recentCalls+int(call%recentCalls))*8
 	return (*atomic.Uint64)(unsafe.Pointer(&driver.Bytes(b.base+uintptr(offset), 8)[0]))

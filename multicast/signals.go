@@ -143,6 +143,7 @@ func (m *Memory) queue(stream *gpumem.Stream, fn func(*region, *core.Stream) err
 		return err
 	}
 	defer ref.Release()
+	r.catchUp()
 	if err := r.err(); err != nil {
 		r.owner.Fail(err) // The group's callback may not have run yet.
 		return err

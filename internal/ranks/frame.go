@@ -7,6 +7,7 @@ const (
 	frameMessage
 	frameFailure
 	frameGoodbye
+	frameBeat
 )
 
 // MaxDescriptors is the most that a rank passes in one call.

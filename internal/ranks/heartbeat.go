@@ -13,28 +13,40 @@ import (
 
 const signedOff = "left"
 
-// watchedRank is the rank whose heartbeat this one watches: its last value, and when that was first seen.
+// watchedRank is the rank whose heartbeat this one watches, with its last value.
 type watchedRank struct {
-	rank  int
-	last  string
-	since time.Time
+	rank    int
+	last    string
+	silence silence
+}
+
+// silence is how long a peer has not been heard from.
+type silence struct {
+	length  time.Duration
+	checked time.Time
+}
+
+func newSilence() silence { return silence{checked: time.Now()} }
+
+// extendSilence fails the job once the silence is too long. Time for which this rank did not run hardly counts, so a
+// job survives being suspended as a whole.
+func (j *job) extendSilence(rank int, s *silence) {
+	s.length += min(time.Since(s.checked), 2*j.heartbeatInterval())
+	if s.checked = time.Now(); s.length > j.HeartbeatTimeout {
+		_ = j.fail(rank, fmt.Errorf("it has given no sign of life for %v", j.HeartbeatTimeout))
+	}
 }
 
 func (j *job) heartbeatInterval() time.Duration {
 	return min(max(j.HeartbeatTimeout/10, time.Millisecond), time.Second)
 }
 
-func (j *job) runHeartbeat() {
+// everyInterval calls step now and then at each heartbeat interval, until the job fails or this rank leaves.
+func (j *job) everyInterval(step func()) {
 	ticker := time.NewTicker(j.heartbeatInterval())
 	defer ticker.Stop()
-	next := watchedRank{rank: (j.Rank + 1) % j.Size, since: time.Now()}
-	reached := time.Now()
-	for count := 0; ; count++ {
-		if err := j.heartbeatOnce(count, &next); err == nil {
-			reached = time.Now()
-		} else if j.running.Err() == nil && time.Since(reached) > j.HeartbeatTimeout {
-			_ = j.fail(j.Rank, fmt.Errorf("it could not use the store for %v: %w", j.HeartbeatTimeout, err))
-		}
+	for {
+		step()
 		select {
 		case <-ticker.C:
 		case <-j.healthy.Done():
@@ -43,6 +55,19 @@ func (j *job) runHeartbeat() {
 			return
 		}
 	}
+}
+
+func (j *job) runHeartbeat() {
+	next := watchedRank{rank: (j.Rank + 1) % j.Size, silence: newSilence()}
+	count, reached := 0, time.Now()
+	j.everyInterval(func() {
+		if err := j.heartbeatOnce(count, &next); err == nil {
+			reached = time.Now()
+		} else if j.running.Err() == nil && time.Since(reached) > j.HeartbeatTimeout {
+			_ = j.fail(j.Rank, fmt.Errorf("it could not use the store for %v: %w", j.HeartbeatTimeout, err))
+		}
+		count++
+	})
 }
 
 func (j *job) heartbeatOnce(count int, next *watchedRank) error {
@@ -67,12 +92,12 @@ func (j *job) watch(ctx context.Context, next *watchedRank) error {
 		case err != nil:
 			return err
 		case string(beat) == signedOff:
-			*next = watchedRank{rank: (next.rank + 1) % j.Size, since: time.Now()}
+			*next = watchedRank{rank: (next.rank + 1) % j.Size, silence: newSilence()}
 			continue
 		case string(beat) != next.last:
-			next.last, next.since = string(beat), time.Now()
-		case time.Since(next.since) > j.HeartbeatTimeout:
-			_ = j.fail(next.rank, fmt.Errorf("it has given no sign of life for %v", j.HeartbeatTimeout))
+			next.last, next.silence = string(beat), newSilence()
+		default:
+			j.extendSilence(next.rank, &next.silence)
 		}
 		break
 	}

@@ -3,8 +3,8 @@
 //
 // A job is one rank's connection to all the others, and a Group is some of the job's ranks. Ranks first meet in a store
 // (rendezvous.go). After that, those of one node talk over Unix sockets, which also carry descriptors and close when a
-// rank dies (links.go). The others leave messages and heartbeats in the store (messages.go, heartbeat.go). A collective
-// call sends each member's value to the group's first rank, which answers with all of them (exchange.go).
+// rank dies (links.go, linkbeat.go). The others leave messages and heartbeats in the store (messages.go, heartbeat.go).
+// A collective call sends each member's value to the group's first rank, which answers with all of them (exchange.go).
 //
 // A failure belongs to the job: it reaches every rank and every group, and is final.
 //
@@ -149,6 +149,7 @@ func (j *job) connect(ctx context.Context) error {
 		return err
 	}
 	j.link(ctx, listener)
+	j.startLinkBeats(ctx)
 	if j.multiNode {
 		j.workers.Go(j.runHeartbeat)
 	}

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -18,6 +19,7 @@ type link struct {
 	out      *net.UnixConn
 	writing  chan struct{} // a lock that waits can give up on
 
+	heard  atomic.Bool   // a heartbeat has come since watchLinks last looked
 	ended  chan struct{} // closed when no more messages will come
 	reason error         // why; set before that
 }
@@ -130,6 +132,9 @@ func (j *job) listenTo(rank int, conn *net.UnixConn) error {
 			return errLeft
 		case f.kind == frameFailure:
 			return j.handleFailure(rank, f.body)
+		case f.kind == frameBeat:
+			j.links[rank].heard.Store(true)
+			continue
 		}
 		j.inbox.put(address{rank, f.topic}, f)
 	}
@@ -209,6 +214,15 @@ func (l *link) write(ctx context.Context, f frame) error {
 func (l *link) end(reason error) {
 	l.reason = reason
 	close(l.ended)
+}
+
+func (l *link) hasEnded() bool {
+	select {
+	case <-l.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 func (l *link) close() {

@@ -16,28 +16,34 @@ func (j *job) messageKey(from, to int, topic string) string {
 }
 
 func (j *job) send(ctx context.Context, to int, topic string, body []byte) error {
+	ctx, cancel := j.untilFailure(ctx, cleanupTimeout) // A stopped peer or store never takes the message.
+	defer cancel()
 	if l := j.links[to]; l != nil {
 		return l.send(ctx, frame{kind: frameMessage, topic: topic, body: body})
 	}
 	return j.Store.Set(ctx, j.messageKey(j.Rank, to, topic), body)
 }
 
-// receive waits for a message, and for as long as grace after the job has failed.
-func (j *job) receive(ctx context.Context, from int, topic string, grace time.Duration) (f frame, err error) {
+// untilFailure is a context that also ends when the job has been failed for as long as grace.
+func (j *job) untilFailure(ctx context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	go func() {
-		select {
-		case <-ctx.Done():
-			return
-		case <-j.healthy.Done():
-		}
+	stop := context.AfterFunc(j.healthy, func() {
 		select {
 		case <-ctx.Done():
 		case <-time.After(grace):
 			cancel(j.err())
 		}
-	}()
+	})
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}
+
+// receive waits for a message, and for as long as grace after the job has failed.
+func (j *job) receive(ctx context.Context, from int, topic string, grace time.Duration) (f frame, err error) {
+	ctx, cancel := j.untilFailure(ctx, grace)
+	defer cancel()
 	if l := j.links[from]; l != nil {
 		return j.receiveOver(ctx, l, address{from, topic})
 	}

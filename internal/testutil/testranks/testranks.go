@@ -33,7 +33,10 @@ type Config struct {
 	Nodes int
 	// Timeout ends each rank's context; it is 30 seconds by default. A rank that outlives it by much fails the test.
 	Timeout time.Duration
-	Fault   Fault
+	// HeartbeatTimeout is 2 seconds by default, but the library's for the processes of one node, which could otherwise
+	// fail each other on a busy machine.
+	HeartbeatTimeout time.Duration
+	Fault            Fault
 	// Stall, if set, holds a goroutine rank at the fault's step until it returns.
 	Stall func() `json:"-"`
 }
@@ -140,11 +143,14 @@ func play(t *testing.T, cfg Config, rank int, store rankstore.Store, fn Func, st
 	r := &Rank{Ctx: ctx, Fault: cfg.Fault}
 	r.strike = func() { strike(r) }
 	joining := ranks.Config{
-		Rank: rank, Size: cfg.Size, Store: store, Timeout: cfg.Timeout, HeartbeatTimeout: 2 * time.Second,
+		Rank: rank, Size: cfg.Size, Store: store, Timeout: cfg.Timeout, HeartbeatTimeout: cfg.HeartbeatTimeout,
 		Step: func(string) error { return r.Step() },
 	}
 	if cfg.Nodes > 1 {
 		joining.Node = fmt.Sprint("node", rank%cfg.Nodes)
+	}
+	if cfg.Nodes > 1 || !cfg.Processes {
+		joining.HeartbeatTimeout = cmp.Or(cfg.HeartbeatTimeout, 2*time.Second)
 	}
 	g, err := ranks.Join(ctx, joining)
 	if err != nil {
