@@ -28,14 +28,14 @@ type sharer struct {
 	server *Server
 }
 
-func newSharer(t *testing.T, opts ...ListenOption) *sharer {
+func newSharer(t testing.TB, opts ...ListenOption) *sharer {
 	t.Helper()
 	r := newIdleSharer(t)
 	r.server = must.Get(Listen(r.Dev, r.path, opts...))
 	return r
 }
 
-func newIdleSharer(t *testing.T) *sharer {
+func newIdleSharer(t testing.TB) *sharer {
 	t.Helper()
 	path, r := socketPath(t), testdev.NewRig(t).Within(timeout)
 	return &sharer{Rig: r, path: path, pool: r.NewAllocator(gpumem.AllocatorConfig{Shareable: true})}

@@ -41,7 +41,7 @@ func (c *Counter) Raise(value uint32) {
 	}
 }
 
-// Await blocks until the counter reaches target, or abandon returns true.
+// Await blocks until the counter reaches target, or abandon returns true. Any goroutine may call abandon.
 func (c *Counter) Await(target uint32, abandon func() bool) (reached bool) {
 	for start := time.Now(); ; {
 		seen := c.Load()
@@ -52,8 +52,10 @@ func (c *Counter) Await(target uint32, abandon func() bool) (reached bool) {
 			return false
 		case time.Since(start) < spin:
 			runtime.Gosched()
+		case time.Since(start) < longestPause:
+			c.sleep(seen, nap)
 		default:
-			c.sleep(seen)
+			(&longWait{c, start, func() bool { return Reached(c.Load(), target) || abandon() }}).await()
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -84,7 +85,7 @@ func (c *Counter) wake() {
 }
 
 // sleep returns early for many reasons, and the caller looks again whichever it is.
-func (c *Counter) sleep(seen uint32) {
-	timeout := unix.NsecToTimespec(int64(nap))
+func (c *Counter) sleep(seen uint32, most time.Duration) {
+	timeout := unix.NsecToTimespec(int64(most))
 	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(c)), futexWait, uintptr(seen), uintptr(unsafe.Pointer(&timeout)), 0, 0)
 }

@@ -20,5 +20,5 @@ func ReadOnly(*os.File) (*os.File, error)  { return nil, errNeedsLinux }
 func Map(*os.File, int) (uintptr, error)   { return 0, errNeedsLinux }
 func Unmap(uintptr, int) error             { return errNeedsLinux }
 
-func (*Counter) wake()        {}
-func (*Counter) sleep(uint32) { time.Sleep(nap) }
+func (*Counter) wake()                       {}
+func (*Counter) sleep(uint32, time.Duration) { time.Sleep(nap) }
