@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -208,4 +209,20 @@ func TestOneOfRacingServersReplacesAStaleSocket(t *testing.T) {
 		}
 		r.OK(errors.Join(client.Close(), winner.Load().Close()))
 	}
+}
+
+func TestASocketInADeepFolder(t *testing.T) {
+	r := newIdleSharer(t)
+	r.path = filepath.Join(filepath.Dir(r.path), strings.Repeat("x", 200), "s")
+	_, err := FindDevice(r.Ctx, r.path)
+	must.Fail(t, err, ErrPeerGone, "nothing is listening")
+	r.OK(os.Mkdir(filepath.Dir(r.path), 0o700))
+	r.server = must.Get(Listen(r.Dev, r.path))
+	_, err = Listen(r.Dev, r.path)
+	must.Fail(t, err, gpumem.ErrBusy, "listening")
+	r.offer("x", mib, 7)
+	client, s := r.attach()
+	r.wantFilled(s, must.Get(client.Take(r.Ctx, "x")).Buffer(), 7)
+	r.OK(errors.Join(client.Close(), r.server.Close()))
+	r.OK(os.Remove(filepath.Dir(r.path))) // which must be empty
 }

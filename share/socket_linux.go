@@ -66,6 +66,11 @@ func listenWithMode(path string, mode os.FileMode) (net.Listener, error) {
 	return listener, err
 }
 
+// openForNaming needs no right to read the folder.
+func openForNaming(dir string) (*os.File, error) {
+	return os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+}
+
 // lockFolder keeps other servers from looking at a socket there while this one replaces it.
 func lockFolder(path string) (unlock func(), err error) {
 	folder, err := os.Open(path)

@@ -24,3 +24,4 @@ func readWithFiles(*net.UnixConn, []byte) (int, []*os.File, bool, error) {
 func socketPair() ([]*os.File, error)                          { return nil, errors.ErrUnsupported }
 func listenWithMode(string, os.FileMode) (net.Listener, error) { return nil, errors.ErrUnsupported }
 func lockFolder(string) (func(), error)                        { return nil, errors.ErrUnsupported }
+func openForNaming(string) (*os.File, error)                   { return nil, errors.ErrUnsupported }

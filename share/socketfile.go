@@ -17,19 +17,34 @@ import (
 // maxPath is what a sockaddr_un holds on Linux.
 const maxPath = 107
 
-// socketAddress spells a path so that it names a file, whose mode guards it, and never an abstract socket.
-func socketAddress(path string) (string, error) {
+// socketAddress spells a path so that it names a file, whose mode guards it, and never an abstract socket. One that is
+// too long is reached through a descriptor of its folder, so the address is good only until release.
+func socketAddress(path string) (address string, release func(), err error) {
+	// The longest that "/proc/self/fd/N/" can be.
+	const maxName = maxPath - len("/proc/self/fd/2147483647/")
 	if strings.HasPrefix(path, "@") {
 		path = "./" + path
 	}
+	dir, name := filepath.Split(path)
 	switch {
 	case path == "" || strings.ContainsRune(path, 0):
-		return "", errors.New("the socket's path is empty or has a NUL in it")
-	case len(path) > maxPath:
-		return "", fmt.Errorf("the path has %d bytes, and a Unix socket's may have %d; use a shorter folder, a relative path "+
-			"or a symbolic link to the folder", len(path), maxPath)
+		return "", nil, errors.New("the socket's path is empty or has a NUL in it")
+	case len(path) <= maxPath:
+		return path, func() {}, nil
+	case len(name) > maxName:
+		return "", nil, fmt.Errorf("the path has %d bytes, and a Unix socket's may have %d unless its file name has at most %d; "+
+			"use a shorter name", len(path), maxPath, maxName)
 	}
-	return path, nil
+	folder, err := openForNaming(dir)
+	if err != nil {
+		return "", nil, fmt.Errorf("reach the socket's folder: %w", err)
+	}
+	alias := fmt.Sprintf("/proc/self/fd/%d/", folder.Fd())
+	if _, err := os.Stat(alias); errors.Is(err, fs.ErrNotExist) {
+		folder.Close()
+		return "", nil, fmt.Errorf("the path has %d bytes, and without /proc a Unix socket's may have %d; use a shorter folder", len(path), maxPath)
+	}
+	return alias + name, func() { folder.Close() }, nil
 }
 
 // socketFile is a listener that removes its file when it closes, unless that has become another's.
@@ -40,10 +55,11 @@ type socketFile struct {
 }
 
 func claimSocket(path string, mode os.FileMode) (*socketFile, error) {
-	path, err := socketAddress(path)
+	address, release, err := socketAddress(path)
 	if err != nil {
 		return nil, err
 	}
+	defer release()
 	s := new(socketFile)
 	if s.path, err = filepath.Abs(path); err != nil {
 		return nil, err
@@ -53,10 +69,10 @@ func claimSocket(path string, mode os.FileMode) (*socketFile, error) {
 		return nil, fmt.Errorf("%w; the socket needs a local folder that exists and that this user can read and write", err)
 	}
 	defer unlock()
-	if err := removeIfStale(path); err != nil {
+	if err := removeIfStale(address); err != nil {
 		return nil, err
 	}
-	if s.Listener, err = listenWithMode(path, mode); err != nil {
+	if s.Listener, err = listenWithMode(address, mode); err != nil {
 		return nil, err
 	}
 	if s.file, err = os.Lstat(path); err != nil {
@@ -97,11 +113,12 @@ func (s *socketFile) Close() (err error) {
 }
 
 func dial(ctx context.Context, path string) (link, error) {
-	path, err := socketAddress(path)
-	if err != nil {
-		return link{}, err
+	var conn *net.UnixConn
+	address, release, err := socketAddress(path)
+	if err == nil {
+		defer release()
+		conn, err = new(net.Dialer).DialUnix(ctx, "unix", nil, &net.UnixAddr{Net: "unix", Name: address})
 	}
-	conn, err := new(net.Dialer).DialUnix(ctx, "unix", nil, &net.UnixAddr{Net: "unix", Name: path})
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
 		err = noOwnerError{err}

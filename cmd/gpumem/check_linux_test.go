@@ -3,10 +3,13 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/gpumem/gpumem/cmd/gpumem/internal/selfcheck"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
@@ -20,6 +23,9 @@ func TestCheck(t *testing.T) {
 			t.Setenv(name, value)
 		}
 	}
+	deep := filepath.Join(t.TempDir(), strings.Repeat("x", 200)) // too long for a socket's address
+	must.Pass(t, os.Mkdir(deep, 0o700))
+	t.Setenv("TMPDIR", deep)
 	for _, size := range sizes {
 		got := testdev.Run(t, program, "check", "--json", "--ranks", size, "--timeout=25s")
 		var report selfcheck.Report

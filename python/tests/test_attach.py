@@ -169,3 +169,11 @@ def test_restores_the_threads_context(gpu_owner):
     current = ctypes.c_void_p(1)
     assert driver("cuCtxGetCurrent", 4000, ctypes.byref(current)) == 0
     assert current.value is None
+
+
+def test_a_socket_in_a_deep_folder(owner, tmp_path):
+    owner.publish("x", [1])
+    deep = tmp_path / ("x" * 200)
+    deep.symlink_to(owner.folder.name)
+    with gpumem.attach(deep / "s") as shared:
+        assert list(shared) == ["x"]

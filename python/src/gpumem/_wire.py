@@ -15,6 +15,7 @@ from ._errors import Error, NotFoundError, PeerGoneError, printable
 Frame = dict[str, Any]
 
 _MAX_FRAME = 16 << 20
+_MAX_PATH = 107
 _DESCRIPTOR_ROOM = socket.CMSG_SPACE(16 * 4)
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -34,6 +35,19 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
+def _connect(sock: socket.socket, path: str) -> None:
+    """A path that is too long for a socket's address is reached through a descriptor of its folder."""
+    folder, name = os.path.split(path)
+    if len(os.fsencode(path)) <= _MAX_PATH or not folder:
+        sock.connect(path)
+        return
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        sock.connect(f"/proc/self/fd/{fd}/{name}")
+    finally:
+        os.close(fd)
+
+
 class Connection:
     """Open for as long as anything refers to it."""
 
@@ -43,7 +57,7 @@ class Connection:
         self._asking, self._sending = threading.Lock(), threading.Lock()
         try:
             self._socket.settimeout(timeout)
-            self._socket.connect(path)
+            _connect(self._socket, path)
         except OSError as error:
             self._socket.close()
             reason = f"cannot attach: {error.strerror or error}; check that the owner is serving this socket"
