@@ -139,3 +139,24 @@ def test_a_refused_call_uses_up_no_count(gpu_owner, channel, monkeypatch):
     channel.signal()
     gpu_owner("wait")
     assert gpu_owner("sync", count=10_000) == "passed"
+
+
+def test_a_signal_behind_a_stuck_stream_times_out(gpu_owner, channel):
+    stream = Stream(gpu_owner.device)
+    channel.wait(stream)
+    channel.signal(stream)
+    with pytest.raises(TimeoutError, match="earlier signals"):
+        channel.signal(timeout=0.02)
+    gpu_owner("signal")
+    channel.signal(timeout=10)
+    for expected in "passed", "passed", "waiting":
+        gpu_owner("wait")
+        assert gpu_owner("sync", count=30 if expected == "waiting" else 10_000) == expected
+
+
+def test_timeouts_that_would_not_hold_are_refused(channel):
+    for method in channel.wait, channel.signal:
+        with pytest.raises(ValueError, match="nan"):
+            method(timeout=float("nan"))
+        with pytest.raises(ValueError, match="timeout"):
+            method(1, timeout=1)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -17,7 +18,7 @@ from ._reaper import Chore
 from ._wire import Frame, close_on_fork
 
 _GOODBYE_SECONDS = 2.0
-_SPIN_SECONDS, _LONGEST_NAP = 50e-6, 1e-3
+_SPIN_SECONDS, _NAP, _LONGEST_NAP = 50e-6, 1e-3, 10e-3
 
 _open_channels: "set[Channel]" = set()
 
@@ -64,7 +65,8 @@ class Channel:
         """
         self._check_process()
         if stream is None:
-            _poll(partial(self._in_turn, self._waiting, self._take_signal), timeout, "the owner's signal")
+            taken = partial(self._in_turn, self._waiting, self._take_signal)
+            _poll(taken, self._await_store, timeout, "the owner's signal")
             return
         if timeout is not None:
             raise ValueError("a stream waits without a timeout; close the channel to let it go")
@@ -80,15 +82,18 @@ class Channel:
                 self._waits -= 1
                 raise
 
-    def signal(self, stream: object = None) -> None:
+    def signal(self, stream: object = None, *, timeout: float | None = None) -> None:
         """Signal the owner once the work queued on the stream has finished, or given None, now.
 
-        Signals land in order, so one from the CPU first waits for those that streams have yet to give.
+        Signals land in order, so one from the CPU first waits for those that streams have yet to give. After timeout
+        seconds it raises TimeoutError, and has given no signal.
         """
         self._check_process()
         if stream is None:
-            _poll(partial(self._in_turn, self._signalling, self._give_signal), None, "earlier signals")
+            _poll(partial(self._in_turn, self._signalling, self._give_signal), time.sleep, timeout, "earlier signals")
             return
+        if timeout is not None:
+            raise ValueError("a stream signals without holding up the caller, so it takes no timeout")
         gpu, handle = self._resolve(stream)
         with self._signalling:
             with self._lock:
@@ -127,6 +132,11 @@ class Channel:
             return False
         with turn, self._lock:
             return attempt()
+
+    def _await_store(self, seconds: float) -> None:
+        """An owner that signals from the CPU cuts this short."""
+        if not self._page.theirs.sleep_while(self._waits % 2**32, seconds):
+            time.sleep(min(seconds, _NAP))
 
     def _take_signal(self) -> bool:
         there = self._has_signal()
@@ -195,7 +205,7 @@ class Channel:
 
     def _let_streams_go_until(self, wait: Callable[[float], bool]) -> None:
         """Again and again, because a late store from either side can lower a counter."""
-        nap = _LONGEST_NAP
+        nap = _NAP
         while not wait(nap):
             self._let_streams_go()
             nap = min(2 * nap, 0.1)
@@ -215,14 +225,16 @@ def _stream_handle(stream: object) -> int:
     return handle or LEGACY_STREAM
 
 
-def _poll(done: Callable[[], bool], timeout: float | None, what: str) -> None:
+def _poll(done: Callable[[], bool], sleep: Callable[[float], None], timeout: float | None, what: str) -> None:
+    if timeout is not None and math.isnan(timeout):
+        raise ValueError("timeout is nan; give seconds, or None for no limit")
     start = time.monotonic()
     while not done():
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
             raise TimeoutError(f"waited {timeout} s for {what}")
         if waited > _SPIN_SECONDS:
-            time.sleep(min(waited / 8, _LONGEST_NAP))
+            sleep(min(waited / 8, max(_NAP, waited / 100), _LONGEST_NAP))
 
 
 @atexit.register

@@ -25,6 +25,10 @@ class Counter:
         self._word.value = count
         _libc.wake(ctypes.addressof(self._word))
 
+    def sleep_while(self, count: int, seconds: float) -> bool:
+        """Only the kernel reads the counter, so the page may be unmapped meanwhile."""
+        return _libc.sleep_while(ctypes.addressof(self._word), count, seconds)
+
 
 class Page:
     def __init__(self, device: GPU | Host, fd: int, layout: Frame) -> None:

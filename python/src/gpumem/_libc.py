@@ -1,6 +1,7 @@
 """Memory from the C library. Unlike the mmap module's, it holds no descriptor and outlasts the interpreter."""
 
 import ctypes
+import errno
 import mmap
 import os
 import platform
@@ -18,7 +19,7 @@ libc.strdup.restype = c_void_p
 
 _MAP_FAILED = c_void_p(-1).value
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}.get(platform.machine())
-_FUTEX_WAKE = 1
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 
 
 def map_private(size: int) -> int:
@@ -46,3 +47,12 @@ def wake(address: int) -> None:
     """Hurry up a process that waits on the CPU for a word to change. It would notice anyway."""
     if _SYS_FUTEX:
         libc.syscall(c_long(_SYS_FUTEX), c_void_p(address), c_long(_FUTEX_WAKE), c_long(2**31 - 1))
+
+
+def sleep_while(address: int, value: int, seconds: float) -> bool:
+    """Sleep for less than a second, or until woken. False means no sleep, as when the word does not hold the value."""
+    if not _SYS_FUTEX:
+        return False
+    timeout = (c_long * 2)(0, int(seconds * 1e9))
+    result = libc.syscall(c_long(_SYS_FUTEX), c_void_p(address), c_long(_FUTEX_WAIT), c_long(value), timeout)
+    return result == 0 or ctypes.get_errno() == errno.ETIMEDOUT
