@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -35,6 +36,7 @@ func main() {
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	answered := false // by --help or --version
+	out := &checkedWriter{Writer: stdout}
 	parser := kong.Must(&commands{},
 		kong.Name("gpumem"),
 		kong.Description("Inspect, check and measure GPU memory, load and share models, replay allocation traces, and start ranks."),
@@ -42,7 +44,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		kong.Writers(stdout, stderr),
 		kong.Exit(func(int) { answered = true }),
 		kong.BindTo(ctx, (*context.Context)(nil)),
-		kong.BindTo(stdout, (*io.Writer)(nil)),
+		kong.BindTo(out, (*io.Writer)(nil)),
 	)
 	command, err := parser.Parse(args)
 	if answered {
@@ -53,8 +55,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		fmt.Fprintln(stderr, `Run "gpumem --help" or "gpumem COMMAND --help" for usage.`)
 		return exitUsage
 	}
-	if err := command.Run(); err != nil {
-		printError(stderr, err)
+	if err := cmp.Or(command.Run(), out.failure()); err != nil {
+		printLastError(stderr, err)
 		return exitStatus(err)
 	}
 	return 0

@@ -1,13 +1,53 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
+	"time"
 
+	"github.com/gpumem/gpumem/cmd/gpumem/internal/launch"
 	"github.com/gpumem/gpumem/internal/format/display"
 )
+
+// checkedWriter keeps the first error, so that no command succeeds with its output lost.
+type checkedWriter struct {
+	io.Writer
+	err error
+}
+
+func (w *checkedWriter) Write(data []byte) (int, error) {
+	n, err := w.Writer.Write(data)
+	w.err = cmp.Or(w.err, err)
+	return n, err
+}
+
+func (w *checkedWriter) failure() error {
+	if w.err == nil {
+		return nil
+	}
+	return fmt.Errorf("some of the output is lost: %w", w.err)
+}
+
+// printLastError gives up on an output that is known to be blocked, so that the command can exit.
+func printLastError(out io.Writer, err error) {
+	var giveUp <-chan time.Time
+	if errors.Is(err, launch.ErrOutputBlocked) {
+		giveUp = time.After(time.Second)
+	}
+	printed := make(chan struct{})
+	go func() {
+		defer close(printed)
+		printError(out, err)
+	}()
+	select {
+	case <-printed:
+	case <-giveUp:
+	}
+}
 
 func printJSON(out io.Writer, report any) error {
 	encoder := json.NewEncoder(out)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"time"
@@ -36,25 +37,37 @@ type ExitError struct {
 func (e *ExitError) Error() string { return e.text }
 
 // Run waits until all ranks have ended. When one fails it stops the others, and returns that one's ExitError.
+// Output that could not be written is an error too.
 func (j Job) Run(ctx context.Context) error {
 	if err := ranks.CheckSize(j.Size); err != nil {
 		return err
 	}
-	folder, err := os.MkdirTemp("", "gpumem-run-")
+	folder, err := makeFolder()
 	if err != nil {
 		return fmt.Errorf("make the folder where ranks meet: %w", err)
 	}
+	cleaner := startJanitor(folder)
+	defer cleaner.dismiss()
 	defer os.RemoveAll(folder)
 	// Linux kills the ranks when the thread that started them ends.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
-	s := newSupervisor(j)
+	s := newSupervisor(j, cleaner)
 	shared := append(os.Environ(), j.variables(ctx, folder)...)
 	for rank := 0; rank < j.Size && s.firstErr == nil; rank++ {
 		s.start(rank, append(shared[:len(shared):len(shared)], rankVariables(rank)...))
 	}
 	return s.wait(ctx)
+}
+
+// makeFolder gives an absolute path, since ranks may change their working folder.
+func makeFolder() (string, error) {
+	parent, err := filepath.Abs(os.TempDir())
+	if err != nil {
+		return "", err
+	}
+	return os.MkdirTemp(parent, "gpumem-run-")
 }
 
 // variables are torchrun's, as it sets them when rank 0 is to host PyTorch's store.

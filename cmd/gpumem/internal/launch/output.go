@@ -3,12 +3,14 @@ package launch
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"os"
 	"os/exec"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -19,6 +21,9 @@ const (
 	// rank's process group.
 	drainTimeout = time.Second
 )
+
+// ErrOutputBlocked is part of the error of a job that was stopped while nobody read its output. Printing may block too.
+var ErrOutputBlocked = errors.New("some of the ranks' output is lost, because nothing was reading it")
 
 // output relays a rank's standard output and error.
 type output struct {
@@ -55,12 +60,18 @@ func closeAll(files []*os.File) {
 
 func (o *output) started() { closeAll(o.writers) }
 
-func (o *output) finish() {
+// finish reports whether all the output was passed on before ctx ended.
+func (o *output) finish(ctx context.Context) bool {
 	o.finishing.Store(true)
 	for _, r := range o.readers {
 		_ = r.SetReadDeadline(time.Now().Add(drainTimeout))
 	}
-	<-o.drained
+	select {
+	case <-o.drained:
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }
 
 // drainReader reads a rank's pipe, for at most drainTimeout once the rank has ended. Only time spent reading counts, so
@@ -86,9 +97,20 @@ func (s *supervisor) relay(to io.Writer, from io.Reader, label string) {
 	lines.Split(splitLines)
 	for lines.Scan() {
 		line := append(append([]byte(label), lines.Bytes()...), '\n')
-		s.outputMu.Lock()
-		_, _ = to.Write(line) // The rank must not block, whatever becomes of its output.
-		s.outputMu.Unlock()
+		s.write(to, line)
+	}
+}
+
+// write only notes an error, so that a full disk does not end a long job. A reader that has gone does end it.
+func (s *supervisor) write(to io.Writer, line []byte) {
+	s.outputMu.Lock()
+	defer s.outputMu.Unlock()
+	_, err := to.Write(line)
+	if s.outputErr == nil {
+		s.outputErr = err
+	}
+	if errors.Is(err, syscall.EPIPE) && len(s.unread) == 0 {
+		s.unread <- struct{}{}
 	}
 }
 

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"os/exec"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -20,19 +22,27 @@ const (
 
 type supervisor struct {
 	Job
-	outputMu sync.Mutex
-	running  sync.WaitGroup
-	exits    chan error
-	firstErr error
+	janitor   *janitor
+	outputMu  sync.Mutex
+	outputErr error         // the first; under outputMu
+	unread    chan struct{} // gets a value when the reader of the output has gone
+	running   sync.WaitGroup
+	exits     chan error
+	firstErr  error
 
 	stopping, killing context.Context
 	stop, kill        context.CancelFunc
+	// hurrying ends a while after the job was told to stop. Output that is still blocked is then given up.
+	hurrying context.Context
+	hurry    context.CancelFunc
+	stuck    atomic.Bool
 }
 
-func newSupervisor(j Job) *supervisor {
-	s := &supervisor{Job: j, exits: make(chan error, j.Size)}
+func newSupervisor(j Job, cleaner *janitor) *supervisor {
+	s := &supervisor{Job: j, janitor: cleaner, unread: make(chan struct{}, 1), exits: make(chan error, j.Size)}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.killing, s.kill = context.WithCancel(context.Background())
+	s.hurrying, s.hurry = context.WithCancel(context.Background())
 	return s
 }
 
@@ -61,6 +71,7 @@ func (s *supervisor) start(rank int, env []string) {
 		s.fail(&ExitError{status, fmt.Sprintf("start rank %d: %v", rank, err)})
 		return
 	}
+	s.janitor.watch(cmd.Process)
 	s.running.Go(func() { s.supervise(rank, cmd, out) })
 }
 
@@ -86,8 +97,11 @@ func (s *supervisor) supervise(rank int, cmd *exec.Cmd, out *output) {
 	case <-s.killing.Done():
 	}
 	signalGroup(cmd.Process, syscall.SIGKILL)
+	s.janitor.forget(cmd.Process)
 	<-exited
-	out.finish()
+	if !out.finish(s.hurrying) {
+		s.stuck.Store(true)
+	}
 }
 
 func exitError(rank int, cmd *exec.Cmd) error {
@@ -106,26 +120,52 @@ func exitError(rank int, cmd *exec.Cmd) error {
 func (s *supervisor) wait(ctx context.Context) error {
 	defer s.stop()
 	defer s.kill()
+	defer s.hurry()
 	go func() {
 		s.running.Wait()
 		close(s.exits)
 	}()
-	for ended := ctx.Done(); ; {
+	for ended, unread := ctx.Done(), s.unread; ; {
 		select {
 		case err, more := <-s.exits:
 			if s.fail(err); !more {
-				return s.firstErr
+				return s.result()
 			}
 		case <-ended:
-			s.fail(context.Cause(ctx))
+			s.interrupt(context.Cause(ctx))
 			ended = nil
+		case <-unread:
+			s.interrupt(stoppedBy(syscall.SIGPIPE))
+			unread = nil
 		case signal := <-s.Signals:
 			// A second signal kills the job, but not SIGPIPE, which a closed pipe raises at every write.
 			if s.firstErr != nil && signal != syscall.SIGPIPE {
 				s.kill()
 			}
-			number, _ := signal.(syscall.Signal)
-			s.fail(&ExitError{statusSignal + int(number), fmt.Sprintf("stopped by signal %d (%v)", number, signal)})
+			s.interrupt(stoppedBy(signal))
 		}
 	}
+}
+
+func stoppedBy(signal os.Signal) error {
+	number, _ := signal.(syscall.Signal)
+	return &ExitError{statusSignal + int(number), fmt.Sprintf("stopped by signal %d (%v)", number, signal)}
+}
+
+// interrupt stops the job from outside, which must end it even if nobody reads its output.
+func (s *supervisor) interrupt(cause error) {
+	s.fail(cause)
+	time.AfterFunc(s.Grace+2*drainTimeout, s.hurry)
+}
+
+func (s *supervisor) result() error {
+	if s.stuck.Load() { // The blocked writer holds outputMu.
+		return errors.Join(s.firstErr, ErrOutputBlocked)
+	}
+	s.outputMu.Lock()
+	defer s.outputMu.Unlock()
+	if s.outputErr == nil || s.firstErr != nil && errors.Is(s.outputErr, syscall.EPIPE) {
+		return s.firstErr
+	}
+	return errors.Join(s.firstErr, fmt.Errorf("some of the ranks' output is lost: %w", s.outputErr))
 }
