@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -13,13 +14,27 @@ import (
 )
 
 type attachCommand struct {
-	Checksum bool   `help:"Read each tensor from the device and print its SHA-256."`
-	JSON     bool   `help:"Print JSON."`
-	Path     string `arg:"" help:"The owner's Unix socket."`
+	Checksum bool          `help:"Read each tensor from the device and print its SHA-256."`
+	Timeout  time.Duration `default:"1m" help:"How long to wait for the owner, which does not answer while it loads its model."`
+	JSON     bool          `help:"Print JSON."`
+	Path     string        `arg:"" help:"The owner's Unix socket."`
 }
 
+// AfterApply runs once the flags have their values.
+func (c *attachCommand) AfterApply() error { return checkTimeout(c.Timeout) }
+
 func (c *attachCommand) Run(ctx context.Context, out io.Writer) error {
-	name, err := share.FindDevice(ctx, c.Path)
+	err := c.list(ctx, out)
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("%w; the owner is stopped or still loading, or needs a --timeout above %v", err, c.Timeout)
+	}
+	return err
+}
+
+func (c *attachCommand) list(ctx context.Context, out io.Writer) error {
+	asking, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	name, err := share.FindDevice(asking, c.Path)
 	if err != nil {
 		return err
 	}
@@ -40,12 +55,14 @@ func (c *attachCommand) attach(ctx context.Context, dev *gpumem.Device) (tensors
 		return tensorsReport{}, err
 	}
 	start := time.Now()
-	client, err := share.Attach(ctx, dev, c.Path)
+	asking, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	client, err := share.Attach(asking, dev, c.Path)
 	if err != nil {
 		return tensorsReport{}, err
 	}
 	defer client.Close()
-	tensors, err := client.TakeAll(ctx)
+	tensors, err := client.TakeAll(asking)
 	if err != nil {
 		return tensorsReport{}, err
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -25,10 +26,14 @@ type checkCommand struct {
 
 // AfterApply runs once the flags have their values.
 func (c *checkCommand) AfterApply() error {
-	if c.Timeout <= 0 {
-		return fmt.Errorf("--timeout is %v; it must be above 0", c.Timeout)
+	return cmp.Or(checkTimeout(c.Timeout), ranks.CheckSize(c.Ranks))
+}
+
+func checkTimeout(timeout time.Duration) error {
+	if timeout <= 0 {
+		return fmt.Errorf("--timeout is %v; it must be above 0", timeout)
 	}
-	return ranks.CheckSize(c.Ranks)
+	return nil
 }
 
 func (c *checkCommand) Run(ctx context.Context, out io.Writer) error {

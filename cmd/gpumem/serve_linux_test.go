@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -47,5 +48,20 @@ func TestServeOffersWhatLoadLoads(t *testing.T) {
 	}
 	if status, _, stderr := call(t, "attach", "s"); status != 1 || !strings.Contains(stderr, "nothing is listening") {
 		t.Errorf("with no server, attach gave the status %d and %q", status, stderr)
+	}
+}
+
+func TestAttachGivesUpOnASilentOwner(t *testing.T) {
+	t.Chdir(t.TempDir())
+	stopped, err := new(net.ListenConfig).Listen(t.Context(), "unix", "s")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer stopped.Close()
+	if status, _, stderr := call(t, "attach", "--timeout=50ms", "s"); status != 1 || !strings.Contains(stderr, "--timeout above 50ms") {
+		t.Errorf("status %d, %q", status, stderr)
+	}
+	if status, _, stderr := call(t, "attach", "--timeout=0", "s"); status != 2 || !strings.Contains(stderr, "above 0") {
+		t.Errorf("status %d, %q", status, stderr)
 	}
 }

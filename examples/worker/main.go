@@ -12,6 +12,7 @@ import (
 	"log"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
@@ -40,6 +41,8 @@ func main() {
 }
 
 func run(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute) // A worker that hangs must not hang its owner.
+	defer cancel()
 	folder, err := os.MkdirTemp("", "gpumem-")
 	if err != nil {
 		return err

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/share"
@@ -49,4 +50,7 @@ func startWorker(ctx context.Context, s *service) (*worker, error) {
 func (w *worker) kill() { _ = w.process.Process.Kill() } // It fails only if the process has ended.
 
 // stop returns once the process has ended, and with it any work that could write to the shared tensors.
-func (w *worker) stop() error { return errors.Join(w.channel.Close(), w.stream.Close(), <-w.exit) }
+func (w *worker) stop() error {
+	defer time.AfterFunc(10*time.Second, w.kill).Stop()
+	return errors.Join(w.channel.Close(), w.stream.Close(), <-w.exit)
+}
