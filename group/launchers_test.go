@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -175,11 +174,23 @@ func TestUnderMPICH(t *testing.T) {
 	launch(t, 4, "rankstore.Folder", []string{"GPUMEM_RENDEZVOUS=" + t.TempDir()}, mpich(t, "-hosts", "127.0.0.1:2,localhost:2", "-n", "4"))
 }
 
+func TestNestedLaunchers(t *testing.T) {
+	t.Parallel()
+	testdev.NeedLinux(t, "telling which launcher started which")
+	alone := []string{testdev.Program(t, "cmd/gpumem"), "run", "-n", "1", "--"}
+	launch(t, 1, "*rankstore.Memory", nil, slices.Concat(mpich(t, "-n", "2"), alone))
+
+	self, err := os.Executable()
+	must.Pass(t, err)
+	got := testdev.Run(t, alone[0], slices.Concat(alone[1:], mpich(t, "-n", "2", "-genv", launchedVariable, "once", self, "-test.run=^TestLaunched$"))...)
+	if got.ExitCode == 0 || !strings.Contains(got.Stdout, "makes it a rank of a larger job") {
+		t.Errorf("ranks of mpirun inside a job of one: %+v", got)
+	}
+}
+
 func TestTwoMPICHJobsStayApart(t *testing.T) {
 	t.Parallel()
-	if runtime.GOOS != "linux" {
-		t.Skip("elsewhere such jobs need $GPUMEM_JOB")
-	}
+	testdev.NeedLinux(t, "telling jobs apart without $GPUMEM_JOB")
 	// Each job has a late rank, so the early ranks of the two would make a whole group. The shell stays their parent.
 	job := func(late string) []string {
 		return mpich(t, "-n", "2", "-genv", tagVariable, late, "sh", "-c", `test $PMI_RANK = $0 && sleep 0.5; "$@"; exit $?`, late)

@@ -82,17 +82,16 @@ func (get environment) launchers() ([]launcher, error) {
 
 func (get environment) withOuter(inner launcher, outer []launcher) ([]launcher, error) {
 	found := []launcher{inner}
-	if get(inner.mark) != "" {
-		return found, nil
-	}
+	marked := get(inner.mark) != ""
 	for _, l := range outer {
+		hasPeers := get(l.rank) != "0" || cmp.Or(get(l.size), "1") != "1"
 		switch {
 		case get(l.rank) == "":
-		case get(inner.size) == "1" && (get(l.rank) != "0" || cmp.Or(get(l.size), "1") != "1"):
+		case get(inner.size) == "1" && hasPeers && (!marked || get.startedInside(l, inner)):
 			return nil, fmt.Errorf("%s=1 makes this process a group of one, but %s=%s makes it a rank of a larger job; "+
 				"unset %s and %s to join that job, or start the program with gpumem run -n 1 to stay alone",
 				inner.size, l.rank, get(l.rank), inner.rank, inner.size)
-		case get(cmp.Or(l.size, sizeVariable)) == get(inner.size):
+		case !marked && get(cmp.Or(l.size, sizeVariable)) == get(inner.size):
 			found = append(found, l)
 		}
 	}

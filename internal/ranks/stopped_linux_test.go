@@ -39,8 +39,8 @@ func TestAStoppedRankFailsTheJob(t *testing.T) {
 	}()
 	cfg.Rank, cfg.Store, cfg.HeartbeatTimeout = 1, rankstore.Folder(folder), 500*time.Millisecond
 	g, err := Join(ctx, cfg)
-	defer g.Close()
 	if err == nil {
+		defer g.Close()
 		// More than a socket holds, so that even the sending is stuck.
 		_, err = g.Exchange(ctx, "large", make([]byte, MaxValue), nil)
 	}

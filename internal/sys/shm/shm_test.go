@@ -31,7 +31,7 @@ func TestLongWaitsEnd(t *testing.T) {
 	eventually("a store", 2, true)
 	counters[1].word.Store(1)
 	eventually("a store that wakes nobody", 1, true)
-	if !<-reached || !<-reached {
+	if first, second := <-reached, <-reached; !first || !second {
 		t.Error("a wait gave up")
 	}
 	abandon.Store(true)
