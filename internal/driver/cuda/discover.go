@@ -92,6 +92,7 @@ type gpu struct {
 	info     driver.Info
 	maxPitch int
 	unified  bool
+	rdma     bool // whether pages can be made for GPUDirect RDMA
 	lacks    map[driver.Feature]error
 }
 

@@ -93,6 +93,8 @@ func (g *gpu) findFeatures(c cu.Caller) (err error) {
 		}
 	}
 	if g.lacks[driver.FeatureVirtualMemory] == nil {
+		g.rdma = attribute(cu.DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0 &&
+			attribute(cu.DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0
 		g.findPageSize(c)
 	}
 	if g.info.PageSize == 0 {

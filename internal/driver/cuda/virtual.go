@@ -11,7 +11,11 @@ func (g *gpu) location() cu.MemLocation {
 }
 
 func (g *gpu) pageProperties(c cu.Caller) *cu.MemAllocationProp {
-	return ffi.Put(c.Frame, cu.MemAllocationProp{Type: cu.MEM_ALLOCATION_TYPE_PINNED, Location: g.location()})
+	properties := ffi.Put(c.Frame, cu.MemAllocationProp{Type: cu.MEM_ALLOCATION_TYPE_PINNED, Location: g.location()})
+	if g.rdma { // A network card can register only pages that were created for it.
+		properties.AllocFlags.GpuDirectRDMACapable = 1
+	}
+	return properties
 }
 
 // Reserve implements driver.VirtualMemory.

@@ -20,7 +20,7 @@ type Config struct {
 	InitResult int    // what cuInit returns; 34 makes it the toolkit's stub
 	Missing    string // a function that the driver lacks
 
-	NoVirtualMemory, NoPools, NoManagedMemory, NoIPC bool
+	NoVirtualMemory, NoPools, NoManagedMemory, NoIPC, NoRDMA bool
 
 	RegisterResult      int  // what cuMemHostRegister returns
 	AliasRegistered     bool // registered memory has another address on the device
@@ -50,7 +50,7 @@ func New(t testing.TB, cfg Config) *Driver {
 		"version": cmp.Or(cfg.Version, 13000), "gpus": cmp.Or(cfg.GPUs, 1), "init_result": cfg.InitResult,
 		"no_vmm": number(cfg.NoVirtualMemory), "no_pools": number(cfg.NoPools), "no_managed": number(cfg.NoManagedMemory),
 		"register_result": cfg.RegisterResult, "alias_registered": number(cfg.AliasRegistered),
-		"largest_registration": cfg.LargestRegistration, "no_ipc": number(cfg.NoIPC),
+		"largest_registration": cfg.LargestRegistration, "no_ipc": number(cfg.NoIPC), "no_rdma": number(cfg.NoRDMA),
 	} {
 		d.set(name, value)
 	}

@@ -39,6 +39,7 @@ const (
 	FnMemMap
 	FnMemSetAccess
 	FnMemUnmap
+	FnPointerGetAttribute
 	FnMemPoolCreate
 	FnMemPoolDestroy
 	FnMemPoolSetAttribute
@@ -82,6 +83,8 @@ const (
 	FnMemcpyPeerAsync
 	FnMemGetAccess
 	FnMemGetAddressRange
+	FnMemRetainAllocationHandle
+	FnMemGetAllocationPropertiesFromHandle
 	FnMemExportToShareableHandle
 	FnMemImportFromShareableHandle
 	FnIpcGetMemHandle
@@ -100,96 +103,99 @@ const (
 )
 
 var symbols = [funcCount]symbol{
-	FnDeviceGetCount:                  {"cuDeviceGetCount", 2000, false},
-	FnDeviceGet:                       {"cuDeviceGet", 2000, false},
-	FnDeviceGetName:                   {"cuDeviceGetName", 2000, false},
-	FnDeviceGetUuid:                   {"cuDeviceGetUuid", 11040, false},
-	FnDeviceGetPCIBusId:               {"cuDeviceGetPCIBusId", 4010, false},
-	FnDeviceTotalMem:                  {"cuDeviceTotalMem", 3020, false},
-	FnDeviceGetAttribute:              {"cuDeviceGetAttribute", 2000, false},
-	FnDevicePrimaryCtxRetain:          {"cuDevicePrimaryCtxRetain", 7000, false},
-	FnDevicePrimaryCtxRelease:         {"cuDevicePrimaryCtxRelease", 11000, false},
-	FnCtxPushCurrent:                  {"cuCtxPushCurrent", 4000, false},
-	FnCtxPopCurrent:                   {"cuCtxPopCurrent", 4000, false},
-	FnCtxGetCurrent:                   {"cuCtxGetCurrent", 4000, false},
-	FnCtxSetCurrent:                   {"cuCtxSetCurrent", 4000, false},
-	FnMemGetInfo:                      {"cuMemGetInfo", 3020, false},
-	FnMemAlloc:                        {"cuMemAlloc", 3020, false},
-	FnMemFree:                         {"cuMemFree", 3020, false},
-	FnPointerGetAttributes:            {"cuPointerGetAttributes", 7000, false},
-	FnMemHostAlloc:                    {"cuMemHostAlloc", 2020, false},
-	FnMemFreeHost:                     {"cuMemFreeHost", 2000, false},
-	FnMemHostRegister:                 {"cuMemHostRegister", 6050, true},
-	FnMemHostUnregister:               {"cuMemHostUnregister", 4000, false},
-	FnMemHostGetDevicePointer:         {"cuMemHostGetDevicePointer", 3020, false},
-	FnMemAllocManaged:                 {"cuMemAllocManaged", 6000, true},
-	FnMemPrefetchAsync:                {"cuMemPrefetchAsync", 8000, true},
-	FnMemAdvise:                       {"cuMemAdvise", 8000, true},
-	FnMemGetAllocationGranularity:     {"cuMemGetAllocationGranularity", 10020, true},
-	FnMemAddressReserve:               {"cuMemAddressReserve", 10020, true},
-	FnMemAddressFree:                  {"cuMemAddressFree", 10020, true},
-	FnMemCreate:                       {"cuMemCreate", 10020, true},
-	FnMemRelease:                      {"cuMemRelease", 10020, true},
-	FnMemMap:                          {"cuMemMap", 10020, true},
-	FnMemSetAccess:                    {"cuMemSetAccess", 10020, true},
-	FnMemUnmap:                        {"cuMemUnmap", 10020, true},
-	FnMemPoolCreate:                   {"cuMemPoolCreate", 11020, true},
-	FnMemPoolDestroy:                  {"cuMemPoolDestroy", 11020, true},
-	FnMemPoolSetAttribute:             {"cuMemPoolSetAttribute", 11020, true},
-	FnMemPoolGetAttribute:             {"cuMemPoolGetAttribute", 11020, true},
-	FnMemPoolTrimTo:                   {"cuMemPoolTrimTo", 11020, true},
-	FnMemAllocFromPoolAsync:           {"cuMemAllocFromPoolAsync", 11020, true},
-	FnMemFreeAsync:                    {"cuMemFreeAsync", 11020, true},
-	FnStreamCreateWithPriority:        {"cuStreamCreateWithPriority", 5050, false},
-	FnStreamDestroy:                   {"cuStreamDestroy", 4000, false},
-	FnStreamGetCtx:                    {"cuStreamGetCtx", 9020, false},
-	FnStreamGetId:                     {"cuStreamGetId", 12000, false},
-	FnStreamGetPriority:               {"cuStreamGetPriority", 5050, false},
-	FnStreamQuery:                     {"cuStreamQuery", 2000, false},
-	FnStreamWaitEvent:                 {"cuStreamWaitEvent", 3020, false},
-	FnThreadExchangeStreamCaptureMode: {"cuThreadExchangeStreamCaptureMode", 10010, false},
-	FnStreamIsCapturing:               {"cuStreamIsCapturing", 10000, false},
-	FnStreamBeginCapture:              {"cuStreamBeginCapture", 10010, true},
-	FnStreamEndCapture:                {"cuStreamEndCapture", 10000, true},
-	FnGraphDestroy:                    {"cuGraphDestroy", 10000, true},
-	FnEventCreate:                     {"cuEventCreate", 2000, false},
-	FnEventDestroy:                    {"cuEventDestroy", 4000, false},
-	FnEventRecord:                     {"cuEventRecord", 2000, false},
-	FnEventQuery:                      {"cuEventQuery", 2000, false},
-	FnEventSynchronize:                {"cuEventSynchronize", 2000, false},
-	FnEventElapsedTime:                {"cuEventElapsedTime", 2000, false},
-	FnMemcpyAsync:                     {"cuMemcpyAsync", 4000, false},
-	FnMemcpy2DAsync:                   {"cuMemcpy2DAsync", 3020, false},
-	FnMemsetD8Async:                   {"cuMemsetD8Async", 3020, false},
-	FnMemsetD16Async:                  {"cuMemsetD16Async", 3020, false},
-	FnMemsetD32Async:                  {"cuMemsetD32Async", 3020, false},
-	FnStreamBatchMemOp:                {"cuStreamBatchMemOp", 11070, false},
-	FnModuleLoadDataEx:                {"cuModuleLoadDataEx", 2010, true},
-	FnModuleUnload:                    {"cuModuleUnload", 2000, true},
-	FnModuleGetFunction:               {"cuModuleGetFunction", 2000, true},
-	FnFuncGetAttribute:                {"cuFuncGetAttribute", 2020, true},
-	FnFuncSetAttribute:                {"cuFuncSetAttribute", 9000, true},
-	FnFuncGetParamInfo:                {"cuFuncGetParamInfo", 12040, true},
-	FnLaunchKernel:                    {"cuLaunchKernel", 4000, true},
-	FnDeviceCanAccessPeer:             {"cuDeviceCanAccessPeer", 4000, true},
-	FnCtxEnablePeerAccess:             {"cuCtxEnablePeerAccess", 4000, true},
-	FnMemcpyPeerAsync:                 {"cuMemcpyPeerAsync", 4000, true},
-	FnMemGetAccess:                    {"cuMemGetAccess", 10020, true},
-	FnMemGetAddressRange:              {"cuMemGetAddressRange", 3020, true},
-	FnMemExportToShareableHandle:      {"cuMemExportToShareableHandle", 10020, true},
-	FnMemImportFromShareableHandle:    {"cuMemImportFromShareableHandle", 10020, true},
-	FnIpcGetMemHandle:                 {"cuIpcGetMemHandle", 4010, true},
-	FnIpcOpenMemHandle:                {"cuIpcOpenMemHandle", 11000, true},
-	FnIpcCloseMemHandle:               {"cuIpcCloseMemHandle", 4010, true},
-	FnPointerSetAttribute:             {"cuPointerSetAttribute", 6000, true},
-	FnMulticastGetGranularity:         {"cuMulticastGetGranularity", 12010, true},
-	FnMulticastCreate:                 {"cuMulticastCreate", 12010, true},
-	FnMulticastAddDevice:              {"cuMulticastAddDevice", 12010, true},
-	FnMulticastBindMem:                {"cuMulticastBindMem", 12010, true},
-	FnMulticastUnbind:                 {"cuMulticastUnbind", 12010, true},
-	FnGraphInstantiateWithFlags:       {"cuGraphInstantiateWithFlags", 11040, true},
-	FnGraphLaunch:                     {"cuGraphLaunch", 10000, true},
-	FnGraphExecDestroy:                {"cuGraphExecDestroy", 10000, true},
+	FnDeviceGetCount:                       {"cuDeviceGetCount", 2000, false},
+	FnDeviceGet:                            {"cuDeviceGet", 2000, false},
+	FnDeviceGetName:                        {"cuDeviceGetName", 2000, false},
+	FnDeviceGetUuid:                        {"cuDeviceGetUuid", 11040, false},
+	FnDeviceGetPCIBusId:                    {"cuDeviceGetPCIBusId", 4010, false},
+	FnDeviceTotalMem:                       {"cuDeviceTotalMem", 3020, false},
+	FnDeviceGetAttribute:                   {"cuDeviceGetAttribute", 2000, false},
+	FnDevicePrimaryCtxRetain:               {"cuDevicePrimaryCtxRetain", 7000, false},
+	FnDevicePrimaryCtxRelease:              {"cuDevicePrimaryCtxRelease", 11000, false},
+	FnCtxPushCurrent:                       {"cuCtxPushCurrent", 4000, false},
+	FnCtxPopCurrent:                        {"cuCtxPopCurrent", 4000, false},
+	FnCtxGetCurrent:                        {"cuCtxGetCurrent", 4000, false},
+	FnCtxSetCurrent:                        {"cuCtxSetCurrent", 4000, false},
+	FnMemGetInfo:                           {"cuMemGetInfo", 3020, false},
+	FnMemAlloc:                             {"cuMemAlloc", 3020, false},
+	FnMemFree:                              {"cuMemFree", 3020, false},
+	FnPointerGetAttributes:                 {"cuPointerGetAttributes", 7000, false},
+	FnMemHostAlloc:                         {"cuMemHostAlloc", 2020, false},
+	FnMemFreeHost:                          {"cuMemFreeHost", 2000, false},
+	FnMemHostRegister:                      {"cuMemHostRegister", 6050, true},
+	FnMemHostUnregister:                    {"cuMemHostUnregister", 4000, false},
+	FnMemHostGetDevicePointer:              {"cuMemHostGetDevicePointer", 3020, false},
+	FnMemAllocManaged:                      {"cuMemAllocManaged", 6000, true},
+	FnMemPrefetchAsync:                     {"cuMemPrefetchAsync", 8000, true},
+	FnMemAdvise:                            {"cuMemAdvise", 8000, true},
+	FnMemGetAllocationGranularity:          {"cuMemGetAllocationGranularity", 10020, true},
+	FnMemAddressReserve:                    {"cuMemAddressReserve", 10020, true},
+	FnMemAddressFree:                       {"cuMemAddressFree", 10020, true},
+	FnMemCreate:                            {"cuMemCreate", 10020, true},
+	FnMemRelease:                           {"cuMemRelease", 10020, true},
+	FnMemMap:                               {"cuMemMap", 10020, true},
+	FnMemSetAccess:                         {"cuMemSetAccess", 10020, true},
+	FnMemUnmap:                             {"cuMemUnmap", 10020, true},
+	FnPointerGetAttribute:                  {"cuPointerGetAttribute", 4000, true},
+	FnMemPoolCreate:                        {"cuMemPoolCreate", 11020, true},
+	FnMemPoolDestroy:                       {"cuMemPoolDestroy", 11020, true},
+	FnMemPoolSetAttribute:                  {"cuMemPoolSetAttribute", 11020, true},
+	FnMemPoolGetAttribute:                  {"cuMemPoolGetAttribute", 11020, true},
+	FnMemPoolTrimTo:                        {"cuMemPoolTrimTo", 11020, true},
+	FnMemAllocFromPoolAsync:                {"cuMemAllocFromPoolAsync", 11020, true},
+	FnMemFreeAsync:                         {"cuMemFreeAsync", 11020, true},
+	FnStreamCreateWithPriority:             {"cuStreamCreateWithPriority", 5050, false},
+	FnStreamDestroy:                        {"cuStreamDestroy", 4000, false},
+	FnStreamGetCtx:                         {"cuStreamGetCtx", 9020, false},
+	FnStreamGetId:                          {"cuStreamGetId", 12000, false},
+	FnStreamGetPriority:                    {"cuStreamGetPriority", 5050, false},
+	FnStreamQuery:                          {"cuStreamQuery", 2000, false},
+	FnStreamWaitEvent:                      {"cuStreamWaitEvent", 3020, false},
+	FnThreadExchangeStreamCaptureMode:      {"cuThreadExchangeStreamCaptureMode", 10010, false},
+	FnStreamIsCapturing:                    {"cuStreamIsCapturing", 10000, false},
+	FnStreamBeginCapture:                   {"cuStreamBeginCapture", 10010, true},
+	FnStreamEndCapture:                     {"cuStreamEndCapture", 10000, true},
+	FnGraphDestroy:                         {"cuGraphDestroy", 10000, true},
+	FnEventCreate:                          {"cuEventCreate", 2000, false},
+	FnEventDestroy:                         {"cuEventDestroy", 4000, false},
+	FnEventRecord:                          {"cuEventRecord", 2000, false},
+	FnEventQuery:                           {"cuEventQuery", 2000, false},
+	FnEventSynchronize:                     {"cuEventSynchronize", 2000, false},
+	FnEventElapsedTime:                     {"cuEventElapsedTime", 2000, false},
+	FnMemcpyAsync:                          {"cuMemcpyAsync", 4000, false},
+	FnMemcpy2DAsync:                        {"cuMemcpy2DAsync", 3020, false},
+	FnMemsetD8Async:                        {"cuMemsetD8Async", 3020, false},
+	FnMemsetD16Async:                       {"cuMemsetD16Async", 3020, false},
+	FnMemsetD32Async:                       {"cuMemsetD32Async", 3020, false},
+	FnStreamBatchMemOp:                     {"cuStreamBatchMemOp", 11070, false},
+	FnModuleLoadDataEx:                     {"cuModuleLoadDataEx", 2010, true},
+	FnModuleUnload:                         {"cuModuleUnload", 2000, true},
+	FnModuleGetFunction:                    {"cuModuleGetFunction", 2000, true},
+	FnFuncGetAttribute:                     {"cuFuncGetAttribute", 2020, true},
+	FnFuncSetAttribute:                     {"cuFuncSetAttribute", 9000, true},
+	FnFuncGetParamInfo:                     {"cuFuncGetParamInfo", 12040, true},
+	FnLaunchKernel:                         {"cuLaunchKernel", 4000, true},
+	FnDeviceCanAccessPeer:                  {"cuDeviceCanAccessPeer", 4000, true},
+	FnCtxEnablePeerAccess:                  {"cuCtxEnablePeerAccess", 4000, true},
+	FnMemcpyPeerAsync:                      {"cuMemcpyPeerAsync", 4000, true},
+	FnMemGetAccess:                         {"cuMemGetAccess", 10020, true},
+	FnMemGetAddressRange:                   {"cuMemGetAddressRange", 3020, true},
+	FnMemRetainAllocationHandle:            {"cuMemRetainAllocationHandle", 11000, true},
+	FnMemGetAllocationPropertiesFromHandle: {"cuMemGetAllocationPropertiesFromHandle", 10020, true},
+	FnMemExportToShareableHandle:           {"cuMemExportToShareableHandle", 10020, true},
+	FnMemImportFromShareableHandle:         {"cuMemImportFromShareableHandle", 10020, true},
+	FnIpcGetMemHandle:                      {"cuIpcGetMemHandle", 4010, true},
+	FnIpcOpenMemHandle:                     {"cuIpcOpenMemHandle", 11000, true},
+	FnIpcCloseMemHandle:                    {"cuIpcCloseMemHandle", 4010, true},
+	FnPointerSetAttribute:                  {"cuPointerSetAttribute", 6000, true},
+	FnMulticastGetGranularity:              {"cuMulticastGetGranularity", 12010, true},
+	FnMulticastCreate:                      {"cuMulticastCreate", 12010, true},
+	FnMulticastAddDevice:                   {"cuMulticastAddDevice", 12010, true},
+	FnMulticastBindMem:                     {"cuMulticastBindMem", 12010, true},
+	FnMulticastUnbind:                      {"cuMulticastUnbind", 12010, true},
+	FnGraphInstantiateWithFlags:            {"cuGraphInstantiateWithFlags", 11040, true},
+	FnGraphLaunch:                          {"cuGraphLaunch", 10000, true},
+	FnGraphExecDestroy:                     {"cuGraphExecDestroy", 10000, true},
 }
 
 // DeviceGetCount calls PFN_cuDeviceGetCount_v2000.
@@ -355,6 +361,11 @@ func (c Caller) MemSetAccess(ptr uintptr, size int, desc *MemAccessDesc, count i
 // MemUnmap calls PFN_cuMemUnmap_v10020.
 func (c Caller) MemUnmap(ptr uintptr, size int) Status {
 	return c.call(FnMemUnmap, uintptr(ptr), uintptr(size))
+}
+
+// PointerGetAttribute calls PFN_cuPointerGetAttribute_v4000.
+func (c Caller) PointerGetAttribute(data uintptr, attribute int32, ptr uintptr) Status {
+	return c.call(FnPointerGetAttribute, uintptr(data), uintptr(attribute), uintptr(ptr))
 }
 
 // MemPoolCreate calls PFN_cuMemPoolCreate_v11020.
@@ -570,6 +581,16 @@ func (c Caller) MemGetAccess(flags *uint64, location *MemLocation, ptr uintptr) 
 // MemGetAddressRange calls PFN_cuMemGetAddressRange_v3020.
 func (c Caller) MemGetAddressRange(pbase *uintptr, psize *int, dptr uintptr) Status {
 	return c.call(FnMemGetAddressRange, ffi.Addr(c.Frame, pbase), ffi.Addr(c.Frame, psize), uintptr(dptr))
+}
+
+// MemRetainAllocationHandle calls PFN_cuMemRetainAllocationHandle_v11000.
+func (c Caller) MemRetainAllocationHandle(handle *uint64, addr uintptr) Status {
+	return c.call(FnMemRetainAllocationHandle, ffi.Addr(c.Frame, handle), uintptr(addr))
+}
+
+// MemGetAllocationPropertiesFromHandle calls PFN_cuMemGetAllocationPropertiesFromHandle_v10020.
+func (c Caller) MemGetAllocationPropertiesFromHandle(prop *MemAllocationProp, handle uint64) Status {
+	return c.call(FnMemGetAllocationPropertiesFromHandle, ffi.Addr(c.Frame, prop), uintptr(handle))
 }
 
 // MemExportToShareableHandle calls PFN_cuMemExportToShareableHandle_v10020.

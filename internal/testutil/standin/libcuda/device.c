@@ -56,7 +56,7 @@ PROVIDE(cuDeviceTotalMem, 3020)
 
 static int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     enum { PITCH = 11, UNIFIED = 41, MANAGED = 83, CONCURRENT_MANAGED = 89, VMM = 102, DESCRIPTORS = 103, POOLS = 115, IPC = 125 };
-    enum { COMPUTE_MAJOR = 75 };
+    enum { COMPUTE_MAJOR = 75, RDMA_WITH_VMM = 110, RDMA = 116 };
     ENTER_DEVICE(gpu);
     switch (attribute) {
     case PITCH: *value = MAX_PITCH; return OK;
@@ -65,6 +65,8 @@ static int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     case CONCURRENT_MANAGED: *value = !no_managed; return OK;
     case VMM: case DESCRIPTORS: *value = !no_vmm; return OK;
     case POOLS: *value = !no_pools; return OK;
+    case RDMA: *value = 1; return OK;
+    case RDMA_WITH_VMM: *value = !no_rdma; return OK;
     case IPC: *value = !no_ipc; return OK;
     }
     if (numa_attribute(attribute, value) || fabric_attribute(attribute, value)) return OK;

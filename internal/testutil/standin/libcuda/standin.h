@@ -29,7 +29,8 @@ enum {
 // Settings, which the Go side reads and writes by name.
 #define SETTINGS(X) \
     X(version) X(gpus) X(init_result) X(no_vmm) X(no_pools) X(no_managed) X(register_result) X(alias_registered) \
-    X(fault) X(ampere_gpus) X(largest_registration) X(switch_state) X(fabric_state) X(no_ipc)
+    X(fault) X(ampere_gpus) X(largest_registration) X(switch_state) X(fabric_state) X(no_ipc) X(no_rdma) \
+    X(switch_slots) X(hidden_peers) X(one_bus)
 #define DECLARE(name) extern long name;
 SETTINGS(DECLARE)
 
@@ -57,8 +58,8 @@ typedef struct Object {
     uintptr_t addr;
     size_t size; // of a pool: its peak
     union {
-        struct { int fd; unsigned handle_types; } page;
-        struct { bool granted; unsigned peers; struct Team *team; } mapping;
+        struct { int fd; unsigned handle_types; bool rdma; } page;
+        struct { bool granted, read_only, rdma; unsigned peers, handle_types; struct Team *team; } mapping;
         struct { struct Object *pool; bool freed; Mark freed_at; } block;
         struct { Queue *queue; } stream;
         struct { char *text; } module;

@@ -1,7 +1,15 @@
 // Virtual memory. A page is a memfd.
 #include "multicast.h"
 
-typedef struct { int type; unsigned handle_types; Location location; void *win32; uint64_t flags; } AllocationProp;
+typedef struct {
+    int type;
+    unsigned handle_types;
+    Location location;
+    void *win32;
+    uint8_t compression, rdma;
+    uint16_t usage;
+    uint32_t reserved;
+} AllocationProp;
 typedef struct { Location location; int flags; } AccessDesc;
 
 #define ENTER_VMM ENTER(IN_CONTEXT | UNSAFE); REQUIRE(!no_vmm, NOT_SUPPORTED)
@@ -9,7 +17,8 @@ typedef struct { Location location; int flags; } AccessDesc;
 static bool whole(size_t n) { return n && n % GRANULARITY == 0; }
 
 static bool valid(const AllocationProp *p) {
-    return p->type == 1 && p->location.type == 1 && p->location.id < gpus && !p->win32 && !p->flags;
+    return p->type == 1 && p->location.type == 1 && p->location.id < gpus && !p->win32 && !p->compression &&
+           p->rdma <= !no_rdma && !p->usage && !p->reserved;
 }
 
 static bool has_mappings(uintptr_t addr, size_t size) {
@@ -60,6 +69,7 @@ static int cuMemCreate(Object **page, size_t size, const AllocationProp *prop, u
     *page = create(PAGE, current()->gpu, 0, size);
     (*page)->page.fd = fd;
     (*page)->page.handle_types = prop->handle_types;
+    (*page)->page.rdma = prop->rdma;
     return OK;
 }
 PROVIDE(cuMemCreate, 10020)
@@ -81,7 +91,10 @@ static int cuMemMap(uintptr_t addr, size_t size, size_t offset, Object *page, ui
     REQUIRE(!has_mappings(addr, size), INVALID_VALUE);
     TRY(admit_mapping(team_of(page->page.fd), addr));
     if (mmap((void *)addr, size, PROT_NONE, MAP_SHARED | MAP_FIXED, page->page.fd, 0) == MAP_FAILED) return OUT_OF_MEMORY;
-    create(MAPPING, page->gpu, addr, size)->mapping.team = team_of(page->page.fd);
+    Object *o = create(MAPPING, page->gpu, addr, size);
+    o->mapping.team = team_of(page->page.fd);
+    o->mapping.handle_types = page->page.handle_types;
+    o->mapping.rdma = page->page.rdma;
     return OK;
 }
 PROVIDE(cuMemMap, 10020)
@@ -109,3 +122,13 @@ static int cuMemUnmap(uintptr_t addr, size_t size) {
     return OK;
 }
 PROVIDE(cuMemUnmap, 10020)
+
+static int cuPointerGetAttribute(int *value, int attribute, uintptr_t addr) {
+    enum { RDMA_CAPABLE = 15 };
+    ENTER(IN_CONTEXT);
+    Object *o = by_address(MAPPING, addr);
+    REQUIRE(o && attribute == RDMA_CAPABLE, INVALID_VALUE);
+    *value = o->mapping.rdma;
+    return OK;
+}
+PROVIDE(cuPointerGetAttribute, 4000)
