@@ -13,7 +13,8 @@ func (b Buffer) CopyFromPeer(s *Stream, src Buffer, srcStream *Stream) error {
 
 // PeerPath is how [Buffer.CopyFromPeer] moves GPU memory from one device to another.
 type PeerPath struct {
-	// Direct is false if the bytes are staged in pinned host memory.
+	// Direct is false if the bytes are staged in pinned host memory. Where it is true, a copy from pages that the
+	// driver will not open to the other GPU is still staged, and logs a warning.
 	Direct bool
 	// Reason says why that way was taken, for people to read.
 	Reason string

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -101,6 +102,46 @@ func TestCopyFromPeer(t *testing.T) {
 			to.copyFromPeer(to.Alloc(gpumem.GPU, 99), from, src)
 		}
 	})
+}
+
+// foreignPage wraps a page that is mapped for its own GPU alone, as an attached tensor or a multicast view is.
+func (r streamPair) foreignPage(writable bool) (b gpumem.Buffer, contents []byte) {
+	r.Helper()
+	drv, size := (*core.Device)(r.Dev).Driver().Optional(), (*core.Device)(r.Dev).Info().PageSize
+	addr, err := drv.Reserve(size)
+	r.OK(err)
+	page, err := drv.CreateSharedPage(size)
+	r.OK(err)
+	r.OK(drv.Map(addr, size, page), drv.ReleasePage(page), drv.Grant(addr, size))
+	b = r.Own(r.Dev.Wrap(addr, 4096, gpumem.WithRelease(func() {
+		if err := errors.Join(drv.Unmap(addr, size), drv.Unreserve(addr, size)); err != nil {
+			r.Error(err)
+		}
+	})))
+	contents = r.scribble(b)
+	if r.Sync(r.S); !writable {
+		r.OK(drv.GrantRead(addr, size))
+	}
+	return b, contents
+}
+
+func TestCopyFromPeerOpensWrappedPages(t *testing.T) {
+	for _, c := range []struct{ writable, refused bool }{{true, false}, {false, false}, {true, true}} {
+		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
+			const invalidDevice = 101
+			to, from, lib := twoStandIns(t, standin.Linked)
+			src, want := from.foreignPage(c.writable)
+			dst := to.Alloc(gpumem.GPU, src.Len())
+			to.equal("the path is direct", need(to.Dev.PeerPath(from.Dev))(t).Direct, true)
+			if c.refused {
+				lib.Fail("cuMemSetAccess", 1, invalidDevice)
+			}
+			before := lib.Calls("cuMemcpyPeerAsync")
+			to.OK(dst.CopyFromPeer(to.S, src, from.S))
+			to.Holds(dst, want)
+			to.equal("the copy was staged", lib.Calls("cuMemcpyPeerAsync") == before, c.refused)
+		})
+	}
 }
 
 func TestCopyFromPeerIsInTheOrderOfBothStreams(t *testing.T) {

@@ -6,6 +6,17 @@ type Peer struct {
 	Context uintptr
 }
 
+// Backing is the allocation or the mapped page that holds an address of GPU memory.
+type Backing struct {
+	// Pooled means that it is from a pool of the driver's. Nothing else is then known.
+	Pooled bool
+	// Mapped means that it is a page, which another GPU reaches only after GrantPeer.
+	Mapped bool
+	// Exportable means that the page was created for other processes to import.
+	Exportable bool
+	End        uintptr
+}
+
 // Peers copies between two different GPUs without passing through host memory.
 type Peers interface {
 	AsPeer() Peer
@@ -13,8 +24,11 @@ type Peers interface {
 	// since other libraries of the process share the setting.
 	EnablePeer(Peer) error
 	// GrantPeer lets an enabled peer reach the mappings of this device that hold the bytes, until they are unmapped.
-	// It may wait for unrelated work.
+	// The peer gets no more rights than this device has. If the driver will not open such memory to it, the error
+	// wraps errors.ErrUnsupported. It may wait for unrelated work.
 	GrantPeer(p Peer, addr uintptr, size int) error
+	// BackingOf describes GPU memory of this device, whoever made it.
+	BackingOf(addr uintptr) (Backing, error)
 	// CopyFromPeer queues a copy from an enabled peer's GPU memory to this device's.
 	CopyFromPeer(s Stream, dst uintptr, p Peer, src uintptr, size int) error
 }

@@ -25,10 +25,16 @@ func CopyFromPeer(b core.Buffer, s *core.Stream, src core.Buffer, srcStream *cor
 		switch {
 		case err != nil:
 			return err
-		case path.Direct:
-			return c.direct()
+		case !path.Direct:
+			return c.staged()
 		}
-		return c.staged()
+		if err = c.openSource(); errors.Is(err, errors.ErrUnsupported) {
+			to.Logger().Warn("staging a copy between GPUs that have peer access", "from", from.Info().Name(), "reason", err)
+			return c.staged()
+		} else if err != nil {
+			return err
+		}
+		return c.direct()
 	})
 }
 
@@ -36,7 +42,7 @@ func CopyFromPeer(b core.Buffer, s *core.Stream, src core.Buffer, srcStream *cor
 type peerCopy struct {
 	to, from             core.Ref
 	dstStream, srcStream *core.Stream
-	paged                bool // the source is mapped pages, which need GrantPeer as well as EnablePeer
+	paged                bool // the source is known to be mapped pages
 }
 
 func withPeerCopy(dst core.Buffer, dstStream *core.Stream, src core.Buffer, srcStream *core.Stream, queue func(peerCopy) error) error {
@@ -109,13 +115,21 @@ func (c peerCopy) meet() error {
 	return follow(c.srcStream, c.dstStream)
 }
 
-func (c peerCopy) direct() error {
+// openSource lets the destination's GPU reach a source of mapped pages, which EnablePeer does not cover. Only the
+// driver knows what lies under wrapped memory or a resource's.
+func (c peerCopy) openSource() error {
 	to, from := c.dstStream.Device().Driver().Optional().Peers, c.srcStream.Device().Driver().Optional().Peers
-	if c.paged {
-		if err := from.GrantPeer(to.AsPeer(), c.from.Addr, c.from.Size); err != nil {
+	if !c.paged {
+		if backing, err := from.BackingOf(c.from.Addr); err != nil || !backing.Mapped {
 			return err
 		}
 	}
+	return from.GrantPeer(to.AsPeer(), c.from.Addr, c.from.Size)
+}
+
+// direct copies from a source that has been opened.
+func (c peerCopy) direct() error {
+	to, from := c.dstStream.Device().Driver().Optional().Peers, c.srcStream.Device().Driver().Optional().Peers
 	return c.between(func() error {
 		return c.dstStream.Timeline().Queue(func(handle driver.Stream) error {
 			return to.CopyFromPeer(handle, c.to.Addr, from.AsPeer(), c.from.Addr, c.to.Size)

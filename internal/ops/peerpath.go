@@ -90,7 +90,13 @@ func provePeer(d *core.Device, from *core.Device) error {
 	sent, arrived := fmt.Appendf(nil, "%016x", rand.Uint64()), fmt.Appendf(nil, "%016x", rand.Uint64())
 	return withSample(ctx, from, sent, func(src core.Buffer, srcStream *core.Stream) error {
 		return withSample(ctx, d, arrived, func(dst core.Buffer, s *core.Stream) error {
-			if err := withPeerCopy(dst, s, src, srcStream, peerCopy.direct); err != nil {
+			err := withPeerCopy(dst, s, src, srcStream, func(c peerCopy) error {
+				if err := c.openSource(); err != nil {
+					return err
+				}
+				return c.direct()
+			})
+			if err != nil {
 				return err
 			}
 			if err := Download(ctx, dst, s, arrived); err != nil || bytes.Equal(arrived, sent) {

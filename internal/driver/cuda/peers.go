@@ -34,21 +34,31 @@ func (d *Device) EnablePeer(p driver.Peer) error {
 
 // GrantPeer implements driver.Peers.
 func (d *Device) GrantPeer(p driver.Peer, addr uintptr, size int) error {
-	return d.manageFor(driver.FeatureVirtualMemory, func(c cu.Caller) (status cu.Status) {
-		wanted := ffi.Put(c.Frame, cu.MemAccessDesc{
-			Location: cu.MemLocation{Type: cu.MEM_LOCATION_TYPE_DEVICE, Id: p.ID}, Flags: cu.MEM_ACCESS_FLAGS_PROT_READWRITE,
-		})
-		base, length, access := ffi.New[uintptr](c.Frame), ffi.New[int](c.Frame), ffi.New[uint64](c.Frame)
+	err := d.manageFor(driver.FeatureVirtualMemory, func(c cu.Caller) (status cu.Status) {
+		base, length := ffi.New[uintptr](c.Frame), ffi.New[int](c.Frame)
+		owner := ffi.Put(c.Frame, d.location())
+		wanted := ffi.Put(c.Frame, cu.MemAccessDesc{Location: cu.MemLocation{Type: cu.MEM_LOCATION_TYPE_DEVICE, Id: p.ID}})
+		ours, theirs := ffi.New[uint64](c.Frame), ffi.New[uint64](c.Frame)
 		for at := addr; at < addr+uintptr(size) && status.OK(); at = *base + uintptr(*length) {
 			if status = c.MemGetAddressRange(base, length, at); status.OK() {
-				status = c.MemGetAccess(access, &wanted.Location, *base)
+				status = c.MemGetAccess(theirs, &wanted.Location, *base)
 			}
-			if status.OK() && *access != cu.MEM_ACCESS_FLAGS_PROT_READWRITE {
+			if !status.OK() || *theirs != 0 {
+				continue
+			}
+			if status = c.MemGetAccess(ours, owner, *base); status.OK() {
+				wanted.Flags = int32(*ours)
 				status = c.MemSetAccess(*base, *length, wanted, 1)
 			}
 		}
 		return status
 	})
+	switch cu.ResultOf(err) {
+	case cu.ERROR_INVALID_VALUE, cu.ERROR_INVALID_DEVICE, cu.ERROR_NOT_PERMITTED, cu.ERROR_NOT_SUPPORTED, cu.ERROR_PEER_ACCESS_UNSUPPORTED:
+		return fmt.Errorf("%w: the driver does not open these pages to the other GPU: %w", errors.ErrUnsupported, err)
+	default:
+		return err
+	}
 }
 
 // CopyFromPeer implements driver.Peers.

@@ -57,3 +57,22 @@ func TestPagesAreRDMACapable(t *testing.T) {
 	}
 	t.Run("gpu", func(t *testing.T) { open(t, gpuOrdinal(t), "").checkRDMA() })
 }
+
+func TestBackingOf(t *testing.T) {
+	onBoth(t, func(t *testing.T, f fixture) {
+		page := uintptr(f.info.PageSize)
+		whole, private, shared := f.alloc(driver.GPU, 4*f.info.PageSize), f.mapNew(f.CreatePage, 2), f.mapNew(f.CreateSharedPage, 2)
+		for name, c := range map[string]struct {
+			addr uintptr
+			want driver.Backing
+		}{
+			"an allocation":  {whole + page, driver.Backing{End: whole + 4*page}},
+			"a private page": {private + 256, driver.Backing{Mapped: true, End: private + page}},
+			"a shared page":  {shared + page, driver.Backing{Mapped: true, Exportable: true, End: shared + 2*page}},
+		} {
+			if got, err := f.BackingOf(c.addr); err != nil || got != c.want {
+				t.Errorf("%s: got %+v, %v; want %+v", name, got, err, c.want)
+			}
+		}
+	})
+}

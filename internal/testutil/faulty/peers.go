@@ -31,6 +31,10 @@ func (d *Device) GrantPeer(p driver.Peer, addr uintptr, size int) error {
 	return d.call("GrantPeer", func() error { return d.optional.GrantPeer(p, addr, size) }, virtualMemory)
 }
 
+func (d *Device) BackingOf(addr uintptr) (driver.Backing, error) {
+	return query(d, "BackingOf", func() (driver.Backing, error) { return d.optional.BackingOf(addr) })
+}
+
 func (d *Device) CopyFromPeer(s driver.Stream, dst uintptr, p driver.Peer, src uintptr, size int) error {
 	return d.call("CopyFromPeer", func() error { return d.optional.CopyFromPeer(s, dst, p, src, size) }, stream(s))
 }

@@ -149,7 +149,7 @@ OTHER_ABI(cuMemHostGetDevicePointer, 2020)
 PROVIDE(cuMemHostGetDevicePointer, 3020)
 
 static int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, uintptr_t addr) {
-    enum { MEMORY_TYPE = 2, DEVICE_POINTER = 3, HOST_POINTER = 4, IS_MANAGED = 8, ORDINAL = 9, HOST = 1, DEVICE = 2 };
+    enum { MEMORY_TYPE = 2, DEVICE_POINTER = 3, HOST_POINTER = 4, IS_MANAGED = 8, ORDINAL = 9, POOL_HANDLE = 17, HOST = 1, DEVICE = 2 };
     ENTER(IN_CONTEXT);
     if (alias_registered && by_address(REGISTRATION, addr ^ ALIAS)) addr ^= ALIAS;
     Object *o = memory_at(addr);
@@ -159,6 +159,7 @@ static int cuPointerGetAttributes(unsigned count, const int *attributes, int **v
         case DEVICE_POINTER: *(uintptr_t *)values[i] = !o ? 0 : alias_registered && o->kind == REGISTRATION ? addr ^ ALIAS : addr; break;
         case HOST_POINTER: *(uintptr_t *)values[i] = on_host || (o && o->kind == MANAGED_BLOCK) ? addr : 0; break;
         case IS_MANAGED: *values[i] = o && o->kind == MANAGED_BLOCK; break;
+        case POOL_HANDLE: *(Object **)values[i] = o && o->kind == POOL_BLOCK ? o->block.pool : NULL; break;
         case ORDINAL: *values[i] = o ? o->gpu : -2; break;
         default: return violation(__func__, "a known attribute", INVALID_VALUE);
     }

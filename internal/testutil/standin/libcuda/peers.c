@@ -29,8 +29,10 @@ static int cuCtxEnablePeerAccess(Context *peer, unsigned flags) {
 }
 PROVIDE(cuCtxEnablePeerAccess, 4000)
 
-int grant_to_peer(uintptr_t addr, size_t size, int gpu) {
+int grant_to_peer(uintptr_t addr, size_t size, int gpu, bool writable) {
     REQUIRE(gpu >= 0 && gpu < gpus && link_kind != UNLINKED, INVALID_DEVICE);
+    // Not the driver's rule: memory that was shared for reading must not become writable through another GPU.
+    EACH(o, MAPPING) REQUIRE(!(writable && o->mapping.read_only && overlaps(addr, size, o->addr, o->size)), INVALID_VALUE);
     EACH(o, MAPPING) if (overlaps(addr, size, o->addr, o->size)) o->mapping.peers |= 1u << gpu;
     return OK;
 }
@@ -41,7 +43,7 @@ static int cuMemGetAccess(uint64_t *flags, const Location *location, uintptr_t a
     ENTER(IN_CONTEXT);
     Object *o = by_address(MAPPING, addr);
     REQUIRE(o && location->type == 1, INVALID_VALUE);
-    *flags = open_to(o, location->id) ? 3 : 0;
+    *flags = !open_to(o, location->id) ? 0 : o->mapping.read_only ? 1 : 3;
     return OK;
 }
 PROVIDE(cuMemGetAccess, 10020)

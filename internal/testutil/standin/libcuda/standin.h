@@ -115,7 +115,7 @@ Context *current(void);
 size_t gpu_bytes_free(int gpu);
 int map_anonymous(uintptr_t *addr, size_t size, size_t align, int protection);
 bool reachable(uintptr_t addr, size_t size);
-int grant_to_peer(uintptr_t addr, size_t size, int gpu);
+int grant_to_peer(uintptr_t addr, size_t size, int gpu, bool writable);
 bool numa_attribute(int attribute, int *value);
 
 typedef struct Op {

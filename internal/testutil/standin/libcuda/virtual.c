@@ -103,8 +103,8 @@ static int cuMemSetAccess(uintptr_t addr, size_t size, const AccessDesc *access,
     ENTER_VMM;
     REQUIRE(count == 1 && access->location.type == 1 && (access->flags == 1 || access->flags == 3), INVALID_VALUE);
     REQUIRE(is_run_of_mappings(addr, size), INVALID_VALUE);
-    if (access->location.id != current()->gpu) return grant_to_peer(addr, size, access->location.id);
-    EACH(o, MAPPING) o->mapping.granted |= overlaps(addr, size, o->addr, o->size);
+    if (access->location.id != current()->gpu) return grant_to_peer(addr, size, access->location.id, access->flags == 3);
+    EACH(o, MAPPING) if (overlaps(addr, size, o->addr, o->size)) o->mapping.granted = true, o->mapping.read_only = access->flags == 1;
     return mprotect((void *)addr, size, access->flags == 3 ? PROT_READ | PROT_WRITE : PROT_READ) ? OUT_OF_MEMORY : OK;
 }
 PROVIDE(cuMemSetAccess, 10020)
@@ -132,3 +132,23 @@ static int cuPointerGetAttribute(int *value, int attribute, uintptr_t addr) {
     return OK;
 }
 PROVIDE(cuPointerGetAttribute, 4000)
+
+// The handle can only be described and released.
+static int cuMemRetainAllocationHandle(Object **page, uintptr_t addr) {
+    ENTER_VMM;
+    Object *o = by_address(MAPPING, addr);
+    if (!o) return INVALID_VALUE;
+    *page = create(PAGE, o->gpu, 0, 0);
+    (*page)->page.fd = -1;
+    (*page)->page.handle_types = o->mapping.handle_types;
+    return OK;
+}
+PROVIDE(cuMemRetainAllocationHandle, 11000)
+
+static int cuMemGetAllocationPropertiesFromHandle(AllocationProp *prop, Object *page) {
+    ENTER_VMM;
+    REQUIRE(by_handle(PAGE, page), INVALID_VALUE);
+    *prop = (AllocationProp){.type = 1, .handle_types = page->page.handle_types, .location = {1, page->gpu}};
+    return OK;
+}
+PROVIDE(cuMemGetAllocationPropertiesFromHandle, 10020)
