@@ -121,6 +121,16 @@ func TestGPUsWithoutPeerAccess(t *testing.T) {
 	c.play(t, lib, func(p *multicastRank) { p.Fails(p.life(false), nil, "cuMemSetAccess", "needs peer access", "nccl") })
 }
 
+func TestRanksThatSeeOnlyTheirOwnGPU(t *testing.T) {
+	lib := switched.build(t)
+	lib.HidePeers()
+	for _, handles := range []Handles{Descriptors, Fabric} {
+		switched.play(t, lib, func(p *multicastRank) {
+			p.Fails(p.life(false, WithHandles(handles)), nil, "INVALID_DEVICE", "cannot see", "--gpus-per-node")
+		})
+	}
+}
+
 func TestFabricThatIsOnlyOffered(t *testing.T) {
 	c := twoNodes
 	c.fabric = standin.Faulty

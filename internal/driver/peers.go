@@ -6,6 +6,10 @@ type Peer struct {
 	Context uintptr
 }
 
+// HiddenGPUAdvice explains CUDA's "invalid device ordinal" on importing another process's memory.
+const HiddenGPUAdvice = "the memory is probably on a GPU that this process cannot see; let every process see all the GPUs that " +
+	"it shares memory with (srun --gpus-per-node instead of --gpus-per-task, or the same CUDA_VISIBLE_DEVICES and container devices)"
+
 // Backing is the allocation or the mapped page that holds an address of GPU memory.
 type Backing struct {
 	// Pooled means that it is from a pool of the driver's. Nothing else is then known.

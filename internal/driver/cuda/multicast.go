@@ -80,9 +80,10 @@ func (d *Device) ExportFabric(page driver.Page) (driver.FabricHandle, error) {
 
 // ImportFabric implements driver.Multicast. Unlike a descriptor, the handle goes by address.
 func (d *Device) ImportFabric(h driver.FabricHandle) (driver.Page, error) {
-	return d.fetchPage(func(c cu.Caller, page *uint64) cu.Status {
+	page, err := d.fetchPage(func(c cu.Caller, page *uint64) cu.Status {
 		return c.MemImportFromShareableHandle(page, ffi.Addr(c.Frame, ffi.Put(c.Frame, h)), cu.MEM_HANDLE_TYPE_FABRIC)
 	})
+	return page, explainImport(err)
 }
 
 func teamProperties(c cu.Caller, t driver.Team) *cu.MulticastObjectProp {

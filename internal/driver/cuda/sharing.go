@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"fmt"
 	"os"
 	"runtime"
 
@@ -40,7 +41,14 @@ func (d *Device) ImportPage(f *os.File, _ int) (driver.Page, error) {
 	page, err := fetchFor(d, driver.FeatureSharing, func(c cu.Caller, page *uint64) cu.Status {
 		return c.MemImportFromShareableHandle(page, f.Fd(), cu.MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
 	})
-	return driver.Page(page), err
+	return driver.Page(page), explainImport(err)
+}
+
+func explainImport(err error) error {
+	if cu.ResultOf(err) == cu.ERROR_INVALID_DEVICE {
+		return fmt.Errorf("%w; %s", err, driver.HiddenGPUAdvice)
+	}
+	return err
 }
 
 // GrantRead implements driver.Sharing.
@@ -78,7 +86,7 @@ func (d *Device) OpenIPC(h driver.IPCHandle) (base uintptr, size int, err error)
 		size = *length - int(*base-*start)
 		return status
 	})
-	return base, size, err
+	return base, size, explainImport(err)
 }
 
 // CloseIPC implements driver.Sharing.

@@ -12,11 +12,19 @@ static int cuMemExportToShareableHandle(int *fd, Object *page, int type, uint64_
 }
 PROVIDE(cuMemExportToShareableHandle, 10020)
 
+static bool on_hidden_gpu(const struct stat *file) {
+    struct stat other;
+    EACH(o, PAGE)
+        if (hidden_peers && !OWNED(o) && !fstat(o->page.fd, &other) && other.st_ino == file->st_ino) return true;
+    return false;
+}
+
 static int cuMemImportFromShareableHandle(Object **page, intptr_t fd, int type) {
     ENTER(IN_CONTEXT | UNSAFE);
     struct stat file;
     if (type == FABRIC && (fd = find_on_fabric((const uint64_t *)fd)) < 0) return INVALID_HANDLE;
     REQUIRE((type == DESCRIPTOR || type == FABRIC) && fd == (int)fd && !fstat(fd, &file) && file.st_size > 0, INVALID_VALUE);
+    if (on_hidden_gpu(&file)) return INVALID_DEVICE;
     int kept = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (kept < 0) return OUT_OF_MEMORY;
     *page = create(PAGE, current()->gpu, 0, file.st_size);
