@@ -114,6 +114,27 @@ func TestSwitchFailsOnOneRank(t *testing.T) {
 	}
 }
 
+func TestAFullSwitch(t *testing.T) {
+	lib := switched.build(t)
+	lib.SetSwitchSlots(1)
+	switched.play(t, lib, func(p *multicastRank) {
+		first := p.alloc(1000, WithPath(Switch))
+		_, err := Alloc(p.Ctx, p.Group, p.Dev, 1000, WithPath(Switch))
+		p.Fails(err, gpumem.ErrOutOfMemory, "the switch is probably full", "WithPath(Peer)")
+		p.Fails(first.Resize(p.Ctx, 2000), gpumem.ErrOutOfMemory, "the switch is probably full")
+		second := p.alloc(1000)
+		_, err = second.Multicast()
+		p.Fails(err, errors.ErrUnsupported, "the switch is probably full")
+		p.OK(errors.Join(p.sumOnce(first), p.sumOnce(second), first.Close(p.Ctx)))
+		p.OK(p.Barrier(p.Ctx)) // The slot is free once every rank has unbound.
+		p.OK(second.Resize(p.Ctx, 2000))
+		if info := second.Info(); info.Path != Switch {
+			p.Errorf("with the slot free again, the ranks chose %v", info)
+		}
+		p.OK(second.Close(p.Ctx))
+	})
+}
+
 func TestGPUsWithoutPeerAccess(t *testing.T) {
 	c := machine{Config: threeGPUs, ranks: 2}
 	lib := c.build(t)

@@ -1,6 +1,8 @@
 package multicast
 
 import (
+	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -32,6 +34,7 @@ func (b *builder) setUpSwitch() error {
 	if err := b.fallBack(err); err != nil {
 		return err
 	}
+	b.dev.Logger().Warn("multicast memory takes the peer path, though there is a switch", "reason", b.info.Reason)
 	// A failed bind can break the CUDA context, so check that streams still work.
 	return b.agree("go on without the switch", b.stream.Sync(b.ctx))
 }
@@ -52,12 +55,21 @@ func (b *builder) bindSwitch() error {
 			err = join(0, object)
 		}
 	}
-	if err := b.exchangePages("join the multicast object", object, err, join); err != nil {
+	if err := b.exchangePages("join the multicast object", object, explainFullSwitch(err), join); err != nil {
 		return err
 	}
 	if err = b.extensions().BindMulticast(object, b.page, b.stride); err == nil {
 		r.onRelease(func() error { return r.extensions().UnbindMulticast(object, r.stride) })
 		err = b.mapAt(b.ranks, object)
 	}
-	return b.agree("bind the multicast object", err)
+	return b.agree("bind the multicast object", explainFullSwitch(err))
+}
+
+// explainFullSwitch names the usual reason for "out of memory" once the blocks themselves exist.
+func explainFullSwitch(err error) error {
+	if !errors.Is(err, driver.ErrOutOfMemory) {
+		return err
+	}
+	return fmt.Errorf("%w; the switch is probably full: it holds 128 multicast objects, for all processes and NCCL together; "+
+		"make fewer and larger allocations, or give some WithPath(Peer)", err)
 }

@@ -15,3 +15,6 @@ func (d *Driver) SetSwitch(s State) { d.set("switch_state", int(s)) }
 
 // SetFabric sets whether there are fabric handles.
 func (d *Driver) SetFabric(s State) { d.set("fabric_state", int(s)) }
+
+// SetSwitchSlots sets how many multicast objects can be bound at once. A new driver's switch takes 128.
+func (d *Driver) SetSwitchSlots(n int) { d.set("switch_slots", n) }

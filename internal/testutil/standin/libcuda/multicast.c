@@ -89,12 +89,25 @@ static int cuMulticastAddDevice(Object *object, int gpu) {
 }
 PROVIDE(cuMulticastAddDevice, 12010)
 
+static bool has_slot(const Team *t) {
+    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
+        if (t->bound[gpu]) return true;
+    return false;
+}
+
+static bool switch_is_full(void) {
+    long taken = 0;
+    for (Team *t = teams; t; t = t->next) taken += has_slot(t);
+    return taken >= (switch_slots ?: 128);
+}
+
 static int cuMulticastBindMem(Object *object, size_t offset, Object *page, size_t page_offset, size_t size, uint64_t flags) {
     ENTER_TEAM(t, object);
     REQUIRE(full(t), INVALID_VALUE);
     REQUIRE(by_handle(PAGE, page) && OWNED(page) && page->page.handle_types && !team_of(page->page.fd), INVALID_VALUE);
     REQUIRE(t->joined >> page->gpu & 1 && !t->bound[page->gpu], INVALID_VALUE);
     REQUIRE(!offset && !page_offset && size == object->size && size == page->size && !flags, INVALID_VALUE);
+    if (!has_slot(t) && switch_is_full()) return OUT_OF_MEMORY;
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, page->page.fd, 0);
     if (memory == MAP_FAILED) return OUT_OF_MEMORY;
     t->bound[page->gpu] = create(BINDING, page->gpu, (uintptr_t)memory, size);
