@@ -17,7 +17,8 @@ import (
 
 const (
 	alignment = 256
-	// A pool starts with firstSlots, or as many as fit in firstBytes. It then doubles, by at most stepBytes.
+	// A pool starts with firstSlots, or as many as fit in firstBytes. It then doubles, by at most stepBytes
+	// unless it is on a switch.
 	firstSlots = 8
 	firstBytes = 2 << 20
 	stepBytes  = 64 << 20
@@ -47,6 +48,10 @@ func (sl *slab) path() (path, reason string) {
 func (p *Pool) grow(ctx context.Context) error {
 	have := len(p.slots)
 	count := max(1, min(firstSlots, firstBytes/p.pitch), min(have, stepBytes/p.pitch))
+	if p.onSwitch() {
+		// Each slab takes one of the switch's few multicast objects, and at least a page.
+		count = max(count, have, firstBytes/2/p.pitch)
+	}
 	if p.cfg.MaxSlots > 0 {
 		count = min(count, p.cfg.MaxSlots-have)
 	}
@@ -54,10 +59,22 @@ func (p *Pool) grow(ctx context.Context) error {
 		return fmt.Errorf("%w: all %d slots are in use; free some or raise MaxSlots", gpumem.ErrOutOfMemory, have)
 	}
 	err := p.addSlab(ctx, count)
-	if count > 1 && errors.Is(err, gpumem.ErrOutOfMemory) {
-		err = p.addSlab(ctx, 1)
+	for count > 1 && errors.Is(err, gpumem.ErrOutOfMemory) {
+		if count /= 2; !p.onSwitch() {
+			count = 1
+		}
+		err = p.addSlab(ctx, count)
 	}
 	return err
+}
+
+// onSwitch reports whether the newest slab has a multicast object, which is the same on every rank.
+func (p *Pool) onSwitch() bool {
+	if len(p.slots) == 0 {
+		return false
+	}
+	memory := p.slots[len(p.slots)-1].slab.memory
+	return memory != nil && memory.Info().Path == multicast.Switch
 }
 
 func (p *Pool) addSlab(ctx context.Context, count int) (err error) {
