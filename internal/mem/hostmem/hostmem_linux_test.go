@@ -38,3 +38,20 @@ func TestAllocPinnableIsAligned(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestAllocPinnableFitsLargerHugePages(t *testing.T) {
+	const huge = 512 << 20
+	defer func(actual func() int) { systemHugePage = actual }(systemHugePage)
+	systemHugePage = func() int { return huge }
+	for range 3 { // Neighbours of this size cannot all be aligned by chance.
+		const size = huge + HugePage
+		addr, err := AllocPinnable(size, HugePage, -1)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = Free(addr, size) })
+		if addr%huge != 0 {
+			t.Errorf("the region at %#x holds no whole huge page", addr)
+		}
+	}
+}

@@ -16,6 +16,9 @@ import (
 // AllocPinnable is Alloc for memory that a device will lock: aligned, in huge pages and on the NUMA node (-1 for
 // any) where the system allows, and hidden from forked children. Size and align are multiples of the page size.
 func AllocPinnable(size, align, node int) (uintptr, error) {
+	if huge := hugeUnit(size); size >= huge && huge%align == 0 {
+		align = huge // The kernel uses a huge page only where a whole aligned one fits.
+	}
 	mapped := size + align - os.Getpagesize()
 	base, err := Alloc(mapped)
 	if err != nil {
