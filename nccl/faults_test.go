@@ -96,7 +96,12 @@ func (m machine) wholeLife(t *testing.T, r *testranks.Rank) error {
 	if _, err := g.comm.RegisterWindow(g.Ctx, x.Buffer()); err != nil {
 		return err
 	}
-	if _, err := g.comm.Register(g.Ctx, g.tensor(dtype.Uint8, 1, zero).Buffer()); err != nil {
+	y, err := g.windows().Alloc(g.S, 1)
+	defer y.Free()
+	if err := g.Agree(g.Ctx, "allocate again", err); err != nil {
+		return err
+	}
+	if _, err := g.comm.Register(g.Ctx, y); err != nil {
 		return err
 	}
 	if err := g.queue(nccl.AllReduce(x, x, nccl.Sum)); err != nil {
@@ -113,7 +118,7 @@ func TestEveryStepFailsOrKillsEveryRank(t *testing.T) {
 	t.Parallel()
 	m := newMachine(t, standin.NCCLConfig{})
 	for _, kill := range []bool{false, true} {
-		const size, steps = 2, 9
+		const size, steps = 2, 11
 		faults := testranks.Sweep(t, testranks.Config{Size: size, Fault: testranks.Fault{Kill: kill}}, func(t *testing.T, r *testranks.Rank) {
 			err := m.wholeLife(t, r)
 			if rank, named := group.FailedRank(err); r.Fault.Step > steps {

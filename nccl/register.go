@@ -26,11 +26,14 @@ type Registration struct {
 	release func()
 
 	handle, window uintptr
+	skipped        bool // NCCL was not told of the buffer
 	reason         string
 }
 
 // Register registers a GPU buffer with ncclCommRegister. It is collective: if it fails on one rank it fails on all.
-// NCCL gains most from memory of [NewResource].
+//
+// Use memory of [NewResource]. If NCCL could not use some rank's buffer in place, as it cannot a pool's, no rank
+// registers: collectives still work on the buffer, [Registration.Path] is "none" and [Registration.Reason] says why.
 func (c *Comm) Register(ctx context.Context, b gpumem.Buffer) (*Registration, error) {
 	r, err := c.register(ctx, core.Handle(b).Buffer(), false)
 	return r, wrap("register", err)
@@ -62,7 +65,7 @@ func (c *Comm) register(ctx context.Context, b core.Buffer, window bool) (*Regis
 		err = r.makeWindow(ctx)
 	}
 	if err == nil && r.window == 0 {
-		err = c.group.Agree(ctx, "NCCL buffer registered", c.withLock(ctx, r.registerBuffer))
+		err = r.makeBuffer(ctx)
 	}
 	if err != nil {
 		// Nothing has used it. If this fails, the communicator has ended and released it.
@@ -139,12 +142,22 @@ func (r *Registration) makeWindow(ctx context.Context) error {
 	})
 }
 
-func (r *Registration) registerBuffer() (err error) {
-	if r.handle, err = r.comm.lib.Register(r.comm.handle, r.addr, r.size); err == nil && r.handle == 0 {
-		r.reason = strings.TrimPrefix(r.reason+"; NCCL ignores the registration", "; ")
+// makeBuffer registers plainly on every rank, or on none.
+func (r *Registration) makeBuffer(ctx context.Context) error {
+	c := r.comm
+	if agreed, err := r.agreeToRegister(ctx); !agreed {
+		r.skipped = true
+		return err
 	}
-	return err
+	return c.group.Agree(ctx, "NCCL buffer registered", c.withLock(ctx, func() (err error) {
+		if r.handle, err = c.lib.Register(c.handle, r.addr, r.size); err == nil && r.handle == 0 {
+			r.addReason("NCCL ignores the registration")
+		}
+		return err
+	}))
 }
+
+func (r *Registration) addReason(reason string) { r.reason = strings.TrimPrefix(r.reason+"; "+reason, "; ") }
 
 // undo deregisters the memory from NCCL. If that fails it aborts, since nothing else makes the memory safe to reuse.
 // The caller holds the communicator's lock.
@@ -184,20 +197,22 @@ func (r *Registration) Window() uintptr {
 	return r.window
 }
 
-// Path is "window" or "buffer". More may be added. Whether a window gets symmetric kernels is NCCL's choice, which it
-// does not report.
+// Path is "window", "buffer" or "none". More may be added. Whether a window gets symmetric kernels is NCCL's choice,
+// which it does not report.
 func (r *Registration) Path() string {
 	switch {
 	case r == nil || r.comm == nil:
 		return ""
 	case r.window != 0:
 		return "window"
+	case r.skipped:
+		return "none"
 	}
 	return "buffer"
 }
 
-// Reason says why there is no window if one was asked for, and whether NCCL ignores the registration. Otherwise it
-// is empty.
+// Reason says why there is no window if one was asked for, and why NCCL cannot make full use of the buffer.
+// Otherwise it is empty.
 func (r *Registration) Reason() string {
 	if r == nil {
 		return ""

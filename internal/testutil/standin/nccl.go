@@ -53,6 +53,7 @@ func NewNCCL(t testing.TB, driver *Driver, cfg NCCLConfig) *NCCL {
 		t.Fatal(cudaErr, err)
 	}
 	l.call("standin_attach", cuda.Symbol("cuGetProcAddress_v2"))
+	l.call("standin_attach_facts", cuda.Symbol("standin_facts"))
 	t.Cleanup(func() {
 		if problems := l.text("standin_problems", ""); problems != "" {
 			t.Errorf("the stand-in NCCL was misused:\n%s", problems)

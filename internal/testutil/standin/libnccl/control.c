@@ -37,6 +37,7 @@ void *current_context(void) {
 }
 
 EXPORT void standin_attach(void *lookup) { get_proc = lookup; }
+EXPORT void standin_attach_facts(void *function) { cuda.facts = function; }
 
 EXPORT void standin_fail(long nth) {
     LOCKED;

@@ -36,6 +36,10 @@ EXPORT int ncclMemFree(uintptr_t addr) {
 EXPORT int ncclCommRegister(Comm *c, uintptr_t addr, size_t size, Range **out) {
     ENTER_IDLE(c);
     REQUIRE(addr && size && !overlapping(&c->registered, addr, size));
+    // NCCL accepts anything here. Later it exports the one page that holds the start, and has its peers map that.
+    Facts memory;
+    cuda.facts(addr, &memory);
+    REQUIRE(!memory.pooled && (!memory.mapped || (memory.exportable && addr + size <= memory.end)));
     MAY_FAIL;
     *out = push(&c->registered, addr, size, false);
     return OK;

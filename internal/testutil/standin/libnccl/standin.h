@@ -58,7 +58,11 @@ extern Comm *comms; // never freed, so that a use after the end is caught
 extern Range *allocations;
 extern __thread int group_depth;
 
+// What lies under an address. open_to has a bit for each GPU that can reach a mapped page.
+typedef struct { bool mapped, exportable, pooled; unsigned open_to; uintptr_t end; } Facts;
+
 extern struct Cuda {
+    void (*facts)(uintptr_t, Facts *);
     int (*get_context)(void **);
     int (*set_context)(void *);
     int (*mem_info)(size_t *, size_t *);
