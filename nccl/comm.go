@@ -66,7 +66,8 @@ type Info struct {
 // missing or too old, the error wraps errors.ErrUnsupported.
 //
 // If ranks are processes that share a GPU, New sets NCCL_HOSTID in their environment, and on one machine also
-// NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE. That works only before the process's first communicator.
+// NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE. That works only before the process's first communicator. Loading
+// an NCCL before 2.23 sets NCCL_P2P_DIRECT_DISABLE, without which ranks of one process cannot use pool memory.
 func New(ctx context.Context, g *group.Group, dev *gpumem.Device, opts ...Option) (*Comm, error) {
 	const operation = "communicator"
 	s := callargs.Apply(settings{}, opts)
@@ -123,13 +124,14 @@ func (c *Comm) agreeOnID(ctx context.Context, err error) (id libnccl.UniqueID, _
 	infos, err := ranks.Gather(ctx, c.group, "NCCL devices", rankInfo{
 		GPU: c.dev.Info().UUID, Process: c.group.Process(c.info.Rank), HostID: os.Getenv(hostVariable),
 		Started: c.lib.Started(), Version: c.info.Version, Checked: c.checked, ComputeMajor: c.dev.Info().ComputeMajor,
+		ReachesPeerBuffers: c.lib.ReachesPeerBuffers,
 	}, err)
 	if err != nil {
 		return id, err
 	}
 	c.float8 = !slices.ContainsFunc(infos, func(c rankInfo) bool { return c.ComputeMajor < 9 })
 	need, shared, err := needHostIDs(infos)
-	if err := cmp.Or(compareRanks(infos), err); err != nil {
+	if err := cmp.Or(compareRanks(infos), err, checkGoroutineRanks(infos)); err != nil {
 		return id, err
 	}
 	if c.info.SharedGPU = shared; len(need) > 0 {
@@ -155,6 +157,19 @@ func compareRanks(infos []rankInfo) error {
 		case c.Checked != first.Checked:
 			return fmt.Errorf("%w: only one of ranks 0 and %d gave WithChecks", group.ErrMismatch, rank)
 		}
+	}
+	return nil
+}
+
+// checkGoroutineRanks refuses ranks of one process whose kernels would touch pages that are not mapped for them.
+func checkGoroutineRanks(infos []rankInfo) error {
+	first := map[string]int{}
+	for rank, c := range infos {
+		if other, seen := first[c.Process]; seen && c.ReachesPeerBuffers {
+			return fmt.Errorf("%w: ranks %d and %d are in one process, where NCCL %s writes into the other GPU's buffers; unset $%s, or use NCCL 2.23 or newer",
+				errors.ErrUnsupported, other, rank, c.Version, libnccl.DirectDisableVariable)
+		}
+		first[c.Process] = rank
 	}
 	return nil
 }

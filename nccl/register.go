@@ -157,7 +157,9 @@ func (r *Registration) makeBuffer(ctx context.Context) error {
 	}))
 }
 
-func (r *Registration) addReason(reason string) { r.reason = strings.TrimPrefix(r.reason+"; "+reason, "; ") }
+func (r *Registration) addReason(reason string) {
+	r.reason = strings.TrimPrefix(r.reason+"; "+reason, "; ")
+}
 
 // undo deregisters the memory from NCCL. If that fails it aborts, since nothing else makes the memory safe to reuse.
 // The caller holds the communicator's lock.

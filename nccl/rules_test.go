@@ -2,6 +2,7 @@ package nccl_test
 
 import (
 	"errors"
+	"os"
 	"runtime"
 	"testing"
 
@@ -9,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/nccl"
 )
 
@@ -22,6 +24,29 @@ func TestOlderReleasesLeaveNoJobOnAThread(t *testing.T) {
 		g.OK(other.connect())
 		g.checkBroadcast()
 		other.checkBroadcast()
+	})
+}
+
+func TestOlderReleasesStayOutOfOtherRanksPages(t *testing.T) {
+	const variable = "NCCL_P2P_DIRECT_DISABLE"
+	t.Setenv(variable, "")
+	newMachine(t, standin.NCCLConfig{Version: 22304}).run(t, 2, (*commRank).checkBroadcast)
+	if os.Getenv(variable) != "" {
+		t.Error("the variable was set for a release that does not need it")
+	}
+	newMachine(t, standin.NCCLConfig{Version: 22203}).run(t, 2, (*commRank).checkBroadcast)
+
+	t.Setenv(variable, "0")
+	m := newMachine(t, standin.NCCLConfig{Version: 22203})
+	m.run(t, 1, (*commRank).checkBroadcast)
+	m.refuses(t, errors.ErrUnsupported, "unset $"+variable)
+}
+
+// refuses checks that New fails on both of two ranks.
+func (m machine) refuses(t *testing.T, want error, text string) {
+	testranks.Run(t, testranks.Config{Size: 2}, func(t *testing.T, r *testranks.Rank) {
+		g := newCommRank(t, r, m.open(t, r.Rank()), m.Path)
+		g.Fails(g.connect(), want, text)
 	})
 }
 

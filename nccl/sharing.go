@@ -19,6 +19,7 @@ type rankInfo struct {
 	Started              bool // so its environment can no longer change
 	Version              string
 	Checked              bool
+	ReachesPeerBuffers   bool
 	ComputeMajor         int
 }
 

@@ -19,6 +19,7 @@ type Version int32
 // The releases that brought what is used here.
 const (
 	Oldest       Version = 21900 // ncclMemAlloc and ncclCommRegister
+	sinceStaging Version = 22300 // ranks of one process reach each other's buffers only if those are registered
 	SinceFloat8  Version = 22400
 	SinceWindows Version = 22700
 	sinceOwnJobs Version = 22800 // at the latest: a background job no longer lives in its caller's thread
@@ -41,6 +42,9 @@ type function struct {
 type Library struct {
 	Path    string
 	Version Version
+	// ReachesPeerBuffers means that ranks of one process would use each other's buffers directly, which faults on
+	// pages that are mapped for their own GPU alone.
+	ReachesPeerBuffers bool
 
 	started atomic.Bool
 	regions sync.Map // the size of each live MemAlloc, by address
@@ -88,8 +92,26 @@ func Load(path string) (*Library, error) {
 	if err := l.bind(lib); err != nil {
 		return nil, err
 	}
+	if err := l.disableDirectAccess(); err != nil {
+		return nil, err
+	}
 	loaded[getVersion] = l
 	return l, nil
+}
+
+// DirectDisableVariable keeps ranks of one process out of each other's buffers. It does nothing between processes.
+const DirectDisableVariable = "NCCL_P2P_DIRECT_DISABLE"
+
+// disableDirectAccess runs at loading, since NCCL reads the variable once, and later its threads read the environment.
+func (l *Library) disableDirectAccess() error {
+	if l.Version >= sinceStaging {
+		return nil
+	}
+	if value := os.Getenv(DirectDisableVariable); value != "" {
+		l.ReachesPeerBuffers = value != "1"
+		return nil
+	}
+	return os.Setenv(DirectDisableVariable, "1")
 }
 
 func (l *Library) bind(lib ffi.Library) error {

@@ -36,6 +36,17 @@ EXPORT int ncclGroupEnd(void) {
     return start_job(c, launch);
 }
 
+// Before 2.23, ranks of one process write straight into each other's buffers, unless a variable forbids it. NCCL reads
+// that once.
+static bool peers_can_reach(const Comm *c, const void *buffer) {
+    static int direct = -1;
+    if (direct < 0) direct = VERSION < 22300 && !atoi(getenv("NCCL_P2P_DIRECT_DISABLE") ?: "0");
+    if (!direct) return true;
+    Facts memory;
+    cuda.facts((uintptr_t)buffer, &memory);
+    return c->world->size == 1 || (!memory.pooled && (!memory.mapped || __builtin_popcount(memory.open_to) >= c->world->size));
+}
+
 static int add(Comm *c, void *stream, Op op) {
     enum { FIRST_FLOAT8 = 10 };
     ENTER_IDLE(c);
@@ -43,6 +54,7 @@ static int add(Comm *c, void *stream, Op op) {
     REQUIRE(op.count > 0 && width_of(op.type) && op.reduction >= 0 && op.reduction <= 4 && op.peer >= 0 && op.peer < c->world->size);
     REQUIRE((op.src || op.kind == RECV) && (op.dst || op.kind == SEND));
     REQUIRE(op.type < FIRST_FLOAT8 || (VERSION >= 22400 && !BEFORE_HOPPER));
+    REQUIRE(peers_can_reach(c, op.src) && peers_can_reach(c, op.dst));
     if (fails_now()) return group_error = SYSTEM_ERROR;
     Op **last = &c->ops;
     while (*last) last = &(*last)->next;
