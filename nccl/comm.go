@@ -124,7 +124,7 @@ func (c *Comm) agreeOnID(ctx context.Context, err error) (id libnccl.UniqueID, _
 	infos, err := ranks.Gather(ctx, c.group, "NCCL devices", rankInfo{
 		GPU: c.dev.Info().UUID, Process: c.group.Process(c.info.Rank), HostID: os.Getenv(hostVariable),
 		Started: c.lib.Started(), Version: c.info.Version, Checked: c.checked, ComputeMajor: c.dev.Info().ComputeMajor,
-		ReachesPeerBuffers: c.lib.ReachesPeerBuffers,
+		Bus: busOf(c.dev.Info()), ReachesPeerBuffers: c.lib.ReachesPeerBuffers,
 	}, err)
 	if err != nil {
 		return id, err

@@ -42,6 +42,16 @@ func TestOlderReleasesStayOutOfOtherRanksPages(t *testing.T) {
 	m.refuses(t, errors.ErrUnsupported, "unset $"+variable)
 }
 
+func TestMIGSlicesAreOneGPU(t *testing.T) {
+	m := newMachine(t, standin.NCCLConfig{})
+	m.cuda.SliceOneGPU()
+	m.refuses(t, errors.ErrUnsupported, "goroutines on one GPU")
+}
+
+func TestRanksThatSeeOnlyTheirOwnGPU(t *testing.T) {
+	newMachine(t, standin.NCCLConfig{HiddenPeers: true}).refuses(t, group.ErrFailed, "--gpus-per-node")
+}
+
 // refuses checks that New fails on both of two ranks.
 func (m machine) refuses(t *testing.T, want error, text string) {
 	testranks.Run(t, testranks.Config{Size: 2}, func(t *testing.T, r *testranks.Rank) {

@@ -6,21 +6,36 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
+
+	"github.com/gpumem/gpumem/internal/driver"
 )
 
-// NCCL refuses two ranks on one GPU, unless their host IDs differ. They then talk over sockets.
+// NCCL refuses two ranks on one GPU, unless their host IDs differ. They then talk over sockets. It knows a
+// GPU by its PCI address, so the MIG slices of one count as the same.
 
 const hostVariable = "NCCL_HOSTID"
 
 // rankInfo is what each rank tells the others before a communicator is made.
 type rankInfo struct {
 	GPU, Process, HostID string
-	Started              bool // so its environment can no longer change
+	Bus                  string // from busOf
+	Started              bool   // so its environment can no longer change
 	Version              string
 	Checked              bool
 	ReachesPeerBuffers   bool
 	ComputeMajor         int
+}
+
+// busOf is a GPU's PCI address, with what NCCL knows its machine by. It is empty if the address is unknown.
+func busOf(info driver.Info) string {
+	if info.Bus == "" {
+		return ""
+	}
+	host, _ := os.Hostname()
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return fmt.Sprintf("%s %s %s", info.Bus, host, boot)
 }
 
 // needHostIDs finds the ranks that need a host ID of their own. All ranks get the same answer.
@@ -28,7 +43,8 @@ func needHostIDs(infos []rankInfo) (need map[int]bool, shared bool, err error) {
 	need = map[int]bool{}
 	byGPU := map[string][]int{}
 	for rank, c := range infos {
-		for _, other := range byGPU[c.GPU] {
+		names := []string{c.GPU, cmp.Or(c.Bus, c.GPU)}
+		for _, other := range slices.Concat(byGPU[names[0]], byGPU[names[1]]) {
 			shared = true
 			switch o := infos[other]; {
 			case o.Process == c.Process:
@@ -42,7 +58,9 @@ func needHostIDs(infos []rankInfo) (need map[int]bool, shared bool, err error) {
 				need[other], need[rank] = true, true
 			}
 		}
-		byGPU[c.GPU] = append(byGPU[c.GPU], rank)
+		for _, name := range slices.Compact(names) {
+			byGPU[name] = append(byGPU[name], rank)
+		}
 	}
 	return need, shared, nil
 }

@@ -13,6 +13,7 @@ func TestWhoPosesAsAMachine(t *testing.T) {
 		"map[] false":               {{GPU: "a", Started: true}, {GPU: "b"}},
 		"map[0:true 2:true] true":   {{GPU: "a", Process: "0"}, {GPU: "b", Process: "1"}, {GPU: "a", Process: "2"}},
 		"map[] true":                {{Process: "0", HostID: "x", Started: true}, {Process: "1", HostID: "y", Started: true}},
+		"map[1:true 2:true] true":   {{GPU: "a", Bus: "1 far"}, {GPU: "b", Bus: "1 near", Process: "1"}, {GPU: "c", Bus: "1 near", Process: "2"}},
 		"NCCL started before":       {{Process: "0", Started: true}, {Process: "1"}},
 		"are goroutines on one GPU": {{}, {}},
 	} {

@@ -12,6 +12,7 @@ type Info struct {
 	Ordinal  int
 	Model    string // such as "NVIDIA H100 80GB HBM3"; the host device's says that it is no GPU
 	UUID     string // as nvidia-smi spells it; "host" for the host device
+	Bus      string // the PCI address, which the MIG slices of one GPU share; empty when unknown
 	Memory   int    // bytes in all
 	PageSize int    // granularity of virtual memory; 0 without it
 	Driver   string // the newest CUDA version that the driver supports, such as "13.0"; empty on the host

@@ -124,16 +124,21 @@ func (g *gpu) identify(c cu.Caller) error {
 	)
 	b := uuid.Bytes[:]
 	g.info.UUID = fmt.Sprintf("GPU-%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
-	g.info.Model, g.info.Memory, g.info.NUMANode = ffi.GoString(model[:]), *memory, g.numaNode(c)
+	g.info.Model, g.info.Memory, g.info.Bus = ffi.GoString(model[:]), *memory, g.bus(c)
+	g.info.NUMANode = numaNode(g.info.Bus)
 	return err
 }
 
-func (g *gpu) numaNode(c cu.Caller) int {
+func (g *gpu) bus(c cu.Caller) string {
 	bus := ffi.New[[32]byte](c.Frame)
 	if !c.DeviceGetPCIBusId(&bus[0], int32(len(bus)), g.id).OK() {
-		return -1
+		return ""
 	}
-	text, _ := os.ReadFile(filepath.Join("/sys/bus/pci/devices", strings.ToLower(ffi.GoString(bus[:])), "numa_node"))
+	return strings.ToLower(ffi.GoString(bus[:]))
+}
+
+func numaNode(bus string) int {
+	text, _ := os.ReadFile(filepath.Join("/sys/bus/pci/devices", bus, "numa_node"))
 	node, err := strconv.Atoi(strings.TrimSpace(string(text)))
 	if err != nil {
 		return -1

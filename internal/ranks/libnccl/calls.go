@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 	"structs"
 	"unsafe"
 
@@ -94,6 +95,9 @@ func (l *Library) check(what string, result uintptr) error {
 	text := fmt.Sprintf("%s: %s (NCCL error %d)", what, l.text(l.errorString, uintptr(code)), code)
 	if last := l.text(l.lastError, 0); last != "" {
 		text += fmt.Sprintf("; its last warning: %q", last)
+		if strings.Contains(last, "invalid device ordinal") {
+			text += "; " + driver.HiddenGPUAdvice
+		}
 	}
 	return errors.New(text)
 }

@@ -22,6 +22,8 @@ type NCCLConfig struct {
 	NoWindowOn int
 	// BeforeHopper says that some rank's GPU is older than compute capability 9.0.
 	BeforeHopper bool
+	// HiddenPeers has the ranks fail to connect, as processes do that each see only their own GPU.
+	HiddenPeers bool
 }
 
 // NCCL is one copy of a strict stand-in for NCCL, which runs on the stand-in driver.
@@ -39,8 +41,8 @@ type NCCL struct {
 // anything has not been given back.
 func NewNCCL(t testing.TB, driver *Driver, cfg NCCLConfig) *NCCL {
 	t.Helper()
-	const config = "#define VERSION %d\n#define NO_WINDOW_ON %d\n#define BEFORE_HOPPER %t\n"
-	files := fstest.MapFS{"config.h": {Data: fmt.Appendf(nil, config, cmp.Or(cfg.Version, 22809), cfg.NoWindowOn, cfg.BeforeHopper)}}
+	const config = "#define VERSION %d\n#define NO_WINDOW_ON %d\n#define BEFORE_HOPPER %t\n#define HIDDEN_PEERS %t\n"
+	files := fstest.MapFS{"config.h": {Data: fmt.Appendf(nil, config, cmp.Or(cfg.Version, 22809), cfg.NoWindowOn, cfg.BeforeHopper, cfg.HiddenPeers)}}
 	entries, _ := fs.ReadDir(ncclSources, "libnccl")
 	for _, entry := range entries {
 		data, _ := ncclSources.ReadFile("libnccl/" + entry.Name())
@@ -54,6 +56,7 @@ func NewNCCL(t testing.TB, driver *Driver, cfg NCCLConfig) *NCCL {
 	}
 	l.call("standin_attach", cuda.Symbol("cuGetProcAddress_v2"))
 	l.call("standin_attach_facts", cuda.Symbol("standin_facts"))
+	l.call("standin_attach_bus", cuda.Symbol("standin_bus"))
 	t.Cleanup(func() {
 		if problems := l.text("standin_problems", ""); problems != "" {
 			t.Errorf("the stand-in NCCL was misused:\n%s", problems)

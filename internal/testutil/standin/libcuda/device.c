@@ -41,7 +41,7 @@ PROVIDE(cuDeviceGetUuid, 11040)
 
 static int cuDeviceGetPCIBusId(char *id, int size, int gpu) {
     ENTER_DEVICE(gpu);
-    snprintf(id, size, "FFFF:F%d:00.0", gpu);
+    snprintf(id, size, "FFFF:F%d:00.0", one_bus ? 0 : gpu);
     return OK;
 }
 PROVIDE(cuDeviceGetPCIBusId, 4010)

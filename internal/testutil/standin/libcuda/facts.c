@@ -9,3 +9,8 @@ EXPORT void standin_facts(uintptr_t addr, Facts *out) {
     *out = (Facts){.pooled = by_address(POOL_BLOCK, addr) != NULL};
     if (o) *out = (Facts){true, o->mapping.handle_types != 0, false, o->mapping.peers | 1u << o->gpu, o->addr + o->size};
 }
+
+EXPORT int standin_bus(const Context *context) {
+    LOCKED;
+    return one_bus ? 0 : context->gpu;
+}

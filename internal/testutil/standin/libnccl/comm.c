@@ -45,6 +45,7 @@ int start_job(Comm *c, bool (*job)(Comm *)) {
 static bool all_joined(Comm *c) {
     for (int rank = 0; rank < c->world->size; rank++)
         if (!c->world->ranks[rank]) return false;
+    if (HIDDEN_PEERS) c->state = CUDA_ERROR;
     return true;
 }
 
@@ -58,7 +59,7 @@ static int init(Comm **out, int size, const UniqueId *id, int rank, const Config
     REQUIRE(config->cluster_size == INT_MIN && config->min_ctas == INT_MIN && config->max_ctas == INT_MIN);
     World *w = id->world;
     REQUIRE((!w->size || w->size == size) && !w->ranks[rank]);
-    for (int other = 0; other < size; other++) REQUIRE(!w->ranks[other] || w->ranks[other]->context != current_context());
+    for (int other = 0; other < size; other++) REQUIRE(!w->ranks[other] || cuda.bus(w->ranks[other]->context) != cuda.bus(current_context()));
     MAY_FAIL;
     Comm *c = calloc(1, sizeof *c);
     *c = (Comm){.next = comms, .world = w, .rank = rank, .context = current_context()};

@@ -38,6 +38,7 @@ void *current_context(void) {
 
 EXPORT void standin_attach(void *lookup) { get_proc = lookup; }
 EXPORT void standin_attach_facts(void *function) { cuda.facts = function; }
+EXPORT void standin_attach_bus(void *function) { cuda.bus = function; }
 
 EXPORT void standin_fail(long nth) {
     LOCKED;
@@ -71,4 +72,4 @@ EXPORT int ncclGetVersion(int *out) {
 }
 
 EXPORT const char *ncclGetErrorString(int result) { return result == REMOTE_ERROR ? "remote process exited" : "stand-in error"; }
-EXPORT const char *ncclGetLastError(Comm *unused) { return ""; }
+EXPORT const char *ncclGetLastError(Comm *unused) { return HIDDEN_PEERS ? "Cuda failure 101 'invalid device ordinal'" : ""; }

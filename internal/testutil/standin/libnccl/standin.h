@@ -63,6 +63,7 @@ typedef struct { bool mapped, exportable, pooled; unsigned open_to; uintptr_t en
 
 extern struct Cuda {
     void (*facts)(uintptr_t, Facts *);
+    int (*bus)(void *context);
     int (*get_context)(void **);
     int (*set_context)(void *);
     int (*mem_info)(size_t *, size_t *);
