@@ -125,11 +125,23 @@ func (l *Library) NewUniqueID() (UniqueID, error) {
 
 // Init starts to make a non-blocking communicator. One that comes with an error must still be aborted.
 func (l *Library) Init(id UniqueID, rank, size int) (Comm, error) {
+	return l.start(id, rank, size, nonBlocking)
+}
+
+// InitBlocking makes a communicator whose calls start no thread, and which nothing can end if they hang. It is for
+// measuring against.
+func (l *Library) InitBlocking(id UniqueID, rank, size int) (Comm, error) {
+	blocking := nonBlocking
+	blocking.blocking = 1
+	return l.start(id, rank, size, blocking)
+}
+
+func (l *Library) start(id UniqueID, rank, size int, settings config) (Comm, error) {
 	l.started.Store(true)
 	f := ffi.NewFrame()
 	defer f.Release()
 	// NCCL copies the ID and the config, and sets the handle, before it returns.
-	out, cfg := ffi.New[Comm](f), ffi.Addr(f, ffi.Put(f, nonBlocking))
+	out, cfg := ffi.New[Comm](f), ffi.Addr(f, ffi.Put(f, settings))
 	var err error
 	if l.initRankScalable.addr != 0 {
 		err = l.call(l.initRankScalable, ffi.Addr(f, out), uintptr(size), uintptr(rank), 1, ffi.Addr(f, ffi.Put(f, id)), cfg)

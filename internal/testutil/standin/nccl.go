@@ -24,6 +24,8 @@ type NCCLConfig struct {
 	BeforeHopper bool
 	// HiddenPeers has the ranks fail to connect, as processes do that each see only their own GPU.
 	HiddenPeers bool
+	// AllowBlocking accepts blocking communicators, which are otherwise a violation: they cannot be aborted safely.
+	AllowBlocking bool
 }
 
 // NCCL is one copy of a strict stand-in for NCCL, which runs on the stand-in driver.
@@ -41,8 +43,9 @@ type NCCL struct {
 // anything has not been given back.
 func NewNCCL(t testing.TB, driver *Driver, cfg NCCLConfig) *NCCL {
 	t.Helper()
-	const config = "#define VERSION %d\n#define NO_WINDOW_ON %d\n#define BEFORE_HOPPER %t\n#define HIDDEN_PEERS %t\n"
-	files := fstest.MapFS{"config.h": {Data: fmt.Appendf(nil, config, cmp.Or(cfg.Version, 22809), cfg.NoWindowOn, cfg.BeforeHopper, cfg.HiddenPeers)}}
+	const config = "#define VERSION %d\n#define NO_WINDOW_ON %d\n#define BEFORE_HOPPER %t\n#define HIDDEN_PEERS %t\n#define ALLOW_BLOCKING %t\n"
+	header := fmt.Appendf(nil, config, cmp.Or(cfg.Version, 22809), cfg.NoWindowOn, cfg.BeforeHopper, cfg.HiddenPeers, cfg.AllowBlocking)
+	files := fstest.MapFS{"config.h": {Data: header}}
 	entries, _ := fs.ReadDir(ncclSources, "libnccl")
 	for _, entry := range entries {
 		data, _ := ncclSources.ReadFile("libnccl/" + entry.Name())

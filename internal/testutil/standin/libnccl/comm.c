@@ -32,7 +32,17 @@ bool joins_on_its_thread(Comm *c) {
     return !holder || holder == &thread_job;
 }
 
+static int finish_job(Comm *c, bool (*job)(Comm *)) {
+    while (!job(c)) {
+        unlock(NULL);
+        usleep(100);
+        lock();
+    }
+    return c->state;
+}
+
 int start_job(Comm *c, bool (*job)(Comm *)) {
+    if (c->blocking) return finish_job(c, job);
     if (VERSION < 22700) {
         if (thread_job) violation(__func__, "the thread's last job joined");
         *(c->unjoined = &thread_job) = c;
@@ -55,14 +65,14 @@ static int init(Comm **out, int size, const UniqueId *id, int rank, const Config
     REQUIRE(current_context() && !group_depth && size <= MAX_RANKS && rank >= 0 && rank < size);
     for (size_t i = 0; i < sizeof id->pattern; i++) REQUIRE(id->pattern[i] == 255 - i);
     REQUIRE(config->size == sizeof *config && config->magic == 0xcafebeef && config->version >= 21700 && config->version <= VERSION);
-    REQUIRE(config->blocking == 0 && !config->net_name && config->split_share == INT_MIN);
+    REQUIRE((config->blocking == 0 || (ALLOW_BLOCKING && config->blocking == 1)) && !config->net_name && config->split_share == INT_MIN);
     REQUIRE(config->cluster_size == INT_MIN && config->min_ctas == INT_MIN && config->max_ctas == INT_MIN);
     World *w = id->world;
     REQUIRE((!w->size || w->size == size) && !w->ranks[rank]);
     for (int other = 0; other < size; other++) REQUIRE(!w->ranks[other] || cuda.bus(w->ranks[other]->context) != cuda.bus(current_context()));
     MAY_FAIL;
     Comm *c = calloc(1, sizeof *c);
-    *c = (Comm){.next = comms, .world = w, .rank = rank, .context = current_context()};
+    *c = (Comm){.next = comms, .world = w, .rank = rank, .context = current_context(), .blocking = config->blocking};
     if (cuda.host_alloc(&c->flags, 4096, PORTABLE_AND_MAPPED)) return CUDA_ERROR;
     *c->flags = (Flags){0};
     w->size = size;

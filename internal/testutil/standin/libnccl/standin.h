@@ -40,7 +40,7 @@ typedef struct Comm {
     struct Comm *next;
     struct World *world;
     int rank, state, polls, windows;
-    bool dead, finalized;
+    bool dead, finalized, blocking;
     struct Comm **unjoined; // the thread-local variable that holds its last job
     size_t window_offset, window_region; // of its newest window
     void *context, *stream;
