@@ -18,6 +18,7 @@ import (
 	"github.com/gpumem/gpumem/internal/ranks"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 const (
@@ -87,8 +88,9 @@ func launch(t *testing.T, size int, store string, env []string, commands ...[]st
 	defer cancel()
 	outputs := make([]string, len(commands))
 	var all sync.WaitGroup
+	network := testkit.LoopbackOnly(t)
 	for i, command := range commands {
-		command = append(command, self, "-test.run=^TestLaunched$")
+		command = slices.Concat(network, command, []string{self, "-test.run=^TestLaunched$"})
 		cmd := exec.CommandContext(ctx, command[0], command[1:]...)
 		cmd.Env, cmd.WaitDelay = append(append(os.Environ(), launchedVariable+"=once"), env...), time.Second
 		all.Go(func() {
@@ -182,7 +184,8 @@ func TestNestedLaunchers(t *testing.T) {
 
 	self, err := os.Executable()
 	must.Pass(t, err)
-	got := testdev.Run(t, alone[0], slices.Concat(alone[1:], mpich(t, "-n", "2", "-genv", launchedVariable, "once", self, "-test.run=^TestLaunched$"))...)
+	command := slices.Concat(testkit.LoopbackOnly(t), alone, mpich(t, "-n", "2", "-genv", launchedVariable, "once", self, "-test.run=^TestLaunched$"))
+	got := testdev.Run(t, command[0], command[1:]...)
 	if got.ExitCode == 0 || !strings.Contains(got.Stdout, "makes it a rank of a larger job") {
 		t.Errorf("ranks of mpirun inside a job of one: %+v", got)
 	}

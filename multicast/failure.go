@@ -67,7 +67,9 @@ func (b *builder) watch() error {
 			_ = g.Fail(lost)
 		}
 	})
+	forgetProbe := b.dev.AddProbe(b.catchUp)
 	b.unwatch = func() {
+		forgetProbe()
 		forgetLoss()
 		forgetFailure()
 		forgetEnding()
@@ -109,15 +111,22 @@ func (r *region) postFailure() {
 }
 
 // catchUp learns of a failure that another rank has posted. A rank that was stopped, and so taken for dead, would
-// otherwise queue waits that released work has passed already. The caller keeps the words mapped.
+// otherwise pass its waits on the signals of released work, and take that work's data for good.
 func (r *region) catchUp() {
-	if r.shared == nil || r.shared.failed().Load() == 0 {
+	posted := false
+	r.withWords(func() { posted = r.shared != nil && r.shared.failed().Load() != 0 })
+	if !posted {
 		return
 	}
-	select {
-	case <-r.g.Done(): // Its notice names the cause.
-	case <-time.After(ackTimeout):
-		_ = r.fail(errors.New("the other ranks have given up on it"))
+	if r.err() == nil {
+		select {
+		case <-r.g.Done(): // Its notice names the cause.
+		case <-time.After(ackTimeout):
+			_ = r.fail(errors.New("the other ranks have given up on it"))
+		}
+	}
+	if err := r.err(); err != nil {
+		r.owner.Fail(err) // The group's callback may not have run yet.
 	}
 }
 

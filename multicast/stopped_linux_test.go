@@ -5,6 +5,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -41,5 +42,25 @@ func TestSyncDoesNotWaitForAStoppedRank(t *testing.T) {
 		})
 		p.OK(m.Barrier(p.S))
 		must.Fail(p.TB, p.S.Sync(p.Ctx), group.ErrFailed, "rank 1: it has given no sign of life")
+	})
+}
+
+// A rank that is continued after a stop may reach Sync before it has read the notice. Here none is sent.
+func TestSyncSeesAFailureThatIsOnlyPosted(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it waits for the notice")
+	}
+	var synced sync.WaitGroup
+	synced.Add(2)
+	play(t, testranks.Config{Size: 2}, func(p *multicastRank) {
+		m := p.alloc(64)
+		p.OK(m.Barrier(p.S), p.S.Sync(p.Ctx))
+		synced.Done()
+		if synced.Wait(); p.Me == 0 {
+			<-p.Done()
+			return
+		}
+		must.Get(m.region()).shared.failed().Store(1)
+		must.Fail(p.TB, p.S.Sync(p.Ctx), group.ErrFailed, "given up")
 	})
 }

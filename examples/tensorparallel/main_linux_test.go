@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"net"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 func TestUnderEachLauncher(t *testing.T) {
@@ -24,7 +26,7 @@ func TestUnderEachLauncher(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
-			command := append(c.launcher(t), program)
+			command := slices.Concat(testkit.LoopbackOnly(t), c.launcher(t), []string{program})
 			got := testdev.Run(t, command[0], command[1:]...)
 			for rank := range c.ranks {
 				if want := fmt.Sprintf("rank %d of %d: all 512 values are right on %s", rank, c.ranks, device); got.ExitCode != 0 || !strings.Contains(got.Stdout, want) {

@@ -111,6 +111,9 @@ func (d *Device) Operations() Operations { return d.ops }
 // Releases keeps the releases that failed, for Close to try again.
 func (d *Device) Releases() *backlog.Backlog { return &d.releases }
 
+// AddProbe is documented in package timeline.
+func (d *Device) AddProbe(probe func()) (remove func()) { return d.fences.AddProbe(probe) }
+
 // Logger is never nil.
 func (d *Device) Logger() *slog.Logger { return d.logger }
 

@@ -23,6 +23,7 @@ type fence struct {
 type Events struct {
 	dev      driver.Device
 	spinners atomic.Int32 // goroutines that are spinning in a Sync
+	probes   probes
 
 	mu   lockrank.Mutex[lockrank.EventCache]
 	idle []*fence
