@@ -12,8 +12,8 @@ import (
 // A historyReader turns one device of a snapshot into events.
 type historyReader struct {
 	*snapshot
-	events  []Event
-	earlier []Event        // allocations from before the history
+	events  packedEvents
+	earlier packedEvents   // allocations from before the history
 	sizes   map[uint64]int // of the block at each address seen so far, or the constant freed
 
 	// A block counts until its free completes, as in PyTorch's viewer. Where completions were not recorded, it counts
@@ -35,24 +35,36 @@ func (s *snapshot) readDevice(t *Trace, device int) error {
 		if err := h.add(entry); err != nil {
 			return fmt.Errorf("device_traces[%d][%d]: %w", device, i, err)
 		}
+		if err := h.checkMemory(); err != nil {
+			return err
+		}
 	}
 	for _, block := range s.blocks[device] {
 		h.addLiveAtEnd(block)
+		if err := h.checkMemory(); err != nil {
+			return err
+		}
 	}
 	bytes := 0
-	for _, e := range h.earlier {
-		bytes += e.Size
+	for i := range h.earlier.rows.Len() {
+		bytes += h.earlier.size(i)
 	}
 	switch {
 	case len(entries) == 0:
 		t.notef("The snapshot has no history, so the trace only allocates the blocks that were live. " +
 			"Call torch.cuda.memory._record_memory_history() to record one.")
-	case len(h.earlier) > 0:
+	case h.earlier.rows.Len() > 0:
 		t.notef("The history starts in mid-run. Blocks that were live by then are allocated first: %d, holding %s.",
-			len(h.earlier), bytesize.Format(bytes))
+			h.earlier.rows.Len(), bytesize.Format(bytes))
 	}
-	t.Events = slices.Insert(h.events, 0, h.earlier...)
+	t.packed = new(packedEvents)
+	h.earlier.drain(t.packed.add)
+	h.events.drain(t.packed.add)
 	return nil
+}
+
+func (h *historyReader) checkMemory() error {
+	return h.snapshot.checkMemory(h.events.rows.Bytes() + h.earlier.rows.Bytes() + len(h.sizes)*entryCost)
 }
 
 func (h *historyReader) add(entry pickle.Value) error {
@@ -65,7 +77,7 @@ func (h *historyReader) add(entry pickle.Value) error {
 			f.fail("%#x is allocated again while it is live; were frees left out of the recording?", e.Pointer)
 		}
 		h.sizes[e.Pointer] = e.Size
-		h.events = append(h.events, e)
+		h.events.add(e)
 	case "free_completed", "free":
 		h.free(&f, readEntry(&f, Free))
 	case "free_requested":
@@ -78,7 +90,7 @@ func (h *historyReader) add(entry pickle.Value) error {
 	case "oom":
 		e := readEntry(&f, AllocateFailure)
 		e.Stack = h.stacks.lookUp(h.Get(entry, "frames"))
-		h.events = append(h.events, e)
+		h.events.add(e)
 	} // the other actions, such as segment_alloc and snapshot, change no block
 	return f.err
 }
@@ -100,14 +112,14 @@ func (h *historyReader) free(f *fields, e Event) {
 	case e.Pointer == 0:
 		return
 	case !seen:
-		h.earlier = append(h.earlier, Event{Action: Allocate, Pointer: e.Pointer, Size: e.Size, Stream: e.Stream})
+		h.earlier.add(Event{Action: Allocate, Pointer: e.Pointer, Size: e.Size, Stream: e.Stream})
 	case size == freed:
 		f.fail("%#x is freed twice; were allocations left out of the recording?", e.Pointer)
 	default:
 		e.Size = size // some versions of PyTorch round it at the free
 	}
 	h.sizes[e.Pointer] = freed
-	h.events = append(h.events, e)
+	h.events.add(e)
 }
 
 // addLiveAtEnd adds an allocation for a block that was live when the snapshot was taken, if the history has none.
@@ -115,8 +127,8 @@ func (h *historyReader) addLiveAtEnd(block activeBlock) {
 	e := Event{Action: Allocate, Pointer: block.address, Size: block.size, Stream: block.stream, Stack: h.stacks.lookUp(block.frames)}
 	switch size, seen := h.sizes[block.address]; {
 	case !seen:
-		h.earlier = append(h.earlier, e)
+		h.earlier.add(e)
 	case size == freed && !block.pending: // it came after the history's end
-		h.events = append(h.events, e)
+		h.events.add(e)
 	}
 }

@@ -2,9 +2,10 @@ package trace
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"math"
 	"regexp"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/format/lenientcsv"
 )
@@ -14,38 +15,56 @@ const (
 	upperColumn
 	bytesColumn
 	idColumn
+	gapsColumn
 )
+
+// inclusiveEnd is the name under which the upper column is the last time that a buffer is live.
+const inclusiveEnd = "end"
 
 var minimallocLayout = lenientcsv.Layout{
 	Name:     "minimalloc",
 	Header:   "id,lower,upper,size",
-	Columns:  []string{"lower", "upper", "size", "id"},
+	Columns:  []string{"lower", "upper", "size", "id", "gaps"},
 	Required: idColumn,
+
+	OtherHeaders: []string{"id,start,end,size"},
+	Aliases:      map[string][]string{"lower": {"start", "begin"}, "upper": {inclusiveEnd}, "id": {"buffer", "buffer_id"}},
 }
 
 var totalLabel = regexp.MustCompile(`(?i)^(grand )?(totals?|sum):?$`)
 
-// An edge is one end of a buffer's life.
-type edge struct{ time, size, line int }
-
 type minimallocReader struct {
 	*lenientcsv.Table
-	starts, ends      []edge
-	buffers, bytes    int
-	neverLive, totals int
+	trace                     *Trace
+	memory                    budget
+	edges                     edgeSorter
+	buffers, bytes            int
+	neverLive, totals, gapped int
 }
 
-func readMinimalloc(rows *lenientcsv.Table) (*Trace, error) {
-	r := minimallocReader{Table: rows}
+func readMinimalloc(rows *lenientcsv.Table, memory budget) (*Trace, error) {
+	t := &Trace{Format: "minimalloc", packed: new(packedEvents)}
+	r := minimallocReader{Table: rows, trace: t, memory: memory, edges: edgeSorter{perRun: edgesPerRun}}
 	if err := rows.Each(r.add); err != nil {
 		return nil, err
 	}
-	t := &Trace{Format: "minimalloc", Events: mergeEdges(r.starts, r.ends)}
+	left := 2 * (r.buffers - r.neverLive)
+	bytesPerEdge := float64(r.edges.bytes) / float64(max(left, 1))
+	for e := range r.edges.drain {
+		t.packed.add(Event{Action: e.action, Pointer: uint64(e.line), Size: e.size, Line: e.line}) // the line serves as a pointer
+		left--
+		if err := memory.check(t.packed.rows.Bytes()+int(float64(left)*bytesPerEdge), "events"); err != nil {
+			return nil, err
+		}
+	}
 	if r.neverLive > 0 {
 		t.notef("Buffers whose lower equals their upper are never live, and are left out: %d.", r.neverLive)
 	}
 	if r.totals > 0 {
 		t.notef("A row of totals is left out.")
+	}
+	if r.gapped > 0 {
+		t.notef("Buffers with gaps stay allocated during them, since an allocator cannot lend their memory: %d.", r.gapped)
 	}
 	return t, nil
 }
@@ -60,37 +79,44 @@ func (r *minimallocReader) add(line int) error {
 		r.totals++
 		return nil
 	}
-	r.buffers, r.bytes = r.buffers+1, r.bytes+size
-	lower, lowerErr := r.Int(lowerColumn)
-	upper, upperErr := r.Int(upperColumn)
-	switch err := cmp.Or(lowerErr, upperErr); {
-	case err != nil:
+	lower, upper, err := r.lifetime()
+	if err != nil {
 		return err
-	case upper < lower:
-		return fmt.Errorf("upper %d is below lower %d; a buffer lives from lower until just before upper", upper, lower)
-	case upper == lower:
-		r.neverLive++
-	default:
-		r.starts, r.ends = append(r.starts, edge{lower, size, line}), append(r.ends, edge{upper, size, line})
 	}
-	return nil
+	r.buffers, r.bytes = r.buffers+1, r.bytes+size
+	if lower == upper {
+		r.neverLive++
+		return nil
+	}
+	if r.Cell(gapsColumn) != "" {
+		r.gapped++
+	}
+	r.trace.noteOpenEnd(r.Table, line, lowerColumn, upperColumn, bytesColumn)
+	r.edges.add(edge{lower, size, line, Allocate})
+	r.edges.add(edge{upper, size, line, Free})
+	return r.memory.check(r.edges.bytes, "buffers")
 }
 
-// mergeEdges puts the frees at each time before its allocations, since lifetimes are half-open. A buffer's line serves
-// as its pointer.
-func mergeEdges(starts, ends []edge) []Event {
-	inOrder := func(a, b edge) int { return cmp.Or(cmp.Compare(a.time, b.time), cmp.Compare(a.line, b.line)) }
-	slices.SortFunc(starts, inOrder)
-	slices.SortFunc(ends, inOrder)
-	events := make([]Event, 0, 2*len(starts))
-	emit := func(action Action, e edge) {
-		events = append(events, Event{Action: action, Pointer: uint64(e.line), Size: e.size, Line: e.line})
+// lifetime returns the half-open range of times at which the row's buffer is live.
+func (r *minimallocReader) lifetime() (lower, upper int, err error) {
+	lower, lowerErr := r.SignedInt(lowerColumn)
+	written, upperErr := r.SignedInt(upperColumn)
+	if err := cmp.Or(lowerErr, upperErr); err != nil {
+		return 0, 0, err
 	}
-	for _, end := range ends {
-		for ; len(starts) > 0 && starts[0].time < end.time; starts = starts[1:] {
-			emit(Allocate, starts[0])
+	upper, until := written, "until just before"
+	if r.ColumnName(upperColumn) == inclusiveEnd {
+		if written == math.MaxInt {
+			return 0, 0, r.CellError(upperColumn, errors.New("is too large; it must be under 2^63-1"))
 		}
-		emit(Free, end)
+		upper, until = written+1, "up to and including"
 	}
-	return events
+	switch {
+	case upper >= lower:
+		return lower, upper, nil
+	case r.EndsIn(upperColumn):
+		return 0, 0, lenientcsv.ErrCut
+	}
+	return 0, 0, fmt.Errorf("%s %d is below %s %d; a buffer lives from %[3]s %[5]s %[1]s",
+		r.ColumnName(upperColumn), written, r.ColumnName(lowerColumn), lower, until)
 }

@@ -28,7 +28,7 @@ func TestMinimallocFreesBeforeItAllocates(t *testing.T) {
 		}
 	}
 	for _, leftOut := range []string{"b4,5,5,1", "Total,3,18003,4203", "SUM,,,4203"} {
-		if got := mustRead(t, problem+leftOut); summary(got) != want || len(got.Notes) != 1 {
+		if got := mustRead(t, problem+leftOut+"\n"); summary(got) != want || len(got.Notes) != 1 {
 			t.Errorf("with %s: got %s and %q", leftOut, summary(got), got.Notes)
 		}
 	}
@@ -42,7 +42,7 @@ func TestMalformedMinimalloc(t *testing.T) {
 		problem + "b,5,4,1":              "line 5: upper 4 is below lower 5",
 		problem + "b,x,4,1":              `line 5: lower "x" is not a whole number`,
 		problem + "b,1,4,-1":             `line 5: size "-1" is negative`,
-		problem + "b,1,4":                "line 5: the header has 4 fields",
+		problem + "b,1,4\n":              "line 5: the header has 4 fields",
 		replace(problem, "upper", "top"): "line 1: the header has no upper column; it should be id,lower,upper,size",
 	} {
 		_, err := Read(strings.NewReader(file))
@@ -86,4 +86,31 @@ func FuzzReadMinimalloc(f *testing.F) {
 		f.Add([]byte(file))
 	}
 	f.Fuzz(readsAndWritesBack)
+}
+
+func TestMinimallocDialects(t *testing.T) {
+	for file, want := range map[string]int{
+		"id,lower,upper,size\nx,-1,3,1000\ny,2,5,2000\n":                        3000,
+		"id;lower;upper;size\nx;-2 000;\u22121 500;1000\ny;-1500;5;2000\n":      2000,
+		"id,start,end,size\nx,0,3,1000\ny,3,5,2000\n":                           3000,
+		"buffer_id,begin,end,size\nx,0,2,1000\ny,3,3,2000\n":                    2000,
+		"buffer,start,upper,size\nx,0,3,1000\ny,3,5,2000\n":                     2000,
+		"id,lower,End,size\nx,0,3,1000\nid,lower,end,size\ny,3,5,2000\n":        3000,
+		"id,lower,upper,size,start,end\nx,0,3,1000,a,b\ny,3,5,2000,a,b\n":       2000,
+		"id,lower,upper,size,alignment,gaps\nx,0,9,1000,4,2-6\ny,3,5,2000,1,\n": 3000,
+	} {
+		got := mustRead(t, file)
+		if p, _ := newPlan(got); p.peakLive != want || (got.Notes != nil) != strings.Contains(file, "gaps") {
+			t.Errorf("%q: got a peak of %d and %q, want %d", file, p.peakLive, got.Notes, want)
+		}
+	}
+	for row, want := range map[string]string{
+		"x,5,3,1":                   "end 3 is below start 5; a buffer lives from start up to and including end",
+		"x,0,9223372036854775807,1": "is too large",
+		"x,--1,3,1":                 `start "--1" is not a whole number`,
+	} {
+		if _, err := Read(strings.NewReader("id,start,end,size\n" + row + "\n")); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
 }

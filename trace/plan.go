@@ -4,19 +4,21 @@ import (
 	"errors"
 	"fmt"
 	"math"
+
+	"github.com/gpumem/gpumem/internal/format/inttable"
 )
 
 // A plan is a checked trace with its pointers and streams resolved to dense indexes, so that a timed pass looks
 // nothing up.
 type plan struct {
-	steps     []step
-	sources   []int    // for each step, the index of its event
-	leftovers []uint32 // slots that are still full after the last step
-	slots     int      // the most blocks live at once
+	steps     inttable.Table // see addStep
+	leftovers []uint32       // slots that are still full after the last step
+	slots     int            // the most blocks live at once
 	streams   int
 
 	peakLive       int
 	unmatchedFrees int
+	failures       int
 	refused        []Refusal // only from planFor
 }
 
@@ -25,47 +27,132 @@ type step struct {
 	size   int // bytes to allocate, or one of the free constants
 	slot   uint32
 	stream uint32
+	event  int // its index in the trace
 }
 
 const (
 	freeOnOwnStream   = 0
 	freeOnOtherStream = -1
+	sizeOfEvent       = 1 // in a packed step, which need not repeat it
 )
 
-// A planner holds what is needed only while a plan is made.
+// addStep takes sizeOfEvent for the size of an allocation.
+func (p *plan) addStep(s step) {
+	p.steps.Append(uint64(s.size-freeOnOtherStream), uint64(s.slot), uint64(s.stream), uint64(s.event-p.steps.Len()))
+}
+
+// step returns what addStep was given.
+func (p *plan) step(i int) step {
+	r := &p.steps
+	return step{size: int(r.At(i, 0)) + freeOnOtherStream, slot: uint32(r.At(i, 1)), stream: uint32(r.At(i, 2)), event: i + int(r.At(i, 3))}
+}
+
+// unpack appends the steps from first up to end, with their sizes.
+func (p *plan) unpack(steps []step, t *Trace, first, end int) []step {
+	for i := first; i < end; i++ {
+		s := p.step(i)
+		if s.size == sizeOfEvent {
+			s.size = t.size(s.event)
+		}
+		steps = append(steps, s)
+	}
+	return steps
+}
+
+// A planner holds what is needed only while a plan is made. It forgets a pointer at its free, so that its memory does
+// not grow with the length of the trace.
 type planner struct {
 	plan
 	trace       *Trace
-	pointers    map[uint64]pointerState
-	emptyBlocks map[uint64]int // how many blocks of no bytes are live at each pointer
+	pointers    map[uint64]uint32 // the slot of each live block
+	blocks      []plannedBlock    // by slot
+	unmatched   map[uint64]int    // the event that freed each pointer while it was not live
+	emptyBlocks map[uint64]int    // how many blocks of no bytes are live at each pointer
 	streamIDs   map[uint64]uint32
 	freeSlots   []uint32
 	live        int
 }
 
-// pointerState is the last thing that happened at a pointer.
-type pointerState struct {
-	event int
-	slot  uint32
-	live  bool
+type plannedBlock struct {
+	event, size int
+	stream      uint64
 }
 
 func newPlan(t *Trace) (*plan, error) {
-	if t == nil {
+	switch {
+	case t == nil:
 		return nil, errors.New("the trace is nil")
+	case t.isPacked():
+		return new(*t.plan), nil // the trace may be replayed again, or by another goroutine
 	}
-	p := planner{trace: t, pointers: map[uint64]pointerState{}, emptyBlocks: map[uint64]int{}, streamIDs: map[uint64]uint32{}}
-	p.steps, p.sources = make([]step, 0, len(t.Events)), make([]int, 0, len(t.Events))
-	for i, e := range t.Events {
-		if err := p.add(i, e); err != nil {
-			if e.Line > 0 {
-				return nil, &ParseError{Line: e.Line, Err: err}
-			}
-			return nil, fmt.Errorf("%s: %w", t.place(i), err)
+	return makePlan(t, 0)
+}
+
+func makePlan(t *Trace, memory budget) (*plan, error) {
+	p := planner{
+		trace: t, pointers: map[uint64]uint32{}, unmatched: map[uint64]int{}, emptyBlocks: map[uint64]int{}, streamIDs: map[uint64]uint32{},
+	}
+	var err error
+	index := 0
+	for ; index < t.Len(); index++ {
+		if err = p.add(index, t.Event(index)); err == nil && memory > 0 {
+			err = p.checkMemory(memory)
+		}
+		if err != nil {
+			break
 		}
 	}
+	if second, found := p.findSecondFree(); found {
+		index, err = second, p.errFreedAgain(second)
+	}
+	if err != nil {
+		if line := t.Event(index).Line; line > 0 {
+			return nil, &ParseError{Line: line, Err: err}
+		}
+		return nil, fmt.Errorf("%s: %w", t.place(index), err)
+	}
+	p.unmatchedFrees = len(p.unmatched)
 	p.findLeftovers()
 	return new(p.plan), nil
+}
+
+func (p *planner) checkMemory(memory budget) error {
+	events := p.trace.packed.rows.Bytes() + p.trace.stackBytes + p.steps.Bytes() + (len(p.unmatched)+len(p.emptyBlocks))*entryCost
+	if p.failures > 0 { // granting them takes a second plan
+		events += p.failures*refusalCost + p.steps.Bytes()
+	}
+	blocks, streams := p.slots*blockCost, p.streams*streamCost
+	what := "events"
+	switch max(events, blocks, streams) {
+	case blocks:
+		what = "live blocks"
+	case streams:
+		what = "streams"
+	}
+	return memory.check(events+blocks+streams, what)
+}
+
+// findSecondFree finds the first unmatched free whose pointer the trace did allocate earlier.
+func (p *planner) findSecondFree() (index int, found bool) {
+	for _, free := range p.unmatched {
+		index = max(index, free)
+	}
+	for i := 0; i < index; i++ {
+		if e := p.trace.Event(i); e.Action == Allocate && e.Size > 0 && p.unmatched[e.Pointer] > i {
+			index, found = min(index, p.unmatched[e.Pointer]), true
+		}
+	}
+	return index, found
+}
+
+func (p *planner) errFreedAgain(index int) error {
+	pointer, first := p.trace.Event(index).Pointer, index-1
+	for ; first > 0; first-- {
+		if e := p.trace.Event(first); e.Action == Free && e.Pointer == pointer {
+			break
+		}
+	}
+	return fmt.Errorf("%#x is freed again after its free at %s; is a row missing or out of order?", pointer, p.trace.place(first))
 }
 
 func (p *planner) add(index int, e Event) error {
@@ -78,58 +165,62 @@ func (p *planner) add(index int, e Event) error {
 	case Free:
 		return p.free(index, e)
 	case AllocateFailure:
+		p.failures++
 		return nil
 	}
 	return fmt.Errorf("%s is not an action", e.Action)
 }
 
 func (p *planner) allocate(index int, e Event) error {
-	switch last := p.pointers[e.Pointer]; {
+	switch last, live := p.pointers[e.Pointer]; {
 	case e.Size == 0:
 		p.emptyBlocks[e.Pointer]++
 		return nil
 	case e.Pointer == 0:
 		return fmt.Errorf("%d bytes are allocated at a nil pointer; the action for a refused request is %q", e.Size, AllocateFailure)
-	case last.live:
+	case live:
 		return fmt.Errorf("%#x is allocated again while the block from %s is live; is a row missing or out of order?",
-			e.Pointer, p.trace.place(last.event))
+			e.Pointer, p.trace.place(p.blocks[last].event))
 	case e.Size > math.MaxInt-p.live:
 		return fmt.Errorf("%d more bytes bring the live total past 8 EiB", e.Size)
 	}
 	p.live += e.Size
 	p.peakLive = max(p.peakLive, p.live)
 	slot := p.takeSlot()
-	p.pointers[e.Pointer] = pointerState{event: index, slot: slot, live: true}
-	p.emit(index, e.Size, slot)
+	p.pointers[e.Pointer] = slot
+	p.blocks[slot] = plannedBlock{event: index, size: e.Size, stream: e.Stream}
+	p.emit(index, sizeOfEvent, slot, e.Stream)
 	return nil
 }
 
 func (p *planner) free(index int, e Event) error {
-	last, seen := p.pointers[e.Pointer]
+	slot, live := p.pointers[e.Pointer]
 	switch {
 	case e.Pointer == 0:
 		return nil
 	case e.Size == 0 && p.emptyBlocks[e.Pointer] > 0:
-		p.emptyBlocks[e.Pointer]--
+		if p.emptyBlocks[e.Pointer]--; p.emptyBlocks[e.Pointer] == 0 {
+			delete(p.emptyBlocks, e.Pointer)
+		}
 		return nil
-	case !seen:
-		p.unmatchedFrees++
-		p.pointers[e.Pointer] = pointerState{event: index}
+	case !live:
+		if _, again := p.unmatched[e.Pointer]; again {
+			return p.errFreedAgain(index)
+		}
+		p.unmatched[e.Pointer] = index
 		return nil
-	case !last.live:
-		return fmt.Errorf("%#x is freed again after its free at %s; is a row missing or out of order?", e.Pointer, p.trace.place(last.event))
 	}
-	block := p.trace.Events[last.event]
-	if e.Size != block.Size && e.Size != 0 {
-		return fmt.Errorf("%#x is freed with size %d, but %s allocated it with size %d", e.Pointer, e.Size, p.trace.place(last.event), block.Size)
+	block := p.blocks[slot]
+	if e.Size != block.size && e.Size != 0 {
+		return fmt.Errorf("%#x is freed with size %d, but %s allocated it with size %d", e.Pointer, e.Size, p.trace.place(block.event), block.size)
 	}
-	p.live -= block.Size
-	p.freeSlots = append(p.freeSlots, last.slot)
-	p.pointers[e.Pointer] = pointerState{event: index}
-	if e.Stream == block.Stream {
-		p.emit(index, freeOnOwnStream, last.slot)
+	p.live -= block.size
+	p.freeSlots = append(p.freeSlots, slot)
+	delete(p.pointers, e.Pointer)
+	if e.Stream == block.stream {
+		p.emit(index, freeOnOwnStream, slot, e.Stream)
 	} else {
-		p.emit(index, freeOnOtherStream, last.slot)
+		p.emit(index, freeOnOtherStream, slot, e.Stream)
 	}
 	return nil
 }
@@ -142,19 +233,18 @@ func (p *planner) takeSlot() uint32 {
 		return slot
 	}
 	p.slots++
+	p.blocks = append(p.blocks, plannedBlock{})
 	return uint32(p.slots - 1)
 }
 
-func (p *planner) emit(index, size int, slot uint32) {
-	name := p.trace.Events[index].Stream
+func (p *planner) emit(index, size int, slot uint32, name uint64) {
 	stream, ok := p.streamIDs[name]
 	if !ok {
 		stream = uint32(p.streams)
 		p.streamIDs[name] = stream
 		p.streams++
 	}
-	p.steps = append(p.steps, step{size: size, slot: slot, stream: stream})
-	p.sources = append(p.sources, index)
+	p.addStep(step{size, slot, stream, index})
 }
 
 func (p *planner) findLeftovers() {

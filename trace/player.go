@@ -10,8 +10,8 @@ import (
 	"github.com/gpumem/gpumem"
 )
 
-// stepsPerContextCheck keeps the check for cancellation from showing in the time of a pass.
-const stepsPerContextCheck = 1024
+// stepsPerBatch is how many steps are unpacked at once, outside the time of a pass, after a check for cancellation.
+const stepsPerBatch = 1024
 
 // A player makes passes over a plan.
 type player struct {
@@ -64,27 +64,32 @@ func (p *player) close() error {
 
 // pass runs every step, and leaves the allocator empty and the streams idle.
 func (p *player) pass(ctx context.Context) (time.Duration, error) {
-	start := time.Now()
-	for first := 0; first < len(p.plan.steps); first += stepsPerContextCheck {
-		if err := ctx.Err(); err != nil {
+	var took time.Duration
+	steps := make([]step, 0, stepsPerBatch)
+	for first, count := 0, p.plan.steps.Len(); first < count; first += stepsPerBatch {
+		err := ctx.Err()
+		if err != nil {
 			return 0, err
 		}
-		play, end := p.play, min(first+stepsPerContextCheck, len(p.plan.steps))
+		steps = p.plan.unpack(steps[:0], p.trace, first, min(first+stepsPerBatch, count))
+		start := time.Now()
 		if p.verifier != nil || p.watch != nil {
-			play = func(first, end int) error { return p.playStepwise(ctx, first, end) }
+			err = p.playStepwise(ctx, steps)
+		} else {
+			err = p.play(steps)
 		}
-		if err := play(first, end); err != nil {
+		if err != nil {
 			return 0, err
 		}
+		took += time.Since(start)
 	}
-	took := time.Since(start)
 	return took, p.drain(ctx)
 }
 
 // play is the timed loop.
-func (p *player) play(first, end int) error {
+func (p *player) play(steps []step) error {
 	allocator, streams, blocks := p.allocator, p.streams, p.blocks
-	for i, step := range p.plan.steps[first:end] {
+	for _, step := range steps {
 		var err error
 		switch block := &blocks[step.slot]; step.size {
 		case freeOnOwnStream:
@@ -97,33 +102,32 @@ func (p *player) play(first, end int) error {
 			*block, err = allocator.Alloc(streams[step.stream], step.size)
 		}
 		if err != nil {
-			return fmt.Errorf("%s: %w", p.trace.place(p.plan.sources[first+i]), err)
+			return fmt.Errorf("%s: %w", p.trace.place(step.event), err)
 		}
 	}
 	return nil
 }
 
 // playStepwise is play with the verifier's checks and the Watch callback around each step.
-func (p *player) playStepwise(ctx context.Context, first, end int) error {
-	for i := first; i < end; i++ {
-		step := p.plan.steps[i]
+func (p *player) playStepwise(ctx context.Context, steps []step) error {
+	for i, step := range steps {
 		allocates := step.size > 0
 		if !allocates && p.verifier != nil {
 			if err := p.verifier.check(ctx, step.slot); err != nil {
 				return err
 			}
 		}
-		if err := p.play(i, i+1); err != nil {
+		if err := p.play(steps[i : i+1]); err != nil {
 			return err
 		}
 		if allocates && p.verifier != nil {
-			block := stampedBlock{buffer: p.blocks[step.slot], stream: p.streams[step.stream], event: p.plan.sources[i]}
+			block := stampedBlock{buffer: p.blocks[step.slot], stream: p.streams[step.stream], event: step.event}
 			if err := p.verifier.stamp(ctx, step.slot, block); err != nil {
 				return err
 			}
 		}
 		if p.watch != nil {
-			p.watch(p.plan.sources[i], p.allocator)
+			p.watch(step.event, p.allocator)
 		}
 	}
 	return nil

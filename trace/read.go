@@ -2,18 +2,15 @@ package trace
 
 import (
 	"bufio"
-	"compress/gzip"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 
-	"github.com/gpumem/gpumem/internal/format/lenientcsv"
-
-	"github.com/gpumem/gpumem/internal/format/sniff"
-
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/lenientcsv"
 	"github.com/gpumem/gpumem/internal/format/pickle"
+	"github.com/gpumem/gpumem/internal/format/sniff"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -24,6 +21,8 @@ type limits struct {
 	unpacked int
 	frames   int // in the distinct stacks of a snapshot
 	pickle   pickle.Limits
+	packed   budget // with WithPacking
+	memory   budget // of this read
 }
 
 const mostDevices = 256
@@ -31,12 +30,23 @@ const mostDevices = 256
 var defaultLimits = limits{
 	rowBytes: 64 * bytesize.KiB, lines: 50_000_000, unpacked: 4 * bytesize.GiB, frames: 50_000_000,
 	pickle: pickle.Limits{Depth: 32, String: bytesize.MiB, Keys: 256, Items: 50_000_000, Memory: 4 * bytesize.GiB},
+	packed: packedBudget,
 }
 
 // ReadOption is a setting of [Read] and [ReadFile].
 type ReadOption func(*readSettings)
 
-type readSettings struct{ device *int }
+type readSettings struct {
+	device *int
+	packed bool
+}
+
+// WithPacking keeps the events packed, at about 10 bytes each instead of 64. The trace's Events is then nil: use
+// [Trace.Len] and [Trace.Event]. A trace that would take more than 1.5 GiB to read and replay is refused, as is a
+// snapshot with more than 1 GiB of decoded data.
+func WithPacking() ReadOption {
+	return func(s *readSettings) { s.packed = true }
+}
 
 // WithSnapshotDevice reads that device of a PyTorch snapshot, rather than the one with the longest history. The other
 // formats have no devices, so it is an error for them.
@@ -47,6 +57,8 @@ func WithSnapshotDevice(index int) ReadOption {
 // Read reads an RMM log, a PyTorch memory snapshot or a minimalloc CSV, plain or gzipped, and tells which by the content.
 // A CSV file may have been saved again by a spreadsheet or by Windows; a malformed one gives a [*ParseError]. A snapshot
 // is read as plain data, and nothing in it is run.
+//
+// A CSV file that is cut off, gzipped or not, gives its whole rows and a note.
 //
 // It refuses more than 4 GiB after unpacking, and a CSV file with a row of more than 64 KiB or more than 50 million
 // lines. It refuses a snapshot with more than 32 levels of nesting, 1 MiB in a string, 256 keys in a dictionary,
@@ -79,6 +91,12 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 		return nil, errors.New("the reader is nil")
 	}
 	settings := callargs.Apply(readSettings{}, opts)
+	if settings.packed {
+		most.memory, most.pickle.Memory = most.packed, min(most.pickle.Memory, int(most.packed)/3*2)
+	}
+	if err := refuseOversize(r, most); err != nil {
+		return nil, err
+	}
 	content, err := unpack(r, most.unpacked)
 	if err != nil {
 		return nil, err
@@ -98,8 +116,11 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := newPlan(t); err != nil {
+	if t.plan, err = makePlan(t, most.memory); err != nil {
 		return nil, err
+	}
+	if !settings.packed {
+		t.unpack()
 	}
 	return t, nil
 }
@@ -110,32 +131,33 @@ func readCSV(content *bufio.Reader, most limits) (t *Trace, err error) {
 	switch {
 	case err != nil:
 	case rows.Layout == &rmmLayout:
-		t, err = readRMM(rows)
+		t, err = readRMM(rows, most.memory)
 	default:
-		t, err = readMinimalloc(rows)
+		t, err = readMinimalloc(rows, most.memory)
 	}
 	if fault, ok := errors.AsType[*lenientcsv.Error](err); ok {
 		return nil, &ParseError{Line: fault.Line, Err: fault.Err}
 	}
-	return t, err
-}
-
-// unpack returns the content of r, which may be gzipped.
-func unpack(r io.Reader, limit int) (*bufio.Reader, error) {
-	raw := bufio.NewReader(r)
-	magic, err := raw.Peek(2)
-	if err != nil && !errors.Is(err, io.EOF) {
+	if err != nil {
 		return nil, err
 	}
-	r = raw
-	if sniff.Detect(magic) == sniff.Gzip {
-		unzipped, err := gzip.NewReader(raw)
-		if err != nil {
-			return nil, explainGzip(err)
-		}
-		r = gzipReader{unzipped}
+	switch cut := rows.Cut(); {
+	case cut.Line > 0:
+		t.notef("The log is cut off in line %d, which is left out.", cut.Line)
+	case cut.Early:
+		t.notef("The log is cut off. These are the rows before the cut.")
 	}
-	return bufio.NewReader(&cappedReader{source: r, limit: limit}), nil
+	return t, nil
+}
+
+// noteOpenEnd warns of a row that is kept although the file stops in one of its cells. Refusing it would refuse every
+// file that an editor saved without a last line end.
+func (t *Trace) noteOpenEnd(row *lenientcsv.Table, line int, columns ...int) {
+	for _, column := range columns {
+		if row.EndsIn(column) {
+			t.notef("Line %d has no line end. If the file was cut off there, its %s %.40q is incomplete.", line, row.ColumnName(column), row.Cell(column))
+		}
+	}
 }
 
 // wrongFormats describes the files that people mistake for a log, and what to do about each.
@@ -148,36 +170,4 @@ var wrongFormats = map[sniff.Format]string{
 	sniff.Bzip2:   "compressed with bzip2; unpack it first",
 	sniff.Pickle0: "a pickle of protocol 0; dump it again with protocol 2 or later",
 	sniff.Pickle1: "a pickle of protocol 1; dump it again with protocol 2 or later",
-}
-
-type gzipReader struct{ source *gzip.Reader }
-
-func (g gzipReader) Read(p []byte) (int, error) {
-	n, err := g.source.Read(p)
-	if err != nil && !errors.Is(err, io.EOF) {
-		err = explainGzip(err)
-	}
-	return n, err
-}
-
-func explainGzip(err error) error {
-	return fmt.Errorf("the gzip data is cut short or damaged: %w", err)
-}
-
-// A cappedReader fails, where io.LimitReader would pretend that the input had ended. Its first error is final.
-type cappedReader struct {
-	source      io.Reader
-	limit, used int
-	err         error
-}
-
-func (c *cappedReader) Read(p []byte) (n int, err error) {
-	if c.err != nil {
-		return 0, c.err
-	}
-	n, c.err = c.source.Read(p)
-	if c.used += n; c.used > c.limit {
-		c.err = fmt.Errorf("the log is larger than the limit of %s unpacked; split it", bytesize.Format(c.limit))
-	}
-	return n, c.err
 }

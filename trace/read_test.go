@@ -136,7 +136,7 @@ func TestMalformedLogsNameTheLine(t *testing.T) {
 		{replace(sample, "Time", "size"), 1, "more than one Size"},
 		{strings.Repeat("title\n", 200) + sample, 1, "header"},
 		{sample + "\r\n\r\n1,,realloc,0xb,1,0", 7, `Action "realloc" is not`},
-		{"title\n\n" + sample + "1,,free,0xb,1", 7, "6 fields, but this row has 5"},
+		{"title\n\n" + sample + "1,,free,0xb,1\n", 7, "6 fields, but this row has 5"},
 		{sample + "1,,free,0xzz,1,0", 5, `Pointer "0xzz"`},
 		{sample + "1,,free,1.4E+14,1,0", 5, `Pointer "1.4E+14"`},
 		{sample + "1,,free,0xb,1,main", 5, `Stream "main"`},
@@ -152,8 +152,8 @@ func TestMalformedLogsNameTheLine(t *testing.T) {
 		{size("9223372036854775807") + "1,,allocate,0xb,1,0", 3, "past 8 EiB"},
 		{size("8") + "1,,allocate,0xa,8,0", 3, "block from line 2 is live"},
 		{size("8") + "1,,free,0xa,9,0", 3, "size 9, but line 2 allocated it with size 8"},
-		{sample + "1,,free,0xa000,1048576,0", 5, "freed again after its free at line 4"},
-		{sample + "1,,allocate,(nil),8,0", 5, "nil pointer"},
+		{sample + "1,,free,0xa000,1048576,0\n", 5, "freed again after its free at line 4"},
+		{sample + "1,,allocate,(nil),8,0\n", 5, "nil pointer"},
 	} {
 		_, err := Read(strings.NewReader(c.log))
 		if fault, ok := errors.AsType[*ParseError](err); !ok || fault.Line != c.line || !strings.Contains(err.Error(), c.want) {
@@ -180,7 +180,7 @@ func TestUnreadableInput(t *testing.T) {
 		{sample, endless("\n"), "limit of 1000 lines"},
 		{gzipped(inUTF16(binary.BigEndian, sample)), endless("junk"), "gzip data"},
 		{sample[:60], iotest.ErrReader(errors.New("disk on fire")), "disk on fire"},
-		{whole[:len(whole)-20], &bytes.Buffer{}, "cut short"},
+		{whole[:len(whole)-8] + "checksum", &bytes.Buffer{}, "damaged"},
 		{whole[:5], &bytes.Buffer{}, "cut short"},
 		{"PK\x03\x04", &bytes.Buffer{}, "save the sheet as CSV"},
 	} {

@@ -2,7 +2,8 @@ package trace
 
 import (
 	"math"
-	"slices"
+
+	"github.com/gpumem/gpumem/internal/format/inttable"
 )
 
 // Refusal is a request that the recorded program was refused, and what it held then.
@@ -16,26 +17,27 @@ type Refusal struct {
 }
 
 // refusals takes a plan that does not grant them.
-func (p *plan) refusals(t *Trace) (found []Refusal) {
-	var sizes []int // by slot
+func (p *plan) refusals(t *Trace) []Refusal {
+	if p.failures == 0 {
+		return nil
+	}
+	found, sizes := make([]Refusal, 0, p.failures), make([]int, p.slots)
 	var now Refusal
-	next := 0
-	for index := range t.Events {
-		if t.Events[index].Action != AllocateFailure {
+	for index, next := 0, 0; len(found) < p.failures; index++ {
+		if next == p.steps.Len() || p.step(next).event != index {
+			if e := t.Event(index); e.Action == AllocateFailure {
+				now.Event, now.Size = index, e.Size
+				found = append(found, now)
+			}
 			continue
 		}
-		if sizes == nil {
-			sizes = make([]int, p.slots)
+		if s := p.step(next); s.size == sizeOfEvent {
+			sizes[s.slot] = t.size(index)
+			now.Live, now.Blocks = now.Live+sizes[s.slot], now.Blocks+1
+		} else {
+			now.Live, now.Blocks = now.Live-sizes[s.slot], now.Blocks-1
 		}
-		for ; next < len(p.steps) && p.sources[next] < index; next++ {
-			if s := p.steps[next]; s.size > 0 {
-				sizes[s.slot], now.Live, now.Blocks = s.size, now.Live+s.size, now.Blocks+1
-			} else {
-				now.Live, now.Blocks = now.Live-sizes[s.slot], now.Blocks-1
-			}
-		}
-		now.Event, now.Size = index, t.Events[index].Size
-		found = append(found, now)
+		next++
 	}
 	return found
 }
@@ -43,24 +45,26 @@ func (p *plan) refusals(t *Trace) (found []Refusal) {
 // grant adds an allocation and its free for each refusal. They go on the stream of the step before, since a log may give
 // a refusal no stream.
 func (p *plan) grant(refusals []Refusal) {
-	steps, sources, slot := p.steps, p.sources, uint32(p.slots)
-	p.steps, p.sources = nil, nil
-	stream := uint32(0)
+	old, next, stream := *p, 0, uint32(0)
+	p.steps = inttable.Table{}
+	copyBefore := func(event int) {
+		for ; next < old.steps.Len() && old.step(next).event < event; next++ {
+			s := old.step(next)
+			p.addStep(s)
+			stream = s.stream
+		}
+	}
 	for _, r := range refusals {
 		if r.Size == 0 {
 			continue
 		}
-		before, _ := slices.BinarySearch(sources, r.Event)
-		if before > 0 {
-			stream = steps[before-1].stream
-		}
-		p.steps = append(append(p.steps, steps[:before]...), step{r.Size, slot, stream}, step{freeOnOwnStream, slot, stream})
-		p.sources = append(append(p.sources, sources[:before]...), r.Event, r.Event)
-		steps, sources = steps[before:], sources[before:]
-		p.slots, p.streams = int(slot)+1, max(p.streams, 1)
+		copyBefore(r.Event)
+		p.addStep(step{sizeOfEvent, uint32(old.slots), stream, r.Event})
+		p.addStep(step{freeOnOwnStream, uint32(old.slots), stream, r.Event})
+		p.slots, p.streams = old.slots+1, max(p.streams, 1)
 		p.peakLive = max(p.peakLive, r.Live+min(r.Size, math.MaxInt-r.Live))
 	}
-	p.steps, p.sources = append(p.steps, steps...), append(p.sources, sources...)
+	copyBefore(math.MaxInt)
 }
 
 // planFor is newPlan for a replay.

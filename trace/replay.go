@@ -101,7 +101,7 @@ func replay(ctx context.Context, dev *gpumem.Device, t *Trace, p *plan, config R
 		return nil, err
 	}
 	result = &Result{
-		Replayed: len(p.steps), UnmatchedFrees: p.unmatchedFrees,
+		Replayed: p.steps.Len(), UnmatchedFrees: p.unmatchedFrees,
 		Leftovers: len(p.leftovers), Streams: p.streams, PeakLive: p.peakLive, Refusals: p.refused,
 	}
 	if result.Cold, err = run.pass(ctx); err != nil {

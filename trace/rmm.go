@@ -3,6 +3,7 @@ package trace
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -27,33 +28,77 @@ var rmmLayout = lenientcsv.Layout{
 	Required: threadColumn,
 }
 
-func readRMM(rows *lenientcsv.Table) (*Trace, error) {
-	t := &Trace{Format: "rmm"}
+func readRMM(rows *lenientcsv.Table, memory budget) (*Trace, error) {
+	t := &Trace{Format: "rmm", packed: new(packedEvents)}
+	streams := streamSpellings{}
 	return t, rows.Each(func(line int) error {
 		event, err := parseEvent(rows)
+		stream := rows.Cell(streamColumn)
+		switch {
+		case err != nil:
+			return err
+		case rows.EndsIn(streamColumn) && streams.looksCut(stream, rows.Cell(timeColumn)):
+			return lenientcsv.ErrCut
+		case !streams[stream]:
+			t.noteOpenEnd(rows, line, streamColumn)
+			streams.add(stream)
+		}
+		t.noteOpenEnd(rows, line, actionColumn, pointerColumn, sizeColumn)
 		event.Line = line
-		t.Events = append(t.Events, event)
-		return err
+		t.packed.add(event)
+		return memory.check(t.packed.rows.Bytes(), "events")
 	})
+}
+
+// streamSpellings is the text of a log's first distinct streams.
+type streamSpellings map[string]bool
+
+func (s streamSpellings) add(text string) {
+	const mostStreams, mostBytes = 1 << 16, 64
+	if len(s) < mostStreams && len(text) <= mostBytes {
+		s[strings.Clone(text)] = true
+	}
+}
+
+// looksCut judges the stream of a last row that has no line end.
+func (s streamSpellings) looksCut(text, clock string) bool {
+	for seen := range s {
+		if len(seen) > len(text) && strings.HasPrefix(seen, text) {
+			return true
+		}
+	}
+	// A logger ends every row, so a new stream in a row with a logger's clock is cut. A typed row is taken as it is.
+	isNil := text == "0x0" || text == "(nil)"
+	return !s[text] && !isNil && len(clock) == len(loggedClock)
 }
 
 func parseEvent(row *lenientcsv.Table) (e Event, err error) {
 	if e.Action, err = parseAction(row.Cell(actionColumn)); err != nil {
-		return e, row.CellError(actionColumn, err)
+		return e, cellError(row, actionColumn, err)
 	}
 	if e.Pointer, err = parseAddress(row.Cell(pointerColumn)); err != nil && e.Action != AllocateFailure {
-		return e, row.CellError(pointerColumn, err)
+		return e, cellError(row, pointerColumn, err)
 	}
 	if e.Size, err = row.Int(sizeColumn); err != nil {
 		return e, err
 	}
 	if e.Stream, err = parseAddress(row.Cell(streamColumn)); err != nil {
-		return e, row.CellError(streamColumn, err)
+		return e, cellError(row, streamColumn, err)
 	}
 	// Spreadsheets ruin these two most often, and a replay needs neither.
 	e.Thread = uint64(row.IntOrZero(threadColumn))
 	e.Time = parseClock(row.Cell(timeColumn))
 	return e, nil
+}
+
+// cellError forgives the start of a word that the file stops in.
+func cellError(row *lenientcsv.Table, column int, err error) error {
+	text := strings.ToLower(row.Cell(column))
+	startsWith := func(whole string) bool { return strings.HasPrefix(whole, text) }
+	if row.EndsIn(column) && slices.ContainsFunc([]string{"0x", "(nil)", "nullptr", tracelog.Free, tracelog.AllocateFailure}, startsWith) {
+		return lenientcsv.ErrCut
+	}
+	return row.CellError(column, err)
 }
 
 func parseAction(text string) (Action, error) {
@@ -77,6 +122,8 @@ func parseAddress(text string) (uint64, error) {
 	}
 	return address, nil
 }
+
+const loggedClock = "15:04:05.000000"
 
 // parseClock reads H:MM:SS with any fraction, and gives 0 for anything else.
 func parseClock(text string) time.Duration {

@@ -17,9 +17,11 @@ import (
 // the latest part of the history that led there.
 type snapshot struct {
 	*pickle.Data
-	histories []pickle.Value
-	blocks    map[int][]activeBlock // by device
-	stacks    stackTable
+	histories  []pickle.Value
+	blocks     map[int][]activeBlock // by device
+	stacks     stackTable
+	memory     budget
+	blockCount int
 }
 
 // An activeBlock was allocated, or waiting to be freed, when the snapshot was made.
@@ -32,7 +34,9 @@ type activeBlock struct {
 
 func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*Trace, error) {
 	data, err := pickle.Decode(content, most.pickle)
-	if err != nil {
+	if errors.Is(err, pickle.ErrMemory) && most.memory > 0 {
+		return nil, fmt.Errorf("%w; %s", err, overBudgetAdvice)
+	} else if err != nil {
 		return nil, err
 	}
 	// Reading to the end also checks gzip's sum.
@@ -49,6 +53,7 @@ func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*T
 		return nil, errors.New(`the pickle is not a PyTorch memory snapshot: it has no list of "segments" or "device_traces"`)
 	}
 	s := &snapshot{Data: data, histories: data.Items(histories), blocks: map[int][]activeBlock{}, stacks: newStackTable(data, most.frames)}
+	s.memory = most.memory
 	if err := s.readSegments(data.Items(segments)); err != nil {
 		return nil, err
 	}
@@ -63,7 +68,13 @@ func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*T
 	if s.stacks.framesLeft < 0 {
 		return nil, fmt.Errorf("the snapshot's distinct stacks have more than the limit of %d frames; record it with stacks=\"python\"", most.frames)
 	}
+	t.stackBytes = s.stacks.keptBytes
 	return t, nil
+}
+
+// checkMemory adds what the snapshot holds to more.
+func (s *snapshot) checkMemory(more int) error {
+	return s.memory.check(s.Bytes+s.stacks.bytes()+3*s.blockCount*entryCost+more, "blocks, events and stacks")
 }
 
 func (s *snapshot) readSegments(segments []pickle.Value) error {
@@ -83,6 +94,10 @@ func (s *snapshot) readSegments(segments []pickle.Value) error {
 			return fmt.Errorf("segments[%d] has the same blocks as an earlier segment", i)
 		}
 		walked[list] = true
+		s.blockCount += len(s.Items(list))
+		if err := s.checkMemory(len(walked) * entryCost); err != nil {
+			return err
+		}
 		for j, item := range s.Items(list) {
 			f := fields{Data: s.Data, dict: item}
 			size := f.size("size")
@@ -122,6 +137,9 @@ func (s *snapshot) chooseDevice(t *Trace, settings readSettings) (int, error) {
 		}
 		if len(s.Items(history)) > 0 && s.blocks[device] == nil {
 			devices = append(devices, device)
+		}
+		if len(devices) > mostDevices {
+			break
 		}
 	}
 	if len(devices) > mostDevices {

@@ -22,11 +22,15 @@ import (
 // a block that it never frees. Allocating a live pointer, freeing a block twice, and freeing it with another size than
 // its own (or zero) are errors.
 type Trace struct {
-	Events []Event
+	Events []Event // nil if the trace was read with [WithPacking]
 	// Format is that of the file that the trace was read from: "rmm", "pytorch" or "minimalloc". More may be added.
 	Format string
 	// Notes are sentences for people about what the reader added or left out.
 	Notes []string
+
+	packed     *packedEvents // stands for Events while that is nil
+	plan       *plan         // of packed, which cannot change
+	stackBytes int           // what the stacks take from a budget
 
 	_ struct{}
 }
@@ -81,7 +85,8 @@ func Write(w io.Writer, t *Trace) error {
 		return fmt.Errorf("trace: write: %w", err)
 	}
 	log := tracelog.NewWriter(w)
-	for _, e := range t.Events {
+	for i := range t.Len() {
+		e := t.Event(i)
 		row := tracelog.Row{Thread: e.Thread, Time: e.Time, Action: e.Action.String(), Pointer: e.Pointer, Size: e.Size, Stream: e.Stream}
 		if log.Write(row) != nil {
 			break // Flush returns the error
@@ -119,7 +124,7 @@ func (e *ParseError) Unwrap() error {
 
 // place says where the event at index is, for a message.
 func (t *Trace) place(index int) string {
-	if line := t.Events[index].Line; line > 0 {
+	if line := t.Event(index).Line; line > 0 {
 		return fmt.Sprintf("line %d", line)
 	}
 	return fmt.Sprintf("Events[%d]", index)

@@ -174,7 +174,7 @@ func (v *verifier) compare(r readback) error {
 		binary.LittleEndian.PutUint64(want[:], stampValue(r.event, offset))
 		if got := v.ringBytes[r.at+i*stampSize:][:r.width]; !bytes.Equal(got, want[:r.width]) {
 			return fmt.Errorf("%w: the block of %d bytes from %s holds %x at offset %d, where %x was written",
-				ErrCorrupt, v.trace.Events[r.event].Size, v.trace.place(r.event), got, offset, string(want[:r.width]))
+				ErrCorrupt, v.trace.size(r.event), v.trace.place(r.event), got, offset, string(want[:r.width]))
 		}
 	}
 	return nil

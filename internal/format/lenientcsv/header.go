@@ -20,6 +20,9 @@ type Layout struct {
 	Header   string   // as it is usually written, for messages
 	Columns  []string // a Table takes indexes in this list, whatever the order in the file
 	Required int      // how many of the first Columns a file must have
+
+	OtherHeaders []string            // that programs also write
+	Aliases      map[string][]string // names that count for a column if its own is missing
 }
 
 // A header says how a file's rows are laid out.
@@ -27,7 +30,9 @@ type header struct {
 	*Layout
 	separator rune
 	width     int
-	position  []int // of each column in a row, or -1
+	position  []int    // of each column in a row, or -1
+	names     []string // of each column, as in Columns or Aliases
+	cutLine   int      // of a header or row that the file stops in, or 0
 }
 
 // findHeader reads up to and including the header. Its error is about the line that came closest to being one.
@@ -64,6 +69,14 @@ func findHeader(in *lines, what string, layouts []*Layout) (header, error) {
 				}
 			}
 		}
+		for _, candidate := range layouts {
+			if in.unended && in.number == 1 && candidate.startsHeader(line) {
+				return header{Layout: candidate, separator: ',', cutLine: in.number}, nil
+			}
+		}
+	}
+	if in.early {
+		closest.Err = fmt.Errorf("the file is cut short before the end of a header: %w", closest.Err)
 	}
 	return header{}, closest
 }
@@ -74,7 +87,16 @@ func (h *header) locate(cells []string) (names int, err error) {
 	for column, name := range h.Columns {
 		isName := func(cell string) bool { return strings.EqualFold(trimCell(cell), name) }
 		at := slices.IndexFunc(cells, isName)
-		h.position = append(h.position, at)
+		for _, alias := range h.Aliases[name] {
+			if at < 0 {
+				name = alias
+				at = slices.IndexFunc(cells, isName)
+			}
+		}
+		if at < 0 {
+			name = h.Columns[column]
+		}
+		h.position, h.names = append(h.position, at), append(h.names, name)
 		if at >= 0 {
 			names++
 			if slices.ContainsFunc(cells[at+1:], isName) {

@@ -19,6 +19,10 @@ type lines struct {
 	limits  Limits
 	number  int // of the line read last
 
+	unended bool // that line is the last, and has no line end
+	closed  bool // but it ends in a quote or a Ctrl-Z, so its last cell is whole
+	early   bool // the input is known to stop before its end
+
 	rowStart int // the first line of the current row, or 0 between rows
 	rowBytes int
 	unread   bytes.Buffer
@@ -27,8 +31,9 @@ type lines struct {
 func newLines(content *bufio.Reader, limits Limits) *lines {
 	scanner := bufio.NewScanner(toUTF8(content))
 	scanner.Buffer(nil, limits.RowBytes+len("\r\n"))
-	scanner.Split(splitLine)
-	return &lines{scanner: scanner, limits: limits}
+	l := &lines{scanner: scanner, limits: limits}
+	scanner.Split(l.split)
+	return l
 }
 
 // toUTF8 goes by the byte-order mark or, without one, by the zero byte in UTF-16's form of an ASCII character.
@@ -45,8 +50,8 @@ func toUTF8(content *bufio.Reader) io.Reader {
 	return transform.NewReader(content, unicode.BOMOverride(fallback))
 }
 
-// splitLine is a bufio.SplitFunc for lines that end in LF, CR LF or CR.
-func splitLine(data []byte, atEOF bool) (advance int, line []byte, err error) {
+// split is a bufio.SplitFunc for lines that end in LF, CR LF or CR.
+func (l *lines) split(data []byte, atEOF bool) (advance int, line []byte, err error) {
 	for i, c := range data {
 		switch {
 		case c != '\n' && c != '\r':
@@ -59,7 +64,11 @@ func splitLine(data []byte, atEOF bool) (advance int, line []byte, err error) {
 		return i + 1, data[:i], nil
 	}
 	if atEOF && len(data) > 0 {
-		return len(data), data, nil
+		// A machine's crash leaves zeros where data had not reached the disk, and half a UTF-16 unit decodes to U+FFFD.
+		line = bytes.TrimSuffix(bytes.TrimRight(data, "\x00"), []byte("\ufffd"))
+		l.unended, l.early = true, l.early || len(line) < len(data)
+		l.closed = bytes.HasSuffix(line, []byte(`"`)) || bytes.HasSuffix(line, []byte("\x1a"))
+		return len(data), line, nil
 	}
 	return 0, nil, nil
 }
@@ -68,7 +77,11 @@ func splitLine(data []byte, atEOF bool) (advance int, line []byte, err error) {
 func (l *lines) next() ([]byte, error) {
 	more := l.scanner.Scan()
 	// After a failed read the scanner still hands out the broken last line, which would hide the real fault.
-	switch err := l.scanner.Err(); {
+	err := l.scanner.Err()
+	if errors.Is(err, io.ErrUnexpectedEOF) && (more || l.number > 0) {
+		l.early, err = true, nil
+	}
+	switch {
 	case errors.Is(err, bufio.ErrTooLong):
 		return nil, &Error{Line: l.number + 1, Err: l.errLongRow()}
 	case err != nil:
@@ -77,9 +90,14 @@ func (l *lines) next() ([]byte, error) {
 		return nil, io.EOF
 	}
 	if l.number++; l.number > l.limits.Lines {
-		return nil, &Error{Line: l.number, Err: fmt.Errorf("the log is longer than the limit of %d lines; split it", l.limits.Lines)}
+		return nil, &Error{Line: l.number, Err: TooManyLines(l.limits.Lines)}
 	}
 	return l.scanner.Bytes(), nil
+}
+
+// TooManyLines is the fault of a file that is past Limits.Lines.
+func TooManyLines(limit int) error {
+	return fmt.Errorf("the log is longer than the limit of %d lines; split it", limit)
 }
 
 // endRow makes the next line the start of a row. A quoted cell can stretch a row over several lines.

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 )
@@ -59,6 +60,11 @@ func (t *Table) Each(visit func(line int) error) error {
 			return nil
 		}
 		if quoting, ok := errors.AsType[*csv.ParseError](err); ok {
+			// A quote left open on an earlier line is a fault, which would swallow whole rows.
+			if t.in.unended && t.in.rowStart == t.in.number && errors.Is(err, csv.ErrQuote) {
+				t.cutLine = t.in.rowStart
+				return nil
+			}
 			return &Error{Line: t.in.rowStart, Err: quoting.Err}
 		} else if err != nil {
 			return err
@@ -66,10 +72,14 @@ func (t *Table) Each(visit func(line int) error) error {
 		if t.holdsNoData() {
 			continue
 		}
-		if err = t.checkWidth(); err == nil {
+		if t.isCut() {
+			err = ErrCut
+		} else if err = t.checkWidth(); err == nil {
 			err = visit(t.in.rowStart)
 		}
-		if err != nil {
+		if errors.Is(err, ErrCut) {
+			t.cutLine = t.in.rowStart
+		} else if err != nil {
 			return &Error{Line: t.in.rowStart, Err: err}
 		}
 	}
@@ -80,13 +90,15 @@ func (t *Table) holdsNoData() bool {
 	if !slices.ContainsFunc(t.row, isFilled) {
 		return true
 	}
-	for column, name := range t.Columns[:t.Required] {
+	for column, name := range t.names[:t.Required] {
 		if !strings.EqualFold(t.Cell(column), name) {
 			return false
 		}
 	}
 	return true
 }
+
+func isGraphicASCII(c byte) bool { return c > ' ' && c <= '~' }
 
 func isFilled(cell string) bool { return trimCell(cell) != "" }
 
@@ -99,6 +111,9 @@ func (t *Table) checkWidth() error {
 	return nil
 }
 
+// ColumnName returns which of a column's names the file uses.
+func (t *Table) ColumnName(column int) string { return t.names[column] }
+
 // Cell returns a column's text, or "" if the file or the row lacks it.
 func (t *Table) Cell(column int) string {
 	if at := t.position[column]; at >= 0 && at < len(t.row) {
@@ -109,11 +124,37 @@ func (t *Table) Cell(column int) string {
 
 // Int reads a cell that holds a whole number, which must not be negative.
 func (t *Table) Int(column int) (int, error) {
-	n, err := t.ints.parse(t.Cell(column))
+	text := t.Cell(column)
+	n, err := t.ints.parse(text)
+	switch {
+	case err == nil:
+		return n, nil
+	case t.EndsIn(column) && errors.Is(err, errNotInt) && strings.IndexFunc(text, unicode.IsDigit) == 0:
+		return 0, ErrCut // as in "1.04E"
+	}
+	return 0, t.CellError(column, err)
+}
+
+// SignedInt is Int for a column whose numbers may be negative.
+func (t *Table) SignedInt(column int) (int, error) {
+	text := t.Cell(column)
+	if n, err := strconv.Atoi(text); err == nil {
+		return n, nil
+	}
+	digits := strings.TrimPrefix(strings.Replace(text, "\u2212", "-", 1), "-")
+	switch {
+	case digits == text:
+		return t.Int(column)
+	case digits == "" && t.EndsIn(column):
+		return 0, ErrCut
+	case strings.IndexFunc(digits, unicode.IsDigit) != 0:
+		return 0, t.CellError(column, errNotInt)
+	}
+	n, err := t.ints.parse(digits)
 	if err != nil {
 		return 0, t.CellError(column, err)
 	}
-	return n, nil
+	return -n, nil
 }
 
 // IntOrZero is Int for a column that may be garbled. It gives 0 for a bad cell, and its cells have no effect on how
@@ -128,12 +169,15 @@ func (t *Table) IntOrZero(column int) int {
 func (t *Table) CellError(column int, err error) error {
 	text := t.Cell(column)
 	if text == "" {
-		return fmt.Errorf("%s is empty", t.Columns[column])
+		return fmt.Errorf("%s is empty", t.names[column])
 	}
-	return fmt.Errorf("%s %.40q %w", t.Columns[column], text, err)
+	return fmt.Errorf("%s %.40q %w", t.names[column], text, err)
 }
 
 // trimCell strips the spaces around a cell, a stray byte-order mark, and the Ctrl-Z that ends a file joined by Windows.
 func trimCell(cell string) string {
+	if n := len(cell); n > 0 && isGraphicASCII(cell[0]) && isGraphicASCII(cell[n-1]) {
+		return cell
+	}
 	return strings.TrimFunc(cell, func(r rune) bool { return unicode.IsSpace(r) || r == '\ufeff' || r == '\x1a' })
 }

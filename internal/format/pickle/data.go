@@ -38,7 +38,8 @@ func (v Value) IsDict() bool { return v.tag() == tagDict }
 
 // Data is a decoded pickle. It has no cycles, but any part may be reached by many paths.
 type Data struct {
-	Root Value
+	Root  Value
+	Bytes int // what it took from Limits.Memory
 
 	large      table[uint64]
 	strings    table[string]
