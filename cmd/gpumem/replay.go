@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"runtime/debug"
 	"strings"
 
 	"github.com/gpumem/gpumem"
@@ -17,6 +18,9 @@ import (
 
 // hostCapacity lets a trace from a larger machine replay on the host device, whose pages cost nothing until touched.
 const hostCapacity = 4 * bytesize.TiB
+
+// replayHeap keeps garbage from doubling the memory of a long trace.
+const replayHeap = 1792 * bytesize.MiB
 
 var strategies = map[string]gpumem.Strategy{"pool": gpumem.Pool, "driver": gpumem.DriverPool, "direct": gpumem.Direct}
 
@@ -30,6 +34,7 @@ type replayCommand struct {
 	HTML     string   `placeholder:"PAGE" help:"Also write a self-contained page of charts to this file, even if the trace does not fit."`
 
 	SnapshotDevice *int `placeholder:"N" help:"Which device of a PyTorch snapshot to replay. The default is the busiest."`
+	Unpacked       bool `help:"Take a trace that needs more than 2 GiB of this machine's memory to replay."`
 
 	File string `arg:"" help:"An RMM log, a PyTorch snapshot or a minimalloc CSV, plain or gzipped; - is standard input."`
 }
@@ -76,6 +81,9 @@ func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
 	if err := c.checkPagePath(); err != nil {
 		return err
 	}
+	if !c.Unpacked && os.Getenv("GOMEMLIMIT") == "" {
+		defer debug.SetMemoryLimit(debug.SetMemoryLimit(replayHeap))
+	}
 	log, err := c.read()
 	if err != nil {
 		return err
@@ -112,6 +120,9 @@ func (c *replayCommand) replay(ctx context.Context, out io.Writer, dev *gpumem.D
 
 func (c *replayCommand) read() (*trace.Trace, error) {
 	var opts []trace.ReadOption
+	if !c.Unpacked {
+		opts = append(opts, trace.WithPacking())
+	}
 	if c.SnapshotDevice != nil {
 		opts = append(opts, trace.WithSnapshotDevice(*c.SnapshotDevice))
 	}
@@ -152,7 +163,7 @@ func (c *replayCommand) report(dev gpumem.DeviceInfo, log *trace.Trace, r *trace
 		Format: log.Format, Notes: log.Notes, RefusedRequests: len(r.Refusals), Refusals: worstRefusals(log, r.Refusals),
 		Device: dev.Name, Model: dev.Model, Strategy: c.Strategy, Path: r.Stats.Path, Reason: r.Stats.Reason,
 		LimitBytes: int(c.Limit), Verified: c.Verify,
-		Events: len(log.Events), ReplayedEvents: r.Replayed, UnmatchedFrees: r.UnmatchedFrees, LeftoverBlocks: r.Leftovers, Streams: r.Streams,
+		Events: log.Len(), ReplayedEvents: r.Replayed, UnmatchedFrees: r.UnmatchedFrees, LeftoverBlocks: r.Leftovers, Streams: r.Streams,
 		PeakLiveBytes: r.PeakLive, PeakReservedBytes: r.Stats.PeakReserved, PageMoves: r.Stats.PageMoves,
 		WarmPasses: len(r.Warm), ColdSeconds: r.Cold.Seconds(), NsPerEvent: math.Round(r.NsPerEvent()*10) / 10, TimedPass: "warm",
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/diag/report"
@@ -24,15 +23,14 @@ func (c *replayCommand) writeFailurePage(ctx context.Context, dev *gpumem.Device
 		w = newReplayWatcher(log, peakOf(result.PeakLive))
 		extent = "The page shows a single pass without checks, which did fit."
 	case errors.Is(err, gpumem.ErrOutOfMemory):
-		start := *log
-		start.Events = log.Events[:done]
-		w = newReplayWatcher(&start, capturePoint{"the failure", func(event, _ int) bool { return event == done-1 }})
+		w = newReplayWatcher(log, capturePoint{"the failure", func(event, _ int) bool { return event == done-1 }})
+		w.timeline = report.OverEvents(done)
 		w.maps.Note = "Nothing had been allocated."
-		extent = "The page shows the events before the refused request: " + report.Count(done) + " of " + report.Count(len(log.Events)) + "."
+		extent = "The page shows the events before the refused request: " + report.Count(done) + " of " + report.Count(log.Len()) + "."
 	default:
 		return c.errPage(err)
 	}
-	if err := w.watch(ctx, dev, allocator); err != nil {
+	if err := w.watch(ctx, dev, allocator); err != nil && !errors.Is(err, gpumem.ErrOutOfMemory) {
 		return c.errPage(err)
 	}
 	page := w.page(dev, c.File)
@@ -55,9 +53,11 @@ func describeFailure(log *trace.Trace, done int, failure error, stopped bool) re
 	if oom, ok := errors.AsType[*gpumem.OutOfMemoryError](failure); ok {
 		f.Size, f.Hit = oom.Requested, report.Hit(oom)
 	}
-	allocates := func(e trace.Event) bool { return e.Action == trace.Allocate && e.Size > 0 }
-	if next := slices.IndexFunc(log.Events[done:], allocates); stopped && next >= 0 {
-		f.When, f.Stack = "event "+report.Count(done+next+1), usersFrames(log.Events[done+next].Stack)
+	for next := done; stopped && next < log.Len(); next++ {
+		if e := log.Event(next); e.Action == trace.Allocate && e.Size > 0 {
+			f.When, f.Stack = "event "+report.Count(next+1), usersFrames(e.Stack)
+			break
+		}
 	}
 	return f
 }

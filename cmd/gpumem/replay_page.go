@@ -21,8 +21,8 @@ type replayWatcher struct {
 	timeline  *report.Timeline
 	sizes     report.Sizes
 	tallies   map[*trace.Stack]*report.Tally
-	stacks    []*trace.Stack          // in order of appearance, so that the page is repeatable
-	live      map[uint64]*trace.Event // the allocations, by pointer
+	stacks    []*trace.Stack         // in order of appearance, so that the page is repeatable
+	live      map[uint64]trace.Event // the allocations, by pointer
 	liveBytes int
 	captured  bool
 	accounts  report.Section[[]report.Account]
@@ -62,8 +62,8 @@ func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file 
 
 func newReplayWatcher(log *trace.Trace, at capturePoint) *replayWatcher {
 	w := &replayWatcher{
-		log: log, capturePoint: at, timeline: report.OverEvents(len(log.Events)),
-		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]*trace.Event{},
+		log: log, capturePoint: at, timeline: report.OverEvents(log.Len()),
+		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]trace.Event{},
 	}
 	w.maps.Note = "The trace allocates nothing."
 	return w
@@ -90,7 +90,7 @@ func (w *replayWatcher) page(dev *gpumem.Device, file string) *report.Page {
 }
 
 func (w *replayWatcher) onEvent(index int, allocator *gpumem.Allocator) {
-	if e := &w.log.Events[index]; e.Action == trace.Allocate {
+	if e := w.log.Event(index); e.Action == trace.Allocate {
 		w.live[e.Pointer] = e
 		w.liveBytes += e.Size
 		w.sizes.Add(e.Size)

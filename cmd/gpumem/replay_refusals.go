@@ -45,7 +45,7 @@ func (r refusalReport) live() string {
 // the program.
 func worstRefusals(log *trace.Trace, all []trace.Refusal) (worst []refusalReport) {
 	for _, r := range all {
-		worst = append(worst, refusalReport{r.Event + 1, log.Events[r.Event].Line, r.Size, r.Live, r.Blocks})
+		worst = append(worst, refusalReport{r.Event + 1, log.Event(r.Event).Line, r.Size, r.Live, r.Blocks})
 		slices.SortFunc(worst, func(a, b refusalReport) int { return cmp.Or(cmp.Compare(b.needed(), a.needed()), b.Event-a.Event) })
 		worst = worst[:min(len(worst), mostRefusals)]
 	}
@@ -80,10 +80,13 @@ func (f *fitReport) need() string {
 
 // refusalPoint is the last event that reaches the allocator before a refusal. Only a pass can tell which that is.
 func refusalPoint(ctx context.Context, dev *gpumem.Device, log *trace.Trace, allocator gpumem.AllocatorConfig, r refusalReport) (capturePoint, error) {
-	start, last := *log, -1
-	start.Events = log.Events[:r.Event]
-	note := func(event int, _ *gpumem.Allocator) { last = event }
-	_, err := trace.Replay(ctx, dev, &start, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: note})
+	last := -1
+	note := func(event int, _ *gpumem.Allocator) {
+		if event < r.Event {
+			last = event
+		}
+	}
+	_, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: note})
 	return capturePoint{"the refusal", func(event, _ int) bool { return event == last }}, err
 }
 
@@ -99,7 +102,7 @@ func (r replayReport) failures(log *trace.Trace) (section report.Section[[]repor
 		section.Content = append(section.Content, report.Failure{
 			When: refusal.place(), Where: "the recorded program", Size: refusal.SizeBytes, Hit: "not recorded",
 			Text:  fmt.Sprintf("It had %s, so it needed at least %s.", refusal.live(), bytesize.Format(refusal.needed())),
-			Stack: usersFrames(log.Events[refusal.Event-1].Stack),
+			Stack: usersFrames(log.Event(refusal.Event - 1).Stack),
 		})
 	}
 	return section
