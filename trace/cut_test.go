@@ -75,7 +75,8 @@ func TestGzipCutAtEveryByte(t *testing.T) {
 }
 
 func TestCutNamesTheLine(t *testing.T) {
-	got := mustRead(t, loggedRun[:strings.Index(loggedRun, "failure")])
+	start, _, _ := strings.Cut(loggedRun, "failure")
+	got := mustRead(t, start)
 	p, _ := newPlan(got)
 	if want := "The log is cut off in line 4, which is left out."; !slices.Equal(got.Notes, []string{want}) || p.peakLive != 12288 || p.streams != 1 {
 		t.Errorf("got %q, a peak of %d and %d streams", got.Notes, p.peakLive, p.streams)

@@ -13,7 +13,7 @@ const (
 	columnBytes = 80 // the size of a column, besides its slices
 )
 
-// Table grows a row at a time and is never copied. Any number of goroutines may read one that no longer changes.
+// Table grows a row at a time. Any number of goroutines may read one that no longer changes.
 type Table struct {
 	chunks [][]column
 	open   [][]uint64 // the rows after the last chunk, by column
