@@ -30,7 +30,6 @@ type edgeSorter struct {
 	perRun   int
 	unsorted []edge
 	runs     []*edgeRun
-	bytes    int // that the runs hold
 }
 
 type edgeRun struct {
@@ -51,7 +50,7 @@ func (s *edgeSorter) endRun() {
 	for _, e := range s.unsorted {
 		run.rows.Append(uint64(e.time), uint64(e.size), uint64(e.line), uint64(e.action))
 	}
-	s.runs, s.unsorted, s.bytes = append(s.runs, run), s.unsorted[:0], s.bytes+run.rows.Bytes()
+	s.runs, s.unsorted = append(s.runs, run), s.unsorted[:0]
 }
 
 func (r *edgeRun) advance() bool {

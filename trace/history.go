@@ -35,15 +35,9 @@ func (s *snapshot) readDevice(t *Trace, device int) error {
 		if err := h.add(entry); err != nil {
 			return fmt.Errorf("device_traces[%d][%d]: %w", device, i, err)
 		}
-		if err := h.checkMemory(); err != nil {
-			return err
-		}
 	}
 	for _, block := range s.blocks[device] {
 		h.addLiveAtEnd(block)
-		if err := h.checkMemory(); err != nil {
-			return err
-		}
 	}
 	bytes := 0
 	for i := range h.earlier.rows.Len() {
@@ -61,10 +55,6 @@ func (s *snapshot) readDevice(t *Trace, device int) error {
 	h.earlier.drain(t.packed.add)
 	h.events.drain(t.packed.add)
 	return nil
-}
-
-func (h *historyReader) checkMemory() error {
-	return h.snapshot.checkMemory(h.events.rows.Bytes() + h.earlier.rows.Bytes() + len(h.sizes)*entryCost)
 }
 
 func (h *historyReader) add(entry pickle.Value) error {

@@ -36,26 +36,19 @@ var totalLabel = regexp.MustCompile(`(?i)^(grand )?(totals?|sum):?$`)
 type minimallocReader struct {
 	*lenientcsv.Table
 	trace                     *Trace
-	memory                    budget
 	edges                     edgeSorter
 	buffers, bytes            int
 	neverLive, totals, gapped int
 }
 
-func readMinimalloc(rows *lenientcsv.Table, memory budget) (*Trace, error) {
+func readMinimalloc(rows *lenientcsv.Table) (*Trace, error) {
 	t := &Trace{Format: "minimalloc", packed: new(packedEvents)}
-	r := minimallocReader{Table: rows, trace: t, memory: memory, edges: edgeSorter{perRun: edgesPerRun}}
+	r := minimallocReader{Table: rows, trace: t, edges: edgeSorter{perRun: edgesPerRun}}
 	if err := rows.Each(r.add); err != nil {
 		return nil, err
 	}
-	left := 2 * (r.buffers - r.neverLive)
-	bytesPerEdge := float64(r.edges.bytes) / float64(max(left, 1))
 	for e := range r.edges.drain {
 		t.packed.add(Event{Action: e.action, Pointer: uint64(e.line), Size: e.size, Line: e.line}) // the line serves as a pointer
-		left--
-		if err := memory.check(t.packed.rows.Bytes()+int(float64(left)*bytesPerEdge), "events"); err != nil {
-			return nil, err
-		}
 	}
 	if r.neverLive > 0 {
 		t.notef("Buffers whose lower equals their upper are never live, and are left out: %d.", r.neverLive)
@@ -94,7 +87,7 @@ func (r *minimallocReader) add(line int) error {
 	r.trace.noteOpenEnd(r.Table, line, lowerColumn, upperColumn, bytesColumn)
 	r.edges.add(edge{lower, size, line, Allocate})
 	r.edges.add(edge{upper, size, line, Free})
-	return r.memory.check(r.edges.bytes, "buffers")
+	return nil
 }
 
 // lifetime returns the half-open range of times at which the row's buffer is live.

@@ -51,27 +51,6 @@ func TestPackingKeepsEveryEventInFewBytes(t *testing.T) {
 	}
 }
 
-func TestBudgetRefusesOnlyPackedReads(t *testing.T) {
-	most := defaultLimits
-	most.packed = 192 << 10
-	for _, c := range []struct{ file, want string }{
-		{rowsOf(head, 500, func(i int) string { return fmt.Sprintf("1,,allocate,%x,8,0", i+1) }), "live blocks need more"},
-		{rowsOf(head, 5, func(i int) string { return fmt.Sprintf("1,,allocate,%x,8,%[1]x", i+1) }), "streams need more"},
-		{rowsOf(head, 5000, func(i int) string { return fmt.Sprintf("1,,free,%x,8,0", i+1) }), "events need more"},
-		{rowsOf(head, 100000, func(i int) string { return fmt.Sprintf("1,,allocate failure,0,%d,0", i*i) }), "events need more"},
-		{rowsOf("lower,upper,size\n", 50000, func(i int) string { return fmt.Sprintf("%d,%d,%d", i, i+1, i*i) }), "events need more"},
-		{string(repeatedFailures(50000)), "limit of 128.0 KiB to decode"},
-	} {
-		_, err := read(strings.NewReader(c.file), most, WithPacking())
-		if text := fmt.Sprint(err); !strings.Contains(text, c.want) || !strings.Contains(text, "--unpacked") {
-			t.Errorf("%.80q: got %v, want %q", c.file, err, c.want)
-		}
-		if _, err := read(strings.NewReader(c.file), most); err != nil {
-			t.Errorf("%.80q without packing: %v", c.file, err)
-		}
-	}
-}
-
 func TestOversizeFileIsRefusedUnparsed(t *testing.T) {
 	most := defaultLimits
 	most.lines = 100

@@ -85,20 +85,17 @@ func newPlan(t *Trace) (*plan, error) {
 	case t.isPacked():
 		return new(*t.plan), nil // the trace may be replayed again, or by another goroutine
 	}
-	return makePlan(t, 0)
+	return makePlan(t)
 }
 
-func makePlan(t *Trace, memory budget) (*plan, error) {
+func makePlan(t *Trace) (*plan, error) {
 	p := planner{
 		trace: t, pointers: map[uint64]uint32{}, unmatched: map[uint64]int{}, emptyBlocks: map[uint64]int{}, streamIDs: map[uint64]uint32{},
 	}
 	var err error
 	index := 0
 	for ; index < t.Len(); index++ {
-		if err = p.add(index, t.Event(index)); err == nil && memory > 0 {
-			err = p.checkMemory(memory)
-		}
-		if err != nil {
+		if err = p.add(index, t.Event(index)); err != nil {
 			break
 		}
 	}
@@ -114,22 +111,6 @@ func makePlan(t *Trace, memory budget) (*plan, error) {
 	p.unmatchedFrees = len(p.unmatched)
 	p.findLeftovers()
 	return new(p.plan), nil
-}
-
-func (p *planner) checkMemory(memory budget) error {
-	events := p.trace.packed.rows.Bytes() + p.trace.stackBytes + p.steps.Bytes() + (len(p.unmatched)+len(p.emptyBlocks))*entryCost
-	if p.failures > 0 { // granting them takes a second plan
-		events += p.failures*refusalCost + p.steps.Bytes()
-	}
-	blocks, streams := p.slots*blockCost, p.streams*streamCost
-	what := "events"
-	switch max(events, blocks, streams) {
-	case blocks:
-		what = "live blocks"
-	case streams:
-		what = "streams"
-	}
-	return memory.check(events+blocks+streams, what)
 }
 
 // findSecondFree finds the first unmatched free whose pointer the trace did allocate earlier.

@@ -21,8 +21,6 @@ type limits struct {
 	unpacked int
 	frames   int // in the distinct stacks of a snapshot
 	pickle   pickle.Limits
-	packed   budget // with WithPacking
-	memory   budget // of this read
 }
 
 const mostDevices = 256
@@ -30,7 +28,6 @@ const mostDevices = 256
 var defaultLimits = limits{
 	rowBytes: 64 * bytesize.KiB, lines: 50_000_000, unpacked: 4 * bytesize.GiB, frames: 50_000_000,
 	pickle: pickle.Limits{Depth: 32, String: bytesize.MiB, Keys: 256, Items: 50_000_000, Memory: 4 * bytesize.GiB},
-	packed: packedBudget,
 }
 
 // ReadOption is a setting of [Read] and [ReadFile].
@@ -42,8 +39,7 @@ type readSettings struct {
 }
 
 // WithPacking keeps the events packed, at about 10 bytes each instead of 64. The trace's Events is then nil: use
-// [Trace.Len] and [Trace.Event]. A trace that would take more than 1.5 GiB to read and replay is refused, as is a
-// snapshot with more than 1 GiB of decoded data.
+// [Trace.Len] and [Trace.Event].
 func WithPacking() ReadOption {
 	return func(s *readSettings) { s.packed = true }
 }
@@ -91,9 +87,6 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 		return nil, errors.New("the reader is nil")
 	}
 	settings := callargs.Apply(readSettings{}, opts)
-	if settings.packed {
-		most.memory, most.pickle.Memory = most.packed, min(most.pickle.Memory, int(most.packed)/3*2)
-	}
 	if err := refuseOversize(r, most); err != nil {
 		return nil, err
 	}
@@ -116,7 +109,7 @@ func read(r io.Reader, most limits, opts ...ReadOption) (*Trace, error) {
 	if err != nil {
 		return nil, err
 	}
-	if t.plan, err = makePlan(t, most.memory); err != nil {
+	if t.plan, err = makePlan(t); err != nil {
 		return nil, err
 	}
 	if !settings.packed {
@@ -131,9 +124,9 @@ func readCSV(content *bufio.Reader, most limits) (t *Trace, err error) {
 	switch {
 	case err != nil:
 	case rows.Layout == &rmmLayout:
-		t, err = readRMM(rows, most.memory)
+		t, err = readRMM(rows)
 	default:
-		t, err = readMinimalloc(rows, most.memory)
+		t, err = readMinimalloc(rows)
 	}
 	if fault, ok := errors.AsType[*lenientcsv.Error](err); ok {
 		return nil, &ParseError{Line: fault.Line, Err: fault.Err}

@@ -28,7 +28,7 @@ var rmmLayout = lenientcsv.Layout{
 	Required: threadColumn,
 }
 
-func readRMM(rows *lenientcsv.Table, memory budget) (*Trace, error) {
+func readRMM(rows *lenientcsv.Table) (*Trace, error) {
 	t := &Trace{Format: "rmm", packed: new(packedEvents)}
 	streams := streamSpellings{}
 	return t, rows.Each(func(line int) error {
@@ -46,7 +46,7 @@ func readRMM(rows *lenientcsv.Table, memory budget) (*Trace, error) {
 		t.noteOpenEnd(rows, line, actionColumn, pointerColumn, sizeColumn)
 		event.Line = line
 		t.packed.add(event)
-		return memory.check(t.packed.rows.Bytes(), "events")
+		return nil
 	})
 }
 

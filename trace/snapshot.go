@@ -17,11 +17,9 @@ import (
 // the latest part of the history that led there.
 type snapshot struct {
 	*pickle.Data
-	histories  []pickle.Value
-	blocks     map[int][]activeBlock // by device
-	stacks     stackTable
-	memory     budget
-	blockCount int
+	histories []pickle.Value
+	blocks    map[int][]activeBlock // by device
+	stacks    stackTable
 }
 
 // An activeBlock was allocated, or waiting to be freed, when the snapshot was made.
@@ -34,9 +32,7 @@ type activeBlock struct {
 
 func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*Trace, error) {
 	data, err := pickle.Decode(content, most.pickle)
-	if errors.Is(err, pickle.ErrMemory) && most.memory > 0 {
-		return nil, fmt.Errorf("%w; %s", err, overBudgetAdvice)
-	} else if err != nil {
+	if err != nil {
 		return nil, err
 	}
 	// Reading to the end also checks gzip's sum.
@@ -53,7 +49,6 @@ func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*T
 		return nil, errors.New(`the pickle is not a PyTorch memory snapshot: it has no list of "segments" or "device_traces"`)
 	}
 	s := &snapshot{Data: data, histories: data.Items(histories), blocks: map[int][]activeBlock{}, stacks: newStackTable(data, most.frames)}
-	s.memory = most.memory
 	if err := s.readSegments(data.Items(segments)); err != nil {
 		return nil, err
 	}
@@ -68,13 +63,7 @@ func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*T
 	if s.stacks.framesLeft < 0 {
 		return nil, fmt.Errorf("the snapshot's distinct stacks have more than the limit of %d frames; record it with stacks=\"python\"", most.frames)
 	}
-	t.stackBytes = s.stacks.keptBytes
 	return t, nil
-}
-
-// checkMemory adds what the snapshot holds to more.
-func (s *snapshot) checkMemory(more int) error {
-	return s.memory.check(s.Bytes+s.stacks.bytes()+3*s.blockCount*entryCost+more, "blocks, events and stacks")
 }
 
 func (s *snapshot) readSegments(segments []pickle.Value) error {
@@ -94,10 +83,6 @@ func (s *snapshot) readSegments(segments []pickle.Value) error {
 			return fmt.Errorf("segments[%d] has the same blocks as an earlier segment", i)
 		}
 		walked[list] = true
-		s.blockCount += len(s.Items(list))
-		if err := s.checkMemory(len(walked) * entryCost); err != nil {
-			return err
-		}
 		for j, item := range s.Items(list) {
 			f := fields{Data: s.Data, dict: item}
 			size := f.size("size")

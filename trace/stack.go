@@ -38,7 +38,6 @@ type stackTable struct {
 	frames     []Frame // by number
 	key        []byte
 	framesLeft int // of the limit on all stacks together; negative once it is exceeded
-	keptBytes  int // what the stacks take from a budget
 }
 
 // A frameKey identifies a frame by the handles of its interned strings, which are quick to hash however long those are.
@@ -52,11 +51,6 @@ func newStackTable(data *pickle.Data, framesLeft int) stackTable {
 		data: data, framesLeft: framesLeft, byList: map[pickle.Value]*Stack{}, byFrames: map[string]*Stack{},
 		byDict: map[pickle.Value]uint32{}, numbers: map[frameKey]uint32{},
 	}
-}
-
-// bytes is what the table and its stacks take from a budget.
-func (t *stackTable) bytes() int {
-	return t.keptBytes + (len(t.byList)+len(t.byDict)+3*len(t.frames))*entryCost
 }
 
 // lookUp gives nil if list has no frames. A replay needs none, so a malformed frame is blank and not an error.
@@ -76,7 +70,6 @@ func (t *stackTable) lookUp(list pickle.Value) *Stack {
 	stack := t.byFrames[string(t.key)]
 	if stack == nil {
 		t.framesLeft -= len(dicts)
-		t.keptBytes += stackCost + len(dicts)*entryCost
 		stack = &Stack{Frames: make([]Frame, len(dicts))}
 		for i, dict := range dicts {
 			stack.Frames[i] = t.frames[t.number(dict)]

@@ -28,9 +28,8 @@ type Trace struct {
 	// Notes are sentences for people about what the reader added or left out.
 	Notes []string
 
-	packed     *packedEvents // stands for Events while that is nil
-	plan       *plan         // of packed, which cannot change
-	stackBytes int           // what the stacks take from a budget
+	packed *packedEvents // stands for Events while that is nil
+	plan   *plan         // of packed, which cannot change
 
 	_ struct{}
 }

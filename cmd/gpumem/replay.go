@@ -34,7 +34,6 @@ type replayCommand struct {
 	HTML     string   `placeholder:"PAGE" help:"Also write a self-contained page of charts to this file, even if the trace does not fit."`
 
 	SnapshotDevice *int `placeholder:"N" help:"Which device of a PyTorch snapshot to replay. The default is the busiest."`
-	Unpacked       bool `help:"Take a trace that needs more than 2 GiB of this machine's memory to replay."`
 
 	File string `arg:"" help:"An RMM log, a PyTorch snapshot or a minimalloc CSV, plain or gzipped; - is standard input."`
 }
@@ -81,7 +80,7 @@ func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
 	if err := c.checkPagePath(); err != nil {
 		return err
 	}
-	if !c.Unpacked && os.Getenv("GOMEMLIMIT") == "" {
+	if os.Getenv("GOMEMLIMIT") == "" {
 		defer debug.SetMemoryLimit(debug.SetMemoryLimit(replayHeap))
 	}
 	log, err := c.read()
@@ -119,10 +118,7 @@ func (c *replayCommand) replay(ctx context.Context, out io.Writer, dev *gpumem.D
 }
 
 func (c *replayCommand) read() (*trace.Trace, error) {
-	var opts []trace.ReadOption
-	if !c.Unpacked {
-		opts = append(opts, trace.WithPacking())
-	}
+	opts := []trace.ReadOption{trace.WithPacking()}
 	if c.SnapshotDevice != nil {
 		opts = append(opts, trace.WithSnapshotDevice(*c.SnapshotDevice))
 	}

@@ -38,8 +38,7 @@ func (v Value) IsDict() bool { return v.tag() == tagDict }
 
 // Data is a decoded pickle. It has no cycles, but any part may be reached by many paths.
 type Data struct {
-	Root  Value
-	Bytes int // what it took from Limits.Memory
+	Root Value
 
 	large      table[uint64]
 	strings    table[string]

@@ -33,9 +33,6 @@ const (
 	growthSlack = 16 * bytesize.MiB
 )
 
-// ErrMemory reports a pickle that is past Limits.Memory.
-var ErrMemory = errors.New("the pickle takes more than the limit")
-
 type decoder struct {
 	Data
 	in         *bufio.Reader
@@ -65,7 +62,7 @@ func Decode(in *bufio.Reader, limits Limits) (*Data, error) {
 			d.execute(op)
 		}
 		if d.memoryUsed > limits.Memory {
-			d.fail("%w of %s to decode", ErrMemory, bytesize.Format(limits.Memory))
+			d.fail("the pickle takes more than the limit of %s to decode", bytesize.Format(limits.Memory))
 		}
 		if d.memoryUsed > growthSlack+mostGrowth*d.offset {
 			d.fail("the pickle decodes to more than the limit of %d times its size", mostGrowth)
@@ -74,7 +71,6 @@ func Decode(in *bufio.Reader, limits Limits) (*Data, error) {
 			return nil, fmt.Errorf("byte %d: %w", start, d.err)
 		}
 		if op == opStop {
-			d.Bytes = d.memoryUsed
 			return new(d.Data), nil
 		}
 	}
