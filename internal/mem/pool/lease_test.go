@@ -95,6 +95,7 @@ func TestArenaThatAllocatesAtTheSameMomentKeepsItsBlocks(t *testing.T) {
 	running, other := f.arena(), f.arena()
 	piece := f.alloc(running, SmallMax)
 	addr := piece.Block.Addr
+	f.alloc(running, SmallMax)
 	free(piece)
 	running.requests.Add(1)
 	if f.alloc(other, SmallMax).Block.Addr == addr {

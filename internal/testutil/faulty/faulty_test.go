@@ -61,7 +61,7 @@ func TestEveryFallibleMethodIsCounted(t *testing.T) {
 	d.FailWhen(func(string) error { return faulty.ErrInjected })
 	for method := range reflect.TypeFor[driver.Device]().Methods() {
 		last := method.Type.NumOut() - 1
-		if method.Type.Out(last) != reflect.TypeFor[error]() || method.Name == "Supports" || method.Name == "Close" {
+		if last < 0 || method.Type.Out(last) != reflect.TypeFor[error]() || method.Name == "Supports" || method.Name == "Close" {
 			continue
 		}
 		var args []reflect.Value
