@@ -19,15 +19,25 @@ const (
 )
 
 type commands struct {
-	Info    infoCommand      `cmd:"" help:"List the devices, their memory and their features."`
-	Check   checkCommand     `cmd:"" help:"Run each feature on this machine, and verify the bytes."`
-	Bench   benchCommand     `cmd:"" help:"Time allocation, pinning and copies beside the plain driver calls."`
-	Load    loadCommand      `cmd:"" help:"Load a safetensors model onto a device, and list its tensors."`
-	Serve   serveCommand     `cmd:"" help:"Keep a safetensors model on a device for other processes, until interrupted."`
-	Attach  attachCommand    `cmd:"" help:"List the tensors that another process offers on a socket."`
-	Replay  replayCommand    `cmd:"" help:"Run an allocation log through an allocator, and report memory and speed."`
-	Launch  runCommand       `cmd:"" name:"run" help:"Run a program as the ranks of a job on this machine."`
-	Version kong.VersionFlag `help:"Print the version."`
+	Info    infoCommand   `cmd:"" help:"List the devices, their memory and their features."`
+	Check   checkCommand  `cmd:"" help:"Run each feature on this machine, and verify the bytes."`
+	Bench   benchCommand  `cmd:"" help:"Time allocation, pinning and copies beside the plain driver calls."`
+	Load    loadCommand   `cmd:"" help:"Load a safetensors model onto a device, and list its tensors."`
+	Serve   serveCommand  `cmd:"" help:"Keep a safetensors model on a device for other processes, until interrupted."`
+	Attach  attachCommand `cmd:"" help:"List the tensors that another process offers on a socket."`
+	Replay  replayCommand `cmd:"" help:"Run an allocation log through an allocator, and report memory and speed."`
+	Launch  runCommand    `cmd:"" name:"run" help:"Run a program as the ranks of a job on this machine."`
+	Version versionFlag   `help:"Print the version."`
+}
+
+// versionFlag is kong.VersionFlag, but for writing to the output that run checks.
+type versionFlag bool
+
+// BeforeReset runs if the flag is given, before a missing command is reported.
+func (versionFlag) BeforeReset(parser *kong.Kong, out io.Writer) error {
+	fmt.Fprintln(out, "gpumem", version())
+	parser.Exit(0)
+	return nil
 }
 
 func main() {
@@ -40,22 +50,27 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	parser := kong.Must(&commands{},
 		kong.Name("gpumem"),
 		kong.Description("Inspect, check and measure GPU memory, load and share models, replay allocation traces, and start ranks."),
-		kong.Vars{"version": "gpumem " + version()},
+		kong.Help(func(options kong.HelpOptions, cli *kong.Context) error {
+			out.err = cmp.Or(out.err, kong.DefaultHelpPrinter(options, cli)) // It needs stdout itself, for the terminal's width.
+			return nil
+		}),
 		kong.Writers(stdout, stderr),
 		kong.Exit(func(int) { answered = true }),
 		kong.BindTo(ctx, (*context.Context)(nil)),
 		kong.BindTo(out, (*io.Writer)(nil)),
 	)
 	command, err := parser.Parse(args)
-	if answered {
-		return 0
-	}
-	if err != nil {
+	switch {
+	case answered:
+		err = nil
+	case err == nil:
+		err = command.Run()
+	default:
 		printError(stderr, err)
 		fmt.Fprintln(stderr, `Run "gpumem --help" or "gpumem COMMAND --help" for usage.`)
 		return exitUsage
 	}
-	if err := cmp.Or(command.Run(), out.failure()); err != nil {
+	if err := cmp.Or(err, out.failure()); err != nil {
 		printLastError(stderr, err)
 		return exitStatus(err)
 	}

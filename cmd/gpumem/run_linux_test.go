@@ -33,6 +33,8 @@ func TestLostOutputIsAFailure(t *testing.T) {
 		{[]string{"run", "-n1", "sh", "-c", "echo; exit 7"}, syscall.ENOSPC, 7, "output is lost"},
 		{[]string{"run", "-n2", "sh", "-c", "echo; sleep 1000"}, syscall.EPIPE, 141, "broken pipe"},
 		{[]string{"info"}, syscall.ENOSPC, 1, "no space left"},
+		{[]string{"--version"}, syscall.ENOSPC, 1, "no space left"},
+		{[]string{"load", "--help"}, syscall.ENOSPC, 1, "no space left"},
 		{[]string{"replay", writeLog(t, "allocate,0xa,256,0")}, syscall.ENOSPC, 1, "no space left"},
 	} {
 		var stderr strings.Builder
