@@ -71,6 +71,11 @@ func (get environment) launchers() ([]launcher, error) {
 		switch {
 		case get(l.rank) == "":
 			continue
+		case launchers[i].size == "" && get(l.size) == "1" && get.several(l.localSize):
+			return nil, fmt.Errorf("%s=1 makes this process a group of one, but %s=%s makes it a rank of a larger job; set %s to the number of ranks",
+				l.size, l.localSize, get(l.localSize), l.size)
+		case get(l.size) == "1" && get.several(sizeVariable):
+			return nil, get.errNoRank(rankVariable, sizeVariable) // A script may start each rank with an srun of its own.
 		case get(l.size) != "":
 			return get.withOuter(l, launchers[i+1:])
 		case launchers[i].size == "":
@@ -84,7 +89,7 @@ func (get environment) withOuter(inner launcher, outer []launcher) ([]launcher, 
 	found := []launcher{inner}
 	marked := get(inner.mark) != ""
 	for _, l := range outer {
-		hasPeers := get(l.rank) != "0" || cmp.Or(get(l.size), "1") != "1"
+		hasPeers := get(l.rank) != "0" || get.several(l.size) || get.several(l.localSize)
 		switch {
 		case get(l.rank) == "":
 		case get(inner.size) == "1" && hasPeers && (!marked || get.startedInside(l, inner)):
@@ -100,20 +105,27 @@ func (get environment) withOuter(inner launcher, outer []launcher) ([]launcher, 
 
 // checkAlone refuses a process that has half of a launcher's variables, since it is likely to have peers.
 func (get environment) checkAlone() error {
-	// Shells and batch scripts that run one process often have these at 0.
+	// Shells and batch scripts that run one process often have these at 0, or at -1 for "not distributed".
 	harmless := []string{rankVariable, "LOCAL_RANK", slurmRank}
 	for _, l := range slices.Concat(launchers, []launcher{{rank: "LOCAL_RANK", size: sizeVariable}}) {
-		switch rank, size := get(l.rank), get(l.size); {
-		case size != "" && size != "1":
-			return fmt.Errorf("%s=%s, but %s is not set; set it, or %s", l.size, size, l.rank, useALauncher)
-		case rank != "" && (rank != "0" || !slices.Contains(harmless, l.rank)):
+		switch rank := get(l.rank); {
+		case get.several(l.size):
+			return get.errNoRank(l.rank, l.size)
+		case rank != "" && (rank != "0" && rank != "-1" || !slices.Contains(harmless, l.rank)):
 			return get.errNoSize(l.rank, l.size)
 		}
 	}
 	return nil
 }
 
+// several reports whether a count is set to anything but 1.
+func (get environment) several(count string) bool { return cmp.Or(get(count), "1") != "1" }
+
 const useALauncher = "start the program with gpumem run, torchrun, mpirun or srun"
+
+func (get environment) errNoRank(rank, size string) error {
+	return fmt.Errorf("%s=%s, but %s is not set; set it, or %s", size, get(size), rank, useALauncher)
+}
 
 func (get environment) errNoSize(rank, size string) error {
 	return fmt.Errorf("%s=%s makes this process a rank of a job, but nothing says how many ranks there are; set %s to that number, or %s",
