@@ -28,6 +28,8 @@ const (
 var (
 	indexPattern = regexp.MustCompile(`(?is)^(.+)\.safetensors(?:\.index(?:\.(.+))?|\.(.+)\.index)\.json$`)
 	shardPattern = regexp.MustCompile(`(?is)^(.*)-(\d{1,9})(-of-(\d{1,9})(?:\.(.+))?\.safetensors)$`)
+	// A count in a name that is no shard's, as in model_1_of_2.safetensors.
+	countPattern = regexp.MustCompile(`(?i)\d[-_.]?of[-_.]?0*([2-9]|[1-9]\d)`)
 	wholePattern = regexp.MustCompile(`(?is)^(.+)\.safetensors$`)
 	// The variant starts with a letter, so that the end of "Llama-3.2-3B" is not taken for one.
 	variantPattern = regexp.MustCompile(`(?s)^(.+)\.(\pL[^.]*)$`)

@@ -253,3 +253,15 @@ func TestLinkedFoldersAreListedAndLoopsEnd(t *testing.T) {
 	_, err := safetensors.Open(root)
 	wantError(t, err, `below ("vae\u202e"`)
 }
+
+func TestPartsWithOtherNames(t *testing.T) {
+	for _, c := range []folderCase{
+		{files: "model_00001-of-00002.safetensors=a", tensors: "a", says: says("may be only part")},
+		{files: "model-00001-of-00010-fp16.safetensors=a", tensors: "a", says: says("may be only part")},
+		{files: "w_1_of_2.safetensors=a w_2_of_2.safetensors=b", path: "w_1_of_2.safetensors", tensors: "a", says: says("may be only part")},
+		{files: "model_0001_of_0001.safetensors=a", tensors: "a"},
+		{files: "model.safetensors=a model.2.safetensors=b", tensors: "a", says: says(`left out: "model.2.safetensors"`)},
+	} {
+		c.check(t)
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strings"
 )
 
 // Notes says, in lines for people to read, why the model may not be all that its path stands for: it is one shard or an
@@ -19,7 +20,11 @@ func (m *Model) note(format string, args ...any) {
 	m.notes = append(m.notes, fmt.Sprintf(format, args...))
 }
 
-func (m *Model) noteAdapter(file fileName) {
+// noteName covers the files whose names show that they are no whole model, though not where the rest is.
+func (m *Model) noteName(file fileName) {
+	if file.role == wholeRole && countPattern.MatchString(file.name) {
+		m.note("the name %s counts several files, so this may be only part of a model", quote(file.name))
+	}
 	if file.stem == adapterStem {
 		m.note("%s is an adapter, without the weights of its base model", quote(file.name))
 	}
@@ -51,7 +56,8 @@ func (m *Model) noteLeftOut(f *folder, chosen source) {
 	}
 	var left []string
 	for _, s := range f.sources {
-		if s.isIndex() || s.stem == chosen.stem && s.variant != chosen.variant && isStandardStem(s.stem) {
+		numbered := s.variant != "" && strings.Trim(s.variant, "0123456789") == "" // model.2.safetensors is more likely a part.
+		if s.isIndex() || s.stem == chosen.stem && s.variant != chosen.variant && isStandardStem(s.stem) && !numbered {
 			continue
 		}
 		names := slices.DeleteFunc(s.names(), func(name string) bool { return used[inFolder(f.path, name)] })

@@ -67,7 +67,7 @@ func (m *Model) open(path, variant string) error {
 		}
 		return fmt.Errorf("%s: %w", printable(chosen.name), err)
 	}
-	m.noteAdapter(chosen.fileName)
+	m.noteName(chosen.fileName)
 	m.noteLeftOut(f, chosen)
 	return nil
 }
@@ -89,7 +89,7 @@ func (m *Model) openNamed(path, variant string) error {
 		f, _ := readFolder(dir)
 		m.noteShard(f, file)
 	}
-	m.noteAdapter(file)
+	m.noteName(file)
 	return err
 }
 
