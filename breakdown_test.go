@@ -69,6 +69,13 @@ func TestBreakdownOfAGrowingBufferAndOfSleep(t *testing.T) {
 	r.Own(b.Resize(r.S, page))
 	r.equal("shrunk", r.breakdown(a), gpumem.Breakdown{InUse: page, Pending: page})
 	resume()
+	r.Sync(r.S)
+	r.equal("shrunk, after its work", r.breakdown(a), gpumem.Breakdown{InUse: page, Free: page})
+	for _, segment := range need(a.Segments())(t) {
+		if segment.State == gpumem.SegmentPending {
+			t.Errorf("the map has %+v, though nothing is pending", segment)
+		}
+	}
 	r.OK(a.Sleep(r.Ctx))
 	r.equal("asleep", r.breakdown(a), gpumem.Breakdown{})
 }

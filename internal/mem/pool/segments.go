@@ -43,7 +43,7 @@ func (p *Pool) Segments() []Segment {
 		for _, s := range pages.allSpans() {
 			r, held := s.region, s.held()*p.cfg.PageSize
 			segments = p.appendMapped(segments, r, Segment{Addr: r.addr, Size: held, State: InUse})
-			segments = p.appendMapped(segments, r, Segment{Addr: r.addr + uintptr(held), Size: r.size - held, State: Pending})
+			segments = p.appendMapped(segments, r, Segment{Addr: r.addr + uintptr(held), Size: r.size - held, State: s.slackState()})
 		}
 	}
 	return segments

@@ -58,9 +58,24 @@ func (p *paged) pendingInSpans() (size int) {
 	p.spansMu.Lock()
 	defer p.spansMu.Unlock()
 	for e := p.slack.Front(); e != nil; e = e.Next() {
-		if s := e.Value.(*Span); slices.ContainsFunc(s.marks, func(m timeline.Mark) bool { return !m.Known() }) {
+		if s := e.Value.(*Span); s.busy() {
 			size += (s.mapped - s.pages) * p.cfg.PageSize
 		}
 	}
 	return size
+}
+
+// busy reports whether queued work may still touch the pages that the span has given up. It needs spansMu.
+func (s *Span) busy() bool {
+	return slices.ContainsFunc(s.marks, func(m timeline.Mark) bool { return !m.Known() })
+}
+
+// slackState is the state of the pages that the span has given up.
+func (s *Span) slackState() State {
+	s.pool.spansMu.Lock()
+	defer s.pool.spansMu.Unlock()
+	if s.busy() {
+		return Pending
+	}
+	return Free
 }
