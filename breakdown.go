@@ -8,7 +8,8 @@ import (
 // Breakdown says what each reserved byte is doing. Its sizes add up to the Reserved beside it. More may be added, so
 // take the total from there.
 type Breakdown struct {
-	// InUse is the live buffers, as requested. Unlike [Usage.InUse] it leaves out Graphs, and buffers that are asleep.
+	// InUse is the live buffers, as requested; a Resize that shrinks one lowers it only under WithMaxSize. Unlike
+	// [Usage.InUse] it leaves out Graphs, and buffers that are asleep.
 	InUse int
 	// Pending has been freed, and no stream can have it until some queued work is known to have finished.
 	Pending int

@@ -116,7 +116,7 @@ func (w *replayWatcher) onEvent(index int, allocator *gpumem.Allocator) {
 	if segments, err := allocator.Segments(); err != nil {
 		w.maps.Note = "Only the pool strategy has a map."
 	} else {
-		w.maps.Note = fmt.Sprintf("At %s, event %s. The pool is made of %s.", w.capturePoint.name, report.Count(index+1), stats.Path)
+		w.maps.Note = fmt.Sprintf("At %s, event %s. The pool is made of %s. In use includes rounding.", w.capturePoint.name, report.Count(index+1), stats.Path)
 		w.maps.Content = []report.Map{{Segments: segments}}
 	}
 }
