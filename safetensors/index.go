@@ -104,7 +104,7 @@ func parseIndex(text []byte) (index, error) {
 	if err != nil {
 		return nil, fmt.Errorf("bad index: %w", err)
 	}
-	return nil, errors.New("it is not an index: it has no weight_map with tensors in it; give the model's folder or a .safetensors file")
+	return nil, errors.New("it is not an index: it has no weight_map with tensors in it; remove it, or give a .safetensors file")
 }
 
 func parseWeightMap(s scanner) (index, error) {

@@ -15,15 +15,6 @@ func repeatedFailures(n int) []byte {
 	return []byte("\x80\x04}\x8c\x0ddevice_traces]](}\x94(\x8c\x06action\x8c\x03oom\x8c\x04sizeK\x08u" + strings.Repeat("h\x00", n-1) + "eas.")
 }
 
-func rowsOf(header string, n int, row func(i int) string) string {
-	var out strings.Builder
-	out.WriteString(header)
-	for i := range n {
-		out.WriteString(row(i) + "\n")
-	}
-	return out.String()
-}
-
 func TestPackingKeepsEveryEventInFewBytes(t *testing.T) {
 	const path = "../bench/traces/resnet_train.csv.gz"
 	want, err := ReadFile(path)

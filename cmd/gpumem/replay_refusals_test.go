@@ -4,6 +4,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
 func wantAll(t *testing.T, text string, parts ...string) {
@@ -41,6 +43,7 @@ func TestOnlyTheWorstRefusalsAreListed(t *testing.T) {
 }
 
 func TestPageShowsTheMomentOfARefusal(t *testing.T) {
+	testdev.NeedLinux(t, "pools of pages")
 	log := writeLog(t, "allocate,a,8388608,0", "free,a,0,0", "allocate,b,2097052,0", "free,c,1,0", "allocate failure,0,10485760,0", "free,b,0,0")
 	_, html := replayToPage(t, "--fit", log)
 	wantAll(t, html, "<td>line 6</td>", "It had 2.0 MiB live in 1 block", "At the refusal, event 3.", "2.0 MiB in 1 block",

@@ -25,7 +25,7 @@ func acquire(next Rank) {
 	held.Lock()
 	defer held.Unlock()
 	for _, earlier := range held.byThread[thread] {
-		if earlier.rank() >= next.rank() && !(runsUserCode(earlier) && runsUserCode(next)) {
+		if earlier.rank() >= next.rank() && (!runsUserCode(earlier) || !runsUserCode(next)) {
 			runtime.UnlockOSThread()
 			panic(fmt.Sprintf("lock order: %T is taken while %T is held", next, earlier))
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/sys/invariants"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
@@ -263,7 +264,7 @@ func TestWarmPathMakesNoDriverCallAndNoGarbage(t *testing.T) {
 		round()
 		round()
 		calls := r.drv.Calls()
-		if garbage := testing.AllocsPerRun(100, round); garbage != 0 || r.drv.Calls() != calls {
+		if garbage := testing.AllocsPerRun(100, round); garbage != 0 && !invariants.Enabled || r.drv.Calls() != calls {
 			r.Errorf("%v Go allocations a round, and %d driver calls", garbage, r.drv.Calls()-calls)
 		}
 	})
