@@ -64,13 +64,14 @@ type Arena struct {
 	hazards      hazardTable
 	crowdedUntil uint64 // a count of takes
 
-	pool         *Pool
-	takesSeen    uint64
-	requests     atomic.Int32    // calls of Pool.Alloc under way
-	runningUntil atomic.Int64    // see lockUnlessRunning
-	holder       *list.Element   // in Pool.holders while there are leases; under the shared arena's lock too
-	addresses    *tlsf.Block     // of a graph arena: leased, with no pages yet, for its next large blocks
-	launches     []timeline.Mark // of a graph arena that has been dissolved: they may touch its pieces
+	pool          *Pool
+	takesSeen     uint64
+	lastCollision atomic.Int64    // since processStart
+	requests      atomic.Int32    // calls of Pool.Alloc under way
+	runningUntil  atomic.Int64    // see lockUnlessRunning
+	holder        *list.Element   // in Pool.holders while there are leases; under the shared arena's lock too
+	addresses     *tlsf.Block     // of a graph arena: leased, with no pages yet, for its next large blocks
+	launches      []timeline.Mark // of a graph arena that has been dissolved: they may touch its pieces
 }
 
 type heap struct {
@@ -175,37 +176,6 @@ func (a *Arena) IsShared() bool { return a.role == roleShared }
 
 // HasOwn reports whether a request of size should try the stream's own arena, rather than the shared one.
 func (a *Arena) HasOwn(size int) bool { return size <= SmallMax || a.cacheLarge.Load() }
-
-// A stream that finds the shared arena locked more than once in collisionWeight tries, for long enough to score
-// contendedScore, leases its large blocks too, and so stops meeting the others there.
-const (
-	collisionWeight = 16
-	contendedScore  = 8 * collisionWeight
-)
-
-// LockShared locks the shared arena for a request of a's stream. If it reports false it has not, and the request
-// should go to Pool.Alloc.
-func (a *Arena) LockShared(shared *Arena) bool {
-	if a.collisions.Load() == 0 && shared.Mu.TryLock() {
-		return true
-	}
-	return a.lockContended(shared)
-}
-
-func (a *Arena) lockContended(shared *Arena) bool {
-	switch {
-	case a.contended():
-		return false
-	case shared.Mu.TryLock():
-		a.collisions.Store(max(a.collisions.Load()-1, 0))
-	default:
-		a.collisions.Add(collisionWeight)
-		shared.Mu.Lock()
-	}
-	return true
-}
-
-func (a *Arena) contended() bool { return a.collisions.Load() >= contendedScore }
 
 // lockBoth takes Mu and the shared arena's, which may be the same.
 func (a *Arena) lockBoth() {

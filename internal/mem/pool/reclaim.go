@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"math"
 	"slices"
-	"time"
 
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
@@ -80,25 +79,6 @@ func (p *Pool) reclaimFirst(r *request) bool {
 		some, _ = a.giveBackFinished(r, active)
 	}
 	return some || collected
-}
-
-// runningFor is how long an arena is left alone once its stream has been seen to allocate at the same moment as another.
-const runningFor = 20 * time.Millisecond
-
-var processStart = time.Now()
-
-// lockUnlessRunning locks the arena for a request of another. Streams that allocate at the same moment would otherwise
-// hold each other up, look idle for that, and take each other's blocks without end.
-func (a *Arena) lockUnlessRunning() bool {
-	now := time.Since(processStart)
-	switch {
-	case now < time.Duration(a.runningUntil.Load()):
-		return false
-	case a.requests.Load() == 0 && a.Mu.TryLock():
-		return true
-	}
-	a.runningUntil.Store(int64(now + runningFor))
-	return false
 }
 
 // giveBackFinished also returns the mark of a block that it would have given if its work had finished.
