@@ -4,6 +4,7 @@ import (
 	"errors"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
@@ -11,8 +12,11 @@ import (
 func TestStreamThatKeepsCollidingStaysOutOfTheSharedArena(t *testing.T) {
 	f := newFixture(t, onePage, 0)
 	a := f.arena()
-	for !a.contended() {
-		before, locked := a.collisions.Load(), make(chan struct{})
+	collideOnceMore := func(sinceLast time.Duration) {
+		const before = contendedScore - collisionWeight
+		a.collisions.Store(before)
+		a.lastCollision.Store(int64(time.Since(processStart) - sinceLast))
+		locked := make(chan struct{})
 		f.shared.Mu.Lock()
 		go func() {
 			defer close(locked)
@@ -26,6 +30,10 @@ func TestStreamThatKeepsCollidingStaysOutOfTheSharedArena(t *testing.T) {
 		f.shared.Mu.Unlock()
 		<-locked
 	}
+	if collideOnceMore(time.Second); a.contended() {
+		t.Error("collisions count that were long ago")
+	}
+	collideOnceMore(-time.Hour) // No pause, however slow the machine is.
 	if a.LockShared(f.shared) {
 		f.shared.Mu.Unlock()
 		t.Error("it went to the shared arena")
