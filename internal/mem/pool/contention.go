@@ -11,7 +11,7 @@ const (
 	contendedScore  = 32 * collisionWeight
 	collisionPause  = 200 * time.Microsecond
 	// runningFor is how long an arena is left alone once its stream has been seen to allocate at the same moment as another.
-	runningFor = 2 * time.Millisecond
+	runningFor = 100 * time.Microsecond
 )
 
 var processStart = time.Now()

@@ -5,12 +5,8 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/tlsf"
 )
 
-const (
-	// searchSteps bounds the blocks and hazards that one search looks at.
-	searchSteps = 128
-	// inquiriesForATighterGap is how many streams a request asks about when it has found a gap already.
-	inquiriesForATighterGap = 3
-)
+// searchSteps bounds the blocks and hazards that one search looks at.
+const searchSteps = 128
 
 // survey is what a search of the shared arena has found.
 type survey struct {
@@ -40,9 +36,6 @@ func (p *Pool) takeShared(r *request) (Piece, error) {
 		p.shared.noteCrowded()
 		p.survey(r, &found)
 		p.shared.Mu.Unlock()
-		if found.block != nil {
-			found.streams = min(found.streams, inquiriesForATighterGap)
-		}
 		for _, m := range found.awaited[:found.streams] {
 			if m.Timeline == inTheWay.Timeline || !m.Poll() {
 				busy++

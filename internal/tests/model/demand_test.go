@@ -313,8 +313,8 @@ func TestDriverCallsDoNotGrowWithBusyStreams(t *testing.T) {
 				alone := calls(rounds)
 				r.crowd(128, size)
 				rounds()
-				// A request may ask about four streams, with up to three calls each.
-				if beside := calls(rounds); beside > alone+50*4*3 {
+				// A request may ask about nine of the streams, with up to three calls each.
+				if beside := calls(rounds); beside > alone+50*9*3 {
 					r.Errorf("50 warm rounds take %d driver calls alone, and %d beside busy streams", alone, beside)
 				}
 				var cold gpumem.Buffer
