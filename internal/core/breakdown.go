@@ -73,6 +73,11 @@ func (a *Allocator) breakdown(reserved int) Breakdown {
 func (sh *shard) count(m *memory, sign int) {
 	sh.inUse += sign * m.size
 	sh.rounding += sign * (sh.alloc.space(m) - m.size)
+	if g := sh.graphs; g != nil && m.temporary != nil {
+		g.live += sign * m.size
+		g.taken += sign * pool.Round(m.size)
+		g.peak = max(g.peak, g.live)
+	}
 }
 
 // resize changes the size of memory that stays where it is. It needs the lock.

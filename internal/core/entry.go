@@ -136,7 +136,6 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	e.resetDetail().memory = m
 	sh.count(&m, +1)
 	sh.allocs++
-	sh.countTemporary(m, +1)
 	return e.handle()
 }
 
@@ -226,7 +225,6 @@ func (e *entry) unlockAndRelease() {
 	m, scratch := e.memory(), markLists.Get().(*[]timeline.Mark) //nolint:errcheck,forcetypeassert // All are of this type.
 	*scratch = e.appendLastUses((*scratch)[:0])
 	sh.count(&m, -1)
-	sh.countTemporary(m, -1)
 	if m.anchors == nil {
 		sh.frees++
 	}

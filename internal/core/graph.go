@@ -76,10 +76,8 @@ func (g *Graph) launch(s *Stream) error {
 	if err != nil {
 		return err
 	}
-	for _, m := range ready {
-		if err := m.Precede(s.timeline); err != nil {
-			return err
-		}
+	if err := s.timeline.Follow(ready); err != nil {
+		return err
 	}
 	g.noteLaunch(s, acquired)
 	if g.foreign {

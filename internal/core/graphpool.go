@@ -6,7 +6,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/mem/pool"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
@@ -46,15 +45,6 @@ type graphShard struct {
 	// The bytes in use of the arena, now and at most. The shard's count also has buffers that have moved out of it.
 	live, peak int
 	taken      int // live, rounded
-}
-
-// countTemporary takes +1 when an entry of the shard gets memory, and -1 when it loses that. It needs the lock.
-func (sh *shard) countTemporary(m memory, sign int) {
-	if g := sh.graphs; g != nil && m.temporary != nil {
-		g.live += sign * m.size
-		g.taken += sign * pool.Round(m.size)
-		g.peak = max(g.peak, g.live)
-	}
 }
 
 // launchOrder is nil unless a pool's graphs may overwrite a base. The caller holds the lock.

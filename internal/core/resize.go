@@ -113,7 +113,6 @@ func (b Buffer) move(s *Stream, size int) error {
 	base.shard.Mu.Lock()
 	base.launchOrder().noteUse(s, reachCall)
 	if err == nil && grows {
-		base.shard.countTemporary(old, -1)
 		base.shard.count(&old, -1)
 		base.shard.count(&fresh, +1)
 		base.detail.memory, base.detail.moved = fresh, true
@@ -164,10 +163,8 @@ func (b Buffer) beginMove() (*entry, error) {
 }
 
 func (s *Stream) copyAfter(marks []timeline.Mark, kind driver.Kind, dst, src memory) error {
-	for _, m := range marks {
-		if err := m.Precede(s.timeline); err != nil {
-			return err
-		}
+	if err := s.timeline.Follow(marks); err != nil {
+		return err
 	}
 	return s.copyBytes(dst.addr, src.addr, src.size, DirectionOf(kind, kind))
 }

@@ -89,12 +89,7 @@ func (t *SlotTable) Follow(index int, s *Stream) error {
 	t.shard.Mu.Lock()
 	marks := t.slots[index].whole.entry.appendMarks(room[:0])
 	t.shard.Mu.Unlock()
-	for _, mark := range marks {
-		if err := mark.Precede(s.timeline); err != nil {
-			return err
-		}
-	}
-	return nil
+	return s.timeline.Follow(marks)
 }
 
 // Assign makes an owner of the first size bytes of a slot, after Follow. Other streams that use it will follow s.

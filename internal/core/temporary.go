@@ -117,7 +117,8 @@ func (b Buffer) leaveGraphMemory() error {
 	spare := fresh
 	if m := &base.detail.memory; m.temporary != nil && !m.temporary.claimed {
 		spare, *m = *m, fresh
-		base.shard.countTemporary(spare, -1)
+		base.shard.count(&spare, -1)
+		base.shard.count(m, +1)
 		seen = base.reportMoved()
 	}
 	b.unlock()

@@ -63,11 +63,10 @@ func (p *Pool) reclaimFirst(r *request) bool {
 		return false
 	}
 	a := first.Value.(*Arena)
-	if a == r.arena && r.size <= SmallMax || a != r.arena && !a.lockUnlessRunning() {
-		return false
-	}
-	if a == r.arena {
+	if a == r.arena && r.size > SmallMax {
 		a.Mu.Lock()
+	} else if a == r.arena || !a.lockUnlessRunning() {
+		return false
 	}
 	active, orphan, pending := a.takes != a.takesSeen, a.stream == nil, a.pending.bytes > 0
 	a.takesSeen = a.takes

@@ -119,6 +119,16 @@ func (m Mark) Precede(next *Timeline) error {
 	return next.QueueUncaptured(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
 }
 
+// Follow is Precede for each of the marks.
+func (t *Timeline) Follow(marks []Mark) error {
+	for _, m := range marks {
+		if err := m.Precede(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // AwaitAny blocks until one of the marks is reached or wake is closed. A mark on a capturing stream is looked at
 // again until the capture ends.
 func AwaitAny(ctx context.Context, marks []Mark, wake <-chan struct{}) error {
