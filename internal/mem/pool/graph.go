@@ -15,7 +15,9 @@ const graphAddresses = 16 * bytesize.GiB
 
 // AttachGraph makes the zero Arena into a graph arena.
 func (p *Pool) AttachGraph(a *Arena) {
+	a.Mu.Lock() // A Trim can see the arena already.
 	a.pool, a.role = p, roleGraph
+	a.Mu.Unlock()
 	p.shared.Mu.Lock()
 	defer p.shared.Mu.Unlock()
 	p.graphs[a] = struct{}{}
