@@ -20,7 +20,9 @@ import (
 type Job struct {
 	Size int
 	// Command is the program and its arguments.
-	Command        []string
+	Command []string
+	// Stdout and Stderr get the ranks' labelled lines, one in each Write. If Stderr is nil, Stdout gets both, in the order in which
+	// each rank printed them.
 	Stdout, Stderr io.Writer
 	// Grace is how long a rank has between being asked to stop and being killed.
 	Grace time.Duration

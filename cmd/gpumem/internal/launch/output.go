@@ -40,7 +40,9 @@ func (s *supervisor) capture(cmd *exec.Cmd, label string) (*output, error) {
 		closeAll(append(o.readers, o.writers...))
 		return nil, err
 	}
-	cmd.Stdout, cmd.Stderr = outWrite, errWrite
+	if cmd.Stdout, cmd.Stderr = outWrite, errWrite; s.Stderr == nil {
+		cmd.Stderr = outWrite
+	}
 	go func() {
 		var both sync.WaitGroup
 		both.Go(func() { s.relay(s.Stdout, &drainReader{outRead, o, drainTimeout}, label) })

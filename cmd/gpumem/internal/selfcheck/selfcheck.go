@@ -5,10 +5,10 @@
 package selfcheck
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -62,7 +62,7 @@ func run(ctx context.Context, cfg Config, checks []check) Report {
 	report := Report{Ranks: cfg.Ranks}
 	for len(report.Checks) < len(checks) {
 		left := checks[len(report.Checks):]
-		j := &job{Config: cfg, size: 1, report: &report}
+		j := &job{Config: cfg, size: 1, report: &report, otherOutput: map[string][]string{}}
 		if left[0].ranks {
 			j.size = cfg.Ranks
 		}
@@ -82,10 +82,9 @@ type job struct {
 
 	mu          sync.Mutex
 	report      *Report
-	names       []string  // of the checks that have no result yet
-	messages    []message // the ranks' results so far
-	partial     []byte    // an unfinished line of output
-	otherOutput []string  // what else the workers have printed since the last result
+	names       []string            // of the checks that have no result yet
+	messages    []message           // the ranks' results so far
+	otherOutput map[string][]string // by a rank's label, what else it has printed since its own last result
 }
 
 // run adds at least one result to the report.
@@ -95,8 +94,12 @@ func (j *job) run(ctx context.Context) {
 	j.deadline = time.AfterFunc(j.Timeout, func() { cancel(fmt.Errorf("it had not finished after %v", j.Timeout)) })
 	defer j.deadline.Stop()
 	assignment := task{Worker: j.Worker, Device: j.Device, Checks: j.names}
-	err := launch.Job{Size: j.size, Command: assignment.command(), Stdout: j, Stderr: j, Grace: time.Second}.Run(ctx)
+	err := launch.Job{Size: j.size, Command: assignment.command(), Stdout: j, Grace: time.Second}.Run(ctx)
+	j.finish(err)
+}
 
+// finish reports the first check that has no result as failed. err is how the workers ended.
+func (j *job) finish(err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if len(j.names) == 0 {
@@ -109,23 +112,26 @@ func (j *job) run(ctx context.Context) {
 	if err == nil {
 		err = fmt.Errorf("%s ended without a result", j.Worker[0])
 	}
-	j.addResult(Result{Name: j.names[0], Status: Failed, Detail: strings.Join(append([]string{err.Error()}, j.otherOutput...), "; ")})
+	detail := []string{err.Error()}
+	for _, label := range slices.Sorted(maps.Keys(j.otherOutput)) {
+		detail = append(detail, j.otherOutput[label]...)
+	}
+	j.addResult(Result{Name: j.names[0], Status: Failed, Detail: strings.Join(detail, "; ")})
 }
 
-// Write takes the workers' labelled lines.
+// Write takes one labelled line of a worker's. A rank's lines come in order, but may be far ahead of another's.
 func (j *job) Write(output []byte) (int, error) {
+	const mostOtherLines = 4 // The first lines of a crash name its cause.
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	lines := bytes.Split(append(j.partial, output...), []byte("\n"))
-	j.partial = lines[len(lines)-1]
-	for _, line := range lines[:len(lines)-1] {
-		const mostOtherLines = 4 // The first lines of a crash name its cause.
-		var m message
-		if _, text, found := bytes.Cut(line, []byte(messagePrefix)); found && json.Unmarshal(text, &m) == nil {
-			j.receive(m)
-		} else if len(j.otherOutput) < mostOtherLines {
-			j.otherOutput = append(j.otherOutput, string(line))
-		}
+	line := strings.TrimSuffix(string(output), "\n")
+	label, _, _ := strings.Cut(line, "]")
+	var m message
+	if _, text, found := strings.Cut(line, messagePrefix); found && json.Unmarshal([]byte(text), &m) == nil {
+		delete(j.otherOutput, label)
+		j.receive(m)
+	} else if len(j.otherOutput[label]) < mostOtherLines {
+		j.otherOutput[label] = append(j.otherOutput[label], line)
 	}
 	return len(output), nil
 }
@@ -149,5 +155,5 @@ func (j *job) receive(m message) {
 }
 
 func (j *job) addResult(r Result) {
-	j.report.Checks, j.names, j.otherOutput = append(j.report.Checks, r), j.names[1:], nil
+	j.report.Checks, j.names = append(j.report.Checks, r), j.names[1:]
 }

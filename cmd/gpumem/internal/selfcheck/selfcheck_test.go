@@ -78,6 +78,24 @@ func TestOneCheckDoesNotStopTheRest(t *testing.T) {
 	}
 }
 
+func TestCrashIsNamedThoughAnotherRanksOutputComesLate(t *testing.T) {
+	j := &job{
+		Config: Config{Timeout: time.Hour}, size: 2, deadline: time.NewTimer(time.Hour),
+		report: new(Report), names: []string{"passes", "crashes"}, otherOutput: map[string][]string{},
+	}
+	passed := func(rank int) string {
+		return fmt.Sprintf(`[%d] %s{"name":"passes","status":"ok","Rank":%[1]d}`, rank, messagePrefix)
+	}
+	for _, line := range []string{"[1] chatter", passed(1), "[1] panic: out of cheese", "[0] chatter", passed(0), "[0] rank 1 has gone"} {
+		fmt.Fprintln(j, line)
+	}
+	j.finish(errors.New("rank 0 exited"))
+	want := []Result{{"passes", OK, "", ""}, {"crashes", Failed, "", "rank 0 exited; [0] rank 1 has gone; [1] panic: out of cheese"}}
+	if !slices.Equal(j.report.Checks, want) {
+		t.Errorf("got %q", j.report.Checks)
+	}
+}
+
 // spoiling changes a byte of each large copy, which leaves the small proofs of set-up alone.
 type spoiling struct{ driver.Device }
 
