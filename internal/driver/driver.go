@@ -140,6 +140,11 @@ type Streams interface {
 	StreamIdle(Stream) (bool, error)
 	// Capturing reports whether work queued on the stream now goes into a graph.
 	Capturing(Stream) (bool, error)
+	// StreamID is a number that no other stream has or will have, unlike its handle. It fails during a capture of the stream.
+	StreamID(Stream) (uint64, error)
+	// Synchronize waits for the work queued on every stream, destroyed ones and other libraries' too. It holds a thread,
+	// and on a GPU it breaks any capture that is under way.
+	Synchronize() error
 }
 
 // Events orders streams and waits for them. An event that was never recorded is done.

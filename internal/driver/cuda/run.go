@@ -46,13 +46,7 @@ type funcQueue struct {
 
 // Run implements driver.Work.
 func (d *Device) Run(s driver.Stream, fn func()) error {
-	var stream uint64
-	err := d.outsideCapture(s, func(c cu.Caller) cu.Status {
-		id := ffi.New[uint64](c.Frame)
-		status := c.StreamGetId(uintptr(s), id)
-		stream = *id
-		return status
-	})
+	stream, err := d.StreamID(s)
 	if err != nil {
 		return fmt.Errorf("queue a function: %w", err)
 	}

@@ -43,7 +43,12 @@ func (d *Device) AdoptStream(s driver.Stream) (int, error) {
 		return 0, fmt.Errorf("stream %#x belongs to another device or context; create it in the primary context of %s",
 			uintptr(s), d.info.Name())
 	}
-	priority, err := fetch(d, func(c cu.Caller, priority *int32) cu.Status { return c.StreamGetPriority(uintptr(s), priority) })
+	priority, err := fetch(d, func(c cu.Caller, priority *int32) cu.Status {
+		if capturing, status := isCapturing(c, s); capturing || !status.OK() {
+			return status // CUDA does not list the question among those that a capture survives.
+		}
+		return c.StreamGetPriority(uintptr(s), priority)
+	})
 	return int(priority), err
 }
 
@@ -67,6 +72,23 @@ func (d *Device) Capturing(s driver.Stream) (capturing bool, err error) {
 		return status
 	})
 	return capturing, err
+}
+
+// StreamID implements driver.Streams.
+func (d *Device) StreamID(s driver.Stream) (id uint64, err error) {
+	err = d.outsideCapture(s, func(c cu.Caller) cu.Status {
+		out := ffi.New[uint64](c.Frame)
+		status := c.StreamGetId(uintptr(s), out)
+		id = *out
+		return status
+	})
+	return id, err
+}
+
+// Synchronize implements driver.Streams.
+func (d *Device) Synchronize() error {
+	defer d.runs.syncRaceDetector()
+	return d.manage(cu.Caller.CtxSynchronize)
 }
 
 func isCapturing(c cu.Caller, s driver.Stream) (bool, cu.Status) {

@@ -58,11 +58,12 @@ type Device struct {
 	defaultStream stream
 	streams       map[driver.Stream]*stream
 	spareStreams  []driver.Stream
+	lastStreamID  uint64
 	adopted       map[driver.Stream]int
 	events        map[driver.Event]*event
 	graphs        map[driver.Graph]*graph
-	workers       int           // streams that have a goroutine
-	drained       chan struct{} // made by Close, and closed by the last worker
+	busy          map[*stream]struct{} // those that have a goroutine
+	drained       chan struct{}        // made by Close, and closed when none is busy
 	waiters       int
 	latchPoll     *time.Timer // runs while there are waiters
 }
@@ -93,6 +94,7 @@ func Open(cfg Config) (*Device, error) {
 		pages:      map[driver.Page]*page{},
 		pools:      map[driver.Pool]*pool{},
 		streams:    map[driver.Stream]*stream{},
+		busy:       map[*stream]struct{}{},
 		adopted:    map[driver.Stream]int{},
 		events:     map[driver.Event]*event{},
 		graphs:     map[driver.Graph]*graph{},
@@ -182,7 +184,7 @@ func (d *Device) Close() error {
 		return errClosed
 	}
 	d.closed = true
-	if d.workers > 0 {
+	if len(d.busy) > 0 {
 		d.drained = make(chan struct{})
 		_ = d.waitUnlocked(context.Background(), d.drained) // a lost device is closed all the same
 	}

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -18,6 +19,7 @@ const (
 
 // stream is a queue. It outlives its handle for as long as it has work.
 type stream struct {
+	id       uint64
 	priority int
 	queue    []op    // not finished yet; a goroutine serves the stream exactly while there are any
 	finished uint64  // operations so far
@@ -66,7 +68,8 @@ func (d *Device) NewStream(priority int) (driver.Stream, error) {
 	} else {
 		handle = driver.Stream(d.newHandle())
 	}
-	d.streams[handle] = &stream{priority: min(max(priority, highestPriority), lowestPriority)}
+	d.lastStreamID++
+	d.streams[handle] = &stream{id: d.lastStreamID, priority: min(max(priority, highestPriority), lowestPriority)}
 	return handle, nil
 }
 
@@ -128,13 +131,43 @@ func (d *Device) Capturing(handle driver.Stream) (bool, error) {
 	return err == nil && s.branch != nil, err
 }
 
+// StreamID is 0 for the default stream.
+func (d *Device) StreamID(handle driver.Stream) (uint64, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	s, err := d.liveStream(handle)
+	if err != nil {
+		return 0, err
+	}
+	return s.id, nil
+}
+
+// Synchronize waits for the work that is queued now.
+func (d *Device) Synchronize() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.usable(); err != nil {
+		return err
+	}
+	var ends []*mark
+	for s := range d.busy {
+		ends = append(ends, d.markEnd(s))
+	}
+	for _, end := range ends {
+		if err := d.waitUnlocked(context.Background(), end.reached); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func (d *Device) enqueue(s *stream, o op) {
 	if s.idle() {
 		if o.code == opRecord || o.code == opPoolFree {
 			d.complete(&o) // mere bookkeeping is not worth a goroutine
 			return
 		}
-		d.workers++
+		d.busy[s] = struct{}{}
 		go d.serve(s)
 	}
 	s.queue = append(s.queue, o)
@@ -211,7 +244,7 @@ func (d *Device) finish(s *stream, o *op, begun bool, fault error) bool {
 		return true
 	}
 	s.queue = nil
-	if d.workers--; d.workers == 0 && d.drained != nil {
+	if delete(d.busy, s); len(d.busy) == 0 && d.drained != nil {
 		close(d.drained)
 	}
 	return false

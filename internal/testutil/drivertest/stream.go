@@ -10,6 +10,8 @@ import (
 
 var streamCases = []testCase{
 	{"StreamIdle", testStreamIdle},
+	{"StreamID", testStreamID},
+	{"Synchronize", testSynchronize},
 	{"Adopt", testAdopt},
 	{"AdoptDefaultStream", testAdoptDefaultStream},
 	{"DestroyWithWorkQueued", testDestroyWithWorkQueued},
@@ -37,6 +39,35 @@ func testStreamIdle(f *fixture) {
 	release()
 	f.sync(f.main)
 	f.wantIdle("after its last event", f.main, true)
+}
+
+func testStreamID(f *fixture) {
+	seen := map[uint64]bool{}
+	for range 4 {
+		s, err := f.dev.NewStream(0)
+		f.ok(err)
+		id, err := f.dev.StreamID(s)
+		f.ok(err)
+		if again, err := f.dev.StreamID(s); seen[id] || again != id || err != nil {
+			f.Errorf("a stream has the ID %d and then %d (%v), after streams with %v", id, again, err, seen)
+		}
+		seen[id] = true
+		f.ok(f.dev.DestroyStream(s))
+	}
+}
+
+func testSynchronize(f *fixture) {
+	s, err := f.dev.NewStream(0)
+	f.ok(err)
+	release := f.stall(s)
+	f.ok(f.dev.DestroyStream(s))
+	done := make(chan error, 1)
+	go func() { done <- f.dev.Synchronize() }()
+	if pause(); len(done) > 0 {
+		f.Errorf("Synchronize returned before a destroyed stream's work had run")
+	}
+	release()
+	f.ok(<-done)
 }
 
 func testAdopt(f *fixture) {

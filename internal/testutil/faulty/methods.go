@@ -173,6 +173,15 @@ func (d *Device) Capturing(s driver.Stream) (bool, error) {
 	return err == nil && (capturing || d.capturing[s]), err
 }
 
+func (d *Device) StreamID(s driver.Stream) (uint64, error) {
+	return query(d, "StreamID", func() (uint64, error) { return d.inner.StreamID(s) }, stream(s))
+}
+
+func (d *Device) Synchronize() error {
+	_, err := query(d, "Synchronize", func() (struct{}, error) { return struct{}{}, d.inner.Synchronize() }, noCapture{})
+	return err
+}
+
 func (d *Device) NewEvent(timing bool) (driver.Event, error) {
 	return create(d, "NewEvent", func() (driver.Event, error) { return d.inner.NewEvent(timing) }, event)
 }

@@ -133,3 +133,13 @@ func (d *Device) addMapping(addr uintptr, size int) {
 	defer d.mu.Unlock()
 	d.mappings[addr] = size
 }
+
+// noCapture is the need of a call that would break any stream's capture.
+type noCapture struct{}
+
+func (noCapture) problem(d *Device) string {
+	for s := range d.captures.streams {
+		return onCapturing(s)
+	}
+	return ""
+}
