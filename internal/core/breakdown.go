@@ -73,6 +73,10 @@ func (a *Allocator) breakdown(reserved int) Breakdown {
 func (sh *shard) count(m *memory, sign int) {
 	sh.inUse += sign * m.size
 	sh.rounding += sign * (sh.alloc.space(m) - m.size)
+	if m.forGraphs {
+		sh.graphKept.bytes += sign * m.size
+		sh.graphKept.buffers += int64(sign)
+	}
 	if g := sh.graphs; g != nil && m.temporary != nil {
 		g.live += sign * m.size
 		g.taken += sign * pool.Round(m.size)
@@ -101,7 +105,7 @@ func (a *Allocator) space(m *memory) int {
 // countGraphKept notes whether graphs are all that keeps an expanded base. It needs the lock.
 func (e *entry) countGraphKept() {
 	d, total := e.detail, &e.shard.graphKept
-	only := d.graphs > 0 && d.keepers == d.graphs && !e.live && !e.isAnchor()
+	only := d.graphs > 0 && d.keepers == d.graphs && !e.live && !e.isAnchor() && !d.memory.forGraphs
 	switch {
 	case only && !d.graphKept:
 		total.bytes, total.buffers = total.bytes+d.memory.size, total.buffers+1

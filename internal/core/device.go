@@ -49,7 +49,8 @@ type Device struct {
 	nextSerial  int          // allocators so far
 	closedUsage [driver.KindCount]Usage
 	streams     map[*Stream]struct{}
-	draining    []*timeline.Timeline // of closed streams that may still have work
+	byHandle    map[driver.Stream]*Stream // the newest of those for each handle, but not an engine's
+	draining    []*timeline.Timeline      // of closed streams that may still have work
 	events      map[*Event]struct{}
 	graphs      map[*Graph]struct{}
 	children    []*child
@@ -74,7 +75,7 @@ func NewDevice(drv driver.Device, logger *slog.Logger, newOps func(*Device) Oper
 	info := drv.Info()
 	d := &Device{
 		drv: drv, info: info, name: info.Name(), latch: drv.Latch(), logger: logger.With("device", info.Name()),
-		fences:  timeline.NewEvents(drv),
+		fences: timeline.NewEvents(drv), byHandle: map[driver.Stream]*Stream{},
 		streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{}, graphs: map[*Graph]struct{}{},
 	}
 	d.gate.init()
@@ -187,6 +188,7 @@ func (d *Device) Close() error {
 	for _, e := range keys(&d.mu, &d.events) {
 		e.Close()
 	}
+	d.fences.Settle()
 	for _, t := range d.draining {
 		t.Abandon()
 	}

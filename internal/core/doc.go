@@ -67,7 +67,7 @@
 //  6. the timeline's fenceLock, and then its use, which keeps the stream's handle valid
 //  7. Event.mu, driverPool.accounting, shareable.mu, deferred.mu, Budget.mu, Allocator.mu, Device.mu, in that order
 //  8. a shard's spin lock, and then the shared shard's. No driver call is made under them, and nothing waits for a stream.
-//  9. the pool's spansMu, the timeline's mu, its cache of events, and the signal that wakes waiters
+//  9. the pool's spansMu, the timeline's engines.mu and mu, its cache of events, and the signal that wakes waiters
 //
 // These locks have no rank, because nothing ranked is taken under them: a backlog's, launchOrder.mu, the race checker's, those of an
 // observer's See, and those of package ops' modules, which Graph.mu reaches through [Resident].

@@ -45,7 +45,7 @@ func (a *Allocator) takeSpan(need Need) (memory, error) {
 		_ = span.Tidy() // A later call takes back what this one cannot.
 		return memory{}, err
 	}
-	return memory{addr: span.Addr(), size: need.Size, span: span, most: need.MaxSize}, nil
+	return memory{addr: span.Addr(), size: need.Size, span: span, most: need.MaxSize, forGraphs: need.ForGraphs}, nil
 }
 
 // resizeSpanAndUnlock is Resize for a whole owner of memory that stays where it is.

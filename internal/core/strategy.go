@@ -32,6 +32,7 @@ type memory struct {
 	anchors   *shard       // for no memory, but the life of a graph shard
 	span      *pool.Span   // Pool, for a buffer that grows in place
 	most      int          // the largest size that the span can grow to
+	forGraphs bool         // see Need
 	home      *Stream      // DriverPool
 	release   func() error // Direct, and wrapped memory
 }

@@ -25,6 +25,7 @@ type Stream struct {
 	handle   driver.Stream
 	priority int
 	adopted  bool
+	engines  bool               // see AdoptEngineStream
 	owned    bool               // the handle is ours to destroy
 	races    *streamrace.Stream // nil unless the device has a checker
 
@@ -65,7 +66,11 @@ func (d *Device) AdoptStream(handle uintptr, owned bool) (*Stream, error) {
 }
 
 func (d *Device) addStream(s *Stream) *Stream {
-	s.dev, s.timeline = d, timeline.New(d.fences, s.handle)
+	if s.dev = d; s.engines {
+		s.timeline = timeline.NewEngine(d.fences, s.handle)
+	} else {
+		s.timeline = timeline.New(d.fences, s.handle)
+	}
 	if s.adopted {
 		s.timeline.Lend()
 	}
@@ -74,6 +79,9 @@ func (d *Device) addStream(s *Stream) *Stream {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.streams[s] = struct{}{}
+	if !s.engines {
+		d.byHandle[s.handle] = s
+	}
 	return s
 }
 
@@ -222,6 +230,9 @@ func (d *Device) forgetStream(s *Stream) {
 	busy := slices.DeleteFunc(slices.Clone(d.draining[:oldest]), (*timeline.Timeline).Finished)
 	d.draining = append(append(d.draining[oldest:], busy...), s.timeline)
 	delete(d.streams, s)
+	if d.byHandle[s.handle] == s {
+		delete(d.byHandle, s.handle)
+	}
 }
 
 // trimRecords forgets the closed streams that have finished, and destroys the fences that nothing is using.
@@ -232,7 +243,7 @@ func (d *Device) trimRecords() {
 	defer d.Exit()
 	d.mu.Lock()
 	d.draining = slices.Clone(slices.DeleteFunc(d.draining, (*timeline.Timeline).Finished))
-	d.streams = maps.Collect(maps.All(d.streams))
+	d.streams, d.byHandle = maps.Collect(maps.All(d.streams)), maps.Collect(maps.All(d.byHandle))
 	d.mu.Unlock()
 	d.fences.Trim(&d.releases)
 }

@@ -11,6 +11,8 @@ type Need struct {
 	Size int
 	// MaxSize, if not 0, makes a buffer that grows in place up to it.
 	MaxSize int
+	// ForGraphs counts such a buffer as memory that graphs keep.
+	ForGraphs bool
 }
 
 // AllocInTurn is AllocWarm, unless others are waiting for the allocator or its budget.

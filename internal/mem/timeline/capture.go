@@ -3,7 +3,13 @@ package timeline
 // Freeze readies the stream for a graph capture. It records a fence that also covers every ticket taken before Thaw,
 // so that nobody needs to touch the stream, or to wait for the capture. Until then, work that is queued must go into
 // the graph, and QueueUncaptured, Sync and Seal fail.
-func (t *Timeline) Freeze() error {
+func (t *Timeline) Freeze() (err error) {
+	t.events.engines.beginCapture(false)
+	defer func() {
+		if err != nil {
+			t.events.engines.endCapture(false)
+		}
+	}()
 	_ = t.poll() // It only keeps fences from piling up.
 	t.use.Lock()
 	defer t.use.Unlock()
@@ -20,6 +26,7 @@ func (t *Timeline) Freeze() error {
 
 // Thaw ends a successful Freeze.
 func (t *Timeline) Thaw() {
+	t.events.engines.endCapture(false)
 	t.use.Lock()
 	defer t.use.Unlock()
 	t.issued.Add(1)
@@ -40,6 +47,10 @@ func (t *Timeline) refuseCapture() error {
 	if t.frozen {
 		return ErrCapturing
 	}
+	return t.refuseForeignCapture()
+}
+
+func (t *Timeline) refuseForeignCapture() error {
 	capturing, err := t.dev.Capturing(t.stream)
 	if err == nil && capturing {
 		return ErrCapturing

@@ -16,7 +16,8 @@ const maxFences = 128
 type fence struct {
 	ticket uint64
 	event  driver.Event
-	users  int // the timeline's list counts as one; under Timeline.mu
+	linked []*fence // the same moment in the streams that an engine's stream is linked to
+	users  int      // the timeline's list counts as one; under Timeline.mu
 }
 
 // Events recycles the fences of one device's timelines.
@@ -24,6 +25,7 @@ type Events struct {
 	dev      driver.Device
 	spinners atomic.Int32 // goroutines that are spinning in a Sync
 	probes   probes
+	engines  engines
 
 	mu   lockrank.Mutex[lockrank.EventCache]
 	idle []*fence
@@ -48,7 +50,27 @@ func (e *Events) get() (*fence, error) {
 func (e *Events) put(f *fence) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.idle = append(e.idle, f)
+	e.idle = append(append(e.idle, f), f.linked...)
+	f.linked = nil
+}
+
+// each visits the fence's events until one fails.
+func (f *fence) each(visit func(driver.Event) error) error {
+	for _, other := range f.linked {
+		if err := visit(other.event); err != nil {
+			return err
+		}
+	}
+	return visit(f.event)
+}
+
+func (f *fence) done(dev driver.Device) (bool, error) {
+	for _, other := range f.linked {
+		if done, err := dev.EventDone(other.event); !done {
+			return false, err
+		}
+	}
+	return dev.EventDone(f.event)
 }
 
 // Trim destroys the events that no timeline is using. Once every timeline has been abandoned, that is all of them.
@@ -64,6 +86,15 @@ func (e *Events) Trim(releases *backlog.Backlog) {
 // recordFence adds a fence, numbered ticket or, given 0, with the next number. The caller has entered and holds
 // t.fenceLock, or holds t.use for writing.
 func (t *Timeline) recordFence(ticket uint64) error {
+	var links []*Timeline
+	if t.engine != nil {
+		t.events.engines.mu.RLock()
+		defer t.events.engines.mu.RUnlock()
+		var err error
+		if links, err = t.askable(); err != nil {
+			return err
+		}
+	}
 	if err := t.refuseCapture(); err != nil {
 		return err
 	}
@@ -72,7 +103,10 @@ func (t *Timeline) recordFence(ticket uint64) error {
 		return err
 	}
 	f.ticket, f.users = max(ticket, t.issued.Add(1)), 1
-	if err := t.dev.Record(f.event, t.stream); err != nil {
+	if err = t.dev.Record(f.event, t.stream); err == nil {
+		err = t.events.recordLinks(f, links)
+	}
+	if err != nil {
 		t.events.put(f)
 		return err
 	}
@@ -87,6 +121,9 @@ func (t *Timeline) recordFence(ticket uint64) error {
 func (t *Timeline) cover(ticket uint64, force bool) error {
 	defer func() { <-t.fenceLock }()
 	if _, err := t.Enter(); err != nil {
+		if t.engine != nil && !t.hasFence(ticket) {
+			return errUnfenced
+		}
 		return nil //nolint:nilerr // The last fence covers every ticket.
 	}
 	defer t.Exit()
@@ -129,6 +166,11 @@ func (t *Timeline) releaseFence(f *fence) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.drop(f)
+	t.retireReached()
+}
+
+// retireReached needs t.mu.
+func (t *Timeline) retireReached() {
 	reached, done := 0, t.Done()
 	for reached < len(t.fences) && t.fences[reached].ticket <= done {
 		reached++
@@ -157,7 +199,7 @@ func (t *Timeline) poll() error {
 		if f == nil {
 			return nil
 		}
-		done, err := t.dev.EventDone(f.event)
+		done, err := f.done(t.dev)
 		if done {
 			t.advance(f.ticket)
 		}

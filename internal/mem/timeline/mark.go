@@ -59,14 +59,18 @@ func (m Mark) Await(ctx context.Context) error {
 		if err := t.dev.Latch().Err(); err != nil {
 			return err
 		}
-		if err := m.cover(ctx, false); err != nil {
+		err := m.cover(ctx, false)
+		if errors.Is(err, errUnfenced) {
+			err = t.events.awaitDrain(ctx)
+		}
+		if err != nil {
 			return err
 		}
 		f := t.acquireFence(m.Ticket)
 		if f == nil {
 			continue
 		}
-		err := t.dev.Await(ctx, f.event)
+		err = f.each(func(event driver.Event) error { return t.dev.Await(ctx, event) })
 		if err == nil {
 			t.advance(f.ticket)
 		}
@@ -91,13 +95,17 @@ func (m Mark) cover(ctx context.Context, force bool) error {
 	}
 }
 
-// Precede makes later work on next wait for the mark, without blocking the caller. It fails if next is capturing.
+// Precede makes later work on next wait for the mark. It blocks the caller only for an engine's stream that takes no
+// fences, and fails if next is capturing.
 func (m Mark) Precede(next *Timeline) error {
 	if m.Known() || m.Timeline == next {
 		return nil
 	}
 	t := m.Timeline
-	if err := m.cover(context.Background(), true); err != nil {
+	switch err := m.cover(context.Background(), true); {
+	case errors.Is(err, errUnfenced):
+		return m.Await(context.Background())
+	case err != nil:
 		return err
 	}
 	f := t.acquireFence(m.Ticket)
@@ -109,14 +117,16 @@ func (m Mark) Precede(next *Timeline) error {
 		return nil
 	}
 	// If the fence has finished, remembering that lets later calls return at Known.
-	done, err := t.dev.EventDone(f.event)
+	done, err := f.done(t.dev)
 	if done {
 		t.advance(f.ticket)
 	}
 	if done || err != nil {
 		return err
 	}
-	return next.QueueUncaptured(func(s driver.Stream) error { return t.dev.Wait(s, f.event) })
+	return next.QueueUncaptured(func(s driver.Stream) error {
+		return f.each(func(event driver.Event) error { return t.dev.Wait(s, event) })
+	})
 }
 
 // Follow is Precede for each of the marks.

@@ -20,8 +20,10 @@ type burster interface {
 // Sync waits for the work queued so far, then reports the stream's fault.
 func (t *Timeline) Sync(ctx context.Context) error {
 	now := t.Now()
-	if err := t.spinWhileBusy(); err != nil {
-		return err
+	if t.engine == nil {
+		if err := t.spinWhileBusy(); err != nil {
+			return err
+		}
 	}
 	if err := now.Await(ctx); err != nil {
 		return err
@@ -62,7 +64,7 @@ func (t *Timeline) askIdle(s driver.Stream, once bool) (bool, error) {
 		}
 		return idle, err
 	}
-	if err := t.refuseCapture(); err != nil {
+	if err := t.refuseForeignCapture(); err != nil {
 		return false, err
 	}
 	return t.dev.StreamIdle(s)
@@ -77,6 +79,9 @@ func (t *Timeline) pollIdle() bool {
 	defer t.Exit()
 	if t.frozen {
 		return false
+	}
+	if t.engine != nil {
+		return t.pollEngineIdle()
 	}
 	ticket := t.issued.Add(1)
 	idle, err := t.askIdle(s, true)

@@ -40,6 +40,7 @@ type Timeline struct {
 	dev    driver.Device
 	events *Events
 	stream driver.Stream
+	engine *engineStream // nil unless it is from NewEngine
 
 	use    lockrank.RWMutex[lockrank.StreamHandle] // read-held across every call that names the stream
 	sealed bool                                    // under use
@@ -166,11 +167,15 @@ func (t *Timeline) Seal() error {
 		return ErrCapturing
 	}
 	if t.dev.Latch().Err() == nil {
-		if err := t.recordFence(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) {
+		err := t.recordFence(lastTicket)
+		if err != nil && !errors.Is(err, driver.ErrDeviceLost) && !errors.Is(err, errUnfenced) {
 			return err
 		}
 	}
 	t.sealed = true
+	if t.engine != nil {
+		t.sealEngine()
+	}
 	return nil
 }
 

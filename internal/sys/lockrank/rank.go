@@ -50,6 +50,8 @@ type (
 	InnerShard struct{}
 	// Spans is pool.paged.spansMu.
 	Spans struct{}
+	// Engines is timeline.engines.mu.
+	Engines struct{}
 	// Fences is timeline.Timeline.mu.
 	Fences struct{}
 	// EventCache is timeline.Events.mu.
@@ -78,6 +80,7 @@ func (Device) rank() int         { return 17 }
 func (Shard) rank() int          { return 18 }
 func (InnerShard) rank() int     { return 19 }
 func (Spans) rank() int          { return 20 }
-func (Fences) rank() int         { return 21 }
-func (EventCache) rank() int     { return 22 }
-func (Signal) rank() int         { return 23 }
+func (Engines) rank() int        { return 21 }
+func (Fences) rank() int         { return 22 }
+func (EventCache) rank() int     { return 23 }
+func (Signal) rank() int         { return 24 }

@@ -1,0 +1,59 @@
+package core
+
+import (
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+)
+
+// What package engine needs to serve a library that knows only addresses and stream handles.
+
+// AdoptEngineStream is AdoptStream with the timeline of an engine's stream, which names the handle only where it is
+// allowed to.
+func (d *Device) AdoptEngineStream(handle uintptr) (*Stream, error) {
+	if err := d.Enter(); err != nil {
+		return nil, err
+	}
+	defer d.Exit()
+	priority, err := d.drv.AdoptStream(driver.Stream(handle))
+	if err != nil {
+		return nil, err
+	}
+	return d.addStream(&Stream{handle: driver.Stream(handle), priority: priority, adopted: true, engines: true}), nil
+}
+
+// StreamOf is an open stream that the program has made or adopted with this handle, or nil.
+func (d *Device) StreamOf(handle uintptr) *Stream {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.byHandle[driver.Stream(handle)]
+}
+
+// Fences is what the device's timelines share.
+func (d *Device) Fences() *timeline.Events { return d.fences }
+
+// IsEngines reports whether s is from AdoptEngineStream.
+func (s *Stream) IsEngines() bool { return s.engines }
+
+// Closed reports whether Close has succeeded.
+func (s *Stream) Closed() bool { return s.closed.Load() }
+
+// Strategy is the one that the allocator was made with.
+func (a *Allocator) Strategy() Strategy { return a.cfg.Strategy }
+
+// Asleep reports whether the allocator is between Sleep and Wake.
+func (a *Allocator) Asleep() bool { return a.asleep.Load() }
+
+// NoteUse is Ptr for a caller that has the address already, and orders its streams by itself.
+func (b Buffer) NoteUse(s *Stream) error {
+	if err := b.checkStream(s); err != nil {
+		return err
+	}
+	base, err := b.lock()
+	if err != nil {
+		return err
+	}
+	defer b.unlock()
+	base.noteUse(s)
+	base.widenReach(reachFree)
+	return nil
+}

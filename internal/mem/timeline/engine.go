@@ -1,0 +1,140 @@
+package timeline
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/driver"
+)
+
+// An engine's streams differ from ours in three ways. The engine may destroy one without a word, so one that it has not
+// vouched for is never named outside the engine's own calls. It may use memory on a second stream without saying so,
+// which a link allows for. And it says only that it is capturing, not on which streams.
+
+// errUnfenced never leaves the package: whoever has to wait drains the device instead.
+var errUnfenced = errors.New("the stream takes no fences")
+
+// engineStream is under engines.mu.
+type engineStream struct {
+	fenced bool // the handle may be named at any time
+	barred bool // for good, from being fenced
+	sealed bool
+	links  []*Timeline
+}
+
+// NewEngine follows an engine's stream, which takes no fences until AllowFences.
+func NewEngine(events *Events, s driver.Stream) *Timeline {
+	t := New(events, s)
+	t.engine = new(engineStream)
+	e := &events.engines
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.streams == nil {
+		e.streams = map[*Timeline]struct{}{}
+	}
+	e.streams[t] = struct{}{}
+	return t
+}
+
+// AllowFences says that the handle of an engine's stream stays valid until Seal.
+func (t *Timeline) AllowFences() {
+	t.events.engines.mu.Lock()
+	defer t.events.engines.mu.Unlock()
+	t.engine.fenced = !t.engine.sealed
+}
+
+// BarFences says that any stream may be using the memory of this engine's stream, so that only a drain shows its tickets
+// to be reached.
+func (t *Timeline) BarFences() {
+	t.events.engines.mu.Lock()
+	defer t.events.engines.mu.Unlock()
+	t.engine.barred = true
+}
+
+// Link makes the later fences of an engine's stream cover the work of another too.
+func (t *Timeline) Link(other *Timeline) {
+	mu := &t.events.engines.mu
+	mu.RLock()
+	linked := t == other || slices.Contains(t.engine.links, other)
+	mu.RUnlock()
+	if linked {
+		return
+	}
+	mu.Lock()
+	defer mu.Unlock()
+	t.engine.links = slices.DeleteFunc(t.engine.links, func(link *Timeline) bool { return link == other || link.Ended() })
+	t.engine.links = append(t.engine.links, other)
+}
+
+// askable returns the links of an engine's stream if it and they may be named now. The caller read-holds engines.mu.
+func (t *Timeline) askable() ([]*Timeline, error) {
+	if !t.engine.fenced || t.engine.barred {
+		return nil, errUnfenced
+	}
+	for _, link := range t.engine.links {
+		if !link.engine.fenced && !link.Finished() {
+			return nil, errUnfenced
+		}
+	}
+	if t.events.engines.announced > 0 {
+		return nil, ErrCapturing
+	}
+	return t.engine.links, nil
+}
+
+// recordLinks adds the present moment of each open link to f.
+func (e *Events) recordLinks(f *fence, links []*Timeline) error {
+	for _, link := range links {
+		if !link.engine.fenced {
+			continue
+		}
+		if err := link.refuseForeignCapture(); err != nil {
+			return err
+		}
+		other, err := e.get()
+		if err != nil {
+			return err
+		}
+		f.linked = append(f.linked, other)
+		if err := e.dev.Record(other.event, link.stream); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// pollEngineIdle is pollIdle for an engine's stream, which the caller has entered.
+func (t *Timeline) pollEngineIdle() bool {
+	t.events.engines.mu.RLock()
+	defer t.events.engines.mu.RUnlock()
+	links, err := t.askable()
+	if err != nil {
+		return false
+	}
+	ticket := t.issued.Add(1)
+	busy := func(line *Timeline) bool {
+		if !line.engine.fenced {
+			return false // askable has seen that it has finished.
+		}
+		idle, err := line.askIdle(line.stream, true)
+		return !idle || err != nil
+	}
+	if busy(t) || slices.ContainsFunc(links, busy) {
+		return false
+	}
+	t.advance(ticket)
+	return true
+}
+
+// sealEngine follows the attempt at a last fence. Without one, the stream stays listed until a drain ends it.
+func (t *Timeline) sealEngine() {
+	e, hasLastFence := &t.events.engines, t.hasFence(lastTicket)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	t.engine.fenced, t.engine.sealed, t.engine.links = false, true, nil
+	if hasLastFence {
+		delete(e.streams, t)
+	} else if e.unended++; e.unended >= maxUnended {
+		_, _ = t.events.startDrain() // If a capture is in the way, the next stream to close tries again.
+	}
+}
