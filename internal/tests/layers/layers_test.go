@@ -23,7 +23,7 @@ const module = "github.com/gpumem/gpumem"
 
 var knowCABI = []string{
 	"internal/sys/ffi", "internal/driver/cuda", "internal/driver/cuda/cu", "internal/measure/plain", "internal/ranks/libnccl",
-	"hostmap/internal/gdr", "dlpack", "internal/testutil/standin", "examples/cublas",
+	"hostmap/internal/gdr", "dlpack", "cabi", "internal/testutil/standin", "examples/cublas",
 }
 
 // onlyFor has the imports that few packages may have.
@@ -33,7 +33,7 @@ var onlyFor = map[string][]string{
 	"github.com/ebitengine/purego": knowCABI,
 	"internal/driver/cuda":         {"internal/driver/backends"},
 	"internal/driver/host":         {"internal/driver/backends"},
-	"C":                            {"examples/extension"}, // to export functions from a shared library
+	"C":                            {"cmd/libgpumem", "examples/extension"}, // to export functions from a shared library
 }
 
 // imports has each package's imports outside its tests. Ours go by their folders, and the root is "gpumem".

@@ -1,0 +1,115 @@
+//go:build linux && cgo
+
+// The exported functions. They keep out of Go where it cannot run, and hold what is a thread's own.
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "_cgo_export.h"
+#include "internal.h"
+
+static const char *_Atomic unavailable; // why, once Go may no longer be entered
+static _Thread_local const char *last_error = "";
+static pthread_key_t owned_error; // frees a thread's text as it ends
+
+static free_queue queue;
+static pthread_mutex_t queue_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void note_fork(void) {
+    unavailable = "gpumem: it cannot be used in a forked child; start the process with spawn or exec instead";
+}
+
+static void note_exit(void) {
+    if (unavailable) return;
+    gpumem_go_complete_frees(); // so that a recording has them
+    unavailable = "gpumem: the process is exiting";
+}
+
+__attribute__((constructor)) static void set_up(void) {
+    pthread_key_create(&owned_error, free);
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+void watch_exit(void) { atexit(note_exit); }
+
+free_queue *queued_frees(void) { return &queue; }
+
+void set_last_error(char *text) {
+    free(pthread_getspecific(owned_error));
+    pthread_setspecific(owned_error, text);
+    last_error = text;
+}
+
+uint32_t gpumem_abi_version(void) { return GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR; }
+
+const char *gpumem_last_error(void) { return last_error; }
+
+gpumem_status gpumem_free(void *ptr) { return !ptr || unavailable ? GPUMEM_OK : gpumem_go_free((uintptr_t)ptr); }
+
+void gpumem_free_later(void *ptr, gpumem_device device, gpumem_stream current) {
+    if (!ptr || unavailable) return;
+    pthread_mutex_lock(&queue_lock);
+    if (queue.added - __atomic_load_n(&queue.completed, __ATOMIC_ACQUIRE) == QUEUE_LENGTH) gpumem_go_complete_frees();
+    __auto_type entry = &queue.entries[queue.added % QUEUE_LENGTH];
+    entry->ptr = (uintptr_t)ptr, entry->current = (uintptr_t)current, entry->device = device;
+    __atomic_store_n(&queue.added, queue.added + 1, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&queue_lock);
+}
+
+static gpumem_status refuse(void) {
+    last_error = unavailable;
+    return GPUMEM_UNAVAILABLE;
+}
+
+// Addresses and streams cross as integers, since Go checks what a pointer points at.
+#define FORWARD(name, parameters, ...) \
+    gpumem_status gpumem_##name parameters { return unavailable ? refuse() : gpumem_go_##name(__VA_ARGS__); }
+
+// The same, for a function whose *ptr is NULL unless it succeeds.
+#define FORWARD_ALLOC(name, parameters, ...) \
+    gpumem_status gpumem_##name parameters { \
+        if (ptr) *ptr = NULL; \
+        return unavailable ? refuse() : gpumem_go_##name(__VA_ARGS__, (uintptr_t *)ptr); \
+    }
+
+FORWARD(parse_size, (const char *text, size_t *size), text, size)
+FORWARD(device_open, (const char *name, gpumem_device *device), name, device)
+FORWARD(device_describe, (gpumem_device device, gpumem_device_info *info), device, info)
+FORWARD(device_set_limit, (gpumem_device device, size_t limit), device, limit)
+FORWARD(device_trim, (gpumem_device device), device)
+FORWARD(device_get_stats, (gpumem_device device, gpumem_device_stats *stats), device, stats)
+FORWARD(device_reset_stats, (gpumem_device device, uint32_t flags), device, flags)
+FORWARD(device_serve_page, (gpumem_device device, const char *address, const char **url), device, address, url)
+FORWARD(pool_create, (gpumem_device device, const gpumem_pool_config *config, gpumem_pool *pool), device, config, pool)
+FORWARD(pool_close, (gpumem_pool pool), pool)
+FORWARD(pool_set_limit, (gpumem_pool pool, size_t limit), pool, limit)
+FORWARD(pool_trim, (gpumem_pool pool, size_t keep), pool, keep)
+FORWARD(pool_sleep, (gpumem_pool pool, uint32_t flags), pool, flags)
+FORWARD(pool_wake, (gpumem_pool pool), pool)
+FORWARD(pool_get_stats, (gpumem_pool pool, gpumem_pool_stats *stats), pool, stats)
+FORWARD_ALLOC(alloc, (gpumem_pool pool, size_t size, size_t alignment, gpumem_stream stream, void **ptr),
+        pool, size, alignment, (uintptr_t)stream)
+FORWARD(record_stream, (void *ptr, gpumem_stream stream), (uintptr_t)ptr, (uintptr_t)stream)
+FORWARD(find_block, (const void *ptr, gpumem_block *block), (uintptr_t)ptr, block)
+FORWARD(list_blocks, (gpumem_device device, gpumem_graph_pool graph_pool, gpumem_block *blocks, size_t capacity, size_t *count),
+        device, graph_pool, blocks, capacity, count)
+FORWARD(stream_adopt, (gpumem_device device, gpumem_stream stream, uint32_t flags), device, (uintptr_t)stream, flags)
+FORWARD(stream_forget, (gpumem_device device, gpumem_stream stream), device, (uintptr_t)stream)
+FORWARD(stream_link, (gpumem_device device, gpumem_stream first, gpumem_stream second),
+        device, (uintptr_t)first, (uintptr_t)second)
+FORWARD(graph_pool_create, (gpumem_device device, gpumem_graph_pool *graph_pool), device, graph_pool)
+FORWARD(graph_pool_begin, (gpumem_graph_pool graph_pool), graph_pool)
+FORWARD(graph_pool_end, (gpumem_graph_pool graph_pool), graph_pool)
+FORWARD_ALLOC(graph_alloc, (gpumem_graph_pool graph_pool, gpumem_pool pool, size_t size, size_t alignment, gpumem_stream stream, void **ptr),
+        graph_pool, pool, size, alignment, (uintptr_t)stream)
+FORWARD(graph_pool_restore, (gpumem_graph_pool graph_pool, const gpumem_block *blocks, size_t count),
+        graph_pool, blocks, count)
+FORWARD(graph_pool_close, (gpumem_graph_pool graph_pool), graph_pool)
+FORWARD(model_open, (const char *path, const char *variant, gpumem_model *model), path, variant, model)
+FORWARD(model_close, (gpumem_model model), model)
+FORWARD(model_describe, (gpumem_model model, gpumem_model_info *info), model, info)
+FORWARD(model_tensor, (gpumem_model model, size_t index, gpumem_tensor_info *info), model, index, info)
+FORWARD(model_load, (gpumem_model model, gpumem_pool pool, const size_t *indexes, size_t count, void **ptrs),
+        model, pool, indexes, count, (uintptr_t *)ptrs)
+FORWARD(model_load_into, (gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes, size_t count, void *const *ptrs),
+        model, device, (uintptr_t)stream, indexes, count, (uintptr_t *)ptrs)

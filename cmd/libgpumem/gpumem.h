@@ -1,0 +1,276 @@
+/* gpumem for C and C++: GPU memory pools with limits, sleep, graphs and model loading. Link with -lgpumem.
+ *
+ * Any thread may call any function. Each returns GPUMEM_OK, or a status that gpumem_last_error explains. The library needs
+ * no CUDA toolkit, and runs on host memory where there is no GPU.
+ *
+ * It holds a Go runtime, so it cannot be unloaded, cannot share a process with another Go runtime, and does not work in a
+ * forked child. There, and once the process is exiting, frees do nothing and other calls return GPUMEM_UNAVAILABLE.
+ *
+ * Within one major version, functions, statuses and flags are only ever added. A struct that starts with struct_size may gain
+ * fields at its end: set that to its sizeof, and the rest to 0, before passing it.
+ */
+#ifndef GPUMEM_H
+#define GPUMEM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GPUMEM_ABI_MAJOR 1
+#define GPUMEM_ABI_MINOR 0
+
+/* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
+uint32_t gpumem_abi_version(void);
+
+/* Errors */
+
+typedef int32_t gpumem_status;
+#define GPUMEM_OK 0
+#define GPUMEM_ERROR 1           /* any other failure */
+#define GPUMEM_OUT_OF_MEMORY 2   /* the pool goes on working */
+#define GPUMEM_INVALID 3         /* a NULL, a closed handle, or another argument that could never be right */
+#define GPUMEM_UNKNOWN_ADDRESS 4 /* not in a live block */
+#define GPUMEM_ASLEEP 5
+#define GPUMEM_BUSY 6            /* a live block or a capture is in the way */
+#define GPUMEM_UNSUPPORTED 7
+#define GPUMEM_NOT_FOUND 8       /* no such file */
+#define GPUMEM_DEVICE_LOST 9
+#define GPUMEM_UNAVAILABLE 10    /* in a forked child, or during exit */
+
+/* Describes the calling thread's latest failure, or is "". The text is valid until its next. */
+const char *gpumem_last_error(void);
+
+/* Reads a size such as "4096", "8GiB" or "1.5 GB". */
+gpumem_status gpumem_parse_size(const char *text, size_t *size);
+
+/* Handles are numbers that are never 0 and never used again. */
+typedef uint64_t gpumem_device;
+typedef uint64_t gpumem_pool;
+typedef uint64_t gpumem_graph_pool;
+typedef uint64_t gpumem_model;
+
+/* A CUstream or cudaStream_t of the device's primary context. NULL is the default stream. */
+typedef void *gpumem_stream;
+
+/* Devices */
+
+/* Opens "cuda:N" or "host". NULL or "" takes $GPUMEM_DEVICE, else cuda:0, else host if there is no GPU. A device has one
+ * handle however often it is opened, and stays open. $GPUMEM_TRACE is read when it is first opened. */
+gpumem_status gpumem_device_open(const char *name, gpumem_device *device);
+
+typedef struct gpumem_device_info {
+    size_t struct_size;
+    char name[32];   /* as gpumem_device_open takes it */
+    int32_t ordinal; /* the N of "cuda:N", or -1 for the host device */
+    size_t memory;
+    size_t available; /* what no pool or process holds */
+} gpumem_device_info;
+
+gpumem_status gpumem_device_describe(gpumem_device device, gpumem_device_info *info);
+
+/* Limits the GPU memory that all the device's pools reserve between them; 0 is no limit. A pool that runs short takes back the
+ * others' idle memory. Lowering a limit takes nothing from live blocks. */
+gpumem_status gpumem_device_set_limit(gpumem_device device, size_t limit);
+
+/* gpumem_pool_trim with a keep of 0, for each of the device's pools. */
+gpumem_status gpumem_device_trim(gpumem_device device);
+
+typedef struct gpumem_counter {
+    int64_t current, peak, added, removed;
+} gpumem_counter;
+
+/* The GPU memory of all a device's pools. */
+typedef struct gpumem_device_stats {
+    size_t struct_size;
+    gpumem_counter blocks;
+    gpumem_counter allocated; /* the blocks' bytes, each rounded up to its alignment */
+    gpumem_counter requested; /* the same before rounding */
+    gpumem_counter reserved;
+    size_t limit;
+    size_t idle;      /* reserved, and ready for new blocks */
+    size_t pending;   /* freed, but queued work may still touch it */
+    int64_t failures; /* requests that did not fit */
+    int64_t waits;    /* requests that waited for pending memory */
+} gpumem_device_stats;
+
+gpumem_status gpumem_device_get_stats(gpumem_device device, gpumem_device_stats *stats);
+
+#define GPUMEM_RESET_PEAKS 1u  /* each peak becomes the current value */
+#define GPUMEM_RESET_TOTALS 2u /* added, removed, failures and waits become 0 */
+gpumem_status gpumem_device_reset_stats(gpumem_device device, uint32_t flags);
+
+/* Serves the device's memory page over HTTP until the process ends, at an address such as "127.0.0.1:6060". Port 0 picks a
+ * free one. The page asks for no password. *url, if it is wanted, stays valid. */
+gpumem_status gpumem_device_serve_page(gpumem_device device, const char *address, const char **url);
+
+/* Pools */
+
+#define GPUMEM_KIND_GPU 0
+#define GPUMEM_KIND_HOST 1
+#define GPUMEM_KIND_PINNED 2
+#define GPUMEM_KIND_MANAGED 3
+
+typedef struct gpumem_pool_config {
+    size_t struct_size;
+    const char *name; /* for errors and the memory page */
+    size_t limit;     /* the most bytes to reserve; 0 is no limit */
+    int32_t kind;
+} gpumem_pool_config;
+
+/* A config of NULL makes a GPU pool with no limit of its own. */
+gpumem_status gpumem_pool_create(gpumem_device device, const gpumem_pool_config *config, gpumem_pool *pool);
+
+/* Waits for the device, and gives all the pool's memory back. It returns GPUMEM_BUSY, and changes nothing, while a block is
+ * live, a graph pool has some of the memory, or a capture has begun. */
+gpumem_status gpumem_pool_close(gpumem_pool pool);
+
+gpumem_status gpumem_pool_set_limit(gpumem_pool pool, size_t limit);
+
+/* Waits for the device, and gives idle memory back until at most keep bytes are reserved. It returns GPUMEM_BUSY during a
+ * capture. */
+gpumem_status gpumem_pool_trim(gpumem_pool pool, size_t keep);
+
+#define GPUMEM_SLEEP_DISCARD 1u   /* drop the contents instead of saving them */
+#define GPUMEM_SLEEP_KEEP_COPY 2u /* keep the pinned memory after the wake, for a quicker next sleep */
+
+/* Waits for the device, saves a GPU pool's contents in pinned memory and gives all its pages back. Until the wake its blocks can
+ * be freed, but work that touches one is a fatal CUDA error. It returns GPUMEM_BUSY during a capture. */
+gpumem_status gpumem_pool_sleep(gpumem_pool pool, uint32_t flags);
+
+/* Restores every block at its old address, so that graphs still run. If they do not fit, the pool stays asleep. */
+gpumem_status gpumem_pool_wake(gpumem_pool pool);
+
+typedef struct gpumem_pool_stats {
+    size_t struct_size;
+    size_t limit, reserved, peak_reserved;
+    size_t in_use, graphs, pending, rounding, idle; /* these add up to reserved */
+    int64_t failures;
+    int32_t asleep;
+} gpumem_pool_stats;
+
+gpumem_status gpumem_pool_get_stats(gpumem_pool pool, gpumem_pool_stats *stats);
+
+/* Blocks */
+
+/* Takes memory for work on a stream that is not capturing. The alignment is 0 or a power of two up to 2 MiB, and counts as at
+ * least 256. *ptr is NULL for a size of 0, and after a failure. */
+gpumem_status gpumem_alloc(gpumem_pool pool, size_t size, size_t alignment, gpumem_stream stream, void **ptr);
+
+/* Does not wait. The memory is reused only after the work that has been queued by now on its stream, and on those given to
+ * gpumem_record_stream. Freeing NULL does nothing. */
+gpumem_status gpumem_free(void *ptr);
+
+/* A quicker gpumem_free, which the next call of any other function completes. A bad address is reported on standard error.
+ * If the block is on device, its stream is linked one way to current, the caller's stream there. Pass 0 for no device. */
+void gpumem_free_later(void *ptr, gpumem_device device, gpumem_stream current);
+
+/* Says that another stream uses the block in which ptr lies. It does not order the streams. */
+gpumem_status gpumem_record_stream(void *ptr, gpumem_stream stream);
+
+typedef struct gpumem_block {
+    void *ptr;
+    size_t requested;
+    size_t size; /* rounded up to the alignment */
+    gpumem_pool pool;
+    gpumem_graph_pool graph_pool; /* or 0 */
+    gpumem_stream stream;
+} gpumem_block;
+
+/* Describes the live block in which ptr lies. */
+gpumem_status gpumem_find_block(const void *ptr, gpumem_block *block);
+
+/* Lists by address the live blocks of a device or, unless it is 0, of one of its graph pools. It writes up to capacity of
+ * them, and sets *count to how many there are. */
+gpumem_status gpumem_list_blocks(gpumem_device device, gpumem_graph_pool graph_pool, gpumem_block *blocks, size_t capacity,
+                                 size_t *count);
+
+/* Streams
+ *
+ * Any stream can be used without a word, and destroyed at any time. Its freed memory then serves it again at once, but serves
+ * other streams only after a wait for the whole device: when memory is short, at a trim, sleep or close, and after 64 such
+ * streams have ended. An adopted stream is quicker, and its memory serves others as soon as its work has finished. The default
+ * stream is always adopted. */
+
+#define GPUMEM_STREAM_PRIVATE 1u /* from now on, share its memory only after a wait for the whole device */
+
+/* Promises that the stream stays valid until gpumem_stream_forget. Adopting it again is harmless. */
+gpumem_status gpumem_stream_adopt(gpumem_device device, gpumem_stream stream, uint32_t flags);
+
+/* Call it after the stream's last work has been queued, and before the stream is destroyed. Its blocks stay valid. */
+gpumem_status gpumem_stream_forget(gpumem_device device, gpumem_stream stream);
+
+/* Says that each of two streams may use the other's blocks with no gpumem_record_stream. What is freed on one then serves
+ * any other stream only when both have finished the work that they had by then. A link to a stream that is not adopted makes
+ * the other private. */
+gpumem_status gpumem_stream_link(gpumem_device device, gpumem_stream first, gpumem_stream second);
+
+/* Graphs
+ *
+ * A graph pool keeps the memory of graphs that you capture and launch. A block that is freed there is reused only by its later
+ * blocks on the same stream, so graphs that share a graph pool must not run at the same time. Keep other memory that a graph
+ * uses alive yourself. */
+
+gpumem_status gpumem_graph_pool_create(gpumem_device device, gpumem_graph_pool *graph_pool);
+
+/* Call these before a capture begins and after it has ended. In between, gpumem touches none of the device's streams. */
+gpumem_status gpumem_graph_pool_begin(gpumem_graph_pool graph_pool);
+gpumem_status gpumem_graph_pool_end(gpumem_graph_pool graph_pool);
+
+/* gpumem_alloc for a stream that may be capturing. The memory is a GPU pool's: it counts against its limit, and sleeps with it. */
+gpumem_status gpumem_graph_alloc(gpumem_graph_pool graph_pool, gpumem_pool pool, size_t size, size_t alignment,
+                                 gpumem_stream stream, void **ptr);
+
+/* Makes the live blocks those of an earlier gpumem_list_blocks, so that another graph can be captured to follow the one that
+ * was newest then. Those that are live now are freed. */
+gpumem_status gpumem_graph_pool_restore(gpumem_graph_pool graph_pool, const gpumem_block *blocks, size_t count);
+
+/* Call it after the graphs' last launch has been queued. Live blocks stay valid. The memory returns to its pools at the next
+ * wait for the whole device, but that below a live block only once the block is freed. */
+gpumem_status gpumem_graph_pool_close(gpumem_graph_pool graph_pool);
+
+/* Models */
+
+/* Reads the headers of a safetensors file, an index or a model's folder. variant, such as "fp16", may be NULL. */
+gpumem_status gpumem_model_open(const char *path, const char *variant, gpumem_model *model);
+
+/* Loaded tensors stay valid. The texts and shapes that the model has given do not. */
+gpumem_status gpumem_model_close(gpumem_model model);
+
+typedef struct gpumem_model_info {
+    size_t struct_size;
+    size_t tensors;
+    const char *metadata; /* a JSON object of strings */
+    const char *notes;    /* lines that say why the model may not be all that its path stands for; usually "" */
+} gpumem_model_info;
+
+gpumem_status gpumem_model_describe(gpumem_model model, gpumem_model_info *info);
+
+typedef struct gpumem_tensor_info {
+    size_t struct_size;
+    const char *name;
+    size_t name_length; /* a name may hold a NUL */
+    const char *dtype;  /* such as "bfloat16" */
+    size_t rank;
+    const int64_t *shape;
+    size_t size; /* in bytes */
+} gpumem_tensor_info;
+
+/* Tensors are numbered from 0, in order of name. */
+gpumem_status gpumem_model_tensor(gpumem_model model, size_t index, gpumem_tensor_info *info);
+
+/* Loads count tensors, chosen by their numbers, into new blocks for gpumem_free, and waits until that is done. Any stream may use
+ * them. An empty tensor gets NULL. A load that fails keeps no memory. */
+gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size_t *indexes, size_t count, void **ptrs);
+
+/* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */
+gpumem_status gpumem_model_load_into(gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes,
+                                     size_t count, void *const *ptrs);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,149 @@
+//go:build linux && cgo
+
+package main
+
+// #include <stdlib.h>
+// #include "internal.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/engine"
+	"github.com/gpumem/gpumem/safetensors"
+)
+
+// choose checks the arguments that both loads have.
+func (m *model) choose(first *C.const_size, count C.size_t, firstPtr *C.uintptr_t) (chosen []safetensors.Info, ptrs []C.uintptr_t, err error) {
+	indexes, err := sliceOf("indexes", first, count)
+	if err != nil {
+		return nil, nil, err
+	}
+	seen := map[C.const_size]bool{}
+	for _, index := range indexes {
+		t, err := m.tensor(C.size_t(index))
+		if err != nil {
+			return nil, nil, err
+		}
+		if seen[index] {
+			return nil, nil, invalid("tensor number %d is asked for twice", index)
+		}
+		seen[index], chosen = true, append(chosen, t)
+	}
+	ptrs, err = sliceOf("ptrs", firstPtr, count)
+	return chosen, ptrs, err
+}
+
+//export gpumem_go_model_load
+func gpumem_go_model_load(handle C.gpumem_model, into C.gpumem_pool, indexes *C.const_size, count C.size_t, out *C.uintptr_t) C.gpumem_status {
+	return models.with(handle, func(m *model) error {
+		p, err := pools.get(into)
+		if err != nil {
+			return err
+		}
+		chosen, ptrs, err := m.choose(indexes, count, out)
+		if err != nil {
+			return err
+		}
+		clear(ptrs)
+		tensors, err := m.load(allocatorOf(p), chosen)
+		if err != nil {
+			return err
+		}
+		return handOver(tensors, p, chosen, ptrs)
+	})
+}
+
+func (m *model) load(a *gpumem.Allocator, chosen []safetensors.Info) (safetensors.Tensors, error) {
+	s, err := a.Device().NewStream()
+	if err != nil {
+		return nil, err
+	}
+	defer s.Close()
+	names := make([]string, len(chosen))
+	for i, t := range chosen {
+		names[i] = t.Name
+	}
+	return m.Load(context.Background(), s, a, safetensors.WithNames(names...))
+}
+
+// handOver makes blocks of the tensors, or frees them all.
+func handOver(tensors safetensors.Tensors, p *engine.Pool, chosen []safetensors.Info, ptrs []C.uintptr_t) error {
+	for i, t := range chosen {
+		addr, err := p.Own(core.Handle(tensors[t.Name].Buffer()).Buffer())
+		if err != nil {
+			for _, ptr := range ptrs[:i] {
+				err = errors.Join(err, table.Free(uintptr(ptr)))
+			}
+			clear(ptrs)
+			return errors.Join(err, tensors.Free())
+		}
+		delete(tensors, t.Name)
+		ptrs[i] = C.uintptr_t(addr)
+	}
+	return nil
+}
+
+//export gpumem_go_model_load_into
+func gpumem_go_model_load_into(handle C.gpumem_model, on C.gpumem_device, stream C.uintptr_t, indexes *C.const_size, count C.size_t, into *C.uintptr_t) C.gpumem_status {
+	return models.with(handle, func(m *model) error {
+		d, err := devices.get(on)
+		if err != nil {
+			return err
+		}
+		chosen, ptrs, err := m.choose(indexes, count, into)
+		if err != nil {
+			return err
+		}
+		wrapped := safetensors.Tensors{}
+		defer wrapped.Free()
+		for i, t := range chosen {
+			if t.Size == 0 {
+				continue
+			}
+			if wrapped[t.Name], err = wrap(d.public, uintptr(ptrs[i]), t); err != nil {
+				return invalid("the memory for tensor %.100q: %w", t.Name, err)
+			}
+		}
+		s, err := streamAfter(d.public, uintptr(stream))
+		if err != nil {
+			return fmt.Errorf("load after stream %#x: %w", stream, err)
+		}
+		defer s.Close()
+		return m.LoadInto(context.Background(), s, wrapped)
+	})
+}
+
+func wrap(dev *gpumem.Device, ptr uintptr, t safetensors.Info) (gpumem.Tensor, error) {
+	b, err := dev.Wrap(ptr, t.Size)
+	if err != nil {
+		return gpumem.Tensor{}, err
+	}
+	tensor, err := gpumem.AsTensor(b, t.DType, t.Shape...)
+	if err != nil {
+		return gpumem.Tensor{}, errors.Join(err, b.Free())
+	}
+	return tensor, nil
+}
+
+// streamAfter makes a stream once the caller's has finished. Adopting the caller's for the load would give it the blocks
+// that other threads allocate on that handle meanwhile.
+func streamAfter(dev *gpumem.Device, handle uintptr) (*gpumem.Stream, error) {
+	theirs, err := (*core.Device)(dev).AdoptEngineStream(handle)
+	if err != nil {
+		return nil, invalid("%w", err)
+	}
+	defer theirs.Close()
+	if err := theirs.Timeline().RefuseCapture(); err != nil {
+		return nil, err
+	}
+	theirs.Timeline().AllowFences()
+	if err := theirs.Sync(context.Background()); err != nil {
+		return nil, err
+	}
+	return dev.NewStream()
+}

@@ -1,0 +1,116 @@
+//go:build linux && cgo
+
+package main
+
+// #include <stdlib.h>
+// #include "internal.h"
+import "C"
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"unsafe"
+
+	"github.com/gpumem/gpumem/safetensors"
+)
+
+// model is an open model, with the C copies of what it has been asked about.
+type model struct {
+	*safetensors.Model
+	tensors []safetensors.Info
+
+	mu        sync.Mutex
+	info      C.gpumem_model_info
+	described map[C.size_t]C.gpumem_tensor_info
+	copies    []unsafe.Pointer
+}
+
+var models = handles[model]{noun: "model"}
+
+// keep needs m.mu.
+func (m *model) keep(data []byte) unsafe.Pointer {
+	m.copies = append(m.copies, C.CBytes(append(data, 0)))
+	return m.copies[len(m.copies)-1]
+}
+
+func (m *model) keepText(text string) *C.char { return (*C.char)(m.keep([]byte(text))) }
+
+//export gpumem_go_model_open
+func gpumem_go_model_open(path, variant *C.const_char, out *C.gpumem_model) C.gpumem_status {
+	return call(func() error {
+		if err := errors.Join(required("path", path), required("model", out)); err != nil {
+			return err
+		}
+		var opts []safetensors.OpenOption
+		if variant != nil {
+			opts = append(opts, safetensors.WithVariant(textOf(variant)))
+		}
+		opened, err := safetensors.OpenWith(textOf(path), opts...)
+		if err != nil {
+			return err
+		}
+		m := &model{Model: opened, tensors: slices.Collect(opened.All()), described: map[C.size_t]C.gpumem_tensor_info{}}
+		metadata := []byte("{}")
+		if texts := m.Metadata(); len(texts) > 0 {
+			metadata, _ = json.Marshal(texts) // Strings always encode.
+		}
+		m.info = C.gpumem_model_info{
+			tensors: C.size_t(m.Len()), metadata: (*C.char)(m.keep(metadata)), notes: m.keepText(strings.Join(m.Notes(), "\n")),
+		}
+		*out = models.add(m)
+		return nil
+	})
+}
+
+//export gpumem_go_model_close
+func gpumem_go_model_close(handle C.gpumem_model) C.gpumem_status {
+	return models.with(handle, func(m *model) error {
+		models.remove(m)
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		for _, copied := range m.copies {
+			C.free(copied)
+		}
+		m.copies = nil
+		return m.Close()
+	})
+}
+
+//export gpumem_go_model_describe
+func gpumem_go_model_describe(handle C.gpumem_model, out *C.gpumem_model_info) C.gpumem_status {
+	return models.with(handle, func(m *model) error { return writeSized("info", out, m.info) })
+}
+
+func (m *model) tensor(index C.size_t) (safetensors.Info, error) {
+	if index >= C.size_t(len(m.tensors)) {
+		return safetensors.Info{}, invalid("there is no tensor number %d among %d", index, len(m.tensors))
+	}
+	return m.tensors[index], nil
+}
+
+//export gpumem_go_model_tensor
+func gpumem_go_model_tensor(handle C.gpumem_model, index C.size_t, out *C.gpumem_tensor_info) C.gpumem_status {
+	return models.with(handle, func(m *model) error {
+		t, err := m.tensor(index)
+		if err != nil {
+			return err
+		}
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if _, done := m.described[index]; !done {
+			var shape []byte
+			for _, extent := range t.Shape {
+				shape = binary.NativeEndian.AppendUint64(shape, uint64(extent))
+			}
+			m.described[index] = C.gpumem_tensor_info{
+				name: m.keepText(t.Name), name_length: C.size_t(len(t.Name)), dtype: m.keepText(t.DType.String()),
+				rank: C.size_t(len(t.Shape)), shape: (*C.int64_t)(m.keep(shape)), size: C.size_t(t.Size),
+			}
+		}
+		return writeSized("info", out, m.described[index])
+	})
+}

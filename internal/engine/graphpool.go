@@ -1,0 +1,200 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/mem/tlsf"
+)
+
+var errGraphPoolClosed = fmt.Errorf("the graph pool is %w", core.ErrClosed)
+
+// GraphPool is memory that only its own blocks reuse, because graphs that were captured with it may run at any time. Unlike
+// package core's, it is told of no launch and no fork, and can be put back to an earlier state.
+type GraphPool struct {
+	dev *Device
+
+	mu     sync.Mutex
+	lanes  map[laneKey]*lane
+	parked []*piece // freed, but another stream has used them
+	begun  int
+	closed bool
+}
+
+type laneKey struct {
+	pool   *Pool
+	stream uintptr
+}
+
+// NewGraphPool takes no memory yet.
+func (d *Device) NewGraphPool() *GraphPool { return &GraphPool{dev: d, lanes: map[laneKey]*lane{}} }
+
+// Begin comes before the engine starts a capture. Until the matching End, no stream of the engine's is asked about its work.
+func (g *GraphPool) Begin() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed {
+		return fmt.Errorf("begin a capture: %w", errGraphPoolClosed)
+	}
+	// This is the last chance to win back memory for the capture. If another is under way, it goes without.
+	if len(g.parked) > 0 || g.dev.retiring.Load() {
+		if err := g.dev.Drain(); err == nil {
+			g.unpark()
+		}
+	}
+	g.begun++
+	g.dev.core.Fences().BeginCaptures()
+	return nil
+}
+
+// End comes after the capture has ended, or failed to start.
+func (g *GraphPool) End() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.begun == 0 {
+		return fmt.Errorf("end a capture: %w: none has begun in this graph pool", ErrInvalid)
+	}
+	g.begun--
+	g.dev.core.Fences().EndCaptures()
+	return nil
+}
+
+func (g *GraphPool) unpark() {
+	for _, p := range g.parked {
+		p.lane.heap.Release(p.block)
+	}
+	g.parked = nil
+}
+
+// Alloc is Pool.Alloc for the graphs. It makes no call that names the stream.
+func (g *GraphPool) Alloc(from *Pool, handle uintptr, size, alignment int) (uintptr, error) {
+	b := block{Block: Block{Pool: from, Graphs: g, Stream: canonical(handle)}}
+	alignment, err := b.setSize(size, alignment)
+	if err == nil && size > 0 {
+		err = g.take(&b, alignment)
+	}
+	if err != nil {
+		return 0, from.failAlloc(size, err)
+	}
+	return b.Addr, nil
+}
+
+func (g *GraphPool) take(b *block, alignment int) (err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch {
+	case g.closed:
+		return errGraphPoolClosed
+	case b.Pool.dev != g.dev:
+		return fmt.Errorf("%w: %w", ErrInvalid, core.OtherDeviceError("graph pool", g.dev.core, b.Pool.dev.core))
+	case b.Pool.alloc.Asleep():
+		return core.ErrAsleep
+	}
+	key := laneKey{b.Pool, b.Stream}
+	l := g.lanes[key]
+	if l == nil {
+		l = &lane{pool: b.Pool, heap: tlsf.Heap{Depth: fitDepth}}
+	}
+	if b.piece, err = l.take(b.Size, alignment); err != nil {
+		return err
+	}
+	g.lanes[key], b.Addr = l, b.piece.block.Addr
+	if err = g.dev.table.add(b); err != nil {
+		l.heap.Release(b.piece.block)
+	}
+	return err
+}
+
+func (g *GraphPool) free(p *piece) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if p.usedElsewhere.Load() && !g.closed {
+		g.parked = append(g.parked, p)
+		return
+	}
+	if p.lane.heap.Release(p.block); g.closed {
+		p.lane.shrink(p.region)
+	}
+}
+
+// Restore makes the live blocks those of an earlier Table.Blocks, as they are after a replay of the graph that had just
+// been captured then. No block of the graph pool may be freed meanwhile. If it fails, nothing has changed.
+func (g *GraphPool) Restore(blocks []Block) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	blocks = slices.SortedFunc(slices.Values(blocks), byAddress)
+	if err := g.checkRestore(blocks); err != nil {
+		return fmt.Errorf("restore a graph pool: %w", err)
+	}
+	t := g.dev.table
+	for _, live := range t.Blocks(func(b *Block) bool { return b.Graphs == g }) {
+		if b := new(block); t.remove(live.Addr, b) {
+			g.parked = append(g.parked, b.piece)
+		}
+	}
+	g.unpark()
+	var errs []error
+	var last *piece
+	for _, b := range blocks {
+		l := g.lanes[laneKey{b.Pool, b.Stream}]
+		r := l.regionOf(b.Addr)
+		free := r.First
+		if last != nil && last.region == r {
+			free = last.block
+		}
+		for free.End() <= b.Addr {
+			free = free.Right()
+		}
+		if !free.IsFree() || free.End() < b.Addr+uintptr(b.Size) {
+			errs = append(errs, fmt.Errorf("restore the block at %#x: %w: another thread is freeing one there", b.Addr, core.ErrBusy))
+			continue
+		}
+		last, b.Graphs = l.takeAt(r, free, b.Addr, b.Size), g
+		errs = append(errs, t.add(&block{Block: b, piece: last}))
+	}
+	return errors.Join(errs...)
+}
+
+func (g *GraphPool) checkRestore(blocks []Block) error {
+	if g.closed {
+		return errGraphPoolClosed
+	}
+	var end uintptr
+	for _, b := range blocks {
+		var r *region
+		if l := g.lanes[laneKey{b.Pool, b.Stream}]; l != nil {
+			r = l.regionOf(b.Addr)
+		}
+		if r == nil || b.Addr < end || b.Requested <= 0 || b.Size < b.Requested || (int(b.Addr)|b.Size)%tlsf.Unit != 0 ||
+			b.Size > r.buffer.Len()-int(b.Addr-r.addr) {
+			return fmt.Errorf("%w: it never had the block of %d bytes at %#x, or that overlaps another", ErrInvalid, b.Size, b.Addr)
+		}
+		end = b.Addr + uintptr(b.Size)
+	}
+	if len(g.parked) > 0 {
+		return g.dev.Drain() // Their work on other streams must not meet the restored blocks'.
+	}
+	return nil
+}
+
+// Close says that the graphs will not run again. Blocks that are still live stay valid. The memory returns to its pools after
+// the next wait for the whole device, but that below a live block only once the block is freed.
+func (g *GraphPool) Close() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.begun > 0 {
+		return fmt.Errorf("close a graph pool: %w: end its capture first", core.ErrBusy)
+	}
+	g.closed = true
+	g.unpark()
+	for _, l := range g.lanes {
+		for _, r := range slices.Clone(l.regions) {
+			l.shrink(r)
+		}
+	}
+	clear(g.lanes)
+	return nil
+}

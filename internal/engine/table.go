@@ -1,0 +1,214 @@
+package engine
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tidwall/btree"
+
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/spin"
+)
+
+// ErrUnknownAddress means that no live block has an address.
+var ErrUnknownAddress = errors.New("it is not memory from gpumem, or it has been freed")
+
+// Table holds the live blocks. The zero value is empty.
+type Table struct {
+	mu     spin.Mutex // also guards the counts of its devices and pools
+	blocks map[uintptr]*block
+	// ordered has the same blocks, from the first search for an address inside one. Most engines never search.
+	ordered *btree.Map[uintptr, *block]
+	spare   []*block // so that a warm Alloc makes no garbage
+}
+
+// maxSpare bounds what a table keeps after a burst of allocations.
+const maxSpare = 1024
+
+// Block describes one allocation.
+type Block struct {
+	Addr uintptr
+	// Requested is the size that was asked for, and Size that rounded up to the alignment.
+	Requested, Size int
+	Pool            *Pool
+	Graphs          *GraphPool // nil for ordinary memory
+	Stream          uintptr
+}
+
+type block struct {
+	Block
+	owner  core.Buffer  // of ordinary memory; it may start before Addr
+	offset int          // of Addr in owner
+	stream *core.Stream // likewise
+	loan   *loan        // if that stream is one
+	piece  *piece       // of graph memory
+}
+
+// add fails if the block's pool has closed.
+func (t *Table) add(b *block) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if b.Pool.closed {
+		return errPoolClosed
+	}
+	var entry *block
+	if last := len(t.spare) - 1; last >= 0 {
+		entry, t.spare = t.spare[last], t.spare[:last]
+	} else {
+		entry = new(block)
+	}
+	if *entry = *b; t.blocks == nil {
+		t.blocks = map[uintptr]*block{}
+	}
+	if t.blocks[b.Addr] = entry; t.ordered != nil {
+		t.ordered.Set(b.Addr, entry)
+	}
+	b.Pool.count(&b.Block, +1)
+	return nil
+}
+
+// remove moves the block that starts at addr out of the table.
+func (t *Table) remove(addr uintptr, removed *block) bool {
+	t.mu.Lock()
+	entry := t.blocks[addr]
+	if entry != nil {
+		if delete(t.blocks, addr); t.ordered != nil {
+			t.ordered.Delete(addr)
+		}
+		entry.Pool.count(&entry.Block, -1)
+		if *removed, *entry = *entry, (block{}); len(t.spare) < maxSpare {
+			t.spare = append(t.spare, entry)
+		}
+	}
+	t.mu.Unlock()
+	return entry != nil
+}
+
+// find copies the block that has an address anywhere in it.
+func (t *Table) find(addr uintptr) (found block, ok bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if entry := t.blocks[addr]; entry != nil {
+		return *entry, true
+	}
+	if t.ordered == nil {
+		t.ordered = new(btree.Map[uintptr, *block])
+		for start, entry := range t.blocks {
+			t.ordered.Set(start, entry)
+		}
+	}
+	t.ordered.Descend(addr, func(start uintptr, entry *block) bool {
+		if ok = addr-start < uintptr(entry.Requested); ok {
+			found = *entry
+		}
+		return false
+	})
+	return found, ok
+}
+
+// Find describes the block that has an address anywhere in it.
+func (t *Table) Find(addr uintptr) (Block, error) {
+	b, ok := t.find(addr)
+	if !ok {
+		return Block{}, fmt.Errorf("find %#x: %w", addr, ErrUnknownAddress)
+	}
+	return b.Block, nil
+}
+
+// Buffer is a view of ordinary memory, from an address to the end of its block.
+func (t *Table) Buffer(addr uintptr) (core.Buffer, error) {
+	b, ok := t.find(addr)
+	if !ok || b.piece != nil {
+		return core.Buffer{}, fmt.Errorf("find %#x: %w", addr, ErrUnknownAddress)
+	}
+	inside := int(addr - b.Addr)
+	return b.owner.Slice(b.offset+inside, b.Requested-inside)
+}
+
+// Blocks lists those that keep chooses, by address. keep must not call the table.
+func (t *Table) Blocks(keep func(*Block) bool) (blocks []Block) {
+	t.mu.Lock()
+	for _, entry := range t.blocks {
+		if keep(&entry.Block) {
+			blocks = append(blocks, entry.Block)
+		}
+	}
+	t.mu.Unlock()
+	slices.SortFunc(blocks, byAddress)
+	return blocks
+}
+
+func byAddress(a, b Block) int { return cmp.Compare(a.Addr, b.Addr) }
+
+// Free gives a block back. It does nothing for 0.
+func (t *Table) Free(addr uintptr) error { return t.FreeOn(addr, nil, 0) }
+
+// FreeOn is Free by a thread whose current stream on dev is current. That stream may well have used the block, so the
+// block's own is linked to it first. dev may be nil.
+func (t *Table) FreeOn(addr uintptr, dev *Device, current uintptr) error {
+	if addr == 0 {
+		return nil
+	}
+	var b block
+	if !t.remove(addr, &b) {
+		return t.errNotAStart(addr)
+	}
+	if b.piece != nil {
+		b.Graphs.free(b.piece)
+		return nil
+	}
+	if current = canonical(current); dev == b.Pool.dev && current != b.Stream {
+		dev.link(b.stream, current)
+	}
+	err := b.owner.Free()
+	if b.loan != nil {
+		b.loan.users.Add(-1)
+	}
+	if err != nil {
+		return fmt.Errorf("free %#x: %w", addr, err)
+	}
+	return nil
+}
+
+func (t *Table) errNotAStart(addr uintptr) error {
+	if b, ok := t.find(addr); ok {
+		return fmt.Errorf("free %#x: %w: it is %d bytes into the block at %#x", addr, ErrInvalid, addr-b.Addr, b.Addr)
+	}
+	return fmt.Errorf("free %#x: %w", addr, ErrUnknownAddress)
+}
+
+// RecordStream notes that a stream uses the block at an address, from now until its Free. It does nothing for 0.
+func (t *Table) RecordStream(addr, handle uintptr) error {
+	if addr == 0 {
+		return nil
+	}
+	err := ErrUnknownAddress
+	if b, ok := t.find(addr); ok {
+		err = b.recordStream(canonical(handle))
+	}
+	if err != nil {
+		return fmt.Errorf("record stream %#x on %#x: %w", handle, addr, err)
+	}
+	return nil
+}
+
+func (b *block) recordStream(handle uintptr) error {
+	if b.piece != nil {
+		if handle != b.Stream {
+			b.piece.usedElsewhere.Store(true)
+		}
+		return nil
+	}
+	// A loan keeps this user for good, since the block does not list it.
+	s, _, err := b.Pool.dev.stream(handle)
+	if err != nil {
+		return err
+	}
+	if s.Capturing() {
+		_, err = b.owner.Ptr(s)
+		return err
+	}
+	return b.owner.NoteUse(s)
+}
