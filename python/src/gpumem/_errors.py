@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The owner or the driver refused something."""
+    """The owner, the library or the driver refused something."""
 
 
 class NotFoundError(Error, LookupError):
@@ -16,3 +16,11 @@ class PeerGoneError(Error, ConnectionError):
 def printable(text: object) -> str:
     """Escape what another process wrote, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A request did not fit. The pool goes on working."""
+
+
+class BusyError(Error):
+    """Something, such as a live tensor or a graph capture, is in the way for now."""

@@ -1,0 +1,76 @@
+"""gpumem.h, for ctypes."""
+
+from ctypes import POINTER, Structure, c_char, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+MAJOR, MINOR = 1, 0
+
+OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND = 2, 3, 6, 8
+SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
+
+Handle = c_uint64
+
+
+class DeviceInfo(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("name", c_char * 32),
+        ("ordinal", c_int32),
+        ("memory", c_size_t),
+        ("available", c_size_t),
+    )
+
+
+class PoolConfig(Structure):
+    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("limit", c_size_t), ("kind", c_int32))
+
+
+class PoolStats(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *((name, c_size_t) for name in ("limit", "reserved", "peak_reserved")),
+        *((name, c_size_t) for name in ("in_use", "graphs", "pending", "rounding", "idle")),
+        ("failures", c_int64),
+        ("asleep", c_int32),
+    )
+
+
+class ModelInfo(Structure):
+    _fields_ = (("struct_size", c_size_t), ("tensors", c_size_t), ("metadata", c_char_p), ("notes", c_char_p))
+
+
+class TensorInfo(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("name", c_void_p),
+        ("name_length", c_size_t),
+        ("dtype", c_char_p),
+        ("rank", c_size_t),
+        ("shape", POINTER(c_int64)),
+        ("size", c_size_t),
+    )
+
+
+# The parameters of the functions that return a status, without their prefix.
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "parse_size": (c_char_p, POINTER(c_size_t)),
+    "device_open": (c_char_p, POINTER(Handle)),
+    "device_describe": (Handle, POINTER(DeviceInfo)),
+    "device_set_limit": (Handle, c_size_t),
+    "device_serve_page": (Handle, c_char_p, POINTER(c_char_p)),
+    "pool_create": (Handle, POINTER(PoolConfig), POINTER(Handle)),
+    "pool_close": (Handle,),
+    "pool_set_limit": (Handle, c_size_t),
+    "pool_trim": (Handle, c_size_t),
+    "pool_sleep": (Handle, c_uint32),
+    "pool_wake": (Handle,),
+    "pool_get_stats": (Handle, POINTER(PoolStats)),
+    "alloc": (Handle, c_size_t, c_size_t, c_void_p, POINTER(c_void_p)),
+    "free": (c_void_p,),
+    "model_open": (c_char_p, c_char_p, POINTER(Handle)),
+    "model_close": (Handle,),
+    "model_describe": (Handle, POINTER(ModelInfo)),
+    "model_tensor": (Handle, c_size_t, POINTER(TensorInfo)),
+    "model_load": (Handle, Handle, POINTER(c_size_t), c_size_t, POINTER(c_void_p)),
+    "model_load_into": (Handle, Handle, c_void_p, POINTER(c_size_t), c_size_t, POINTER(c_void_p)),
+}

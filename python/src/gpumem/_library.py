@@ -1,0 +1,93 @@
+"""Finds libgpumem, and calls it."""
+
+import ctypes
+import operator
+import os
+import threading
+from pathlib import Path
+from typing import TypeVar
+
+from . import _abi
+from ._errors import BusyError, Error, OutOfMemoryError
+
+_ERRORS: dict[int, type[Exception]] = {
+    _abi.OUT_OF_MEMORY: OutOfMemoryError,
+    _abi.INVALID: ValueError,
+    _abi.BUSY: BusyError,
+    _abi.NOT_FOUND: FileNotFoundError,
+}
+
+_loading = threading.Lock()
+_loaded: ctypes.CDLL | None = None
+
+Sized = TypeVar("Sized", bound=ctypes.Structure)
+
+
+def path() -> Path:
+    """The file that $GPUMEM_LIBRARY names, or else the package's own."""
+    if named := os.environ.get("GPUMEM_LIBRARY"):
+        return Path(named).absolute()
+    own = Path(__file__).with_name("libgpumem.so")
+    if not own.exists():
+        raise Error(
+            "this installation of gpumem has no libgpumem.so, which all but attach needs; install the wheel for your "
+            "platform, install from source where Go and a C compiler exist, or name the library in $GPUMEM_LIBRARY"
+        )
+    return own
+
+
+def library() -> ctypes.CDLL:
+    """Load the library once: a process can hold only one Go runtime."""
+    global _loaded
+    if _loaded is None:
+        with _loading:
+            _loaded = _loaded or _load(path())
+    return _loaded
+
+
+def _load(file: Path) -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(file))
+        major, minor = divmod(loaded.gpumem_abi_version(), 1000)
+    except (OSError, AttributeError) as cause:
+        raise Error(f"cannot load {str(file)!r} as libgpumem: {cause}") from None
+    if major != _abi.MAJOR or minor < _abi.MINOR:
+        raise Error(
+            f"{str(file)!r} has version {major}.{minor} of the ABI, and this package needs {_abi.MAJOR}.{_abi.MINOR}"
+        )
+    loaded.gpumem_last_error.restype = ctypes.c_char_p
+    for name, parameters in _abi.FUNCTIONS.items():
+        getattr(loaded, "gpumem_" + name).argtypes = parameters
+    return loaded
+
+
+def call(name: str, *arguments: object) -> None:
+    """Call a function of _abi.FUNCTIONS, and raise its failure."""
+    loaded = library()
+    if status := getattr(loaded, "gpumem_" + name)(*arguments):
+        raise _ERRORS.get(status, Error)(loaded.gpumem_last_error().decode(errors="replace"))
+
+
+def sized(struct: type[Sized]) -> Sized:
+    """A struct of zeros that knows its size."""
+    return struct(struct_size=ctypes.sizeof(struct))
+
+
+def c_text(what: str, text: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise ValueError(f"{what} {text!r} holds a NUL")
+    return encoded
+
+
+def limit_of(limit: int | str | None) -> int:
+    """The bytes of a limit such as 1 << 30 or "1GiB". None gives 0, which the library takes as no limit."""
+    if limit is None:
+        return 0
+    if isinstance(limit, bool | float):
+        raise TypeError(f'the limit is {limit!r}; give a whole number of bytes, or a text such as "8GiB"')
+    size = ctypes.c_size_t()
+    call("parse_size", c_text("the limit", limit if isinstance(limit, str) else str(operator.index(limit))), size)
+    if size.value == 0:
+        raise ValueError("a limit of 0 would let nothing in; pass None for no limit")
+    return size.value

@@ -1,0 +1,105 @@
+"""The library's devices and pools."""
+
+import ctypes
+from dataclasses import dataclass, fields
+
+from . import _abi
+from ._library import c_text, call, limit_of, sized
+
+
+@dataclass(frozen=True)
+class Device:
+    """An open device. Its ordinal is -1 if it is the host device."""
+
+    handle: int
+    name: str
+    ordinal: int
+    memory: int
+
+
+def open_device(device: object = None) -> Device:
+    """Open "cuda:N", N, "host", "cpu", a torch.device or, given None, the default device."""
+    name = "" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
+    handle, info = _abi.Handle(), sized(_abi.DeviceInfo)
+    call("device_open", c_text("the device", "host" if name == "cpu" else name), handle)
+    call("device_describe", handle, info)
+    return Device(handle.value, info.name.decode(), info.ordinal, info.memory)
+
+
+def set_limit(limit: int | str | None, device: object = None) -> None:
+    """Limit the memory that PyTorch, CuPy and load reserve on a device between them, as in "60GiB"; None is no limit.
+
+    Lowering a limit takes nothing from live tensors.
+    """
+    call("device_set_limit", open_device(device).handle, limit_of(limit))
+
+
+def serve_page(address: str = "127.0.0.1:0", device: object = None) -> str:
+    """Serve a page of the device's memory until the process ends, and return its URL. The page asks for no password."""
+    url = ctypes.c_char_p()
+    call("device_serve_page", open_device(device).handle, c_text("the address", address), url)
+    return (url.value or b"").decode()
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    """A pool's bytes. in_use, graphs, pending, rounding and idle add up to reserved. A limit of 0 is none."""
+
+    limit: int
+    reserved: int
+    peak_reserved: int
+    in_use: int
+    graphs: int
+    pending: int
+    rounding: int
+    idle: int
+    failures: int
+    asleep: bool
+
+
+class Pool:
+    """GPU memory with a name, a limit and a sleep of its own. It also counts against its device's limit."""
+
+    def __init__(self, name: str, limit: int | str | None = None, device: object = None) -> None:
+        self.name, self._device = name, open_device(device)
+        config, handle = sized(_abi.PoolConfig), _abi.Handle()
+        config.name, config.limit = c_text("the name", name), limit_of(limit)
+        call("pool_create", self._device.handle, config, handle)
+        self._handle = handle.value
+
+    def __repr__(self) -> str:
+        return f"<gpumem pool {self.name!r} on {self._device.name}>"
+
+    def set_limit(self, limit: int | str | None) -> None:
+        """Change the limit. Lowering it takes nothing from live tensors."""
+        call("pool_set_limit", self._handle, limit_of(limit))
+
+    def stats(self) -> PoolStats:
+        """Read the counters, without waiting for the device."""
+        stats = sized(_abi.PoolStats)
+        call("pool_get_stats", self._handle, stats)
+        values = {field.name: getattr(stats, field.name) for field in fields(PoolStats)}
+        return PoolStats(**{**values, "asleep": bool(stats.asleep)})
+
+    def trim(self) -> None:
+        """Wait for the device, and give the pool's idle memory back."""
+        call("pool_trim", self._handle, 0)
+
+    def sleep(self, *, discard: bool = False, keep_copy: bool = False) -> None:
+        """Wait for the device, move the contents to pinned memory and give all the pool's GPU memory back.
+
+        Until wake, work on one of its tensors is a fatal CUDA error. discard drops the contents instead. keep_copy
+        keeps the pinned memory after the wake, for a quicker next sleep.
+        """
+        flags = _abi.SLEEP_DISCARD * bool(discard) | _abi.SLEEP_KEEP_COPY * bool(keep_copy)
+        call("pool_sleep", self._handle, flags)
+
+    def wake(self) -> None:
+        """Restore every tensor at its old address, so that graphs still replay. If they do not fit, it stays asleep."""
+        call("pool_wake", self._handle)
+
+    def close(self) -> None:
+        """Give the pool up. It raises BusyError while a tensor or a graph has some of its memory."""
+        if self._handle:
+            call("pool_close", self._handle)
+            self._handle = 0
