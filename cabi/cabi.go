@@ -17,7 +17,6 @@ package cabi
 import (
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
@@ -35,7 +34,6 @@ type Allocator struct {
 	pool     *engine.Pool
 	context  uintptr
 	failures failures
-	close    func() error
 }
 
 // New leaves a as it is: Go code can go on using it, under the same limit.
@@ -46,10 +44,6 @@ func New(a *gpumem.Allocator) (*Allocator, error) {
 	}
 	c := new(Allocator)
 	c.pool = c.table.NewDevice(from.Device()).NewPool(from)
-	c.close = sync.OnceValue(func() error {
-		contexts.Delete(c.context)
-		return errors.Join(c.pool.Revoke(), c.pool.Device().Close())
-	})
 	c.context = uintptr(lastContext.Add(1))
 	contexts.Store(c.context, c)
 	return c, nil
@@ -121,7 +115,8 @@ func (c *Allocator) Close() error {
 	if c.check() != nil {
 		return nil //nolint:nilerr // There is nothing to close.
 	}
-	if err := c.close(); err != nil {
+	contexts.Delete(c.context)
+	if err := errors.Join(c.pool.Revoke(), c.pool.Device().Close()); err != nil {
 		return fail(fmt.Errorf("close: %w", err))
 	}
 	return nil

@@ -176,25 +176,19 @@ func (d *Device) adopt(handle uintptr) (*core.Stream, error) {
 }
 
 // Forget says that a stream will get no more work. It does nothing for one that is not known.
-func (d *Device) Forget(handle uintptr) (err error) {
+func (d *Device) Forget(handle uintptr) error {
 	if handle = canonical(handle); handle == 0 {
 		return fmt.Errorf("forget stream: %w: the default stream never ends", ErrInvalid)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if s := d.adopted[handle]; s != nil {
-		if err = s.Close(); err == nil {
-			delete(d.adopted, handle)
-		}
-	} else if l := d.loans[handle]; l != nil {
-		if err = l.stream.Close(); err == nil {
-			delete(d.loans, handle)
-		}
+	s := d.adopted[handle]
+	if l := d.loans[handle]; l != nil {
+		s = l.stream
 	}
-	if err != nil {
-		return fmt.Errorf("forget stream %#x: %w", handle, err)
-	}
-	return nil
+	delete(d.adopted, handle)
+	delete(d.loans, handle)
+	return s.Close()
 }
 
 // Link says that each of two streams may use the other's memory with no RecordStream. What is freed on one then serves

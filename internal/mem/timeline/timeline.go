@@ -167,8 +167,8 @@ func (t *Timeline) Seal() error {
 		return ErrCapturing
 	}
 	if t.dev.Latch().Err() == nil {
-		err := t.recordFence(lastTicket)
-		if err != nil && !errors.Is(err, driver.ErrDeviceLost) && !errors.Is(err, errUnfenced) {
+		// An engine is about to destroy its stream whatever we answer, and a drain can stand in for the fence.
+		if err := t.recordFence(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) && t.engine == nil {
 			return err
 		}
 	}

@@ -1,0 +1,331 @@
+// A C program that uses every function of the library. Its argument names the case to run.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "gpumem.h"
+
+#define MIB ((size_t)1 << 20)
+#define SIZED(type, name) type name = {.struct_size = sizeof(type)}
+#define CHECK(condition) check(condition, #condition, __LINE__)
+#define OK(call) CHECK((call) == GPUMEM_OK)
+#define FAILS(call, status, words) CHECK((call) == (status) && strstr(gpumem_last_error(), words))
+
+static void check(int passed, const char *what, int line) {
+    if (passed) return;
+    fprintf(stderr, "line %d: %s\nthe last error is: %s\n", line, what, gpumem_last_error());
+    _exit(1);
+}
+
+static gpumem_device device;
+static int on_host; // where the CPU may touch GPU memory
+
+static gpumem_pool new_pool(const char *name, size_t limit, int32_t kind) {
+    gpumem_pool pool;
+    gpumem_pool_config config = {.struct_size = sizeof config, .name = name, .limit = limit, .kind = kind};
+    OK(gpumem_pool_create(device, &config, &pool));
+    return pool;
+}
+
+static void *take(gpumem_pool pool, size_t size) {
+    void *ptr;
+    OK(gpumem_alloc(pool, size, 512, NULL, &ptr));
+    return ptr;
+}
+
+static gpumem_pool_stats stats_of(gpumem_pool pool) {
+    SIZED(gpumem_pool_stats, s);
+    OK(gpumem_pool_get_stats(pool, &s));
+    CHECK(s.in_use + s.graphs + s.pending + s.rounding + s.idle == s.reserved);
+    return s;
+}
+
+static gpumem_device_stats device_stats(void) {
+    SIZED(gpumem_device_stats, s);
+    OK(gpumem_device_get_stats(device, &s));
+    return s;
+}
+
+static void limits(void) {
+    size_t limit;
+    OK(gpumem_parse_size("32 MiB", &limit));
+    OK(gpumem_device_set_limit(device, limit));
+    gpumem_pool small = new_pool("small", 8 * MIB, GPUMEM_KIND_GPU), other;
+    OK(gpumem_pool_create(device, NULL, &other));
+    void *ptr = &ptr;
+    FAILS(gpumem_alloc(small, 16 * MIB, 0, NULL, &ptr), GPUMEM_OUT_OF_MEMORY, "\"small\"");
+    CHECK(!ptr);
+    OK(gpumem_pool_set_limit(small, 0));
+    void *first = take(small, 24 * MIB - 1);
+    FAILS(gpumem_alloc(other, 16 * MIB, 0, NULL, &ptr), GPUMEM_OUT_OF_MEMORY, "32.0 MiB");
+    FAILS(gpumem_pool_close(small), GPUMEM_BUSY, "1 live block");
+    gpumem_free_later(first, device, NULL);
+    ptr = take(other, 16 * MIB); // from the other pool's idle memory
+
+    gpumem_device_stats s = device_stats();
+    CHECK(s.limit == limit && s.failures == 2 && s.reserved.peak <= (int64_t)limit);
+    CHECK(s.blocks.current == 1 && s.blocks.added == 2 && s.blocks.removed == 1);
+    CHECK(s.allocated.current == 16 * MIB && s.allocated.peak == 24 * MIB && s.requested.peak == 24 * MIB - 1);
+    OK(gpumem_device_reset_stats(device, GPUMEM_RESET_PEAKS));
+    CHECK(device_stats().allocated.peak == 16 * MIB && device_stats().failures == 2);
+    OK(gpumem_device_reset_stats(device, GPUMEM_RESET_TOTALS));
+    CHECK(device_stats().blocks.added == 0 && device_stats().failures == 0);
+
+    OK(gpumem_free(ptr));
+    OK(gpumem_pool_trim(other, 4 * MIB));
+    CHECK(stats_of(other).reserved == 4 * MIB && stats_of(other).peak_reserved == 16 * MIB);
+    OK(gpumem_device_trim(device));
+    CHECK(device_stats().reserved.current == 0);
+    OK(gpumem_pool_close(small));
+    FAILS(gpumem_pool_close(small), GPUMEM_INVALID, "open pool");
+}
+
+static void sleep_and_graphs(void) {
+    gpumem_pool pool = new_pool("model", 0, GPUMEM_KIND_GPU);
+    char *weights = take(pool, 3 * MIB);
+    if (on_host) strcpy(weights, "weights");
+    gpumem_graph_pool graphs;
+    void *first, *second;
+    OK(gpumem_graph_pool_create(device, &graphs));
+    OK(gpumem_graph_pool_begin(graphs));
+    OK(gpumem_graph_alloc(graphs, pool, 1000, 512, NULL, &first));
+    FAILS(gpumem_pool_sleep(pool, 0), GPUMEM_BUSY, "captured");
+    FAILS(gpumem_device_trim(device), GPUMEM_BUSY, "captured");
+    OK(gpumem_graph_pool_end(graphs));
+
+    gpumem_block saved[2], found;
+    size_t count;
+    OK(gpumem_list_blocks(device, 0, NULL, 0, &count));
+    CHECK(count == 2);
+    OK(gpumem_list_blocks(device, graphs, saved, 2, &count));
+    CHECK(count == 1 && saved[0].ptr == first && saved[0].requested == 1000 && saved[0].size == 1024);
+    gpumem_free_later(first, 0, NULL);
+    OK(gpumem_graph_alloc(graphs, pool, 5000, 512, NULL, &second));
+    CHECK(second == first);
+    OK(gpumem_graph_pool_restore(graphs, saved, count));
+    OK(gpumem_find_block((char *)first + 999, &found));
+    CHECK(!memcmp(&found, saved, sizeof found) && found.pool == pool && found.graph_pool == graphs);
+
+    OK(gpumem_pool_sleep(pool, GPUMEM_SLEEP_KEEP_COPY));
+    CHECK(stats_of(pool).asleep && stats_of(pool).reserved == 0);
+    FAILS(gpumem_alloc(pool, 1, 0, NULL, &second), GPUMEM_ASLEEP, "asleep");
+    OK(gpumem_pool_wake(pool));
+    CHECK(!on_host || !strcmp(weights, "weights"));
+    CHECK(stats_of(pool).graphs >= 5000);
+    OK(gpumem_pool_sleep(pool, GPUMEM_SLEEP_DISCARD));
+    OK(gpumem_graph_pool_close(graphs));
+    OK(gpumem_free(first));
+    OK(gpumem_free(weights));
+    OK(gpumem_pool_close(pool));
+}
+
+static void bad_input(void) {
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU), none;
+    gpumem_graph_pool graphs;
+    OK(gpumem_graph_pool_create(device, &graphs));
+    char *live = take(pool, 100);
+    void *ptr = take(pool, 100), *wild = (void *)0x1230;
+    size_t size;
+    OK(gpumem_free(ptr));
+    OK(gpumem_free(NULL));
+    FAILS(gpumem_free(ptr), GPUMEM_UNKNOWN_ADDRESS, "freed");
+    FAILS(gpumem_free(&size), GPUMEM_UNKNOWN_ADDRESS, "not memory from gpumem");
+    FAILS(gpumem_free((void *)1), GPUMEM_UNKNOWN_ADDRESS, "0x1");
+    FAILS(gpumem_free(live + 1), GPUMEM_INVALID, "into the block");
+    FAILS(gpumem_record_stream(wild, NULL), GPUMEM_UNKNOWN_ADDRESS, "0x1230");
+    FAILS(gpumem_record_stream(live, wild), GPUMEM_INVALID, "0x1230");
+    FAILS(gpumem_alloc(pool, 1, 0, wild, &ptr), GPUMEM_INVALID, "0x1230");
+    FAILS(gpumem_alloc(pool, SIZE_MAX, 0, NULL, &ptr), GPUMEM_INVALID, "size");
+    FAILS(gpumem_alloc(pool, 1, SIZE_MAX, NULL, &ptr), GPUMEM_INVALID, "alignment");
+    FAILS(gpumem_alloc(device, 1, 0, NULL, &ptr), GPUMEM_INVALID, "open pool");
+    FAILS(gpumem_graph_alloc(graphs, 0, 1, 0, NULL, &ptr), GPUMEM_INVALID, "open pool");
+    FAILS(gpumem_graph_alloc(graphs, new_pool(NULL, 0, GPUMEM_KIND_PINNED), 1, 0, NULL, &ptr), GPUMEM_UNSUPPORTED, "GPU pool");
+    FAILS(gpumem_graph_pool_end(graphs), GPUMEM_INVALID, "none has begun");
+    FAILS(gpumem_graph_pool_restore(graphs, &(gpumem_block){.ptr = wild}, 1), GPUMEM_INVALID, "never had");
+    FAILS(gpumem_stream_adopt(device, wild, 0), GPUMEM_INVALID, "0x1230");
+    FAILS(gpumem_stream_adopt(device, NULL, 8), GPUMEM_INVALID, "flags");
+    OK(gpumem_stream_link(device, NULL, wild));
+    OK(gpumem_stream_forget(device, wild));
+    FAILS(gpumem_pool_sleep(pool, 4), GPUMEM_INVALID, "flags");
+    FAILS(gpumem_parse_size("8 gigs", &size), GPUMEM_INVALID, "not a size");
+    FAILS(gpumem_device_open("tpu", &none), GPUMEM_ERROR, "cuda:N");
+    FAILS(gpumem_device_serve_page(device, "", NULL), GPUMEM_INVALID, "empty");
+    FAILS(gpumem_model_open("absent.safetensors", NULL, &none), GPUMEM_NOT_FOUND, "absent");
+    FAILS(gpumem_pool_create(device, &(gpumem_pool_config){0}, &none), GPUMEM_INVALID, "struct_size");
+    FAILS(gpumem_pool_create(device, &(gpumem_pool_config){sizeof(gpumem_pool_config), NULL, 0, 9}, &none), GPUMEM_INVALID, "kind");
+
+#define REFUSES_NULL(call) FAILS(call, GPUMEM_INVALID, "NULL")
+    REFUSES_NULL(gpumem_parse_size(NULL, &size));
+    REFUSES_NULL(gpumem_parse_size("1", NULL));
+    REFUSES_NULL(gpumem_device_open(NULL, NULL));
+    REFUSES_NULL(gpumem_device_describe(device, NULL));
+    REFUSES_NULL(gpumem_device_get_stats(device, NULL));
+    REFUSES_NULL(gpumem_pool_create(device, NULL, NULL));
+    REFUSES_NULL(gpumem_pool_get_stats(pool, NULL));
+    REFUSES_NULL(gpumem_alloc(pool, 1, 0, NULL, NULL));
+    REFUSES_NULL(gpumem_find_block(live, NULL));
+    REFUSES_NULL(gpumem_list_blocks(device, 0, NULL, 1, &size));
+    REFUSES_NULL(gpumem_list_blocks(device, 0, NULL, 0, NULL));
+    REFUSES_NULL(gpumem_graph_pool_create(device, NULL));
+    REFUSES_NULL(gpumem_graph_alloc(graphs, pool, 1, 0, NULL, NULL));
+    REFUSES_NULL(gpumem_graph_pool_restore(graphs, NULL, 1));
+    REFUSES_NULL(gpumem_model_open(NULL, NULL, &none));
+    CHECK(device_stats().blocks.current == 1);
+
+    for (int i = 0; i < 1000; i++) gpumem_free_later(wild, 77, wild);
+}
+
+// Programs built with an older or a newer header pass a shorter or a longer struct.
+static void struct_sizes(void) {
+    struct {
+        gpumem_device_info info;
+        int later;
+    } s;
+    memset(&s, 7, sizeof s);
+    s.info.struct_size = offsetof(gpumem_device_info, available);
+    OK(gpumem_device_describe(device, &s.info));
+    CHECK(s.info.memory != 0x0707070707070707 && s.info.available == 0x0707070707070707);
+    s.info.struct_size = sizeof s;
+    OK(gpumem_device_describe(device, &s.info));
+    CHECK(s.info.available <= s.info.memory && s.later == 0x07070707 && s.info.struct_size == sizeof s);
+    gpumem_device again;
+    OK(gpumem_device_open(s.info.name, &again));
+    CHECK(again == device);
+}
+
+static void *churn(void *argument) {
+    gpumem_pool pool = *(gpumem_pool *)argument;
+    CHECK(!*gpumem_last_error());
+    char *held[400], mine[40];
+    for (int round = 0; round < 10; round++) {
+        for (int i = 0; i < 400; i++) *(char ***)(held[i] = take(pool, 8 + i * 37)) = &held[i];
+        CHECK(gpumem_free(mine) != GPUMEM_OK);
+        snprintf(mine, sizeof mine, "%p", (void *)mine);
+        for (int i = 0; i < 400; i++) { // more in a row than the library queues
+            CHECK(*(char ***)held[i] == &held[i]);
+            gpumem_free_later(held[i], device, NULL);
+        }
+        CHECK(strstr(gpumem_last_error(), mine) != NULL);
+    }
+    return NULL;
+}
+
+static void threads(void) {
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_PINNED);
+    pthread_t all[4];
+    for (int i = 0; i < 4; i++) CHECK(!pthread_create(&all[i], NULL, churn, &pool));
+    for (int i = 0; i < 4; i++) pthread_join(all[i], NULL);
+    CHECK(stats_of(pool).in_use == 0);
+    OK(gpumem_pool_close(pool));
+}
+
+static gpumem_pool late_pool;
+static void *late_block;
+
+static void use_while_unavailable(const char *why) {
+    void *ptr = &ptr;
+    FAILS(gpumem_alloc(late_pool, 1, 0, NULL, &ptr), GPUMEM_UNAVAILABLE, why);
+    FAILS(gpumem_device_trim(device), GPUMEM_UNAVAILABLE, why);
+    CHECK(!ptr);
+    OK(gpumem_free(late_block));
+    for (int i = 0; i < 1000; i++) gpumem_free_later(late_block, device, NULL);
+}
+
+static void use_during_exit(void) {
+    if (late_pool) use_while_unavailable("exiting"), puts("survived the exit");
+}
+
+static void fork_and_exit(void) {
+    late_pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    late_block = take(late_pool, 1000);
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        use_while_unavailable("fork");
+        late_pool = 0;
+        exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    gpumem_free_later(take(late_pool, 7777), device, NULL); // Only the exit completes it.
+}
+
+static volatile sig_atomic_t interrupted;
+static void note_interrupt(int number) { interrupted = number; }
+
+static void interrupt(void) {
+    CHECK(!sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = SA_ONSTACK}, NULL));
+    OK(gpumem_device_trim(device));
+    kill(getpid(), SIGINT);
+    for (int i = 0; i < 5000 && !interrupted; i++) usleep(1000);
+    CHECK(interrupted == SIGINT);
+}
+
+// The test's model has an empty tensor "a", and "b\0c" of bfloat16 [2, 3] with the bytes "twelve bytes".
+static void load(void) {
+    gpumem_model model;
+    OK(gpumem_model_open("model.safetensors", NULL, &model));
+    SIZED(gpumem_model_info, info);
+    SIZED(gpumem_tensor_info, t);
+    OK(gpumem_model_describe(model, &info));
+    CHECK(info.tensors == 2 && !strcmp(info.metadata, "{\"format\":\"pt\"}") && !*info.notes);
+    OK(gpumem_model_tensor(model, 1, &t));
+    CHECK(t.name_length == 3 && !memcmp(t.name, "b\0c", 4) && !strcmp(t.dtype, "bfloat16"));
+    CHECK(t.rank == 2 && t.shape[0] == 2 && t.shape[1] == 3 && t.size == 12);
+    FAILS(gpumem_model_tensor(model, 2, &t), GPUMEM_INVALID, "number 2");
+
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_PINNED), tiny = new_pool(NULL, 1, GPUMEM_KIND_GPU);
+    size_t both[] = {1, 0}, twice[] = {1, 1};
+    void *ptrs[2];
+    FAILS(gpumem_model_load(model, tiny, both, 2, ptrs), GPUMEM_OUT_OF_MEMORY, "limit");
+    FAILS(gpumem_model_load(model, pool, twice, 2, ptrs), GPUMEM_INVALID, "twice");
+    FAILS(gpumem_model_load(model, pool, both, 2, NULL), GPUMEM_INVALID, "NULL");
+    OK(gpumem_model_load(model, pool, NULL, 0, NULL));
+    CHECK(stats_of(pool).in_use == 0);
+    OK(gpumem_model_load(model, pool, both, 2, ptrs));
+    CHECK(!memcmp(ptrs[0], "twelve bytes", 12) && !ptrs[1]);
+    OK(gpumem_free(ptrs[0]));
+    OK(gpumem_pool_close(pool));
+
+    char own[14] = "..............";
+    OK(gpumem_model_load_into(model, device, NULL, both, 2, (void *[]){own + 2, NULL}));
+    CHECK(!memcmp(own, "..twelve bytes", 14));
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){NULL}), GPUMEM_INVALID, "tensor");
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){(void *)0x1230}), GPUMEM_INVALID, "0x1230");
+    OK(gpumem_model_close(model));
+    FAILS(gpumem_model_describe(model, &info), GPUMEM_INVALID, "open model");
+}
+
+// It prints the page's URL, and ends when its input does.
+static void page(void) {
+    const char *url;
+    OK(gpumem_device_serve_page(device, "127.0.0.1:0", &url));
+    take(new_pool("<kv>", 0, GPUMEM_KIND_GPU), 6 * MIB);
+    puts(url), fflush(stdout);
+    CHECK(getchar() == EOF);
+}
+
+int main(int count, char **arguments) {
+    atexit(use_during_exit); // before the library's own, and so run after it
+    CHECK(gpumem_abi_version() == GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR);
+    if (getenv("LATE_TRACE")) setenv("GPUMEM_TRACE", getenv("LATE_TRACE"), 1);
+    SIZED(gpumem_device_info, info);
+    OK(gpumem_device_open(NULL, &device));
+    OK(gpumem_device_describe(device, &info));
+    on_host = info.ordinal < 0;
+#define CASE(name) if (count == 2 && !strcmp(arguments[1], #name)) return name(), 0
+    CASE(limits);
+    CASE(sleep_and_graphs);
+    CASE(bad_input);
+    CASE(struct_sizes);
+    CASE(threads);
+    CASE(fork_and_exit);
+    CASE(interrupt);
+    CASE(load);
+    CASE(page);
+    return 2;
+}
