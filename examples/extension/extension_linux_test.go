@@ -2,34 +2,10 @@ package main
 
 import (
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
-
-func library(t *testing.T) string {
-	if dir := os.Getenv("GPUMEM_BIN"); dir != "" {
-		return filepath.Join(dir, "..", "lib", "extension.so")
-	}
-	compiler, err := exec.CommandContext(t.Context(), "go", "env", "CC").Output()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if _, err := exec.LookPath(strings.Fields(string(compiler))[0]); err != nil {
-		t.Skipf("no C compiler: %v", err)
-	}
-	path := filepath.Join(t.TempDir(), "extension.so")
-	build := exec.CommandContext(t.Context(), "go", "build", "-buildvcs=false", "-buildmode=c-shared", "-o", path, ".")
-	build.Env = append(os.Environ(), "CGO_ENABLED=1")
-	if output, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, output)
-	}
-	return path
-}
 
 func TestTradesWithPyTorch(t *testing.T) {
 	python := testdev.Python(t, "torch")
@@ -44,7 +20,7 @@ func TestTradesWithPyTorch(t *testing.T) {
   transposed: dlpack: import: the tensor is not contiguous: shape [2 4] has strides [1 2]
 `, device)
 	want := "legacy" + steps + "versioned" + steps
-	if got := testdev.Run(t, python, "trade.py", library(t)); got.ExitCode != 0 || got.Stdout != want {
+	if got := testdev.Run(t, python, "trade.py", testdev.SharedLibrary(t, "examples/extension")); got.ExitCode != 0 || got.Stdout != want {
 		t.Errorf("exit status %d with\n%s%s\nwant\n%s", got.ExitCode, got.Stdout, got.Stderr, want)
 	}
 }
