@@ -203,7 +203,7 @@ static void *churn(void *argument) {
     CHECK(!*gpumem_last_error());
     char *held[400], mine[40];
     for (int round = 0; round < 10; round++) {
-        for (int i = 0; i < 400; i++) *(char ***)(held[i] = take(pool, 8 + i * 37)) = &held[i];
+        for (int i = 0; i < 400; i++) held[i] = take(pool, 8 + i * 37), *(char ***)held[i] = &held[i];
         CHECK(gpumem_free(mine) != GPUMEM_OK);
         snprintf(mine, sizeof mine, "%p", (void *)mine);
         for (int i = 0; i < 400; i++) { // more in a row than the library queues
