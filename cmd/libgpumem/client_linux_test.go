@@ -28,7 +28,9 @@ func build(t *testing.T, library, source string) string {
 }
 
 func TestFromC(t *testing.T) {
-	client := build(t, must.Get(filepath.Abs(testdev.Library(t))), "testdata/client.c")
+	library := must.Get(filepath.Abs(testdev.Library(t)))
+	t.Run("manual", func(t *testing.T) { testTheManualsProgram(t, library) })
+	client := build(t, library, "testdata/client.c")
 	run := func(t *testing.T, name string) testdev.Outcome {
 		got := testdev.Run(t, client, name)
 		if got.ExitCode != 0 {

@@ -156,7 +156,7 @@ gpumem_status gpumem_pool_get_stats(gpumem_pool pool, gpumem_pool_stats *stats);
 /* Blocks */
 
 /* Takes memory for work on a stream that is not capturing. The alignment is 0 or a power of two up to 2 MiB, and counts as at
- * least 256. *ptr is NULL for a size of 0, and after a failure. */
+ * least 256. *ptr is NULL for a size of 0, and after a failure. If only pending memory is left, it waits for up to a minute. */
 gpumem_status gpumem_alloc(gpumem_pool pool, size_t size, size_t alignment, gpumem_stream stream, void **ptr);
 
 /* Does not wait. The memory is reused only after the work that has been queued by now on its stream, and on those given to

@@ -10,11 +10,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/engine"
 )
+
+// maxWait outlasts a deep queue of kernels, since an engine's own allocator would wait for them for ever.
+const maxWait = time.Minute
 
 var pools = handles[engine.Pool]{noun: "pool"}
 
@@ -38,7 +42,7 @@ func gpumem_go_pool_create(handle C.gpumem_device, in *C.const_pool_config, out 
 		if !known {
 			return invalid("%d is not a kind of memory", given.kind)
 		}
-		config := gpumem.AllocatorConfig{Name: C.GoString(given.name), Kind: kind, Limit: limitOf(given.limit)}
+		config := gpumem.AllocatorConfig{Name: C.GoString(given.name), Kind: kind, Limit: limitOf(given.limit), MaxWait: maxWait}
 		if kind == gpumem.GPU {
 			config.Budget = &d.budget
 		}

@@ -87,7 +87,7 @@ func (r *retrier) joinQueues(ctx context.Context) (err error) {
 }
 
 func (r *retrier) loop(ctx context.Context) error {
-	r.deadline = time.Now().Add(r.request[0].from.cfg.MaxWait)
+	r.deadline = r.request[0].from.waitDeadline()
 	for round := 0; ; round++ {
 		queued, err := r.budgetQueues.enter(ctx)
 		if r.waited = r.waited || queued; err != nil {
@@ -118,6 +118,15 @@ func (r *retrier) loop(ctx context.Context) error {
 	}
 }
 
+// waitDeadline is short while an engine captures. Its streams take no fences until that ends, and the caller may be the one
+// to end it.
+func (a *Allocator) waitDeadline() time.Time {
+	if a.dev.fences.EngineCapturing() {
+		return time.Now().Add(min(a.cfg.MaxWait, defaultMaxWait))
+	}
+	return time.Now().Add(a.cfg.MaxWait)
+}
+
 type step uint8
 
 const (
@@ -143,7 +152,7 @@ func (r *retrier) decide(a *Allocator, short *pool.Shortage) step {
 	case r.request.refuseImpossible() != nil, a.exceedsHostMemory(r.request.of(a), short), a.dev.latch.Err() != nil:
 		return giveUp
 	case r.evict(a, short):
-		r.deadline, r.tries = time.Now().Add(a.cfg.MaxWait), 0
+		r.deadline, r.tries = a.waitDeadline(), 0
 		return tryAgain
 	case !r.blocking || r.failsWhenEmpty(a, short):
 		return giveUp

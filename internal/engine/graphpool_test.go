@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/driver"
@@ -94,7 +95,7 @@ func TestGraphsShareTheirTemporariesAndSurviveSleep(t *testing.T) {
 }
 
 func TestACaptureIsLeftAlone(t *testing.T) {
-	r := newRig(t, gpumem.AllocatorConfig{Limit: 4 * large, MaxWait: -1})
+	r := newRig(t, gpumem.AllocatorConfig{Limit: 4 * large, MaxWait: time.Hour})
 	capturing, other := r.adopted(), r.adopted()
 	loan, _ := r.loan()
 	g := r.graphPool()

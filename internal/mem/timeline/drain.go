@@ -42,6 +42,13 @@ func (e *Events) BeginCaptures() {
 // EndCaptures ends one BeginCaptures.
 func (e *Events) EndCaptures() { e.engines.endCapture(true) }
 
+// EngineCapturing reports whether an engine is between BeginCaptures and EndCaptures.
+func (e *Events) EngineCapturing() bool {
+	e.engines.mu.RLock()
+	defer e.engines.mu.RUnlock()
+	return e.engines.announced > 0
+}
+
 // beginCapture waits for a drain that is under way, which would break the capture.
 func (e *engines) beginCapture(announced bool) {
 	e.mu.Lock()

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/hostmap"
@@ -22,7 +23,7 @@ func TestMethodsOfNilAndZeroValuesDoNotPanic(t *testing.T) {
 	for _, zero := range []any{
 		new(gpumem.Device), new(gpumem.Stream), new(gpumem.Event), new(gpumem.Allocator), new(gpumem.Budget),
 		new(gpumem.Graph), new(gpumem.ForeignGraph), new(gpumem.GraphPool), new(gpumem.Module), new(gpumem.Kernel),
-		gpumem.Buffer{}, gpumem.Tensor{},
+		gpumem.Buffer{}, gpumem.Tensor{}, new(cabi.Allocator),
 		new(gpumem.OutOfMemoryError), new(gpumem.UnsupportedError), new(group.Group), group.Layout{},
 		new(hostmap.Allocator), new(hostmap.Block), new(multicast.Memory), new(nccl.Comm), new(nccl.Registration),
 		new(observe.History), new(observe.Log), new(safetensors.Model), safetensors.Tensors{},

@@ -86,7 +86,7 @@ func readPreamble(t *testing.T, name string) string {
 }
 
 var (
-	languages   = []string{"go", "python", "sh", "json", "csv", "text", ""}
+	languages   = []string{"go", "python", "c", "sh", "json", "csv", "text", ""}
 	looksLikeGo = regexp.MustCompile(`(?m) := |\berr = |^\s*(defer|func|package) `)
 	isFile      = regexp.MustCompile(`(?m)^package `)
 	isFunctions = regexp.MustCompile(`^(//.*\n)*(func|type) `)

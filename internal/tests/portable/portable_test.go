@@ -15,9 +15,11 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
@@ -68,6 +70,7 @@ func TestLinuxFeaturesSayThatTheyNeedLinux(t *testing.T) {
 		"share.Listen":    errorOf(share.Listen(dev, socket)),
 		"share.Attach":    errorOf(share.Attach(ctx, dev, socket)),
 		"FindDevice":      errorOf(share.FindDevice(ctx, socket)),
+		"cabi":            errorOf(must.Get(cabi.New(dev.Allocator(gpumem.GPU))).Functions()),
 		"dlpack":          errorOf(dlpack.Export(ctx, s, x)),
 		"multicast": onTwoRanks(func(ctx context.Context, g *group.Group) error {
 			return errorOf(multicast.Alloc(ctx, g, dev, 1024))

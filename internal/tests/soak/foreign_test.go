@@ -6,6 +6,7 @@ import (
 	"runtime"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
@@ -13,6 +14,7 @@ import (
 var foreignOps = []operation{
 	{name: "foreign/wrap", weight: 4, run: withOne(holdable, wrap)},
 	{name: "foreign/dlpack", weight: 4, run: withOne(holdable, throughDLPack), require: onLinux},
+	{name: "foreign/engine", weight: 4, run: allocAsAnEngine},
 }
 
 func onLinux(*world) error {
@@ -61,5 +63,21 @@ func throughDLPack(w *worker, it *item) bool {
 	})
 	imported := w.replace(it, must.Get(dlpack.Import(consumer, exported)).Buffer(), p.want)
 	w.on(consumer, func() { w.verify(imported.piece) })
+	return true
+}
+
+// allocAsAnEngine takes memory by a stream's handle, and keeps it past the engine's free.
+func allocAsAnEngine(w *worker) bool {
+	from := w.draw()
+	engine, size := must.Get(cabi.New(from.Allocator)), w.size(from)
+	defer func() { w.ok(engine.Close()) }()
+	var ptr uintptr
+	if !w.do(func() (err error) { ptr, err = engine.Alloc(w.s.Handle(), size, 512); return err }, gpumem.ErrOutOfMemory) || size == 0 {
+		return false
+	}
+	it := w.adopt(must.Get(must.Get(engine.Buffer(ptr)).Retain()), from)
+	it.fixed = true
+	w.ok(engine.Free(ptr))
+	w.write(it.piece)
 	return true
 }

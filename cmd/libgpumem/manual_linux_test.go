@@ -1,0 +1,33 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
+)
+
+func testTheManualsProgram(t *testing.T, library string) {
+	blocks := regexp.MustCompile("(?s)```c\n(.*?)```\n\n```text\n(.*?)```").FindSubmatch(must.Get(os.ReadFile("../../docs/c.md")))
+	source := filepath.Join(t.TempDir(), "program.c")
+	must.Do(os.WriteFile(source, blocks[1], 0o600))
+	if got := testdev.Run(t, build(t, library, source)); got.ExitCode != 0 || got.Stdout != string(blocks[2]) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestTheManualNamesOnlyWhatTheHeaderHas(t *testing.T) {
+	name := regexp.MustCompile(`\b(gpumem_[a-z_]+|GPUMEM_[A-Z_]+)\b`)
+	declared := map[string]bool{}
+	for _, found := range name.FindAllString(string(must.Get(os.ReadFile("gpumem.h"))), -1) {
+		declared[found] = true
+	}
+	for _, found := range name.FindAllString(string(must.Get(os.ReadFile("../../docs/c.md"))), -1) {
+		if !declared[found] {
+			t.Errorf("docs/c.md names %s", found)
+		}
+	}
+}
