@@ -23,7 +23,7 @@ const module = "github.com/gpumem/gpumem"
 
 var knowCABI = []string{
 	"internal/sys/ffi", "internal/driver/cuda", "internal/driver/cuda/cu", "internal/measure/plain", "internal/ranks/libnccl",
-	"hostmap/internal/gdr", "dlpack", "cabi", "internal/testutil/standin", "examples/cublas",
+	"hostmap/internal/gdr", "dlpack", "cabi", "internal/testutil/standin", "examples/cublas", "examples/onnx",
 }
 
 // onlyFor has the imports that few packages may have.
