@@ -67,7 +67,7 @@ func TestEverySectionRunsOnTheHost(t *testing.T) {
 		ran[r.Section] = r.Ours != nil
 	}
 	for name := range sections {
-		if !ran[name] && name != "nccl" { // That one needs a GPU, or the stand-ins.
+		if !ran[name] && name != "nccl" && !inTorchGroup(name) { // Those need a GPU, or stand-ins.
 			t.Errorf("section %s measured nothing:\n%s", name, table)
 		}
 	}

@@ -2,9 +2,10 @@
 //
 //	go run ./bench [SECTION...]
 //
-// Each section is a file that calls register. Peers need an NVIDIA GPU, g++, the CUDA headers and PyTorch; a row whose
-// peer is missing says so, and the others still run. The exit status is 1 if a measurement failed, and does not
-// depend on whether targets were met.
+// Each section is a file that calls register, and "torch" stands for all that begin with "torch-". Peers need an
+// NVIDIA GPU, g++, the CUDA headers and PyTorch; a row whose peer is missing says so, and the others still run. The
+// torch sections also need transformers, torchvision, safetensors and $GPUMEM_LIBRARY. The exit status is 1 if a
+// measurement failed, and does not depend on whether targets were met.
 package main
 
 import (
@@ -28,7 +29,7 @@ import (
 )
 
 type options struct {
-	Sections      []string `arg:"" optional:"" help:"Any of ${sections}. The default is all."`
+	Sections      []string `arg:"" optional:"" help:"Any of ${sections}, or torch for every torch-*. The default is all."`
 	Device        string   `help:"The device to measure. The default is $$GPUMEM_DEVICE, else the first GPU, else the host."`
 	Runs          int      `default:"5" help:"Timed runs behind each median."`
 	Scale         float64  `default:"1" help:"Multiplies the length or size of generated workloads. Targets are meant for 1."`
@@ -63,6 +64,9 @@ type bench struct {
 	report  *report
 	section string
 	traces  []namedTrace // read on first use
+
+	torchDevice string  // where PyTorch runs its models, or "" if nowhere
+	lineup      *lineup // started on first use
 }
 
 func main() {
@@ -81,6 +85,10 @@ func parseOptions(args []string) (options, error) {
 		kong.Description("Measure gpumem against its targets and its peers."))
 	if _, err := parser.Parse(args); err != nil {
 		return o, err
+	}
+	if at := slices.Index(o.Sections, "torch"); at >= 0 {
+		group := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !inTorchGroup(name) })
+		o.Sections = slices.Replace(o.Sections, at, at+1, group...)
 	}
 	for _, name := range o.Sections {
 		if !slices.Contains(names, name) {
@@ -110,6 +118,9 @@ func run(args []string, stdout, stderr io.Writer) (err error) {
 	}
 	b := &bench{options: o, dev: dev, peers: map[peerSpec]*peer{}}
 	defer func() { err = errors.Join(err, b.close()) }()
+	if b.Peers && b.onGPU() {
+		b.torchDevice = dev.Info().Name
+	}
 	b.report = newReport(stdout, b.hardware(b.preparePeers(stderr)))
 	if err := withProfile(o.CPUProfile, func() { b.runSections(stderr) }); err != nil {
 		return err
@@ -125,7 +136,7 @@ func (b *bench) preparePeers(progress io.Writer) string {
 			b.peers[spec] = &peer{peerSpec: spec, ordinal: ordinal, unavailable: errNoPeers}
 		}
 	}
-	if !b.Peers || !b.onGPU() || len(b.peers) == 0 {
+	if !b.Peers || !b.onGPU() || len(b.peers) == 0 && !slices.ContainsFunc(b.Sections, inTorchGroup) {
 		return ""
 	}
 	defer timed(progress, "compiling peers")()
@@ -221,5 +232,6 @@ func (b *bench) close() error {
 	for _, p := range b.peers {
 		p.stop()
 	}
+	b.dismissLineup()
 	return b.dev.Close()
 }
