@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"os"
 	"os/exec"
@@ -9,8 +10,11 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
@@ -148,6 +152,39 @@ func TestFailedLoadLeavesNothing(t *testing.T) {
 	if _, _, err := openOnCPU(t, 0, []byte("no model")); err == nil || !strings.Contains(err.Error(), "protobuf") {
 		t.Errorf("a broken model gave %v", err)
 	}
+}
+
+// The stand-in driver runs no kernels, so the CUDA path gets only as far as asking for its provider.
+func TestBesideAStandInGPU(t *testing.T) {
+	ort, err := loadAPI(findLibrary(t))
+	if err != nil {
+		t.Fatal(err)
+	}
+	dev := testdev.OpenNamed(t, "cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
+	s, net := testdev.NewStream(t, dev), newNetwork()
+	ort.CreateCUDAProviderOptions = func(*uintptr) status { return 0 }
+	ort.ReleaseCUDAProviderOptions = func(uintptr) {}
+	given := map[string]string{}
+	ort.UpdateCUDAProviderOptions = func(_ uintptr, keys, values []*byte, count int) status {
+		for i := range count {
+			given[unix.BytePtrToString(keys[i])] = unix.BytePtrToString(values[i])
+		}
+		return 0
+	}
+	ort.SessionOptionsAppendExecutionProvider_CUDA_V2 = func(_, _ uintptr) status { return 0 }
+	if _, err := openSession(t.Context(), ort, s, dev.Allocator(gpumem.GPU), net.onnx()); err == nil || !strings.Contains(err.Error(), "fallback") {
+		t.Errorf("with no CUDA provider, the session should refuse to fall back on the CPU: %v", err)
+	}
+	if given["device_id"] != "0" || given["user_compute_stream"] != fmt.Sprint(s.Handle()) {
+		t.Errorf("the provider's options are %v", given)
+	}
+
+	engine, err := openSession(t.Context(), ort, s, dev.Allocator(gpumem.Host), net.onnx())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer closeAndExpectEmpty(t, engine)
+	inferAndVerify(t, engine, net, 16)
 }
 
 func TestVerifyRefusesWrongOutput(t *testing.T) {
