@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"reflect"
 	"strconv"
 	"unsafe"
@@ -55,6 +56,10 @@ type api struct {
 }
 
 func loadAPI(library string) (*api, error) {
+	// Newer builds for Linux report their use over the network, unless this is set as they start.
+	if err := os.Setenv("ORT_DISABLE_TELEMETRY", "1"); err != nil {
+		return nil, err
+	}
 	entry, err := findFunction(cmp.Or(library, "libonnxruntime.so.1"), "OrtGetApiBase")
 	if err != nil {
 		return nil, fmt.Errorf("load ONNX Runtime: %w; give the path of libonnxruntime.so with -library", err)
