@@ -6,6 +6,8 @@
 // snapshot shares between events come back empty, and it cannot bound its nesting or its memory.
 package pickle
 
+import "github.com/gpumem/gpumem/internal/format/inttable"
+
 // Value is a handle on something in a [Data]. Two are equal if they are the same list or dictionary, or equal strings.
 // The zero Value is None, and also stands for booleans and floats, whose values are not kept.
 //
@@ -40,24 +42,19 @@ func (v Value) IsDict() bool { return v.tag() == tagDict }
 type Data struct {
 	Root Value
 
-	large      table[uint64]
+	large      inttable.Table // the high and the low half, since addresses and times have few high ones
 	strings    table[string]
 	interned   map[string]Value
 	containers table[container]
+	store      store
 }
 
-type container struct {
-	items  []Value // a dictionary's keys and values alternate
-	depth  int32
-	nested bool // it is inside another, so it can change only as part of a cycle
-}
-
-// Items is the contents of a list, and nil for anything else.
+// Items is the contents of a list, and nil for anything else. Equal lists may share it.
 func (d *Data) Items(v Value) []Value {
 	if !v.IsList() {
 		return nil
 	}
-	return d.containers.at(v.index()).items
+	return d.store.items(d.containers.at(v.index()))
 }
 
 // Get looks up a key. It gives None if that is missing or dict is not a dictionary.
@@ -66,10 +63,10 @@ func (d *Data) Get(dict Value, key string) Value {
 	if !ok || !dict.IsDict() {
 		return 0
 	}
-	items := d.containers.at(dict.index()).items
-	for i := len(items) - 2; i >= 0; i -= 2 {
-		if items[i] == name {
-			return items[i+1]
+	c := d.containers.at(dict.index())
+	for i := d.store.len(c) - 2; i >= 0; i -= 2 {
+		if d.store.item(c, i) == name {
+			return d.store.item(c, i+1)
 		}
 	}
 	return 0
@@ -81,7 +78,7 @@ func (d *Data) Int(v Value) (bits uint64, ok bool) {
 	case tagSmall:
 		return uint64(v.index()), true
 	case tagLarge:
-		return *d.large.at(v.index()), true
+		return d.large.At(v.index(), 0)<<32 | d.large.At(v.index(), 1), true
 	}
 	return 0, false
 }

@@ -11,14 +11,14 @@ import (
 
 // Limits bound what a pickle can cost.
 type Limits struct {
-	Depth  int // of nested lists and dictionaries
+	Depth  int // of nested lists and dictionaries; under 255
 	String int // bytes in one
 	Keys   int // in one dictionary, which is searched from end to end
 	Items  int // in one list
 	Memory int // bytes of decoded data; at most 4 GiB, so that every index fits in a Value
 }
 
-// What each thing takes from Limits.Memory.
+// What each thing takes from Limits.Memory. Most take far less once they are packed.
 const (
 	valueCost     = 4
 	largeCost     = 8
@@ -179,7 +179,7 @@ func (d *decoder) fill(v, tag Value, items []Value) {
 			parent.depth = max(parent.depth, child.depth+1)
 		}
 	}
-	switch count := len(parent.items) + len(items); {
+	switch count := d.store.len(parent) + len(items); {
 	case parent.nested:
 		d.fail("the pickle has a list or dictionary that contains itself")
 	case int(parent.depth) > d.limits.Depth:
@@ -189,7 +189,7 @@ func (d *decoder) fill(v, tag Value, items []Value) {
 	case count > d.limits.Items:
 		d.failItems()
 	default:
-		parent.items = append(parent.items, items...)
+		d.store.add(parent, tag, items)
 	}
 }
 

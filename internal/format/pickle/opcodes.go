@@ -175,7 +175,8 @@ func (d *decoder) pushInt(bits uint64) {
 		return
 	}
 	d.memoryUsed += largeCost
-	d.push(tagged(tagLarge, d.large.add(bits)))
+	d.push(tagged(tagLarge, d.large.Len()))
+	d.large.Append(bits>>32, uint64(uint32(bits)))
 }
 
 // pushLong takes little-endian two's complement. A number that needs more than 64 bits is not kept.

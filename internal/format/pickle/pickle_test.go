@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -79,6 +80,24 @@ var refused = map[string]string{
 	"N":                                    "cut short",
 }
 
+func TestContainersGrowApart(t *testing.T) {
+	const list, dict = "](K\x01K\x02e", "}\x8c\x01aK\x01s"
+	d, err := decode("(" + list + list + "K\x03a" + list + dict + dict + "\x8c\x01bK\x02s\x8c\x01aK\x03sl.")
+	if err != nil {
+		t.Fatal(err)
+	}
+	all := d.Items(d.Root)
+	values := slices.Concat(d.Items(all[0]), d.Items(all[1]), d.Items(all[2]))
+	var got []uint64
+	for _, v := range append(values, d.Get(all[3], "a"), d.Get(all[3], "b"), d.Get(all[4], "a"), d.Get(all[4], "b")) {
+		n, _ := d.Int(v)
+		got = append(got, n)
+	}
+	if want := []uint64{1, 2, 1, 2, 3, 1, 2, 1, 0, 3, 2}; !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	for body, want := range refused {
 		if _, err := decode(body); !strings.Contains(fmt.Sprint(err), want) {
@@ -111,7 +130,7 @@ func FuzzDecode(f *testing.F) {
 		// Each container being deeper than all that it holds rules out cycles.
 		for i := range d.containers.len {
 			parent := d.containers.at(i)
-			for _, v := range parent.items {
+			for _, v := range d.store.items(parent) {
 				if (v.IsList() || v.IsDict()) && d.containers.at(v.index()).depth >= parent.depth || int(parent.depth) > small.Depth {
 					t.Fatalf("container %d has depth %d", i, parent.depth)
 				}
