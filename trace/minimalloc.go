@@ -48,7 +48,7 @@ func readMinimalloc(rows *lenientcsv.Table) (*Trace, error) {
 		return nil, err
 	}
 	for e := range r.edges.drain {
-		t.packed.add(Event{Action: e.action, Pointer: uint64(e.line), Size: e.size, Line: e.line}) // the line serves as a pointer
+		t.packed.add(Event{Action: e.action, Pointer: uint64(e.line), Size: e.size, Line: e.line}, 0) // the line serves as a pointer
 	}
 	if r.neverLive > 0 {
 		t.notef("Buffers whose lower equals their upper are never live, and are left out: %d.", r.neverLive)

@@ -9,9 +9,8 @@ import (
 // packedEvents holds events in about a sixth of the room of a slice. The readers fill one, whatever the caller asked
 // for, so that a log that is refused at its end has cost little.
 type packedEvents struct {
-	rows    inttable.Table
-	stacks  []*Stack
-	stackID map[*Stack]uint64 // its index in stacks, plus one
+	rows   inttable.Table
+	stacks *packedStacks // nil unless the events are a snapshot's
 }
 
 // These mark the action of an event whose line need not be stored.
@@ -20,16 +19,8 @@ const (
 	lineIsPointer = 1 << 7 // as in a minimalloc file
 )
 
-func (p *packedEvents) add(e Event) {
-	stack := p.stackID[e.Stack]
-	if stack == 0 && e.Stack != nil {
-		if p.stackID == nil {
-			p.stackID = map[*Stack]uint64{}
-		}
-		p.stacks = append(p.stacks, e.Stack)
-		stack = uint64(len(p.stacks))
-		p.stackID[e.Stack] = stack
-	}
+// add ignores e.Stack.
+func (p *packedEvents) add(e Event, stack stackID) {
 	action, line := uint64(e.Action), uint64(e.Line-p.rows.Len()) // the difference seldom changes
 	switch {
 	case e.Line == 0:
@@ -37,11 +28,14 @@ func (p *packedEvents) add(e Event) {
 	case e.Pointer == uint64(e.Line):
 		action, line = action|lineIsPointer, 0
 	}
-	p.rows.Append(uint64(e.Size), action, e.Pointer, e.Stream, e.Thread, uint64(e.Time), line, stack)
+	p.rows.Append(uint64(e.Size), action, e.Pointer, e.Stream, e.Thread, uint64(e.Time), line, uint64(stack))
 }
 
 func (p *packedEvents) size(i int) int { return int(p.rows.At(i, 0)) }
 
+func (p *packedEvents) stack(i int) stackID { return stackID(p.rows.At(i, 7)) }
+
+// at leaves out the Stack.
 func (p *packedEvents) at(i int) Event {
 	r := &p.rows
 	e := Event{
@@ -54,16 +48,13 @@ func (p *packedEvents) at(i int) Event {
 	case e.Action&lineIsPointer != 0:
 		e.Action, e.Line = e.Action&^lineIsPointer, int(e.Pointer)
 	}
-	if stack := r.At(i, 7); stack != 0 {
-		e.Stack = p.stacks[stack-1]
-	}
 	return e
 }
 
 // drain passes on each event, and lets go of it.
-func (p *packedEvents) drain(to func(Event)) {
+func (p *packedEvents) drain(to func(Event, stackID)) {
 	for i := range p.rows.Len() {
-		to(p.at(i))
+		to(p.at(i), p.stack(i))
 		p.rows.Release(i)
 	}
 }
@@ -88,6 +79,16 @@ func (t *Trace) Event(index int) Event {
 	case index < 0 || index >= t.Len():
 		return Event{}
 	case t.isPacked():
+		e := t.packed.at(index)
+		e.Stack = t.packed.stacks.at(t.packed.stack(index))
+		return e
+	}
+	return t.Events[index]
+}
+
+// row is Event for a caller that needs no Stack, which is slow to unpack.
+func (t *Trace) row(index int) Event {
+	if t.isPacked() {
 		return t.packed.at(index)
 	}
 	return t.Events[index]
@@ -105,7 +106,10 @@ func (t *Trace) size(index int) int {
 func (t *Trace) unpack() {
 	if n := t.Len(); n > 0 {
 		t.Events = make([]Event, 0, n)
-		t.packed.drain(func(e Event) { t.Events = append(t.Events, e) })
+		t.packed.drain(func(e Event, stack stackID) {
+			e.Stack = t.packed.stacks.at(stack)
+			t.Events = append(t.Events, e)
+		})
 	}
 	t.packed, t.plan = nil, nil
 }

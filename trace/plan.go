@@ -95,7 +95,7 @@ func makePlan(t *Trace) (*plan, error) {
 	var err error
 	index := 0
 	for ; index < t.Len(); index++ {
-		if err = p.add(index, t.Event(index)); err != nil {
+		if err = p.add(index, t.row(index)); err != nil {
 			break
 		}
 	}
@@ -103,7 +103,7 @@ func makePlan(t *Trace) (*plan, error) {
 		index, err = second, p.errFreedAgain(second)
 	}
 	if err != nil {
-		if line := t.Event(index).Line; line > 0 {
+		if line := t.row(index).Line; line > 0 {
 			return nil, &ParseError{Line: line, Err: err}
 		}
 		return nil, fmt.Errorf("%s: %w", t.place(index), err)
@@ -119,7 +119,7 @@ func (p *planner) findSecondFree() (index int, found bool) {
 		index = max(index, free)
 	}
 	for i := 0; i < index; i++ {
-		if e := p.trace.Event(i); e.Action == Allocate && e.Size > 0 && p.unmatched[e.Pointer] > i {
+		if e := p.trace.row(i); e.Action == Allocate && e.Size > 0 && p.unmatched[e.Pointer] > i {
 			index, found = min(index, p.unmatched[e.Pointer]), true
 		}
 	}
@@ -127,9 +127,9 @@ func (p *planner) findSecondFree() (index int, found bool) {
 }
 
 func (p *planner) errFreedAgain(index int) error {
-	pointer, first := p.trace.Event(index).Pointer, index-1
+	pointer, first := p.trace.row(index).Pointer, index-1
 	for ; first > 0; first-- {
-		if e := p.trace.Event(first); e.Action == Free && e.Pointer == pointer {
+		if e := p.trace.row(first); e.Action == Free && e.Pointer == pointer {
 			break
 		}
 	}

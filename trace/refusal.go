@@ -25,7 +25,7 @@ func (p *plan) refusals(t *Trace) []Refusal {
 	var now Refusal
 	for index, next := 0, 0; len(found) < p.failures; index++ {
 		if next == p.steps.Len() || p.step(next).event != index {
-			if e := t.Event(index); e.Action == AllocateFailure {
+			if e := t.row(index); e.Action == AllocateFailure {
 				now.Event, now.Size = index, e.Size
 				found = append(found, now)
 			}

@@ -45,7 +45,7 @@ func readRMM(rows *lenientcsv.Table) (*Trace, error) {
 		}
 		t.noteOpenEnd(rows, line, actionColumn, pointerColumn, sizeColumn)
 		event.Line = line
-		t.packed.add(event)
+		t.packed.add(event, 0)
 		return nil
 	})
 }

@@ -19,7 +19,7 @@ type snapshot struct {
 	*pickle.Data
 	histories []pickle.Value
 	blocks    map[int][]activeBlock // by device
-	stacks    stackTable
+	stacks    *stackReader
 }
 
 // An activeBlock was allocated, or waiting to be freed, when the snapshot was made.
@@ -48,7 +48,7 @@ func readSnapshot(content *bufio.Reader, most limits, settings readSettings) (*T
 	if !segments.IsList() && !histories.IsList() {
 		return nil, errors.New(`the pickle is not a PyTorch memory snapshot: it has no list of "segments" or "device_traces"`)
 	}
-	s := &snapshot{Data: data, histories: data.Items(histories), blocks: map[int][]activeBlock{}, stacks: newStackTable(data, most.frames)}
+	s := &snapshot{Data: data, histories: data.Items(histories), blocks: map[int][]activeBlock{}, stacks: newStackReader(data, most.frames)}
 	if err := s.readSegments(data.Items(segments)); err != nil {
 		return nil, err
 	}

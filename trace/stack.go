@@ -1,9 +1,10 @@
 package trace
 
 import (
-	"encoding/binary"
+	"sync"
+	"weak"
 
-	"github.com/gpumem/gpumem/internal/format/pickle"
+	"github.com/gpumem/gpumem/internal/format/inttable"
 )
 
 // Stack is the calls that led to an allocation. Events with the same calls share one, so its address can key a map.
@@ -22,81 +23,52 @@ type Frame struct {
 	Line     int
 }
 
-// What is kept of a stack's innermost frames, and of each name in them.
-const (
-	mostFrames    = 1024
-	mostNameBytes = 4096
-)
+// A stackID counts the distinct stacks of a trace from 1. The zero one stands for no stack.
+type stackID uint32
 
-// A stackTable makes one Stack of all the lists of frames that are equal.
-type stackTable struct {
-	data       *pickle.Data
-	byList     map[pickle.Value]*Stack // so that a list is walked once, however often it is used
-	byFrames   map[string]*Stack       // by the frames' numbers
-	byDict     map[pickle.Value]uint32
-	numbers    map[frameKey]uint32
-	frames     []Frame // by number
-	key        []byte
-	framesLeft int // of the limit on all stacks together; negative once it is exceeded
+// packedStacks holds stacks in a few bytes a frame, where a Stack takes 40.
+type packedStacks struct {
+	names  []string
+	frames inttable.Table // the distinct ones: function and file as indexes in names, and line
+	calls  inttable.Table // the rows of frames, for one stack after another
+	ends   inttable.Table // of each stack in calls
+
+	mu sync.Mutex
+	// A Stack keeps its address for as long as anyone could compare it, and takes no room after that.
+	unpacked []weak.Pointer[Stack]
 }
 
-// A frameKey identifies a frame by the handles of its interned strings, which are quick to hash however long those are.
-type frameKey struct {
-	function, file pickle.Value
-	line           int
-}
-
-func newStackTable(data *pickle.Data, framesLeft int) stackTable {
-	return stackTable{
-		data: data, framesLeft: framesLeft, byList: map[pickle.Value]*Stack{}, byFrames: map[string]*Stack{},
-		byDict: map[pickle.Value]uint32{}, numbers: map[frameKey]uint32{},
+// span gives the rows of calls that make up a stack.
+func (p *packedStacks) span(id stackID) (first, end int) {
+	if id > 1 {
+		first = int(p.ends.At(int(id)-2, 0))
 	}
+	return first, int(p.ends.At(int(id)-1, 0))
 }
 
-// lookUp gives nil if list has no frames. A replay needs none, so a malformed frame is blank and not an error.
-func (t *stackTable) lookUp(list pickle.Value) *Stack {
-	dicts := t.data.Items(list)
-	if len(dicts) == 0 || t.framesLeft < 0 {
+func (p *packedStacks) at(id stackID) *Stack {
+	if id == 0 {
 		return nil
 	}
-	if stack := t.byList[list]; stack != nil {
-		return stack
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.unpacked == nil {
+		p.unpacked = make([]weak.Pointer[Stack], p.ends.Len())
 	}
-	dicts = dicts[:min(len(dicts), mostFrames)]
-	t.key = t.key[:0]
-	for _, dict := range dicts {
-		t.key = binary.LittleEndian.AppendUint32(t.key, t.number(dict))
-	}
-	stack := t.byFrames[string(t.key)]
+	stack := p.unpacked[id-1].Value()
 	if stack == nil {
-		t.framesLeft -= len(dicts)
-		stack = &Stack{Frames: make([]Frame, len(dicts))}
-		for i, dict := range dicts {
-			stack.Frames[i] = t.frames[t.number(dict)]
-		}
-		t.byFrames[string(t.key)] = stack
+		stack = p.unpack(id)
+		p.unpacked[id-1] = weak.Make(stack)
 	}
-	t.byList[list] = stack
 	return stack
 }
 
-func (t *stackTable) number(dict pickle.Value) uint32 {
-	if number, ok := t.byDict[dict]; ok {
-		return number
+func (p *packedStacks) unpack(id stackID) *Stack {
+	first, end := p.span(id)
+	frames := make([]Frame, end-first)
+	for i := range frames {
+		row := int(p.calls.At(first+i, 0))
+		frames[i] = Frame{Function: p.names[p.frames.At(row, 0)], File: p.names[p.frames.At(row, 1)], Line: int(p.frames.At(row, 2))}
 	}
-	line, _ := t.data.Int(t.data.Get(dict, "line"))
-	key := frameKey{function: t.data.Get(dict, "name"), file: t.data.Get(dict, "filename"), line: int(line)}
-	number, ok := t.numbers[key]
-	if !ok {
-		number = uint32(len(t.frames))
-		t.numbers[key] = number
-		t.frames = append(t.frames, Frame{Function: t.name(key.function), File: t.name(key.file), Line: key.line})
-	}
-	t.byDict[dict] = number
-	return number
-}
-
-func (t *stackTable) name(v pickle.Value) string {
-	text := t.data.Text(v)
-	return text[:min(len(text), mostNameBytes)]
+	return &Stack{Frames: frames}
 }

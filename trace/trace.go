@@ -85,7 +85,7 @@ func Write(w io.Writer, t *Trace) error {
 	}
 	log := tracelog.NewWriter(w)
 	for i := range t.Len() {
-		e := t.Event(i)
+		e := t.row(i)
 		row := tracelog.Row{Thread: e.Thread, Time: e.Time, Action: e.Action.String(), Pointer: e.Pointer, Size: e.Size, Stream: e.Stream}
 		if log.Write(row) != nil {
 			break // Flush returns the error
