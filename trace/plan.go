@@ -59,18 +59,22 @@ func (p *plan) unpack(steps []step, t *Trace, first, end int) []step {
 	return steps
 }
 
-// A planner holds what is needed only while a plan is made. It forgets a pointer at its free, so that its memory does
-// not grow with the length of the trace.
+// A planner holds what is needed only while a plan is made. It forgets a block's pointer at its free.
 type planner struct {
 	plan
-	trace       *Trace
-	pointers    map[uint64]uint32 // the slot of each live block
-	blocks      []plannedBlock    // by slot
-	unmatched   map[uint64]int    // the event that freed each pointer while it was not live
-	emptyBlocks map[uint64]int    // how many blocks of no bytes are live at each pointer
-	streamIDs   map[uint64]uint32
-	freeSlots   []uint32
-	live        int
+	trace    *Trace
+	pointers map[uint64]uint32 // the slot of each live block
+	blocks   []plannedBlock    // by slot
+
+	// Any of these may have an entry for every row, so they are not maps.
+	streamIDs     inttable.Numbering
+	unmatched     inttable.Numbering // the pointers that were freed while not live
+	unmatchedAt   inttable.Table     // the event that did so
+	emptyPointers inttable.Numbering // those that have had a block of no bytes
+	emptyBlocks   []uint32           // how many are live at each
+
+	freeSlots []uint32
+	live      int
 }
 
 type plannedBlock struct {
@@ -89,9 +93,7 @@ func newPlan(t *Trace) (*plan, error) {
 }
 
 func makePlan(t *Trace) (*plan, error) {
-	p := planner{
-		trace: t, pointers: map[uint64]uint32{}, unmatched: map[uint64]int{}, emptyBlocks: map[uint64]int{}, streamIDs: map[uint64]uint32{},
-	}
+	p := planner{trace: t, pointers: map[uint64]uint32{}}
 	var err error
 	index := 0
 	for ; index < t.Len(); index++ {
@@ -108,19 +110,23 @@ func makePlan(t *Trace) (*plan, error) {
 		}
 		return nil, fmt.Errorf("%s: %w", t.place(index), err)
 	}
-	p.unmatchedFrees = len(p.unmatched)
+	p.unmatchedFrees, p.streams = p.unmatched.Len(), p.streamIDs.Len()
 	p.findLeftovers()
 	return new(p.plan), nil
 }
 
 // findSecondFree finds the first unmatched free whose pointer the trace did allocate earlier.
 func (p *planner) findSecondFree() (index int, found bool) {
-	for _, free := range p.unmatched {
-		index = max(index, free)
+	if count := p.unmatchedAt.Len(); count > 0 {
+		index = int(p.unmatchedAt.At(count-1, 0))
 	}
 	for i := 0; i < index; i++ {
-		if e := p.trace.row(i); e.Action == Allocate && e.Size > 0 && p.unmatched[e.Pointer] > i {
-			index, found = min(index, p.unmatched[e.Pointer]), true
+		e := p.trace.row(i)
+		if e.Action != Allocate || e.Size == 0 {
+			continue
+		}
+		if number, ok := p.unmatched.Find(e.Pointer); ok && int(p.unmatchedAt.At(number, 0)) > i {
+			index, found = min(index, int(p.unmatchedAt.At(number, 0))), true
 		}
 	}
 	return index, found
@@ -155,7 +161,7 @@ func (p *planner) add(index int, e Event) error {
 func (p *planner) allocate(index int, e Event) error {
 	switch last, live := p.pointers[e.Pointer]; {
 	case e.Size == 0:
-		p.emptyBlocks[e.Pointer]++
+		p.addEmptyBlock(e.Pointer)
 		return nil
 	case e.Pointer == 0:
 		return fmt.Errorf("%d bytes are allocated at a nil pointer; the action for a refused request is %q", e.Size, AllocateFailure)
@@ -179,16 +185,13 @@ func (p *planner) free(index int, e Event) error {
 	switch {
 	case e.Pointer == 0:
 		return nil
-	case e.Size == 0 && p.emptyBlocks[e.Pointer] > 0:
-		if p.emptyBlocks[e.Pointer]--; p.emptyBlocks[e.Pointer] == 0 {
-			delete(p.emptyBlocks, e.Pointer)
-		}
+	case e.Size == 0 && p.takeEmptyBlock(e.Pointer):
 		return nil
 	case !live:
-		if _, again := p.unmatched[e.Pointer]; again {
+		if _, isNew := p.unmatched.Add(e.Pointer); !isNew {
 			return p.errFreedAgain(index)
 		}
-		p.unmatched[e.Pointer] = index
+		p.unmatchedAt.Append(uint64(index))
 		return nil
 	}
 	block := p.blocks[slot]
@@ -206,6 +209,23 @@ func (p *planner) free(index int, e Event) error {
 	return nil
 }
 
+func (p *planner) addEmptyBlock(pointer uint64) {
+	number, isNew := p.emptyPointers.Add(pointer)
+	if isNew {
+		p.emptyBlocks = append(p.emptyBlocks, 0)
+	}
+	p.emptyBlocks[number]++
+}
+
+func (p *planner) takeEmptyBlock(pointer uint64) bool {
+	number, ok := p.emptyPointers.Find(pointer)
+	if !ok || p.emptyBlocks[number] == 0 {
+		return false
+	}
+	p.emptyBlocks[number]--
+	return true
+}
+
 // takeSlot prefers the slot that was emptied last, which is likely to be in the cache during a pass.
 func (p *planner) takeSlot() uint32 {
 	if last := len(p.freeSlots) - 1; last >= 0 {
@@ -219,17 +239,13 @@ func (p *planner) takeSlot() uint32 {
 }
 
 func (p *planner) emit(index, size int, slot uint32, name uint64) {
-	stream, ok := p.streamIDs[name]
-	if !ok {
-		stream = uint32(p.streams)
-		p.streamIDs[name] = stream
-		p.streams++
-	}
-	p.addStep(step{size, slot, stream, index})
+	stream, _ := p.streamIDs.Add(name)
+	p.addStep(step{size, slot, uint32(stream), index})
 }
 
 func (p *planner) findLeftovers() {
 	idle := make([]bool, p.slots)
+	p.leftovers = make([]uint32, 0, len(p.pointers))
 	for _, slot := range p.freeSlots {
 		idle[slot] = true
 	}
