@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"iter"
 	"math"
 
 	"github.com/gpumem/gpumem/internal/format/inttable"
@@ -16,35 +17,54 @@ type Refusal struct {
 	_ struct{}
 }
 
+// mostListedRefusals bounds Result.Refusals, since a program that retries can log any number.
+const mostListedRefusals = 1 << 16
+
+// Refusals yields the [AllocateFailure] events in order, with no replay. It yields none if t breaks the rules of a
+// [Trace].
+func (t *Trace) Refusals() iter.Seq[Refusal] {
+	return func(yield func(Refusal) bool) {
+		if p, err := newPlan(t); err == nil {
+			p.refusals(t)(yield)
+		}
+	}
+}
+
 // refusals takes a plan that does not grant them.
-func (p *plan) refusals(t *Trace) []Refusal {
-	if p.failures == 0 {
-		return nil
-	}
-	found, sizes := make([]Refusal, 0, p.failures), make([]int, p.slots)
-	var now Refusal
-	for index, next := 0, 0; len(found) < p.failures; index++ {
-		if next == p.steps.Len() || p.step(next).event != index {
-			if e := t.row(index); e.Action == AllocateFailure {
+func (p *plan) refusals(t *Trace) iter.Seq[Refusal] {
+	return func(yield func(Refusal) bool) {
+		if p.failures == 0 {
+			return
+		}
+		sizes := make([]int, p.slots)
+		var now Refusal
+		for index, next, left := 0, 0, p.failures; left > 0; index++ {
+			if next < p.steps.Len() && p.step(next).event == index {
+				now.follow(p.step(next), t, sizes)
+				next++
+			} else if e := t.row(index); e.Action == AllocateFailure {
 				now.Event, now.Size = index, e.Size
-				found = append(found, now)
+				if left--; !yield(now) {
+					return
+				}
 			}
-			continue
 		}
-		if s := p.step(next); s.size == sizeOfEvent {
-			sizes[s.slot] = t.size(index)
-			now.Live, now.Blocks = now.Live+sizes[s.slot], now.Blocks+1
-		} else {
-			now.Live, now.Blocks = now.Live-sizes[s.slot], now.Blocks-1
-		}
-		next++
 	}
-	return found
+}
+
+// follow updates what is live, and the size of the block in each slot.
+func (r *Refusal) follow(s step, t *Trace, sizes []int) {
+	if s.size == sizeOfEvent {
+		sizes[s.slot] = t.size(s.event)
+		r.Live, r.Blocks = r.Live+sizes[s.slot], r.Blocks+1
+	} else {
+		r.Live, r.Blocks = r.Live-sizes[s.slot], r.Blocks-1
+	}
 }
 
 // grant adds an allocation and its free for each refusal. They go on the stream of the step before, since a log may give
 // a refusal no stream.
-func (p *plan) grant(refusals []Refusal) {
+func (p *plan) grant(t *Trace) {
 	old, next, stream := *p, 0, uint32(0)
 	p.steps = inttable.Table{}
 	copyBefore := func(event int) {
@@ -54,7 +74,7 @@ func (p *plan) grant(refusals []Refusal) {
 			stream = s.stream
 		}
 	}
-	for _, r := range refusals {
+	for r := range old.refusals(t) {
 		if r.Size == 0 {
 			continue
 		}
@@ -73,8 +93,13 @@ func planFor(t *Trace, config ReplayConfig) (*plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.refused = p.refusals(t); config.GrantRefusals {
-		p.grant(p.refused)
+	for r := range p.refusals(t) {
+		if p.refused = append(p.refused, r); len(p.refused) == mostListedRefusals {
+			break
+		}
+	}
+	if config.GrantRefusals {
+		p.grant(t)
 	}
 	return p, nil
 }

@@ -25,6 +25,14 @@ func TestRefusalsAreListedAndCanBeGranted(t *testing.T) {
 			t.Errorf("granting %t: got %+v", grant, result)
 		}
 	}
+	if got := slices.Collect(log.Refusals()); !slices.Equal(got, want) {
+		t.Errorf("with no replay: got %+v", got)
+	}
+	for _, broken := range []*trace.Trace{nil, {Events: []trace.Event{{Action: trace.AllocateFailure, Size: -1}}}} {
+		if got := slices.Collect(broken.Refusals()); got != nil {
+			t.Errorf("a broken trace has %+v", got)
+		}
+	}
 	only := parse(t, row("allocate failure", "0", 4*mib))
 	if fit := must.Get(trace.Fit(t.Context(), dev, only, trace.ReplayConfig{GrantRefusals: true, WarmPasses: 1})); fit.Stats.Limit != 4*mib {
 		t.Errorf("a lone refusal needs %d", fit.Stats.Limit)

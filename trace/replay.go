@@ -46,7 +46,7 @@ type Result struct {
 	Streams        int // that the replayed events use
 	PeakLive       int // the most bytes that the trace holds at once, as requested
 
-	// Refusals lists the trace's [AllocateFailure] events.
+	// Refusals lists the trace's first 65,536 [AllocateFailure] events. [Trace.Refusals] has them all.
 	Refusals []Refusal
 
 	// Stats are the allocator's after the last pass, so its peak and counts cover all passes.

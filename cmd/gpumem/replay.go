@@ -156,13 +156,14 @@ func (c *replayCommand) measure(ctx context.Context, dev *gpumem.Device, log *tr
 
 func (c *replayCommand) report(dev gpumem.DeviceInfo, log *trace.Trace, r *trace.Result) replayReport {
 	report := replayReport{
-		Format: log.Format, Notes: log.Notes, RefusedRequests: len(r.Refusals), Refusals: worstRefusals(log, r.Refusals),
+		Format: log.Format, Notes: log.Notes,
 		Device: dev.Name, Model: dev.Model, Strategy: c.Strategy, Path: r.Stats.Path, Reason: r.Stats.Reason,
 		LimitBytes: int(c.Limit), Verified: c.Verify,
 		Events: log.Len(), ReplayedEvents: r.Replayed, UnmatchedFrees: r.UnmatchedFrees, LeftoverBlocks: r.Leftovers, Streams: r.Streams,
 		PeakLiveBytes: r.PeakLive, PeakReservedBytes: r.Stats.PeakReserved, PageMoves: r.Stats.PageMoves,
 		WarmPasses: len(r.Warm), ColdSeconds: r.Cold.Seconds(), NsPerEvent: math.Round(r.NsPerEvent()*10) / 10, TimedPass: "warm",
 	}
+	report.Refusals, report.RefusedRequests = worstRefusals(log)
 	if len(r.Warm) == 0 {
 		report.TimedPass = "cold"
 	}

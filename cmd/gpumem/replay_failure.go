@@ -36,6 +36,13 @@ func (c *replayCommand) writeFailurePage(ctx context.Context, dev *gpumem.Device
 	page := w.page(dev, c.File)
 	page.Notes = append([]string{extent}, page.Notes...)
 	page.Failures.Note, page.Failures.Content = "The replay stopped here.", []report.Failure{describeFailure(log, done, failure, err != nil)}
+	if worst, count := worstRefusals(log); count > 0 {
+		page.Failures.Note = "The replay stopped at the first of these. " + refusalsNote(count)
+		if count > 1 {
+			page.Failures.Note += " Those that needed the most come first."
+		}
+		page.Failures.Content = append(page.Failures.Content, describeRefusals(log, worst)...)
+	}
 	if oom, ok := errors.AsType[*gpumem.OutOfMemoryError](err); ok { // The refused request may have made the pool give some back.
 		page.Accounts.Note = "The replay's allocator at the failure."
 		page.Accounts.Content = []report.Account{{Name: oom.Allocator, Reserved: oom.Reserved, Limit: oom.Limit, Breakdown: oom.Breakdown}}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,15 +40,23 @@ func (r refusalReport) live() string {
 	return fmt.Sprintf("%s live in %s", bytesize.Format(r.LiveBytes), display.Count(r.LiveBlocks, "block"))
 }
 
-// worstRefusals lists those that needed the most, in that order. Of equals the later comes first, as it may have ended
-// the program.
-func worstRefusals(log *trace.Trace, all []trace.Refusal) (worst []refusalReport) {
-	for _, r := range all {
-		worst = append(worst, refusalReport{r.Event + 1, log.Event(r.Event).Line, r.Size, r.Live, r.Blocks})
-		slices.SortFunc(worst, func(a, b refusalReport) int { return cmp.Or(cmp.Compare(b.needed(), a.needed()), b.Event-a.Event) })
+// worstRefusals lists those that needed the most, in that order, and counts them all. Of equals the later comes first,
+// as it may have ended the program.
+func worstRefusals(log *trace.Trace) (worst []refusalReport, count int) {
+	for r := range log.Refusals() {
+		count++
+		next := refusalReport{Event: r.Event + 1, SizeBytes: r.Size, LiveBytes: r.Live, LiveBlocks: r.Blocks}
+		if at := slices.IndexFunc(worst, func(w refusalReport) bool { return w.needed() <= next.needed() }); at >= 0 {
+			worst = slices.Insert(worst, at, next)
+		} else {
+			worst = append(worst, next)
+		}
 		worst = worst[:min(len(worst), mostRefusals)]
 	}
-	return worst
+	for i := range worst {
+		worst[i].Line = log.Event(worst[i].Event - 1).Line
+	}
+	return worst, count
 }
 
 // fitRefusals finds what the program would have needed. If the device has less, it gives a lower bound.
@@ -91,19 +98,28 @@ func refusalPoint(ctx context.Context, dev *gpumem.Device, log *trace.Trace, all
 }
 
 func (r replayReport) failures(log *trace.Trace) (section report.Section[[]report.Failure]) {
-	section.Note = "The recorded program was refused " + display.Count(r.RefusedRequests, "request") + ", which the replay leaves out."
+	section.Note = refusalsNote(r.RefusedRequests)
 	if r.RefusedRequests > 1 {
 		section.Note += " Those that needed the most come first, and the map shows the first."
 	}
 	if need := r.Fit.need(); need != "" {
 		section.Note += " It would have needed " + need + "."
 	}
-	for _, refusal := range r.Refusals {
-		section.Content = append(section.Content, report.Failure{
+	section.Content = describeRefusals(log, r.Refusals)
+	return section
+}
+
+func describeRefusals(log *trace.Trace, refusals []refusalReport) (failures []report.Failure) {
+	for _, refusal := range refusals {
+		failures = append(failures, report.Failure{
 			When: refusal.place(), Where: "the recorded program", Size: refusal.SizeBytes, Hit: "not recorded",
 			Text:  fmt.Sprintf("It had %s, so it needed at least %s.", refusal.live(), bytesize.Format(refusal.needed())),
 			Stack: usersFrames(log.Event(refusal.Event - 1).Stack),
 		})
 	}
-	return section
+	return failures
+}
+
+func refusalsNote(count int) string {
+	return "The recorded program was refused " + display.Count(count, "request") + ", which the replay leaves out."
 }

@@ -1,10 +1,13 @@
 package main
 
 import (
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
@@ -40,6 +43,25 @@ func TestOnlyTheWorstRefusalsAreListed(t *testing.T) {
 	rows := append(slices.Repeat([]string{"allocate failure,0,100,0"}, 50), "allocate failure,0,900,0", "allocate failure,0,100,0")
 	_, text, _ := call(t, "replay", writeLog(t, rows...))
 	wantAll(t, text, "900 B at line 52, with 0 B live in 0 blocks\nrefused        100 B at line 53", "47 more")
+}
+
+func TestRefusalsPastThoseInAResultCount(t *testing.T) {
+	rows := append(slices.Repeat([]string{"allocate failure,0,100,0"}, 70_000), "allocate failure,0,3145728,0")
+	got := callJSON[replayReport](t, "replay", "--fit", writeLog(t, rows...))
+	if got.RefusedRequests != len(rows) || got.Refusals[0].Event != len(rows) || got.Fit.NeededLimitBytes < 3<<20 {
+		t.Errorf("got %+v with %+v", got, got.Fit)
+	}
+}
+
+func TestPageOfAFailedReplayHasTheLogsRefusals(t *testing.T) {
+	log := writeLog(t, "allocate,a,1048576,0", "allocate failure,0,3145728,0", "allocate,b,8388608,0", "allocate failure,0,5242880,0")
+	path := filepath.Join(t.TempDir(), "page.html")
+	if status, _, said := call(t, "replay", "--limit", "6MiB", "--html", path, log); status != 1 {
+		t.Fatalf("status %d: %s", status, said)
+	}
+	wantAll(t, string(must.Get(os.ReadFile(path))), "<td>event 3</td>", "alloc 8.0 MiB", "was refused 2 requests",
+		"<td>line 3</td>", "It had 1.0 MiB live in 1 block, so it needed at least 4.0 MiB",
+		"<td>line 5</td>", "It had 9.0 MiB live in 2 blocks, so it needed at least 14.0 MiB")
 }
 
 func TestPageShowsTheMomentOfARefusal(t *testing.T) {
