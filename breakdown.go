@@ -2,6 +2,7 @@ package gpumem
 
 import (
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/display"
 )
 
@@ -33,6 +34,10 @@ func breakdownOf(b core.Breakdown) Breakdown {
 		InUse: b.InUse, Pending: b.Pending, Graphs: b.Graphs, Retired: b.Retired, Rounding: b.Rounding, Free: b.Free,
 		RetiredReason: b.RetiredReason(),
 	}
+}
+
+func (b Breakdown) retiredText() string {
+	return bytesize.Format(b.Retired) + " retired (" + b.RetiredReason + ")"
 }
 
 // Bound is what a request ran into when it did not fit. More may be added.

@@ -40,10 +40,14 @@ func usageOf(u core.Usage) Usage {
 	}
 }
 
-// String is one line.
+// String is one line. It names the retired bytes, if there are any.
 func (u Usage) String() string {
-	return fmt.Sprintf("%s in use, %s reserved (peak %s), %d allocs, %d frees",
+	line := fmt.Sprintf("%s in use, %s reserved (peak %s), %d allocs, %d frees",
 		bytesize.Format(u.InUse), bytesize.Format(u.Reserved), bytesize.Format(u.PeakReserved), u.Allocs, u.Frees)
+	if u.Breakdown.Retired > 0 {
+		line += ", " + u.Breakdown.retiredText()
+	}
+	return line
 }
 
 // AllocatorStats describes one allocator.
@@ -80,9 +84,6 @@ func allocatorStatsOf(s core.AllocatorStats) AllocatorStats {
 // String is one line.
 func (s AllocatorStats) String() string {
 	line := fmt.Sprintf("%q (%v, %v): %v", s.Name, s.Kind, s.Strategy, s.Usage)
-	if b := s.Breakdown; b.Retired > 0 {
-		line += fmt.Sprintf(", %s retired (%s)", bytesize.Format(b.Retired), b.RetiredReason)
-	}
 	if s.Limit > 0 {
 		line += ", limit " + bytesize.Format(s.Limit)
 	}
@@ -118,12 +119,16 @@ func (d *Device) Stats() Stats {
 	return stats
 }
 
-// String is one line, with the bytes in use and reserved of each kind.
+// String is one line, with the bytes in use and reserved of each kind, and those retired if there are any.
 func (s Stats) String() string {
 	var parts []string
 	for _, kind := range []Kind{GPU, Host, Pinned, Managed} {
 		usage := s.Kinds[kind]
-		parts = append(parts, fmt.Sprintf("%v %s / %s", kind, bytesize.Format(usage.InUse), bytesize.Format(usage.Reserved)))
+		part := fmt.Sprintf("%v %s / %s", kind, bytesize.Format(usage.InUse), bytesize.Format(usage.Reserved))
+		if usage.Breakdown.Retired > 0 {
+			part += " with " + usage.Breakdown.retiredText()
+		}
+		parts = append(parts, part)
 	}
 	return fmt.Sprintf("%s in use / reserved: %s", s.Device, strings.Join(parts, ", "))
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -46,6 +47,11 @@ func (r *sharer) wantRetired(reason string) {
 	for _, got := range []gpumem.Breakdown{oom.Breakdown, r.pool.Stats().Breakdown, r.Dev.Stats().Kinds[gpumem.GPU].Breakdown} {
 		if got != want {
 			r.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+	for _, line := range []string{r.pool.Stats().String(), r.pool.Stats().Usage.String(), r.Dev.Stats().String()} {
+		if strings.Count(line, "1.5 MiB retired (1.5 MiB "+reason+")") != 1 {
+			r.Errorf("%q does not name the retired bytes once", line)
 		}
 	}
 }
