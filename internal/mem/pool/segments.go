@@ -32,8 +32,9 @@ type Segment struct {
 func (p *Pool) Segments() []Segment {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var segments []Segment
-	for _, s := range p.allBlocks() {
+	blocks := p.allBlocks()
+	segments := make([]Segment, 0, len(blocks))
+	for _, s := range blocks {
 		segments = p.appendMapped(segments, p.shared.regionOf(s.Addr), s)
 	}
 	slices.SortFunc(segments, func(a, b Segment) int {
@@ -66,7 +67,11 @@ func (p *Pool) allBlocks() (blocks []Segment) {
 				a.collectQueue(q)
 			}
 		}
-		pending := a.pending.blocks()
+		pending, count := a.pending.blocks(), 0
+		for range a.blocks() {
+			count++
+		}
+		blocks = slices.Grow(blocks, count) // growing by steps would leave several times as much garbage
 		for b := range a.blocks() {
 			s := Segment{Addr: b.Addr, Size: b.Size, State: InUse, Stream: a.stream}
 			switch {
