@@ -25,7 +25,11 @@ type player struct {
 }
 
 func (p *player) open(dev *gpumem.Device, config ReplayConfig) (err error) {
-	for range p.plan.streams {
+	count := p.plan.streams
+	if config.MaxStreams > 0 {
+		count = min(count, config.MaxStreams)
+	}
+	for range count {
 		s, err := dev.NewStream()
 		if err != nil {
 			return err
@@ -33,7 +37,7 @@ func (p *player) open(dev *gpumem.Device, config ReplayConfig) (err error) {
 		p.streams = append(p.streams, s)
 	}
 	if config.Verify {
-		if p.verifier, err = newVerifier(dev, p.trace, p.plan.slots); err != nil {
+		if p.verifier, err = newVerifier(dev, p.trace, p.blocks, p.streams); err != nil {
 			return err
 		}
 	}
@@ -72,6 +76,7 @@ func (p *player) pass(ctx context.Context) (time.Duration, error) {
 			return 0, err
 		}
 		steps = p.plan.unpack(steps[:0], p.trace, first, min(first+stepsPerBatch, count))
+		p.dealStreams(steps)
 		start := time.Now()
 		if p.verifier != nil || p.watch != nil {
 			err = p.playStepwise(ctx, steps)
@@ -79,11 +84,28 @@ func (p *player) pass(ctx context.Context) (time.Duration, error) {
 			err = p.play(steps)
 		}
 		if err != nil {
-			return 0, err
+			return 0, p.explain(err)
 		}
 		took += time.Since(start)
 	}
 	return took, p.drain(ctx)
+}
+
+// dealStreams shares the replay's streams among the trace's, if those are more.
+func (p *player) dealStreams(steps []step) {
+	if len(p.streams) < p.plan.streams {
+		for i := range steps {
+			steps[i].stream %= uint32(len(p.streams))
+		}
+	}
+}
+
+// explain adds what a caller could otherwise learn only from a Result.
+func (p *player) explain(err error) error {
+	if errors.Is(err, gpumem.ErrOutOfMemory) && len(p.streams) < p.plan.streams {
+		return fmt.Errorf("with the trace's %d streams sharing %d: %w", p.plan.streams, len(p.streams), err)
+	}
+	return err
 }
 
 // play is the timed loop.
@@ -121,8 +143,7 @@ func (p *player) playStepwise(ctx context.Context, steps []step) error {
 			return err
 		}
 		if allocates && p.verifier != nil {
-			block := stampedBlock{buffer: p.blocks[step.slot], stream: p.streams[step.stream], event: step.event}
-			if err := p.verifier.stamp(ctx, step.slot, block); err != nil {
+			if err := p.verifier.stamp(ctx, step); err != nil {
 				return err
 			}
 		}

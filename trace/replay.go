@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 
@@ -18,6 +19,9 @@ const (
 	defaultWarmTime   = 2 * time.Second
 )
 
+// manyBlocks is how many live ones take a few hundred megabytes to keep track of.
+const manyBlocks = 1 << 20
+
 // ReplayConfig holds the settings of [Replay]. The zero value times a GPU pool with no limit.
 type ReplayConfig struct {
 	// Allocator describes the allocator that the replay makes, measures and closes. Its name defaults to "replay".
@@ -28,6 +32,9 @@ type ReplayConfig struct {
 	// WarmPasses is how many passes follow the cold one. Zero means from one to nine, until they have taken two
 	// seconds; a negative number means none.
 	WarmPasses int
+	// MaxStreams, if positive, bounds the streams that the replay makes, each of which takes about 30 KiB. The trace's
+	// streams are dealt to them in the order of their first use.
+	MaxStreams int
 	// GrantRefusals allocates each request that the recorded program was refused, and frees it at once. Watch is then
 	// called twice for it. By default they are left out.
 	GrantRefusals bool
@@ -71,8 +78,8 @@ func (r *Result) NsPerEvent() float64 {
 	return float64(pass) / float64(r.Replayed)
 }
 
-// Replay runs t through a new allocator on dev, in order, from one goroutine, with a stream for each of the trace's.
-// A block that is freed on another stream than its own is used on that stream first.
+// Replay runs t through a new allocator on dev, in order, from one goroutine, with a stream for each of the trace's
+// unless config bounds them. A block that is freed on another stream than its own is used on that stream first.
 //
 // If the trace does not fit, the error wraps [gpumem.ErrOutOfMemory]; if a check fails, it wraps [ErrCorrupt].
 // Replay releases all that it took, whatever happens.
@@ -94,6 +101,9 @@ func replay(ctx context.Context, dev *gpumem.Device, t *Trace, p *plan, config R
 	}
 	if dev == nil {
 		return nil, errors.New("the device is nil")
+	}
+	if p.slots > manyBlocks {
+		runtime.GC() // The handles come in one piece, which must not land on top of the planner's or an earlier replay's garbage.
 	}
 	run := &player{plan: p, trace: t, blocks: make([]gpumem.Buffer, p.slots), watch: config.Watch}
 	defer func() { err = errors.Join(err, run.close()) }()

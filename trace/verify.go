@@ -20,9 +20,11 @@ const ringStamps = 16 << 10
 // A verifier queues copies of stamps between blocks and a pinned ring. Only when the ring is full does it wait, and
 // compare what came back. The ring has an allocator of its own, so it is no part of what a replay measures.
 type verifier struct {
-	trace  *Trace
-	blocks []stampedBlock // by slot
-	runs   []stampRun     // scratch
+	trace   *Trace
+	buffers []gpumem.Buffer  // the player's, by slot
+	streams []*gpumem.Stream // the player's
+	origins []origin         // by slot
+	runs    []stampRun       // scratch
 
 	allocator *gpumem.Allocator
 	ring      gpumem.Buffer
@@ -32,12 +34,14 @@ type verifier struct {
 	busy      map[*gpumem.Stream]bool
 }
 
+// An origin is the event that allocated a block, and its stream.
+type origin struct{ event, stream uint32 }
+
 // A stampedBlock is stamped and checked on the stream that allocated it, which orders the two.
 type stampedBlock struct {
-	buffer  gpumem.Buffer
-	stream  *gpumem.Stream
-	event   int
-	address uintptr
+	buffer gpumem.Buffer
+	stream *gpumem.Stream
+	event  int
 }
 
 // A readback is a stampRun on its way from a block to the ring.
@@ -47,8 +51,8 @@ type readback struct {
 	at    int // in the ring
 }
 
-func newVerifier(dev *gpumem.Device, t *Trace, slots int) (v *verifier, err error) {
-	v = &verifier{trace: t, blocks: make([]stampedBlock, slots), busy: map[*gpumem.Stream]bool{}}
+func newVerifier(dev *gpumem.Device, t *Trace, buffers []gpumem.Buffer, streams []*gpumem.Stream) (v *verifier, err error) {
+	v = &verifier{trace: t, buffers: buffers, streams: streams, origins: make([]origin, len(buffers)), busy: map[*gpumem.Stream]bool{}}
 	v.allocator, err = dev.NewAllocator(gpumem.AllocatorConfig{Name: "replay stamps", Kind: gpumem.Pinned, Strategy: gpumem.Direct})
 	if err != nil {
 		return nil, err
@@ -64,17 +68,14 @@ func newVerifier(dev *gpumem.Device, t *Trace, slots int) (v *verifier, err erro
 
 func (v *verifier) close() error { return errors.Join(v.ring.Free(), v.allocator.Close()) }
 
-func (v *verifier) stamp(ctx context.Context, slot uint32, block stampedBlock) (err error) {
-	if block.address, err = block.buffer.Ptr(block.stream); err != nil {
-		return err
-	}
-	v.blocks[slot] = block
-	return v.transfer(ctx, block, false)
+func (v *verifier) stamp(ctx context.Context, allocation step) error {
+	v.origins[allocation.slot] = origin{event: uint32(allocation.event), stream: allocation.stream}
+	return v.transfer(ctx, allocation.slot, false)
 }
 
 // check queues the reading of a block's stamps. The block may be freed at once.
 func (v *verifier) check(ctx context.Context, slot uint32) error {
-	return v.transfer(ctx, v.blocks[slot], true)
+	return v.transfer(ctx, slot, true)
 }
 
 // finish checks the blocks that are still live, and waits for all checks.
@@ -92,8 +93,14 @@ func (v *verifier) finish(ctx context.Context, slots []uint32) error {
 }
 
 // transfer queues the copies of all of a block's stamps: from the ring to write them, or to the ring to check them.
-func (v *verifier) transfer(ctx context.Context, block stampedBlock, toRing bool) error {
-	v.runs = appendRuns(v.runs[:0], block.address, block.buffer.Len(), ringStamps)
+func (v *verifier) transfer(ctx context.Context, slot uint32, toRing bool) error {
+	from := v.origins[slot]
+	block := stampedBlock{buffer: v.buffers[slot], stream: v.streams[from.stream], event: int(from.event)}
+	address, err := block.buffer.Ptr(block.stream)
+	if err != nil {
+		return err
+	}
+	v.runs = appendRuns(v.runs[:0], address, block.buffer.Len(), ringStamps)
 	for _, r := range v.runs {
 		if v.used+r.count*stampSize > len(v.ringBytes) {
 			if err := v.flush(ctx); err != nil {

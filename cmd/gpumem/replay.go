@@ -8,6 +8,7 @@ import (
 	"math"
 	"os"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"github.com/gpumem/gpumem"
@@ -33,6 +34,7 @@ type replayCommand struct {
 	JSON     bool     `help:"Print JSON."`
 	HTML     string   `placeholder:"PAGE" help:"Also write a self-contained page of charts to this file, even if the trace does not fit."`
 
+	MaxStreams     int  `default:"24000" placeholder:"N" help:"The most streams to make, at about 30 KiB each; a trace with more shares them. The default is 24000, and 0 is no bound."`
 	SnapshotDevice *int `placeholder:"N" help:"Which device of a PyTorch snapshot to replay. The default is the busiest."`
 
 	File string `arg:"" help:"An RMM log, a PyTorch snapshot or a minimalloc CSV, plain or gzipped; - is standard input."`
@@ -77,6 +79,9 @@ type fitReport struct {
 }
 
 func (c *replayCommand) Run(ctx context.Context, out io.Writer) error {
+	if c.MaxStreams < 0 {
+		return fmt.Errorf("--max-streams is %d; it must be 0 or more", c.MaxStreams)
+	}
 	if err := c.checkPagePath(); err != nil {
 		return err
 	}
@@ -110,7 +115,7 @@ func (c *replayCommand) replay(ctx context.Context, out io.Writer, dev *gpumem.D
 	if err != nil || c.HTML == "" {
 		return err
 	}
-	page, err := replayPage(ctx, dev, log, c.File, report)
+	page, err := c.replayPage(ctx, dev, log, report)
 	if err != nil {
 		return err
 	}
@@ -128,11 +133,14 @@ func (c *replayCommand) read() (*trace.Trace, error) {
 	return trace.ReadFile(c.File, opts...)
 }
 
+// config has what all of the command's replays have in common.
+func (c *replayCommand) config(limit int) trace.ReplayConfig {
+	return trace.ReplayConfig{Allocator: gpumem.AllocatorConfig{Strategy: strategies[c.Strategy], Limit: limit}, MaxStreams: c.MaxStreams}
+}
+
 func (c *replayCommand) measure(ctx context.Context, dev *gpumem.Device, log *trace.Trace) (replayReport, error) {
-	config := trace.ReplayConfig{
-		Allocator: gpumem.AllocatorConfig{Strategy: strategies[c.Strategy], Limit: int(c.Limit)},
-		Verify:    c.Verify,
-	}
+	config := c.config(int(c.Limit))
+	config.Verify = c.Verify
 	if !c.Fit {
 		result, err := trace.Replay(ctx, dev, log, config)
 		if err != nil {
@@ -164,6 +172,10 @@ func (c *replayCommand) report(dev gpumem.DeviceInfo, log *trace.Trace, r *trace
 		WarmPasses: len(r.Warm), ColdSeconds: r.Cold.Seconds(), NsPerEvent: math.Round(r.NsPerEvent()*10) / 10, TimedPass: "warm",
 	}
 	report.Refusals, report.RefusedRequests = worstRefusals(log)
+	if c.MaxStreams > 0 && r.Streams > c.MaxStreams {
+		report.Notes = append(slices.Clip(log.Notes), fmt.Sprintf(
+			"The trace's %d streams share %d, which can change what is reserved. --max-streams 0 gives each its own.", r.Streams, c.MaxStreams))
+	}
 	if len(r.Warm) == 0 {
 		report.TimedPass = "cold"
 	}

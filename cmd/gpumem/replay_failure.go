@@ -11,10 +11,10 @@ import (
 
 // writeFailurePage draws a trace that ran out of memory, as far as one pass gets.
 func (c *replayCommand) writeFailurePage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, failure error) error {
-	allocator := gpumem.AllocatorConfig{Strategy: strategies[c.Strategy], Limit: int(c.Limit)}
+	config := c.config(int(c.Limit))
 	done := 0
 	count := func(event int, _ *gpumem.Allocator) { done = event + 1 }
-	result, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: count})
+	result, err := watchOnePass(ctx, dev, log, config, count)
 
 	var w *replayWatcher
 	var extent string
@@ -30,7 +30,7 @@ func (c *replayCommand) writeFailurePage(ctx context.Context, dev *gpumem.Device
 	default:
 		return c.errPage(err)
 	}
-	if err := w.watch(ctx, dev, allocator); err != nil && !errors.Is(err, gpumem.ErrOutOfMemory) {
+	if err := w.watch(ctx, dev, config); err != nil && !errors.Is(err, gpumem.ErrOutOfMemory) {
 		return c.errPage(err)
 	}
 	page := w.page(dev, c.File)

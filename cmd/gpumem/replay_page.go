@@ -4,10 +4,9 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/diag/report"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/trace"
@@ -20,9 +19,8 @@ type replayWatcher struct {
 
 	timeline  *report.Timeline
 	sizes     report.Sizes
-	tallies   map[*trace.Stack]*report.Tally
-	stacks    []*trace.Stack         // in order of appearance, so that the page is repeatable
-	live      map[uint64]trace.Event // the allocations, by pointer
+	tallies   stackTallies
+	live      map[uint64]int // the event that allocated each block, by pointer
 	liveBytes int
 	captured  bool
 	accounts  report.Section[[]report.Account]
@@ -39,21 +37,21 @@ func peakOf(peakLive int) capturePoint {
 	return capturePoint{"the peak", func(_, liveBytes int) bool { return liveBytes >= peakLive }}
 }
 
-func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file string, r replayReport) (*report.Page, error) {
-	allocator := gpumem.AllocatorConfig{Strategy: strategies[r.Strategy], Limit: r.LimitBytes}
+func (c *replayCommand) replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, r replayReport) (*report.Page, error) {
+	config := c.config(r.LimitBytes)
 	w := newReplayWatcher(log, peakOf(r.PeakLiveBytes))
 	if len(r.Refusals) > 0 {
-		at, err := refusalPoint(ctx, dev, log, allocator, r.Refusals[0])
+		at, err := refusalPoint(ctx, dev, log, config, r.Refusals[0])
 		if err != nil {
 			return nil, err
 		}
 		w.capturePoint, w.maps.Note = at, "Nothing had been allocated."
 	}
-	if err := w.watch(ctx, dev, allocator); err != nil {
+	if err := w.watch(ctx, dev, config); err != nil {
 		return nil, err
 	}
-	page := w.page(dev, file)
-	page.Figures, page.Failures = r.figures(), r.failures(log)
+	page := w.page(dev, c.File)
+	page.Notes, page.Figures, page.Failures = r.Notes, r.figures(), r.failures(log)
 	if r.UnmatchedFrees > 0 {
 		page.Notes = append(page.Notes, fmt.Sprintf("The log starts in mid-run. Blocks that it frees but does not allocate are left out: %d.", r.UnmatchedFrees))
 	}
@@ -63,16 +61,21 @@ func replayPage(ctx context.Context, dev *gpumem.Device, log *trace.Trace, file 
 func newReplayWatcher(log *trace.Trace, at capturePoint) *replayWatcher {
 	w := &replayWatcher{
 		log: log, capturePoint: at, timeline: report.OverEvents(log.Len()),
-		tallies: map[*trace.Stack]*report.Tally{}, live: map[uint64]trace.Event{},
+		live: map[uint64]int{},
 	}
 	w.maps.Note = "The trace allocates nothing."
 	return w
 }
 
-// watch makes a pass of its own on a new allocator, so that no timed pass pays for the watching.
-func (w *replayWatcher) watch(ctx context.Context, dev *gpumem.Device, allocator gpumem.AllocatorConfig) error {
-	w.timeline.Limit = allocator.Limit
-	_, err := trace.Replay(ctx, dev, w.log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: w.onEvent})
+// watchOnePass makes a pass of its own on a new allocator, so that no timed pass pays for the watching.
+func watchOnePass(ctx context.Context, dev *gpumem.Device, log *trace.Trace, config trace.ReplayConfig, watch func(int, *gpumem.Allocator)) (*trace.Result, error) {
+	config.WarmPasses, config.Watch = -1, watch
+	return trace.Replay(ctx, dev, log, config)
+}
+
+func (w *replayWatcher) watch(ctx context.Context, dev *gpumem.Device, config trace.ReplayConfig) error {
+	w.timeline.Limit = config.Allocator.Limit
+	_, err := watchOnePass(ctx, dev, w.log, config, w.onEvent)
 	return err
 }
 
@@ -91,27 +94,25 @@ func (w *replayWatcher) page(dev *gpumem.Device, file string) *report.Page {
 
 func (w *replayWatcher) onEvent(index int, allocator *gpumem.Allocator) {
 	if e := w.log.Event(index); e.Action == trace.Allocate {
-		w.live[e.Pointer] = e
+		w.live[e.Pointer] = index
 		w.liveBytes += e.Size
 		w.sizes.Add(e.Size)
-		if w.tallies[e.Stack] == nil {
-			w.tallies[e.Stack], w.stacks = &report.Tally{}, append(w.stacks, e.Stack)
-		}
-		w.tallies[e.Stack].Add(report.Tally{Count: 1, Bytes: e.Size})
+		w.tallies.of(e.Stack, index).Add(report.Tally{Count: 1, Bytes: e.Size})
 	} else {
-		w.liveBytes -= w.live[e.Pointer].Size
+		w.liveBytes -= w.log.Event(w.live[e.Pointer]).Size
 		delete(w.live, e.Pointer)
 	}
-	stats := allocator.Stats()
-	w.timeline.Add(float64(index), w.liveBytes, stats.Reserved)
+	w.timeline.Add(float64(index), w.liveBytes, (*core.Allocator)(allocator).Reserved()) // Stats would visit every stream
 	if w.captured || !w.capturePoint.reached(index, w.liveBytes) {
 		return
 	}
 	w.captured = true
+	stats := allocator.Stats()
 	w.accounts.Note = "The replay's allocator at " + w.capturePoint.name + "."
 	w.accounts.Content = []report.Account{{Name: stats.Name, Reserved: stats.Reserved, Limit: stats.Limit, Breakdown: stats.Breakdown}}
-	for _, e := range w.live {
-		w.tallies[e.Stack].Live += e.Size
+	for _, allocation := range w.live {
+		e := w.log.Event(allocation)
+		w.tallies.of(e.Stack, allocation).Live += e.Size
 	}
 	if segments, err := allocator.Segments(); err != nil {
 		w.maps.Note = "Only the pool strategy has a map."
@@ -122,40 +123,15 @@ func (w *replayWatcher) onEvent(index int, allocator *gpumem.Allocator) {
 }
 
 func (w *replayWatcher) sites() (section report.Section[*report.Sites]) {
-	if !slices.ContainsFunc(w.stacks, func(s *trace.Stack) bool { return s != nil }) {
+	if !w.tallies.hasStacks {
 		section.Note = "This trace has no call stacks. RMM logs and minimalloc files never do; a PyTorch snapshot does if it was recorded with them."
 		return section
 	}
 	section.Note, section.Content = "By the bytes held at "+w.capturePoint.name+". Open a site for its heaviest stack.", &report.Sites{}
-	for _, stack := range w.stacks {
-		section.Content.Add(usersFrames(stack), *w.tallies[stack])
+	for _, stack := range w.tallies.all {
+		section.Content.Add(usersFrames(w.log.Event(stack.event).Stack), stack.Tally)
 	}
 	return section
-}
-
-// usersFrames drops the frames that would make all of a PyTorch program one site: the C++ ones if there are Python
-// ones, and then the innermost ones that belong to PyTorch itself.
-func usersFrames(stack *trace.Stack) (frames []report.Frame) {
-	if stack == nil {
-		return nil
-	}
-	isPython := func(f trace.Frame) bool { return strings.HasSuffix(f.File, ".py") || strings.HasPrefix(f.File, "<") }
-	onlyPython := slices.ContainsFunc(stack.Frames, isPython)
-	for _, f := range stack.Frames {
-		if isPython(f) || !onlyPython {
-			frames = append(frames, report.Frame{Function: f.Function, File: f.File, Line: f.Line})
-		}
-	}
-	return frames[max(slices.IndexFunc(frames, isOutsideTorch), 0):]
-}
-
-func isOutsideTorch(f report.Frame) bool {
-	for _, namespace := range []string{"torch::unwind::", "torch::CapturedTraceback", "torch::cuda::", "c10::", "at::detail::"} {
-		if strings.HasPrefix(f.Function, namespace) {
-			return false
-		}
-	}
-	return !strings.Contains(f.File, "-packages/torch/") && !strings.Contains(f.File, `-packages\torch\`)
 }
 
 func formatName(format string) string {

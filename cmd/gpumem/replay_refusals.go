@@ -86,14 +86,14 @@ func (f *fitReport) need() string {
 }
 
 // refusalPoint is the last event that reaches the allocator before a refusal. Only a pass can tell which that is.
-func refusalPoint(ctx context.Context, dev *gpumem.Device, log *trace.Trace, allocator gpumem.AllocatorConfig, r refusalReport) (capturePoint, error) {
+func refusalPoint(ctx context.Context, dev *gpumem.Device, log *trace.Trace, config trace.ReplayConfig, r refusalReport) (capturePoint, error) {
 	last := -1
 	note := func(event int, _ *gpumem.Allocator) {
 		if event < r.Event {
 			last = event
 		}
 	}
-	_, err := trace.Replay(ctx, dev, log, trace.ReplayConfig{Allocator: allocator, WarmPasses: -1, Watch: note})
+	_, err := watchOnePass(ctx, dev, log, config, note)
 	return capturePoint{"the refusal", func(event, _ int) bool { return event == last }}, err
 }
 

@@ -122,3 +122,20 @@ func TestSitesStartInTheUsersCode(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestSharedStreamsAreNoted(t *testing.T) {
+	log := writeLog(t, "allocate,a,8,1", "allocate,b,8,2", "free,a,8,3")
+	const note = "3 streams share 2"
+	for bound, shared := range map[string]bool{"0": false, "2": true, "3": false} {
+		_, text, _ := call(t, "replay", "--max-streams", bound, log)
+		_, html := replayToPage(t, "--max-streams", bound, log)
+		if strings.Contains(text, note) != shared || strings.Contains(html, note) != shared || !strings.Contains(text, "streams        3") {
+			t.Errorf("at most %s: got\n%s", bound, text)
+		}
+	}
+	_, _, said := call(t, "replay", "--max-streams", "1", "--limit", "2MiB", writeLog(t, "allocate,a,8,1", "allocate,b,4194304,2"))
+	wantAll(t, said, "2 streams sharing 1", "out of memory")
+	if status, _, said := call(t, "replay", "--max-streams=-1", log); status == 0 || !strings.Contains(said, "0 or more") {
+		t.Errorf("a negative bound: status %d, %q", status, said)
+	}
+}
