@@ -39,6 +39,10 @@ func (g *GraphPool) Begin() error {
 	if g.closed {
 		return fmt.Errorf("begin a capture: %w", errGraphPoolClosed)
 	}
+	// CUDA refuses to name the default stream while a blocking stream captures, so Alloc could not make this one.
+	if _, err := g.dev.anyStream(); err != nil {
+		return fmt.Errorf("begin a capture: %w", err)
+	}
 	// This is the last chance to win back memory for the capture. If another is under way, it goes without.
 	if len(g.parked) > 0 || g.dev.retiring.Load() {
 		if err := g.dev.Drain(); err == nil {
