@@ -7,6 +7,7 @@ static __thread int thread_mode = GLOBAL;
 
 struct Capture {
     int status, mode, branches;
+    uint64_t id;
     const void *thread;
     Op *ops, **end; // of all branches, in the order of their capture, which is one that a launch may take
     Frontier all;
@@ -26,6 +27,18 @@ int check_captures(void) {
         result = invalidate(c, CAPTURE_UNSUPPORTED);
     }
     return result;
+}
+
+// CuPy's streams are blocking by default. Ours never are, so cuStreamCreateWithPriority refuses to make one.
+EXPORT void standin_make_blocking(Object *stream) {
+    LOCKED;
+    stream->stream.queue->blocking = true;
+}
+
+int check_implicit(const void *stream, bool breaks) {
+    for (Queue *q = queues; q && (uintptr_t)stream <= 1; q = q->next)
+        if (q->blocking && q->capture && q->gpu == current()->gpu) return invalidate(breaks ? q->capture : NULL, CAPTURE_IMPLICIT);
+    return OK;
 }
 
 int check_uncaptured(Object *event) { return event->event.captured ? invalidate(event->event.capture, CAPTURED_EVENT) : OK; }
@@ -83,17 +96,29 @@ static int check_context(void *stream) {
 
 static int cuStreamIsCapturing(void *stream, int *status) {
     TRY(check_context(stream));
-    ENTER_STREAM(q, stream, ANYWHERE);
+    ENTER_STREAM(q, stream, ASKS);
     *status = q->capture ? q->capture->status : NONE;
     return OK;
 }
 PROVIDE(cuStreamIsCapturing, 10000)
 
+static int cuStreamGetCaptureInfo(void *stream, int *status, uint64_t *id, void *graph, void *nodes, void *count) {
+    ENTER_STREAM(q, stream, ASKS);
+    REQUIRE(!graph && !nodes && !count, NOT_SUPPORTED);
+    *status = q->capture ? q->capture->status : NONE;
+    if (*status == ACTIVE) *id = q->capture->id;
+    return OK;
+}
+OTHER_ABI(cuStreamGetCaptureInfo, 10010)
+PROVIDE(cuStreamGetCaptureInfo, 11030)
+OTHER_ABI(cuStreamGetCaptureInfo, 12030)
+
 static int cuStreamBeginCapture(void *stream, int mode) {
     ENTER_STREAM(q, stream, ANYWHERE);
     REQUIRE((uintptr_t)stream > 1 && !q->capture, CAPTURE_UNSUPPORTED);
+    static uint64_t captures;
     Capture *c = malloc(sizeof *c);
-    *c = (Capture){.status = ACTIVE, .mode = mode, .thread = &thread_mode, .end = &c->ops};
+    *c = (Capture){.status = ACTIVE, .mode = mode, .id = ++captures, .thread = &thread_mode, .end = &c->ops};
     return add_branch(c, q);
 }
 OTHER_ABI(cuStreamBeginCapture, 10000)

@@ -89,6 +89,7 @@ enum {
     IN_CONTEXT = 1, // needs a current context, and fails after a fault
     UNSAFE = 2,     // breaks a capture in global mode, unless the thread is relaxed
     RESTORES = 4,   // only sets the thread's state, and cannot be made to fail
+    ASKS = 8,       // may name the legacy stream without breaking a blocking stream's capture
 };
 int lock(void);
 void unlock(int *held);
@@ -133,6 +134,7 @@ struct Queue {
     Op *first, *last;
     uint64_t id, queued, finished;
     int gpu, priority;
+    bool blocking;    // synchronises with the legacy stream, which only a capture notices here
     Capture *capture; // takes the work instead
     int branch;       // in the capture, whose origin is 0
     Frontier follows;
@@ -148,7 +150,9 @@ int check_captures(void);
 void capture_op(Queue *q, Op *op);
 int capture_record(Queue *q, Object *event);
 int capture_wait(Queue *q, Object *event);
+int check_implicit(const void *stream, bool breaks);
 int check_uncaptured(Object *event);
 int note_launch(void *function, Queue *q);
 extern Queue *queues;
-#define ENTER_STREAM(q, stream, flags) ENTER(IN_CONTEXT | flags); Queue *q = queue_of(stream); REQUIRE(q, INVALID_HANDLE)
+#define ENTER_STREAM(q, stream, flags) \
+    ENTER(IN_CONTEXT | flags); Queue *q = queue_of(stream); REQUIRE(q, INVALID_HANDLE); TRY(check_implicit(stream, !((flags) & ASKS)))
