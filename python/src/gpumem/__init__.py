@@ -1,6 +1,9 @@
-"""Use tensors that a Go process holds, from PyTorch, NumPy or CuPy, without copying.
+"""GPU memory for PyTorch, CuPy and NumPy: pools under one limit, quick loading, and a Go process's tensors.
 
-The Go process, the owner, publishes them with package share or with "gpumem serve". Start with attach:
+    gpumem.torch.install(limit="60GiB")  # or gpumem.cupy.install
+    weights = {name: torch.from_dlpack(tensor) for name, tensor in gpumem.load("model.safetensors").items()}
+
+attach uses the tensors that a Go process, the owner, publishes with package share or with "gpumem serve":
 
     with gpumem.attach("/run/model.sock") as shared:
         weights = {name: torch.from_dlpack(tensor) for name, tensor in shared.items()}
@@ -15,13 +18,41 @@ A Channel orders the writes that come after publishing:
 Do not write to a tensor that is not writable. PyTorch and CuPy do not check, and the process then faults.
 """
 
+from importlib import import_module as _import_module
+from types import ModuleType as _Module
+
 from ._attachment import Attachment, attach
 from ._channel import Channel
-from ._errors import Error, NotFoundError, PeerGoneError
+from ._errors import BusyError, Error, NotFoundError, OutOfMemoryError, PeerGoneError
+from ._load import Weights, load
+from ._pools import serve_page, set_limit
 from ._reaper import defer_releases
 from ._tensor import Tensor
 
-__all__ = ["Attachment", "Channel", "Error", "NotFoundError", "PeerGoneError", "Tensor", "attach", "defer_releases"]
+__all__ = [
+    "Attachment",
+    "BusyError",
+    "Channel",
+    "Error",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "PeerGoneError",
+    "Tensor",
+    "Weights",
+    "attach",
+    "defer_releases",
+    "load",
+    "serve_page",
+    "set_limit",
+]
 
 # Tracebacks and pickles then name the exceptions as users do, and not by a private module.
 Error.__module__ = NotFoundError.__module__ = PeerGoneError.__module__ = __name__
+BusyError.__module__ = OutOfMemoryError.__module__ = __name__
+
+
+def __getattr__(name: str) -> _Module:
+    """Import an engine's module on first use, since that imports the engine."""
+    if name in ("cupy", "torch"):
+        return _import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,6 +7,8 @@ MAJOR, MINOR = 1, 0
 
 OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND = 2, 3, 6, 8
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
+KIND_GPU, KIND_HOST = 0, 1
+STREAM_PRIVATE = 1
 
 Handle = c_uint64
 
@@ -67,6 +69,12 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "pool_get_stats": (Handle, POINTER(PoolStats)),
     "alloc": (Handle, c_size_t, c_size_t, c_void_p, POINTER(c_void_p)),
     "free": (c_void_p,),
+    "stream_adopt": (Handle, c_void_p, c_uint32),
+    "graph_pool_create": (Handle, POINTER(Handle)),
+    "graph_pool_begin": (Handle,),
+    "graph_pool_end": (Handle,),
+    "graph_alloc": (Handle, Handle, c_size_t, c_size_t, c_void_p, POINTER(c_void_p)),
+    "graph_pool_close": (Handle,),
     "model_open": (c_char_p, c_char_p, POINTER(Handle)),
     "model_close": (Handle,),
     "model_describe": (Handle, POINTER(ModelInfo)),

@@ -108,6 +108,13 @@ class GPU:
                     call("cuMemHostUnregister", page)
                     _libc.unmap(page, size)
 
+    def capture_of(self, stream: int) -> int:
+        """The number of a capturing stream's capture, which no other in the process has."""
+        capture = c_uint64()
+        with self._current():
+            call("cuStreamGetCaptureInfo", stream, byref(c_int()), byref(capture), None, None, None)
+        return capture.value
+
     def queue_wait(self, stream: int, address: int, count: int) -> None:
         self._queue("cuStreamWaitValue32", stream, address, count)
 
@@ -128,6 +135,13 @@ def _capturing(stream: int) -> bool:
 
 
 @functools.cache
+def gpu_at(ordinal: int) -> GPU:
+    handle = c_int()
+    call("cuDeviceGet", byref(handle), ordinal)
+    return GPU(ordinal, handle.value)
+
+
+@functools.cache
 def find_gpu(wanted: str) -> GPU:
     count, handle, raw = c_int(), c_int(), ctypes.create_string_buffer(16)
     call("cuDeviceGetCount", byref(count))
@@ -137,5 +151,5 @@ def find_gpu(wanted: str) -> GPU:
         call("cuDeviceGetUuid", raw, handle)
         seen.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
         if seen[-1] == wanted:
-            return GPU(ordinal, handle.value)
+            return gpu_at(ordinal)
     raise Error(f"the owner's memory is on {wanted!r}, and this process sees only {seen}; check CUDA_VISIBLE_DEVICES")

@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class NotFoundError(Error, LookupError):
-    """A name is not published."""
+    """A name is not published, or not in the model."""
 
 
 class PeerGoneError(Error, ConnectionError):

@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[int, list[type]]] = {
     "cuMemHostUnregister": (4000, [c_void_p]),
     "cuMemHostGetDevicePointer": (3020, [c_void_p, c_void_p, c_uint]),
     "cuStreamIsCapturing": (10000, [c_void_p, c_void_p]),
+    "cuStreamGetCaptureInfo": (11030, [c_void_p] * 6),
     "cuStreamSynchronize": (2000, [c_void_p]),
     "cuStreamWaitValue32": (11070, [c_void_p, c_uint64, c_uint, c_uint]),
     "cuStreamWriteValue32": (11070, [c_void_p, c_uint64, c_uint, c_uint]),

@@ -59,10 +59,11 @@ class Region:
 class Lease:
     """The owner's promise not to reuse a tensor's memory."""
 
-    __slots__ = ("_number", "chunk", "exposed", "session")
+    __slots__ = ("_number", "chunk", "device", "exposed", "reaper", "session")
 
     def __init__(self, session: Session, number: int) -> None:
         self.session, self._number = session, number
+        self.device, self.reaper = session.device, session.reaper
         self.chunk: Region | None = None
         self.exposed = False  # whether any work can have been queued on it
 

@@ -1,6 +1,7 @@
 """The library's devices and pools."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 from . import _abi
@@ -17,19 +18,26 @@ class Device:
     memory: int
 
 
+# Called whenever a device is opened, for settings that were given before the library was loaded.
+on_open: list[Callable[[Device], None]] = []
+
+
 def open_device(device: object = None) -> Device:
     """Open "cuda:N", N, "host", "cpu", a torch.device or, given None, the default device."""
     name = "" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
     handle, info = _abi.Handle(), sized(_abi.DeviceInfo)
     call("device_open", c_text("the device", "host" if name == "cpu" else name), handle)
     call("device_describe", handle, info)
-    return Device(handle.value, info.name.decode(), info.ordinal, info.memory)
+    opened = Device(handle.value, info.name.decode(), info.ordinal, info.memory)
+    for prepare in on_open:
+        prepare(opened)
+    return opened
 
 
 def set_limit(limit: int | str | None, device: object = None) -> None:
-    """Limit the memory that PyTorch, CuPy and load reserve on a device between them, as in "60GiB"; None is no limit.
+    """Limit the memory that PyTorch, CuPy and load reserve on a GPU between them, as in "60GiB"; None is no limit.
 
-    Lowering a limit takes nothing from live tensors.
+    Lowering a limit takes nothing from live tensors. A load to the host device takes ordinary memory, which has none.
     """
     call("device_set_limit", open_device(device).handle, limit_of(limit))
 
@@ -64,8 +72,12 @@ class Pool:
         self.name, self._device = name, open_device(device)
         config, handle = sized(_abi.PoolConfig), _abi.Handle()
         config.name, config.limit = c_text("the name", name), limit_of(limit)
+        config.kind = self._kind()
         call("pool_create", self._device.handle, config, handle)
         self._handle = handle.value
+
+    def _kind(self) -> int:
+        return _abi.KIND_GPU
 
     def __repr__(self) -> str:
         return f"<gpumem pool {self.name!r} on {self._device.name}>"

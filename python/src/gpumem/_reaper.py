@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ._cuda import GPU
+from ._errors import BusyError
 from ._exports import registry
 from ._host import Host
 
@@ -23,6 +24,7 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.25, 60.0  # seconds after a wait for the device
 _PATIENCE_AT_EXIT = 5.0
 
 _log = logging.getLogger("gpumem")
+_FAILURE = "gpumem: could not give memory back: %s"
 
 
 class Chore(NamedTuple):
@@ -37,7 +39,7 @@ class Reaper:
         self.turn = threading.RLock()  # held while chores are done
         self._pause = _LONGEST_PAUSE
         self._stopping = False
-        self._unsettled: list[Chore] = []  # their work may still be running, so they wait for the next batch
+        self._unsettled: list[Chore] = []  # work or a capture was in their way, so they wait for the next batch
         self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
         self._thread = threading.Thread(target=self._run, name="gpumem reaper", daemon=True)
         self._thread.start()
@@ -76,9 +78,7 @@ class Reaper:
         batch, self._unsettled = self._unsettled + batch, []
         settled = {device: _attempt(device.synchronize) for device in {chore.after for chore in batch} if device}
         for chore in batch:
-            if chore.after is None or settled[chore.after]:
-                _attempt(chore.action)
-            else:
+            if (chore.after is not None and not settled[chore.after]) or not _finish(chore):
                 self._unsettled.append(chore)
         self._retry_at = time.monotonic() + self._retry_after
         self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY) if self._unsettled else _FIRST_RETRY
@@ -88,8 +88,19 @@ def _attempt(action: Callable[[], object]) -> bool:
     try:
         action()
     except Exception as error:
-        _log.warning("gpumem: could not give memory back: %s", error)
+        _log.warning(_FAILURE, error)
         return False
+    return True
+
+
+def _finish(chore: Chore) -> bool:
+    """Report whether the chore is over, well or badly. It is not while the library knows of a graph capture."""
+    try:
+        chore.action()
+    except BusyError:
+        return False
+    except Exception as error:
+        _log.warning(_FAILURE, error)
     return True
 
 

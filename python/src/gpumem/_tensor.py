@@ -1,30 +1,39 @@
-"""A tensor of the owner's, as array libraries want it."""
+"""A tensor, attached or loaded, as array libraries want it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from . import _libc
 from ._cuda import GPU, LEGACY_STREAM
 from ._dtypes import DTYPES
 from ._exports import IS_COPY, MAX_RANK, READ_ONLY, Description, registry
-from ._host import HOST
-from ._memory import Lease, Region
+from ._host import HOST, Host
+from ._memory import Region
+from ._reaper import Reaper
 
 _NO_SYNC = -1
 
 
+class Keeper(Protocol):
+    """Keeps a tensor's memory valid for as long as it lives: an owner's lease, or a loaded block."""
+
+    device: GPU | Host
+    reaper: Reaper
+    exposed: bool  # whether any work can have been queued on the memory
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Dense, row-major memory of the owner's. Give it to torch.from_dlpack, numpy.from_dlpack or cupy.from_dlpack.
+    """Dense, row-major memory. Give it to torch.from_dlpack, numpy.from_dlpack or cupy.from_dlpack.
 
     The memory stays mapped while this object, or any array made from it, lives.
 
     Attributes:
-        name: What the owner published it as.
+        name: Its name in the model, or what the owner published it as.
         dtype: The element type, such as "float32" or "bfloat16".
         shape: The size of each dimension.
         nbytes: Its length in bytes.
-        writable: Whether the owner allows writing. If not, a write through PyTorch or CuPy faults.
+        writable: Whether writing is allowed. If not, a write through PyTorch or CuPy faults.
     """
 
     name: str
@@ -33,22 +42,22 @@ class Tensor:
     nbytes: int
     writable: bool
     _address: int = field(repr=False)
-    _lease: Lease = field(repr=False)
+    _lease: Keeper = field(repr=False)
 
     @property
     def device(self) -> str:
         """Either "cuda:N", as this process numbers its GPUs, or "host"."""
-        return self._lease.session.device.name
+        return self._lease.device.name
 
     def as_bytes(self) -> "Tensor":
         """The same memory as uint8 of rank 1, for a library that lacks the element type."""
         return replace(self, dtype="uint8", shape=(self.nbytes,))
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a gpumem.Tensor cannot be pickled or copied; attach in the other process instead")
+        raise TypeError("a gpumem.Tensor cannot be pickled or copied; load or attach in the other process instead")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._lease.session.device.dlpack_device
+        return self._lease.device.dlpack_device
 
     def __dlpack__(
         self,
@@ -60,7 +69,7 @@ class Tensor:
     ) -> Any:
         """Export as the array API standard says.
 
-        The owner's work finished before it published the tensor, so the stream has to wait only for a copy.
+        A tensor is complete once it has been loaded or published, so the stream has to wait only for a copy.
         """
         element = DTYPES.get(self.dtype)
         if element is None or len(self.shape) > MAX_RANK:
@@ -79,11 +88,11 @@ class Tensor:
             address, flags = region.address if region else 0, IS_COPY
         what = Description(address, target, element.code, element.bits, self.shape, flags)
         capsule = registry.capsule(what, max_version is not None and max_version[0] >= 1, keep)
-        self._lease.session.reaper.watch_exports()
+        self._lease.reaper.watch_exports()
         return capsule
 
     def _copy(self, stream: int | None, to_cpu: bool) -> Region | None:
-        device, size = self._lease.session.device, self.nbytes
+        device, size = self._lease.device, self.nbytes
         if size == 0:
             return None
         if to_cpu and isinstance(device, GPU):
@@ -102,7 +111,7 @@ class Tensor:
 
     def _interface(self, on_gpu: bool) -> dict[str, Any]:
         element = DTYPES.get(self.dtype)
-        if on_gpu != isinstance(self._lease.session.device, GPU):
+        if on_gpu != isinstance(self._lease.device, GPU):
             raise AttributeError(f"{self.name!r} is on {self.device}, so it lacks this interface; use from_dlpack")
         if element is None or element.typestr is None:
             raise AttributeError(f"the array interface has no name for {self.dtype!r}; use from_dlpack or as_bytes()")
