@@ -76,6 +76,9 @@ func publicPackages(t *testing.T) (paths []string) {
 		t.Fatal(err)
 	}
 	for _, record := range records {
+		if filepath.Ext(record.Name()) != ".txt" {
+			continue // the C library's
+		}
 		folder := "/" + strings.TrimSuffix(record.Name(), ".txt")
 		if folder == "/gpumem" {
 			folder = ""
