@@ -17,6 +17,9 @@ import (
 
 const ownerFlag = "--be-the-owner"
 
+// clientTests are those that need neither the C library nor PyTorch.
+var clientTests = []string{"tests", "--ignore", "tests/library", "--ignore-glob", "tests/test_torch*.py"}
+
 func TestMain(m *testing.M) {
 	if len(os.Args) == 2 && os.Args[1] == ownerFlag {
 		os.Exit(beTheOwner())
@@ -28,8 +31,8 @@ func pytest(t *testing.T, python string, env []string, args ...string) {
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, python, append([]string{"-m", "pytest", "-q", "-rsf", "--tb=short", "--maxfail=5", "-p", "no:cacheprovider"}, args...)...)
-	cmd.Env = append(append(os.Environ(), env...), "GPUMEM_TEST_OWNER="+must.Get(os.Executable()),
-		"PYTHONPATH="+must.Get(filepath.Abs("src")), "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "PYTHONUNBUFFERED=1")
+	cmd.Env = append(append(os.Environ(), "GPUMEM_TEST_OWNER="+must.Get(os.Executable()),
+		"PYTHONPATH="+must.Get(filepath.Abs("src")), "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "PYTHONUNBUFFERED=1"), env...)
 	cmd.WaitDelay = time.Second
 	output, err := cmd.CombinedOutput()
 	if t.Logf("%s", output); err != nil {
@@ -39,7 +42,7 @@ func pytest(t *testing.T, python string, env []string, args ...string) {
 
 // readSources makes the test cache notice a change in a file that only Python opens.
 func readSources() {
-	for _, pattern := range []string{"src/gpumem/*", "tests/*.py", "*.toml"} {
+	for _, pattern := range []string{"src/gpumem/*", "src/gpumem/csrc/*", "tests/*.py", "tests/library/*", "tests/library/mock/*", "*.toml", "backend/*"} {
 		for _, path := range must.Get(filepath.Glob(pattern)) {
 			_, _ = os.Stat(path)
 		}
@@ -48,7 +51,7 @@ func readSources() {
 
 func TestClient(t *testing.T) {
 	readSources()
-	pytest(t, testdev.Python(t, "pytest", "numpy"), nil, "tests", "--ignore", "tests/test_torch.py")
+	pytest(t, testdev.Python(t, "pytest", "numpy"), nil, clientTests...)
 }
 
 func TestPyTorch(t *testing.T) {
@@ -61,31 +64,38 @@ func TestClientOnTheStandIn(t *testing.T) {
 	if testdev.Open(t).Info().Backend != "host" {
 		t.Skip("TestClient has the real driver")
 	}
+	pytest(t, python, standInEnv(t), clientTests...)
+}
+
+// standInEnv makes a child process take the stand-in for the CUDA driver.
+func standInEnv(t *testing.T) []string {
 	folder := t.TempDir()
 	if err := os.WriteFile(filepath.Join(folder, "libcuda.so.1"), must.Get(os.ReadFile(standin.New(t, standin.Config{}).Path)), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	env := []string{"GPUMEM_DEVICE=cuda:0", "GPUMEM_TEST_STANDIN=" + filepath.Join(folder, "libcuda.so.1"), "LD_LIBRARY_PATH=" + folder}
-	pytest(t, python, env, "tests", "--ignore", "tests/test_torch.py")
+	return []string{"GPUMEM_DEVICE=cuda:0", "GPUMEM_TEST_STANDIN=" + filepath.Join(folder, "libcuda.so.1"), "LD_LIBRARY_PATH=" + folder}
 }
 
 func TestWheelWorksWithoutSitePackages(t *testing.T) {
 	if testdev.Open(t).Info().Backend != "host" {
 		t.Skip("packaging does not depend on the device")
 	}
-	python, folder := testdev.Python(t, "build", "setuptools"), t.TempDir()
-	if err := os.CopyFS(folder, os.DirFS(".")); err != nil {
-		t.Fatal(err)
-	}
-	if got := testdev.Run(t, python, "-m", "build", "--wheel", "--no-isolation", folder); got.ExitCode != 0 {
+	python, root := testdev.Python(t, "build", "setuptools"), t.TempDir()
+	folder := filepath.Join(root, "python")
+	must.Do(os.CopyFS(folder, os.DirFS(".")))
+	must.Do(os.CopyFS(filepath.Join(root, "cmd/libgpumem"), os.DirFS("../cmd/libgpumem")))
+	t.Setenv("PATH", "") // so that there is no Go
+	got := testdev.Run(t, python, "-m", "build", "--wheel", "--no-isolation", folder)
+	if got.ExitCode != 0 || !strings.Contains(got.Stdout+got.Stderr, "without libgpumem.so, because Go is not installed") {
 		t.Fatalf("%+v", got)
 	}
 	wheel := strings.Join(must.Get(filepath.Glob(filepath.Join(folder, "dist", "gpumem-*-py3-none-any.whl"))), " ")
-	got := testdev.Run(t, python, "-I", "-S", "-c", `import sys, zipfile
+	got = testdev.Run(t, python, "-I", "-S", "-c", `import sys, zipfile
 sys.path.insert(0, sys.argv[1])
 import gpumem
-print(gpumem.attach.__name__, "gpumem/py.typed" in zipfile.ZipFile(sys.argv[1]).namelist())`, wheel)
-	if got.Stdout != "attach True\n" {
+wheel = zipfile.ZipFile(sys.argv[1])
+print(gpumem.attach.__name__, "gpumem/py.typed" in wheel.namelist(), b"#define GPUMEM_H" in wheel.read("gpumem/csrc/gpumem.h"))`, wheel)
+	if got.Stdout != "attach True True\n" {
 		t.Errorf("%+v", got)
 	}
 }

@@ -1,5 +1,6 @@
-"""Attaches to a served model, and compares every tensor with the safetensors file. Needs only the gpumem wheel."""
+"""Loads a safetensors file, or attaches to its server, and compares every tensor with it. Needs only gpumem."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import json
@@ -9,13 +10,13 @@ from pathlib import Path
 import gpumem
 
 
-def main(socket: str, model: str) -> None:
+def main(model: str, socket: str | None = None) -> None:
     content = Path(model).read_bytes()
     start = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(content[8:start])
     header.pop("__metadata__", None)
     assert Path(gpumem.__file__).is_relative_to(sys.prefix), gpumem.__file__
-    with gpumem.attach(socket) as shared:
+    with gpumem.attach(socket) if socket else contextlib.nullcontext(gpumem.load(model)) as shared:
         assert set(shared) == set(header), set(shared)
         for name, entry in header.items():
             tensor = shared[name]

@@ -1,0 +1,1 @@
+../../../../cmd/libgpumem/gpumem.h
