@@ -7,8 +7,9 @@ usage: run test [PKG-REGEXP] [-p JOBS] [flags of go test, such as -run X -v -tim
        run gpumem ARGS       the command line; an example runs by its name too
        run record FOLDER     record traces of further PyTorch workloads
 
-$GPUMEM_DEVICE defaults to cuda:0. Tests find the programs on $PATH and in $GPUMEM_BIN, and the Python package
-on $PYTHONPATH. They fail where Python lacks what they need, unless $GPUMEM_REQUIRE_PYTHON is set to nothing.
+$GPUMEM_DEVICE defaults to cuda:0. Tests find the programs on $PATH and in $GPUMEM_BIN, the Python package
+on $PYTHONPATH and the C library in $GPUMEM_LIBRARY; so do the benchmarks. Tests fail where Python lacks what they
+need, unless $GPUMEM_REQUIRE_PYTHON is set to nothing.
 """
 
 import contextlib
@@ -224,6 +225,7 @@ def main() -> int:
     os.environ["GPUMEM_BIN"] = str(programs)
     os.environ["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root / "src/python/src"), os.getenv("PYTHONPATH")]))
+    os.environ["GPUMEM_LIBRARY"] = str(root / "lib/libgpumem.so")
     os.environ.setdefault("GPUMEM_REQUIRE_PYTHON", "1")
     if command == "test":
         return test(root, args)
