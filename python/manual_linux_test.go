@@ -34,9 +34,14 @@ from gpumem import Lease
 ~
 ~python
 if
+~
+~python
+gpumem.cupy.install(size=1)
+gpumem.cupy.pool().shrink()
 ~`, "~", "```"))
 	manual.Expect(t, checkPython(t, page), "page.md:4: gpumem has no connect", "page.md:7: got an unexpected keyword argument 'seconds'",
-		"page.md:8: Tensor has no as_words", "page.md:10: gpumem has no Lease", "page.md:13: invalid syntax")
+		"page.md:8: Tensor has no as_words", "page.md:10: gpumem has no Lease", "page.md:13: invalid syntax",
+		"page.md:16: got an unexpected keyword argument 'size'", "page.md:17: Pool has no shrink")
 }
 
 func checkPython(t *testing.T, pages ...manual.Page) []string {

@@ -14,6 +14,18 @@ import typing
 import gpumem
 
 
+class Anything(type):
+    """Stands in for an engine, so that gpumem's module for it imports where the engine is not installed."""
+
+    def __getattr__(cls, name):
+        if name.startswith("_") or cls.__module__ != __name__:
+            raise AttributeError(name)
+        return Anything(name, (Exception,), {})
+
+
+sys.modules["cupy"], sys.modules["torch"] = Anything("cupy", (), {}), Anything("torch", (), {})
+
+
 class Checker(ast.NodeVisitor):
     """Each visit of an expression gives the module, a function, the class of a value, or None if it is not ours."""
 
@@ -32,7 +44,7 @@ class Checker(ast.NodeVisitor):
         print(f"{self.block['Page']}:{self.block['Line'] + where.lineno - 1}: {message}")
 
     def member(self, node, owner, name):
-        if owner is not gpumem and not (inspect.isclass(owner) and owner.__module__.startswith("gpumem")):
+        if not (inspect.ismodule(owner) or (inspect.isclass(owner) and owner.__module__.startswith("gpumem"))):
             return None
         if not hasattr(owner, name) and not re.search(
             rf"\bself\.{name}\b|^    {name}:", inspect.getsource(owner), re.M
@@ -53,7 +65,7 @@ class Checker(ast.NodeVisitor):
     def visit_Subscript(self, node):
         owner = self.visit(node.value)
         self.visit(node.slice)
-        return gpumem.Tensor if owner in (gpumem.Attachment, dict[str, gpumem.Tensor]) else None
+        return gpumem.Tensor if owner in (gpumem.Attachment, gpumem.Weights, dict[str, gpumem.Tensor]) else None
 
     def visit_Call(self, node):
         function = self.visit(node.func)
