@@ -75,6 +75,10 @@ gpumem_status gpumem_device_describe(gpumem_device device, gpumem_device_info *i
  * others' idle memory. Lowering a limit takes nothing from live blocks. */
 gpumem_status gpumem_device_set_limit(gpumem_device device, size_t limit);
 
+/* Lets kernels and copies on another GPU reach all the device's GPU memory, now and from now on. CUDA's own peer access does not
+ * cover it. It returns GPUMEM_UNSUPPORTED if the GPUs have no such link. */
+gpumem_status gpumem_device_allow_peer(gpumem_device device, gpumem_device peer);
+
 /* gpumem_pool_trim with a keep of 0, for each of the device's pools. */
 gpumem_status gpumem_device_trim(gpumem_device device);
 

@@ -81,6 +81,8 @@ static void limits(void) {
     CHECK(stats_of(other).reserved == 4 * MIB && stats_of(other).peak_reserved == 16 * MIB);
     OK(gpumem_device_trim(device));
     CHECK(device_stats().reserved.current == 0);
+    OK(gpumem_device_allow_peer(device, device));
+    FAILS(gpumem_device_allow_peer(device, 0), GPUMEM_INVALID, "device");
     OK(gpumem_pool_close(small));
     FAILS(gpumem_pool_close(small), GPUMEM_INVALID, "open pool");
 }

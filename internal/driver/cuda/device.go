@@ -38,6 +38,7 @@ type Device struct {
 	events  waiter[driver.Event]
 	runs    runner
 	frees   freeEvents
+	open    openPages
 }
 
 var _ driver.Device = (*Device)(nil)

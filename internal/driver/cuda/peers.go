@@ -46,7 +46,7 @@ func (d *Device) GrantPeer(p driver.Peer, addr uintptr, size int) error {
 			if !status.OK() || *theirs != 0 {
 				continue
 			}
-			if status = c.MemGetAccess(ours, owner, *base); status.OK() {
+			if status = c.MemGetAccess(ours, owner, *base); status.OK() && *ours != 0 {
 				wanted.Flags = int32(*ours)
 				status = c.MemSetAccess(*base, *length, wanted, 1)
 			}

@@ -48,18 +48,23 @@ func (d *Device) ReleasePage(page driver.Page) error {
 
 // Map implements driver.VirtualMemory.
 func (d *Device) Map(addr uintptr, size int, page driver.Page) error {
-	return d.manage(func(c cu.Caller) cu.Status { return c.MemMap(addr, size, 0, uint64(page), 0) })
+	err := d.manage(func(c cu.Caller) cu.Status { return c.MemMap(addr, size, 0, uint64(page), 0) })
+	if err == nil {
+		d.open.add(addr, size)
+	}
+	return err
 }
 
 // Grant implements driver.VirtualMemory.
 func (d *Device) Grant(addr uintptr, size int) error {
-	return d.manage(func(c cu.Caller) cu.Status {
-		access := ffi.Put(c.Frame, cu.MemAccessDesc{Location: d.location(), Flags: cu.MEM_ACCESS_FLAGS_PROT_READWRITE})
-		return c.MemSetAccess(addr, size, access, 1)
-	})
+	if err := d.grantTo(d.location(), addr, size); err != nil {
+		return err
+	}
+	return d.grantOpenPeers(addr, size)
 }
 
 // Unmap implements driver.VirtualMemory.
 func (d *Device) Unmap(addr uintptr, size int) error {
+	d.open.remove(addr, size)
 	return d.release(func(c cu.Caller) cu.Status { return c.MemUnmap(addr, size) })
 }

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -75,4 +76,25 @@ func TestBackingOf(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestOpenToPeerCoversEarlierAndLaterMappings(t *testing.T) {
+	owner, lib := openStandIn(t, standin.Config{GPUs: 2})
+	user, size := open(t, 1, lib.Path), owner.info.PageSize
+	gone, err := owner.Reserve(size)
+	owner.ok(err)
+	page, err := owner.CreatePage(size)
+	owner.ok(err)
+	owner.ok(errors.Join(owner.Map(gone, size, page), owner.ReleasePage(page), owner.Unmap(gone, size), owner.Unreserve(gone, size)))
+
+	earlier := owner.mapNew(owner.CreatePage, 2)
+	user.ok(user.EnablePeer(owner.AsPeer()))
+	owner.ok(owner.OpenToPeer(user.AsPeer()))
+	later := owner.mapNew(owner.CreatePage, 2)
+
+	s, dst := user.stream(), user.alloc(driver.GPU, 2*size)
+	for _, src := range []uintptr{earlier, later} {
+		user.ok(user.CopyFromPeer(s, dst, owner.AsPeer(), src, 2*size)) // The stand-in refuses a page that is not granted.
+	}
+	user.sync(s)
 }
