@@ -43,7 +43,7 @@ func TestFromC(t *testing.T) {
 		`"b\u0000c":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]}}`
 	must.Do(os.WriteFile("model.safetensors", append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"twelve bytes"...), 0o600))
 
-	for _, name := range []string{"limits", "sleep_and_graphs", "struct_sizes", "threads", "interrupt", "load"} {
+	for _, name := range []string{"limits", "sleep_and_graphs", "struct_sizes", "threads", "interrupt", "lost_signal_stack", "load"} {
 		t.Run(name, func(t *testing.T) {
 			if got := run(t, name); got.Stdout+got.Stderr != "" {
 				t.Errorf("it printed %+v", got)

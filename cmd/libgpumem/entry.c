@@ -2,8 +2,12 @@
 
 // The exported functions. They keep out of Go where it cannot run, and hold what is a thread's own.
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "_cgo_export.h"
 #include "internal.h"
@@ -19,8 +23,23 @@ static void note_fork(void) {
     unavailable = "gpumem: it cannot be used in a forked child; start the process with spawn or exec instead";
 }
 
+// Go relies for good on the signal stack that a thread has at its first call, and dies of a signal once that is gone. Python's
+// faulthandler removes the main thread's before the last tensors are freed, but only if it is still its own.
+static void keep_signal_stack(void) {
+    stack_t stack;
+    if (syscall(SYS_gettid) != getpid() || sigaltstack(NULL, &stack) || stack.ss_flags) return;
+    if ((stack.ss_sp = malloc(stack.ss_size))) sigaltstack(&stack, NULL);
+}
+
+static bool may_enter_go(void) {
+    static _Thread_local bool has_entered;
+    if (unavailable) return false;
+    if (!has_entered) has_entered = true, keep_signal_stack();
+    return true;
+}
+
 static void note_exit(void) {
-    if (unavailable) return;
+    if (!may_enter_go()) return;
     gpumem_go_complete_frees(); // so that a recording has them
     unavailable = "gpumem: the process is exiting";
 }
@@ -44,10 +63,10 @@ uint32_t gpumem_abi_version(void) { return GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_
 
 const char *gpumem_last_error(void) { return last_error; }
 
-gpumem_status gpumem_free(void *ptr) { return !ptr || unavailable ? GPUMEM_OK : gpumem_go_free((uintptr_t)ptr); }
+gpumem_status gpumem_free(void *ptr) { return !ptr || !may_enter_go() ? GPUMEM_OK : gpumem_go_free((uintptr_t)ptr); }
 
 void gpumem_free_later(void *ptr, gpumem_device device, gpumem_stream current) {
-    if (!ptr || unavailable) return;
+    if (!ptr || !may_enter_go()) return;
     pthread_mutex_lock(&queue_lock);
     if (queue.added - __atomic_load_n(&queue.completed, __ATOMIC_ACQUIRE) == QUEUE_LENGTH) gpumem_go_complete_frees();
     __auto_type entry = &queue.entries[queue.added % QUEUE_LENGTH];
@@ -63,13 +82,13 @@ static gpumem_status refuse(void) {
 
 // Addresses and streams cross as integers, since Go checks what a pointer points at.
 #define FORWARD(name, parameters, ...) \
-    gpumem_status gpumem_##name parameters { return unavailable ? refuse() : gpumem_go_##name(__VA_ARGS__); }
+    gpumem_status gpumem_##name parameters { return may_enter_go() ? gpumem_go_##name(__VA_ARGS__) : refuse(); }
 
 // The same, for a function whose *ptr is NULL unless it succeeds.
 #define FORWARD_ALLOC(name, parameters, ...) \
     gpumem_status gpumem_##name parameters { \
         if (ptr) *ptr = NULL; \
-        return unavailable ? refuse() : gpumem_go_##name(__VA_ARGS__, (uintptr_t *)ptr); \
+        return may_enter_go() ? gpumem_go_##name(__VA_ARGS__, (uintptr_t *)ptr) : refuse(); \
     }
 
 FORWARD(parse_size, (const char *text, size_t *size), text, size)

@@ -311,9 +311,30 @@ static void page(void) {
     CHECK(getchar() == EOF);
 }
 
+static void *preempt(void *thread) {
+    for (int i = 0; i < 2000; i++) pthread_kill(*(pthread_t *)thread, SIGURG), usleep(20);
+    interrupted = 1;
+    return NULL;
+}
+
+static char host_stack[1 << 16];
+
+// Python's faulthandler does this as the interpreter ends. Go's collector sends the signal.
+static void lost_signal_stack(void) {
+    stack_t now;
+    CHECK(!sigaltstack(NULL, &now) && now.ss_size >= sizeof host_stack);
+    if (now.ss_sp == host_stack) CHECK(!sigaltstack(&(stack_t){.ss_flags = SS_DISABLE}, NULL));
+    pthread_t self = pthread_self(), other;
+    CHECK(!pthread_create(&other, NULL, preempt, &self));
+    while (!interrupted) device_stats();
+    pthread_join(other, NULL);
+}
+
 int main(int count, char **arguments) {
     atexit(use_during_exit); // before the library's own, and so run after it
     CHECK(gpumem_abi_version() == GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR);
+    if (count == 2 && !strcmp(arguments[1], "lost_signal_stack"))
+        CHECK(!sigaltstack(&(stack_t){.ss_sp = host_stack, .ss_size = sizeof host_stack}, NULL));
     if (getenv("LATE_TRACE")) setenv("GPUMEM_TRACE", getenv("LATE_TRACE"), 1);
     SIZED(gpumem_device_info, info);
     OK(gpumem_device_open(NULL, &device));
@@ -327,6 +348,7 @@ int main(int count, char **arguments) {
     CASE(threads);
     CASE(fork_and_exit);
     CASE(interrupt);
+    CASE(lost_signal_stack);
     CASE(load);
     CASE(page);
     return 2;
