@@ -1,0 +1,113 @@
+"""Makes gpumem PyTorch's CUDA allocator."""
+
+import ctypes
+import re
+import threading
+import warnings
+from pathlib import Path
+
+import torch
+
+from . import _library, _pools
+from ._errors import Error
+from ._torch_build import Target, built
+from ._torch_limit import bytes_of
+
+_OLDEST, _NEWEST = (2, 10), (2, 13)
+
+_FUNCTIONS = {
+    "install": (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_bool),
+    "check_installed": (),
+    "check_shared_state": (),
+    "open": (ctypes.c_int,),
+    "use_pool": (ctypes.c_int, ctypes.c_uint64),
+}
+
+
+class Allocator:
+    """The functions of csrc/install.cpp."""
+
+    def __init__(self, file: Path) -> None:
+        try:
+            self._compiled = ctypes.CDLL(str(file))
+        except OSError as cause:
+            raise Error(
+                f"cannot load the compiled allocator: {cause}; delete {file} to have it compiled again, "
+                "with $CXX naming a compiler that is no newer than this Python's C++ library"
+            ) from None
+        for name, parameters in _FUNCTIONS.items():
+            function = getattr(self._compiled, "gpumem_torch_" + name)
+            function.argtypes, function.restype = parameters, ctypes.c_char_p
+
+    def call(self, name: str, *arguments: object) -> None:
+        if failure := getattr(self._compiled, "gpumem_torch_" + name)(*arguments):
+            raise Error(failure.decode(errors="replace"))
+
+
+_installing = threading.Lock()
+_installed: Allocator | None = None
+_settings = (0, True)
+
+
+def installed() -> Allocator:
+    if _installed is None:
+        raise Error("PyTorch is not using gpumem; call gpumem.torch.install first, before anything uses CUDA")
+    _installed.call("check_installed")
+    return _installed
+
+
+def install(limit: int | str | None = None, *, share_streams: bool = True) -> None:
+    """Make PyTorch take its GPU memory from gpumem. Call it before anything uses CUDA; it does not start CUDA itself.
+
+    limit, such as "60GiB", is for each GPU, and covers CuPy and load too. None leaves a limit that is set alone.
+
+    Memory that is freed on one stream serves others once its work has finished. With share_streams=False it serves
+    them only after a wait for the whole device, which is PyTorch's own rule.
+
+    The first call for a build of PyTorch compiles a little C++, and keeps it in $GPUMEM_CACHE or ~/.cache/gpumem.
+    """
+    global _installed, _settings
+    settings = (bytes_of(limit), bool(share_streams))
+    with _installing:
+        if _installed:
+            return _check_repeat(*settings)
+        target = _target()
+        if torch.cuda.is_initialized():
+            raise Error("PyTorch has started CUDA already; call gpumem.torch.install before anything uses CUDA")
+        library = _library.path()
+        if not library.is_file():
+            raise Error(f"$GPUMEM_LIBRARY names {str(library)!r}, which is not a file; name libgpumem.so, or unset it")
+        with built(target) as file:
+            allocator = Allocator(file)
+        allocator.call("install", bytes(library), *settings)
+        _installed, _settings = allocator, settings
+        _pools.on_open.append(_apply_limit)
+
+
+def _apply_limit(device: _pools.Device) -> None:
+    """CuPy or load may be first to use a GPU, and a later set_limit must have the last word."""
+    if _installed and device.ordinal >= 0:
+        _installed.call("open", device.ordinal)
+
+
+def _check_repeat(limit: int, share_streams: bool) -> None:
+    installed()
+    if limit not in (0, _settings[0]) or share_streams != _settings[1]:
+        raise Error(
+            f"gpumem.torch is installed already, with limit={_settings[0] or None} and share_streams={_settings[1]}; "
+            "change a limit with gpumem.set_limit"
+        )
+
+
+def _target() -> Target:
+    version = str(torch.__version__)
+    if not torch.version.cuda:
+        raise Error(
+            f"PyTorch {version} was built without CUDA; install a CUDA build, or leave out gpumem.torch.install"
+        )
+    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST:
+        known = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+        advice = f"gpumem.torch is untested with PyTorch {version}; if it fails, use one from {known}"
+        warnings.warn(advice, stacklevel=3)
+    build = f"{version} ({torch.version.git_version})"
+    return Target(Path(torch.__file__).parent, build, torch.version.cuda, torch.compiled_with_cxx11_abi())

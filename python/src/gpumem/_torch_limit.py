@@ -1,0 +1,29 @@
+"""Reads a limit as libgpumem does, but without loading it: a child that is forked afterwards could not use it."""
+
+import math
+import operator
+import re
+from fractions import Fraction
+
+_SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?|\.[0-9]{1,30})\s*(?:([kmgtpe])(ib?|b)?|b|bytes?)?")
+
+
+def bytes_of(limit: int | str | None) -> int:
+    """The bytes of a limit such as 1 << 30 or "1GiB". None gives 0."""
+    if limit is None:
+        return 0
+    if isinstance(limit, bool) or not (isinstance(limit, str) or hasattr(limit, "__index__")):
+        raise TypeError(f'the limit is {limit!r}; give a whole number of bytes, or a text such as "8GiB"')
+    size = _parse(limit) if isinstance(limit, str) else operator.index(limit)
+    if not 0 < size < 1 << 63:
+        raise ValueError(f"the limit is {limit!r}; it must be over 0 and under 8 EiB, or None for no limit")
+    return size
+
+
+def _parse(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match or ("." in match[1] and not match[2]):
+        raise ValueError(f"{text!r} is not a size; write bytes, as in 1048576, or add a unit, as in 512MiB or 1.5GiB")
+    number, prefix, suffix = match.groups()
+    power = "kmgtpe".index(prefix) + 1 if prefix else 0
+    return math.ceil(Fraction(number) * Fraction(1000 if suffix == "b" else 1024) ** power)
