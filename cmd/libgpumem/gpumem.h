@@ -203,7 +203,8 @@ gpumem_status gpumem_list_blocks(gpumem_device device, gpumem_graph_pool graph_p
 /* Promises that the stream stays valid until gpumem_stream_forget. Adopting it again is harmless. */
 gpumem_status gpumem_stream_adopt(gpumem_device device, gpumem_stream stream, uint32_t flags);
 
-/* Call it after the stream's last work has been queued, and before the stream is destroyed. Its blocks stay valid. */
+/* Call it after the stream's last work has been queued, and before the stream is destroyed. Its blocks stay valid. If it
+ * was linked or private, they are reused only after a wait for the whole device. */
 gpumem_status gpumem_stream_forget(gpumem_device device, gpumem_stream stream);
 
 /* Says that each of two streams may use the other's blocks with no gpumem_record_stream. What is freed on one then serves

@@ -37,6 +37,15 @@ func (s *Stream) IsEngines() bool { return s.engines }
 // Closed reports whether Close has succeeded.
 func (s *Stream) Closed() bool { return s.closed.Load() }
 
+// Outlived reports whether s has closed, and work that came later may still use its memory. That is also so if its
+// handle lives on, since an engine has not been told of the Close.
+func (s *Stream) Outlived() bool {
+	if s.engines {
+		return s.timeline.Outlived()
+	}
+	return s.adopted && !s.owned && s.Closed()
+}
+
 // Strategy is the one that the allocator was made with.
 func (a *Allocator) Strategy() Strategy { return a.cfg.Strategy }
 

@@ -35,6 +35,13 @@ type loan struct {
 	users  atomic.Int64 // blocks that it may still be given work on; it rises under Device.mu
 }
 
+// release ends one use. l may be nil.
+func (l *loan) release() {
+	if l != nil {
+		l.users.Add(-1)
+	}
+}
+
 // minLoansToPrune keeps an engine with a few streams from having them closed and found again.
 const minLoansToPrune = 64
 
@@ -209,19 +216,26 @@ func (d *Device) Link(a, b uintptr) error {
 	return nil
 }
 
-// link is one direction of Link. A stream that cannot be asked makes the other private.
-func (d *Device) link(s *core.Stream, other uintptr) {
-	if !s.IsEngines() || s.Closed() {
-		return
+// link is one direction of Link. A stream that cannot be asked makes the other private. It reports false if s has closed, or
+// is not an engine's.
+func (d *Device) link(s *core.Stream, other uintptr) bool {
+	if !s.IsEngines() {
+		return false
 	}
+	if user := d.askable(other); user != nil {
+		return s.Timeline().Link(user.Timeline())
+	}
+	return s.Timeline().BarFences()
+}
+
+// askable is nil unless the engine has adopted the handle.
+func (d *Device) askable(handle uintptr) *core.Stream {
 	d.mu.Lock()
-	user, _ := d.lasting(other) // A failure leaves it nil.
-	d.mu.Unlock()
-	if user != nil && user.IsEngines() {
-		s.Timeline().Link(user.Timeline())
-	} else {
-		s.Timeline().BarFences()
+	defer d.mu.Unlock()
+	if s, _ := d.lasting(handle); s != nil && s.IsEngines() { // A failure leaves it nil.
+		return s
 	}
+	return nil
 }
 
 // anyStream stands for all the device's streams, known or not: only a drain shows that its work has finished.

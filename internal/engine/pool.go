@@ -82,9 +82,7 @@ func (p *Pool) take(b *block, alignment int) (err error) {
 	}
 	if err != nil {
 		_ = b.owner.Free() // The first error says more.
-		if b.loan != nil {
-			b.loan.users.Add(-1)
-		}
+		b.loan.release()
 	}
 	return err
 }

@@ -147,6 +147,23 @@ func TestEndedLoansLeaveNothingBehind(t *testing.T) {
 	}
 }
 
+func TestRecordedLoansLeaveNothingBehind(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	const streams = 1000
+	lasting := r.alloc(0, 1)
+	for range streams {
+		open, _ := r.loan()
+		brief := r.alloc(0, 1)
+		r.OK(r.table.RecordStream(brief, open), r.table.RecordStream(brief, open), r.table.Free(brief))
+		ended, destroy := r.loan()
+		r.OK(r.table.RecordStream(lasting, ended), r.dev.Forget(ended))
+		destroy()
+	}
+	if b, _ := r.table.find(lasting); len(r.dev.loans) > streams/4 || len(b.others) != 1 {
+		t.Errorf("%d streams have left %d loans, and %d users of a block", streams, len(r.dev.loans), len(b.others))
+	}
+}
+
 func TestALoanWithALiveBlockOutlastsThePruning(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	first, _ := r.loan()

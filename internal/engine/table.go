@@ -43,7 +43,10 @@ type block struct {
 	offset int          // of Addr in owner
 	stream *core.Stream // likewise
 	loan   *loan        // if that stream is one
+	others []user       // that have been recorded
 	piece  *piece       // of graph memory
+	// outlived is set if it has users that only a drain can show to have finished.
+	outlived bool
 }
 
 // add fails if the block's pool has closed.
@@ -141,74 +144,3 @@ func (t *Table) Blocks(keep func(*Block) bool) (blocks []Block) {
 }
 
 func byAddress(a, b Block) int { return cmp.Compare(a.Addr, b.Addr) }
-
-// Free gives a block back. It does nothing for 0.
-func (t *Table) Free(addr uintptr) error { return t.FreeOn(addr, nil, 0) }
-
-// FreeOn is Free by a thread whose current stream on dev is current. That stream may well have used the block, so the
-// block's own is linked to it first. dev may be nil.
-func (t *Table) FreeOn(addr uintptr, dev *Device, current uintptr) error {
-	if addr == 0 {
-		return nil
-	}
-	var b block
-	if !t.remove(addr, &b) {
-		return t.errNotAStart(addr)
-	}
-	if b.piece != nil {
-		b.Graphs.free(b.piece)
-		return nil
-	}
-	if current = canonical(current); dev == b.Pool.dev && current != b.Stream {
-		dev.link(b.stream, current)
-	}
-	err := b.owner.Free()
-	if b.loan != nil {
-		b.loan.users.Add(-1)
-	}
-	if err != nil {
-		return fmt.Errorf("free %#x: %w", addr, err)
-	}
-	return nil
-}
-
-func (t *Table) errNotAStart(addr uintptr) error {
-	if b, ok := t.find(addr); ok {
-		return fmt.Errorf("free %#x: %w: it is %d bytes into the block at %#x", addr, ErrInvalid, addr-b.Addr, b.Addr)
-	}
-	return fmt.Errorf("free %#x: %w", addr, ErrUnknownAddress)
-}
-
-// RecordStream notes that a stream uses the block at an address, from now until its Free. It does nothing for 0.
-func (t *Table) RecordStream(addr, handle uintptr) error {
-	if addr == 0 {
-		return nil
-	}
-	err := ErrUnknownAddress
-	if b, ok := t.find(addr); ok {
-		err = b.recordStream(canonical(handle))
-	}
-	if err != nil {
-		return fmt.Errorf("record stream %#x on %#x: %w", handle, addr, err)
-	}
-	return nil
-}
-
-func (b *block) recordStream(handle uintptr) error {
-	if b.piece != nil {
-		if handle != b.Stream {
-			b.piece.usedElsewhere.Store(true)
-		}
-		return nil
-	}
-	// A loan keeps this user for good, since the block does not list it.
-	s, _, err := b.Pool.dev.stream(handle)
-	if err != nil {
-		return err
-	}
-	if s.Capturing() {
-		_, err = b.owner.Ptr(s)
-		return err
-	}
-	return b.owner.NoteUse(s)
-}

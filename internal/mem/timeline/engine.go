@@ -3,6 +3,7 @@ package timeline
 import (
 	"errors"
 	"slices"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
@@ -18,8 +19,11 @@ var errUnfenced = errors.New("the stream takes no fences")
 type engineStream struct {
 	fenced bool // the handle may be named at any time
 	barred bool // for good, from being fenced
+	ending bool // Seal has begun, so its last fence would miss a new link
 	sealed bool
 	links  []*Timeline
+
+	outlived atomic.Bool // see Outlived; it is read with no lock
 }
 
 // NewEngine follows an engine's stream, which takes no fences until AllowFences.
@@ -44,27 +48,39 @@ func (t *Timeline) AllowFences() {
 }
 
 // BarFences says that any stream may be using the memory of this engine's stream, so that only a drain shows its tickets
-// to be reached.
-func (t *Timeline) BarFences() {
+// to be reached. It reports false if the stream has closed.
+func (t *Timeline) BarFences() bool {
 	t.events.engines.mu.Lock()
 	defer t.events.engines.mu.Unlock()
+	if t.engine.ending {
+		return false
+	}
 	t.engine.barred = true
+	return true
 }
 
-// Link makes the later fences of an engine's stream cover the work of another too.
-func (t *Timeline) Link(other *Timeline) {
+// Link makes the later fences of an engine's stream cover the work of another too. It reports false if t has closed.
+func (t *Timeline) Link(other *Timeline) bool {
 	mu := &t.events.engines.mu
 	mu.RLock()
-	linked := t == other || slices.Contains(t.engine.links, other)
+	ending, linked := t.engine.ending, t == other || slices.Contains(t.engine.links, other)
 	mu.RUnlock()
-	if linked {
-		return
+	if ending || linked {
+		return !ending
 	}
 	mu.Lock()
 	defer mu.Unlock()
+	if t.engine.ending {
+		return false
+	}
 	t.engine.links = slices.DeleteFunc(t.engine.links, func(link *Timeline) bool { return link == other || link.Ended() })
 	t.engine.links = append(t.engine.links, other)
+	return true
 }
+
+// Outlived reports whether t is an engine's stream that has closed, and whose memory other streams may go on using. Its
+// tickets do not cover that work.
+func (t *Timeline) Outlived() bool { return t.engine != nil && t.engine.outlived.Load() }
 
 // askable returns the links of an engine's stream if it and they may be named now. The caller read-holds engines.mu.
 func (t *Timeline) askable() ([]*Timeline, error) {
@@ -124,6 +140,14 @@ func (t *Timeline) pollEngineIdle() bool {
 	}
 	t.advance(ticket)
 	return true
+}
+
+// endEngine comes before the attempt at a last fence.
+func (t *Timeline) endEngine() {
+	t.events.engines.mu.Lock()
+	defer t.events.engines.mu.Unlock()
+	t.engine.ending = true
+	t.engine.outlived.Store(!t.engine.fenced || t.engine.barred || len(t.engine.links) > 0)
 }
 
 // sealEngine follows the attempt at a last fence. Without one, the stream stays listed until a drain ends it.

@@ -166,6 +166,9 @@ func (t *Timeline) Seal() error {
 	if t.frozen {
 		return ErrCapturing
 	}
+	if t.engine != nil {
+		t.endEngine()
+	}
 	if t.dev.Latch().Err() == nil {
 		// An engine is about to destroy its stream whatever we answer, and a drain can stand in for the fence.
 		if err := t.recordFence(lastTicket); err != nil && !errors.Is(err, driver.ErrDeviceLost) && t.engine == nil {
