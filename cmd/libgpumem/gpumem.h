@@ -208,8 +208,8 @@ gpumem_status gpumem_stream_adopt(gpumem_device device, gpumem_stream stream, ui
 gpumem_status gpumem_stream_forget(gpumem_device device, gpumem_stream stream);
 
 /* Says that each of two streams may use the other's blocks with no gpumem_record_stream. What is freed on one then serves
- * any other stream only when both have finished the work that they had by then. A link to a stream that is not adopted makes
- * the other private. */
+ * any other stream only when both have finished the work that they had by then. Adopt them first: a link to a stream that is
+ * not adopted makes both private. */
 gpumem_status gpumem_stream_link(gpumem_device device, gpumem_stream first, gpumem_stream second);
 
 /* Graphs

@@ -24,6 +24,10 @@ type Device struct {
 	loans    map[uintptr]*loan
 	pruning  prune.Schedule // of loans
 	everyone *core.Stream   // see anyStream
+	// linkedLoans is the handles that were linked while not adopted, and so are private if they ever are. Once it has
+	// overflowed, any handle may be one.
+	linkedLoans map[uintptr]bool
+	overflowed  bool
 	// retiring is set while graph memory waits for a drain, which nothing else may ask for.
 	retiring atomic.Bool
 }
@@ -45,9 +49,12 @@ func (l *loan) release() {
 // minLoansToPrune keeps an engine with a few streams from having them closed and found again.
 const minLoansToPrune = 64
 
+// maxLinkedLoans bounds Device.linkedLoans, since nothing says that such a stream has ended.
+const maxLinkedLoans = 4096
+
 // NewDevice keeps its blocks in t.
 func (t *Table) NewDevice(dev *core.Device) *Device {
-	return &Device{table: t, core: dev, adopted: map[uintptr]*core.Stream{}, loans: map[uintptr]*loan{}}
+	return &Device{table: t, core: dev, adopted: map[uintptr]*core.Stream{}, loans: map[uintptr]*loan{}, linkedLoans: map[uintptr]bool{}}
 }
 
 // Core is the device that d was made with.
@@ -177,6 +184,9 @@ func (d *Device) adopt(handle uintptr) (*core.Stream, error) {
 	} else if s, err = d.core.AdoptEngineStream(handle); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
+	if handle != 0 && (d.linkedLoans[handle] || d.overflowed) {
+		s.Timeline().BarFences()
+	}
 	s.Timeline().AllowFences()
 	d.adopted[handle] = s
 	return s, nil
@@ -195,6 +205,7 @@ func (d *Device) Forget(handle uintptr) error {
 	}
 	delete(d.adopted, handle)
 	delete(d.loans, handle)
+	delete(d.linkedLoans, handle)
 	return s.Close()
 }
 
@@ -205,6 +216,9 @@ func (d *Device) Link(a, b uintptr) error {
 	for _, pair := range [][2]uintptr{{a, b}, {b, a}} {
 		d.mu.Lock()
 		s, err := d.lasting(pair[0])
+		if s == nil && err == nil {
+			d.noteLinkedLoan(pair[0])
+		}
 		d.mu.Unlock()
 		if err != nil {
 			return fmt.Errorf("link streams %#x and %#x: %w", a, b, err)
@@ -214,6 +228,15 @@ func (d *Device) Link(a, b uintptr) error {
 		}
 	}
 	return nil
+}
+
+// noteLinkedLoan needs d.mu.
+func (d *Device) noteLinkedLoan(handle uintptr) {
+	if len(d.linkedLoans) < maxLinkedLoans {
+		d.linkedLoans[handle] = true
+	} else if !d.linkedLoans[handle] {
+		d.overflowed = true
+	}
 }
 
 // link is one direction of Link. A stream that cannot be asked makes the other private. It reports false if s has closed, or

@@ -259,6 +259,26 @@ func TestALinkToALoanMakesAStreamPrivate(t *testing.T) {
 	r.wantReuse(0, addr, false)
 }
 
+func TestALinkOutlastsTheAdoptionOfALoan(t *testing.T) {
+	for _, otherLinks := range []uintptr{0, 2 * maxLinkedLoans} {
+		r := newRig(t, gpumem.AllocatorConfig{})
+		for i := range otherLinks {
+			r.OK(r.dev.Link(0x100+i, 0x101+i))
+		}
+		own, _ := r.loan()
+		user := r.adopted()
+		r.OK(r.dev.Link(own, user), r.dev.Adopt(own, false))
+		addr := r.alloc(own, large)
+		r.stall(user)
+		r.free(addr)
+		r.wantReuse(0, addr, false)
+		r.OK(r.dev.Forget(own))
+		if len(r.dev.linkedLoans) > min(int(otherLinks), maxLinkedLoans) {
+			t.Errorf("%d links are remembered", len(r.dev.linkedLoans))
+		}
+	}
+}
+
 func TestEveryStrategyAndKindServesAnEngine(t *testing.T) {
 	for _, config := range []gpumem.AllocatorConfig{
 		{Strategy: gpumem.Direct}, {Strategy: gpumem.DriverPool}, {ChunkSize: large}, {Kind: gpumem.Managed}, {Shareable: true},
