@@ -109,9 +109,13 @@ func gpumem_go_model_load_into(handle C.gpumem_model, on C.gpumem_device, stream
 				return invalid("the memory for tensor %.100q: %w", t.Name, err)
 			}
 		}
-		s, err := streamAfter(d.public, uintptr(stream))
-		if err != nil {
+		// Adopting the caller's stream for the load would give it the blocks that other threads allocate on that handle meanwhile.
+		if err := d.Sync(uintptr(stream)); err != nil {
 			return fmt.Errorf("load after stream %#x: %w", stream, err)
+		}
+		s, err := d.public.NewStream()
+		if err != nil {
+			return err
 		}
 		defer s.Close()
 		return m.LoadInto(context.Background(), s, wrapped)
@@ -128,22 +132,4 @@ func wrap(dev *gpumem.Device, ptr uintptr, t safetensors.Info) (gpumem.Tensor, e
 		return gpumem.Tensor{}, errors.Join(err, b.Free())
 	}
 	return tensor, nil
-}
-
-// streamAfter makes a stream once the caller's has finished. Adopting the caller's for the load would give it the blocks
-// that other threads allocate on that handle meanwhile.
-func streamAfter(dev *gpumem.Device, handle uintptr) (*gpumem.Stream, error) {
-	theirs, err := (*core.Device)(dev).AdoptEngineStream(handle)
-	if err != nil {
-		return nil, invalid("%w", err)
-	}
-	defer theirs.Close()
-	if err := theirs.Timeline().RefuseCapture(); err != nil {
-		return nil, err
-	}
-	theirs.Timeline().AllowFences()
-	if err := theirs.Sync(context.Background()); err != nil {
-		return nil, err
-	}
-	return dev.NewStream()
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -114,13 +115,19 @@ func (d *Device) borrow(handle uintptr) (*loan, error) {
 	}
 	l := &loan{stream: s}
 	if l.id, err = d.identify(handle); err != nil {
-		return nil, errors.Join(err, s.Close())
+		return nil, errors.Join(err, closeUnused(s))
 	}
 	if len(d.loans) >= minLoansToPrune && d.pruning.Due(len(d.loans)) {
 		d.loans = prune.Map(&d.pruning, d.loans, func(_ uintptr, l *loan) bool { return l.users.Load() == 0 && l.stream.Close() == nil })
 	}
 	d.loans[handle] = l
 	return l, nil
+}
+
+// closeUnused closes a stream that has had no memory, and so must not count among those that a drain is started for.
+func closeUnused(s *core.Stream) error {
+	s.Timeline().NoteUnused()
+	return s.Close()
 }
 
 // sameLoan is nil unless the handle is a loan, and still that of the same stream. It needs d.mu.
@@ -269,6 +276,18 @@ func (d *Device) anyStream() (s *core.Stream, err error) {
 		d.everyone, err = d.core.AdoptEngineStream(0)
 	}
 	return d.everyone, err
+}
+
+// Sync waits for the work that is queued on one stream, and remembers nothing of it.
+func (d *Device) Sync(handle uintptr) error {
+	s, err := d.core.AdoptEngineStream(handle)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	s.Timeline().AllowFences()
+	err = s.Sync(context.Background())
+	s.Timeline().BarFences() // It needs no last fence.
+	return errors.Join(err, closeUnused(s))
 }
 
 // Drain waits for all the work on the device. It fails with ErrCapturing during a capture, which it would break.

@@ -131,6 +131,22 @@ func TestOrdinaryMemoryIsRefusedToACapturingLoan(t *testing.T) {
 	}
 }
 
+func TestRefusalsDoNotBreakACaptureThatWasNotAnnounced(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	handle, _ := r.loan()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	r.OK(r.drv.BeginCapture(driver.Stream(handle)))
+	for range 200 {
+		_, err := r.pool.Alloc(handle, 1, 0)
+		r.Is(err, gpumem.ErrCapturing)
+		r.Is(r.dev.Sync(handle), gpumem.ErrCapturing)
+	}
+	r.dev.core.Fences().Settle()
+	r.OK(r.drv.DestroyGraph(must.Get(r.drv.EndCapture(driver.Stream(handle)))))
+	r.wantDrains(false)
+}
+
 func TestADrainIsRefusedDuringTheProgramsOwnCapture(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	g := must.Get(r.S.Capture(func() error {

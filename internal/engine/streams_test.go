@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
@@ -245,6 +246,21 @@ func TestAWaitCoversTheLinkedStreams(t *testing.T) {
 	resume()
 	r.Sync(r.S)
 	r.holds(r.Addr(next), large, 2)
+	r.wantDrains(false)
+}
+
+func TestSyncWaitsForALoanAndNothingElse(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	handle, _ := r.loan()
+	addr := r.alloc(handle, large)
+	r.stall(r.adopted())
+	time.AfterFunc(30*time.Millisecond, r.stall(handle))
+	r.fill(handle, addr, large, 3)
+	r.OK(r.dev.Sync(handle))
+	if !must.Get(r.drv.StreamIdle(driver.Stream(handle))) {
+		t.Error("the stream still has work")
+	}
+	r.Is(r.dev.Sync(0x1230), ErrInvalid)
 	r.wantDrains(false)
 }
 

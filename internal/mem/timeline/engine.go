@@ -142,6 +142,9 @@ func (t *Timeline) pollEngineIdle() bool {
 	return true
 }
 
+// NoteUnused says that no memory waits for t, or ever will. Seal must follow.
+func (t *Timeline) NoteUnused() { t.advance(lastTicket) }
+
 // endEngine comes before the attempt at a last fence.
 func (t *Timeline) endEngine() {
 	t.events.engines.mu.Lock()
