@@ -25,7 +25,11 @@ func (d *Device) AdoptEngineStream(handle uintptr) (*Stream, error) {
 func (d *Device) StreamOf(handle uintptr) *Stream {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.byHandle[driver.Stream(handle)]
+	// One that is closing may have given up its handle already.
+	if s := d.byHandle[driver.Stream(handle)]; s != nil && !s.Closed() {
+		return s
+	}
+	return nil
 }
 
 // Fences is what the device's timelines share.

@@ -87,3 +87,18 @@ func TestABlockOfAForgottenStreamNeedsNoDrain(t *testing.T) {
 	r.wantReuse(r.adopted(), addr, true)
 	r.wantDrains(false)
 }
+
+func TestANewStreamGetsTheHandleOfOneThatIsClosing(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	closing := r.NewStream()
+	var err error
+	r.destroyed = func() {
+		r.destroyed = nil
+		reborn, _ := r.loan()
+		_, err = r.pool.Alloc(reborn, 1, 0)
+	}
+	r.OK(closing.Close())
+	if r.OK(err); r.dev.Counts().Blocks.Current != 1 {
+		t.Error("nothing was allocated")
+	}
+}

@@ -29,17 +29,26 @@ type rig struct {
 	pool   *Pool
 	drv    driver.Device // as the engine has it, so that its calls are not counted
 	drains atomic.Int32
+	// destroyed, if it is set, is called as soon as gpumem has destroyed a stream.
+	destroyed func()
 }
 
-// countDrains is a driver that tells the rig of each wait for the whole device.
-type countDrains struct {
+// watched is a driver that tells the rig of each wait for the whole device, and each stream's end.
+type watched struct {
 	driver.Device
-	drains *atomic.Int32
+	rig *rig
 }
 
-func (d countDrains) Synchronize() error {
-	d.drains.Add(1)
+func (d watched) Synchronize() error {
+	d.rig.drains.Add(1)
 	return d.Device.Synchronize()
+}
+
+func (d watched) DestroyStream(s driver.Stream) error {
+	if destroyed := d.rig.destroyed; destroyed != nil {
+		defer destroyed()
+	}
+	return d.Device.DestroyStream(s)
 }
 
 func newRig(t *testing.T, config gpumem.AllocatorConfig) *rig {
@@ -50,7 +59,7 @@ func newRigOn(t *testing.T, name string, opts testdev.Options, config gpumem.All
 	r := &rig{table: new(Table)}
 	opts.Wrap = func(drv driver.Device) driver.Device {
 		r.drv = drv
-		return countDrains{drv, &r.drains}
+		return watched{drv, r}
 	}
 	r.Rig = testdev.RigOn(t, testdev.OpenNamed(t, name, opts))
 	r.dev = r.table.NewDevice((*core.Device)(r.Dev))
