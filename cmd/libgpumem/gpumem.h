@@ -229,7 +229,8 @@ gpumem_status gpumem_graph_alloc(gpumem_graph_pool graph_pool, gpumem_pool pool,
                                  gpumem_stream stream, void **ptr);
 
 /* Makes the live blocks those of an earlier gpumem_list_blocks, so that another graph can be captured to follow the one that
- * was newest then. Those that are live now are freed. */
+ * was newest then. Other live blocks are freed. If one was recorded on another stream, this waits for the device. No other
+ * thread may free a block of the graph pool meanwhile. */
 gpumem_status gpumem_graph_pool_restore(gpumem_graph_pool graph_pool, const gpumem_block *blocks, size_t count);
 
 /* Call it after the graphs' last launch has been queued. Live blocks stay valid. The memory returns to its pools at the next

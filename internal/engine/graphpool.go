@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -122,66 +121,6 @@ func (g *GraphPool) free(p *piece) {
 	if p.lane.heap.Release(p.block); g.closed {
 		p.lane.shrink(p.region)
 	}
-}
-
-// Restore makes the live blocks those of an earlier Table.Blocks, as they are after a replay of the graph that had just
-// been captured then. No block of the graph pool may be freed meanwhile. If it fails, nothing has changed.
-func (g *GraphPool) Restore(blocks []Block) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	blocks = slices.SortedFunc(slices.Values(blocks), byAddress)
-	if err := g.checkRestore(blocks); err != nil {
-		return fmt.Errorf("restore a graph pool: %w", err)
-	}
-	t := g.dev.table
-	for _, live := range t.Blocks(func(b *Block) bool { return b.Graphs == g }) {
-		if b := new(block); t.remove(live.Addr, b) {
-			g.parked = append(g.parked, b.piece)
-		}
-	}
-	g.unpark()
-	var errs []error
-	var last *piece
-	for _, b := range blocks {
-		l := g.lanes[laneKey{b.Pool, b.Stream}]
-		r := l.regionOf(b.Addr)
-		free := r.First
-		if last != nil && last.region == r {
-			free = last.block
-		}
-		for free.End() <= b.Addr {
-			free = free.Right()
-		}
-		if !free.IsFree() || free.End() < b.Addr+uintptr(b.Size) {
-			errs = append(errs, fmt.Errorf("restore the block at %#x: %w: another thread is freeing one there", b.Addr, core.ErrBusy))
-			continue
-		}
-		last, b.Graphs = l.takeAt(r, free, b.Addr, b.Size), g
-		errs = append(errs, t.add(&block{Block: b, piece: last}))
-	}
-	return errors.Join(errs...)
-}
-
-func (g *GraphPool) checkRestore(blocks []Block) error {
-	if g.closed {
-		return errGraphPoolClosed
-	}
-	var end uintptr
-	for _, b := range blocks {
-		var r *region
-		if l := g.lanes[laneKey{b.Pool, b.Stream}]; l != nil {
-			r = l.regionOf(b.Addr)
-		}
-		if r == nil || b.Addr < end || b.Requested <= 0 || b.Size < b.Requested || (int(b.Addr)|b.Size)%tlsf.Unit != 0 ||
-			b.Size > r.buffer.Len()-int(b.Addr-r.addr) {
-			return fmt.Errorf("%w: it never had the block of %d bytes at %#x, or that overlaps another", ErrInvalid, b.Size, b.Addr)
-		}
-		end = b.Addr + uintptr(b.Size)
-	}
-	if len(g.parked) > 0 {
-		return g.dev.Drain() // Their work on other streams must not meet the restored blocks'.
-	}
-	return nil
 }
 
 // Close says that the graphs will not run again. Blocks that are still live stay valid. The memory returns to its pools after

@@ -215,6 +215,24 @@ func TestRestoreBringsBackAnEarlierState(t *testing.T) {
 	}
 }
 
+func TestRestoreRemembersWhatAnotherStreamUses(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	g := r.graphPool()
+	kept := r.graphAlloc(g, 0x100, large)
+	saved := r.blocksOf(g)
+	r.OK(r.table.RecordStream(kept, 0x200), g.Restore(saved))
+	r.wantDrains(false)
+
+	dropped := r.graphAlloc(g, 0x100, large)
+	r.OK(r.table.RecordStream(dropped, 0x200), g.Restore(saved))
+	r.wantDrains(true)
+
+	r.free(kept)
+	if got := r.graphAlloc(g, 0x100, large); got != dropped {
+		t.Errorf("got %#x, not %#x; another stream uses %#x", got, dropped, kept)
+	}
+}
+
 func TestAClosedGraphPoolReturnsItsMemoryAfterTheLastReplay(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{Limit: 3 * large, MaxWait: -1})
 	unknown, _ := r.loan()
