@@ -15,5 +15,5 @@
 //
 // # Locks
 //
-// GraphPool.mu, then Device.mu, then those of package core. Table.mu is innermost, and nothing is taken under it.
+// GraphPool.mu, then Device.mu, then those of package core. Nothing is taken under Table.mu or GraphPool.freeing.
 package engine

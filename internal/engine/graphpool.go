@@ -16,11 +16,14 @@ var errGraphPoolClosed = fmt.Errorf("the graph pool is %w", core.ErrClosed)
 type GraphPool struct {
 	dev *Device
 
-	mu     sync.Mutex
+	mu     sync.Mutex // it is held across waits for the device
 	lanes  map[laneKey]*lane
 	parked []*piece // freed, but another stream has used them
 	begun  int
-	closed bool
+	closed bool // written under both locks
+
+	freeing sync.Mutex
+	freed   []*piece // and not yet collected
 }
 
 type laneKey struct {
@@ -42,6 +45,7 @@ func (g *GraphPool) Begin() error {
 	if _, err := g.dev.anyStream(); err != nil {
 		return fmt.Errorf("begin a capture: %w", err)
 	}
+	g.collect()
 	// This is the last chance to win back memory for the capture. If another is under way, it goes without.
 	if len(g.parked) > 0 || g.dev.retiring.Load() {
 		if err := g.dev.Drain(); err == nil {
@@ -96,6 +100,7 @@ func (g *GraphPool) take(b *block, alignment int) (err error) {
 	case b.Pool.alloc.Asleep():
 		return core.ErrAsleep
 	}
+	g.collect()
 	key := laneKey{b.Pool, b.Stream}
 	l := g.lanes[key]
 	if l == nil {
@@ -111,16 +116,34 @@ func (g *GraphPool) take(b *block, alignment int) (err error) {
 	return err
 }
 
+// free must not wait for the device, so it leaves the piece to the next holder of g.mu. Once the pool has closed, none waits.
 func (g *GraphPool) free(p *piece) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if p.usedElsewhere.Load() && !g.closed {
-		g.parked = append(g.parked, p)
-		return
+	g.freeing.Lock()
+	closed := g.closed
+	if !closed {
+		g.freed = append(g.freed, p)
 	}
-	if p.lane.heap.Release(p.block); g.closed {
+	g.freeing.Unlock()
+	if closed {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		p.lane.heap.Release(p.block)
 		p.lane.shrink(p.region)
 	}
+}
+
+// collect needs g.mu.
+func (g *GraphPool) collect() {
+	g.freeing.Lock()
+	defer g.freeing.Unlock()
+	for _, p := range g.freed {
+		if p.usedElsewhere.Load() {
+			g.parked = append(g.parked, p)
+		} else {
+			p.lane.heap.Release(p.block)
+		}
+	}
+	g.freed = slices.Delete(g.freed, 0, len(g.freed))
 }
 
 // Close says that the graphs will not run again. Blocks that are still live stay valid. The memory returns to its pools after
@@ -131,7 +154,10 @@ func (g *GraphPool) Close() error {
 	if g.begun > 0 {
 		return fmt.Errorf("close a graph pool: %w: end its capture first", core.ErrBusy)
 	}
+	g.freeing.Lock()
 	g.closed = true
+	g.freeing.Unlock()
+	g.collect()
 	g.unpark()
 	for _, l := range g.lanes {
 		for _, r := range slices.Clone(l.regions) {

@@ -176,6 +176,25 @@ func TestGraphMemoryKeepsToItsStream(t *testing.T) {
 	r.wantDrains(true)
 }
 
+func TestAFreeDoesNotWaitBehindACallThatWaitsForTheDevice(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	g := r.graphPool()
+	early, late := r.graphAlloc(g, 0x100, large), r.graphAlloc(g, 0x100, large)
+	r.OK(r.table.RecordStream(early, 0x200), r.table.RecordStream(late, 0x200), r.table.Free(early))
+	resume, begun := r.stall(r.adopted()), make(chan error, 1)
+	go func() { begun <- g.Begin() }()
+	for r.drains.Load() == 0 {
+		time.Sleep(time.Millisecond)
+	}
+	r.free(late)
+	resume()
+	r.OK(<-begun, g.End())
+	// The wait did not cover the later free.
+	if got := []uintptr{r.graphAlloc(g, 0x100, large), r.graphAlloc(g, 0x100, large)}; got[0] != early || got[1] == late {
+		t.Errorf("after %#x and %#x were freed, got %#x", early, late, got)
+	}
+}
+
 func TestRestoreBringsBackAnEarlierState(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	g := r.graphPool()

@@ -73,6 +73,7 @@ func (g *GraphPool) checkRestore(blocks []Block) error {
 func (g *GraphPool) freeAllBut(wanted []Block) (kept map[uintptr]*piece, err error) {
 	t, kept := g.dev.table, map[uintptr]*piece{}
 	var unwanted []uintptr
+	g.collect()
 	usedElsewhere := len(g.parked) > 0
 	for _, live := range t.Blocks(func(b *Block) bool { return b.Graphs == g }) {
 		b, stillLive := t.find(live.Addr)
