@@ -9,9 +9,10 @@
 // An engine names a stream by its handle, and 0 is the default stream. If the program has a [gpumem.Stream] open with that
 // handle, the engine's memory is that stream's, in its captures too. So give the engine your stream, or adopt the engine's.
 //
-// Any other stream may be destroyed at any time. Its freed memory serves it again at once, but serves other streams only
-// after a wait for the whole device. That wait happens when memory is short, at a Trim, Sleep or Close, and after 64 such
-// streams have ended. It would break a capture that gpumem has not been told of.
+// Any other stream may be destroyed at any time. The GPU memory that it frees serves it again at once, but serves other
+// streams only after a wait for the whole device. That wait happens when memory is short, at a Trim, Sleep or Close, after 64
+// such streams have ended, and when much freed memory serves no stream without it. It would break a capture that gpumem has not
+// been told of.
 package cabi
 
 import (

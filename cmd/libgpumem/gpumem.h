@@ -193,10 +193,14 @@ gpumem_status gpumem_list_blocks(gpumem_device device, gpumem_graph_pool graph_p
 
 /* Streams
  *
- * Any stream can be used without a word, and destroyed at any time. Its freed memory then serves it again at once, but serves
- * other streams only after a wait for the whole device: when memory is short, at a trim, sleep or close, and after 64 such
- * streams have ended. An adopted stream is quicker, and its memory serves others as soon as its work has finished. The default
- * stream is always adopted. */
+ * Any stream can be used without a word, and destroyed at any time. The GPU memory that it frees then serves it again at once,
+ * but serves other streams only after a wait for the whole device. Other kinds of memory, and blocks that were recorded on a
+ * second stream, serve no stream until then. That wait comes when memory is short, at a trim, sleep or close, after 64 such
+ * streams have ended, and in an allocation or a load once the memory that serves no stream is 256 MiB and as much as the pool
+ * has in use. It breaks a capture that gpumem_graph_pool_begin has not announced.
+ *
+ * An adopted stream is quicker, and its memory serves others as soon as its work has finished. The default stream is always
+ * adopted. */
 
 #define GPUMEM_STREAM_PRIVATE 1u /* from now on, share its memory only after a wait for the whole device */
 
@@ -268,7 +272,8 @@ typedef struct gpumem_tensor_info {
 gpumem_status gpumem_model_tensor(gpumem_model model, size_t index, gpumem_tensor_info *info);
 
 /* Loads count tensors, chosen by their numbers, into new blocks for gpumem_free, and waits until that is done. Any stream may use
- * them. An empty tensor gets NULL. A load that fails keeps no memory. */
+ * them, so once freed they serve no stream before a wait for the whole device. An empty tensor gets NULL. A load that fails keeps
+ * no memory. */
 gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size_t *indexes, size_t count, void **ptrs);
 
 /* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */

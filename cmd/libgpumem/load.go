@@ -50,6 +50,7 @@ func gpumem_go_model_load(handle C.gpumem_model, into C.gpumem_pool, indexes *C.
 			return err
 		}
 		clear(ptrs)
+		p.Recover()
 		tensors, err := m.load(allocatorOf(p), chosen)
 		if err != nil {
 			return err

@@ -1,6 +1,8 @@
 package core
 
 import (
+	"time"
+
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
@@ -52,6 +54,9 @@ func (s *Stream) Outlived() bool {
 
 // Strategy is the one that the allocator was made with.
 func (a *Allocator) Strategy() Strategy { return a.cfg.Strategy }
+
+// BriefWait is MaxWait for work that may well be waiting for the caller.
+func (a *Allocator) BriefWait() time.Duration { return min(a.cfg.MaxWait, defaultMaxWait) }
 
 // Asleep reports whether the allocator is between Sleep and Wake.
 func (a *Allocator) Asleep() bool { return a.asleep.Load() }

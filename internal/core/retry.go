@@ -122,7 +122,7 @@ func (r *retrier) loop(ctx context.Context) error {
 // to end it.
 func (a *Allocator) waitDeadline() time.Time {
 	if a.dev.fences.EngineCapturing() {
-		return time.Now().Add(min(a.cfg.MaxWait, defaultMaxWait))
+		return time.Now().Add(a.BriefWait())
 	}
 	return time.Now().Add(a.cfg.MaxWait)
 }

@@ -29,7 +29,7 @@ func (c *Counts) all() []*Counter {
 
 // count takes +1 for a new block, and -1 for one that has gone. It needs Table.mu.
 func (p *Pool) count(b *Block, sign int) {
-	if p.blocks += sign; !p.onGPU {
+	if p.blocks, p.bytes = p.blocks+sign, p.bytes+sign*b.Size; !p.onGPU {
 		return
 	}
 	c := &p.dev.counts

@@ -92,7 +92,9 @@ func (t *Table) FreeOn(addr uintptr, dev *Device, current uintptr) error {
 	if err != nil && !errors.Is(err, driver.ErrDeviceLost) && !errors.Is(err, core.ErrClosed) && t.add(&b) == nil {
 		return fmt.Errorf("free %#x, which stays live: %w", addr, err)
 	}
-	err = b.owner.Free()
+	if err = b.owner.Free(); b.strands() {
+		b.Pool.strand(b.Size)
+	}
 	b.loan.release()
 	for _, u := range b.others {
 		u.loan.release()
@@ -112,7 +114,7 @@ func (b *block) coverUsers(dev *Device, current uintptr) error {
 			b.outlived = true
 		}
 	}
-	if !b.outlived && !b.stream.Outlived() && !slices.ContainsFunc(b.others, user.outlived) {
+	if b.outlived = b.outlived || b.stream.Outlived() || slices.ContainsFunc(b.others, user.outlived); !b.outlived {
 		return nil
 	}
 	everyone, err := d.anyStream()

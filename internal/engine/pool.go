@@ -27,7 +27,9 @@ type Pool struct {
 
 	// Under Table.mu.
 	blocks, regions int
+	bytes           int // of the blocks
 	closed          bool
+	stranded        stranded
 }
 
 // NewPool takes an allocator of the device.
@@ -75,6 +77,7 @@ func (p *Pool) take(b *block, alignment int) (err error) {
 	if b.stream, b.loan, err = p.dev.stream(b.Stream); err != nil {
 		return err
 	}
+	p.Recover()
 	if b.loan != nil && p.alloc.Strategy() == core.DriverPool {
 		err = fmt.Errorf("%w: the driver's pool frees on the stream, which may be gone by then; adopt the stream first", errors.ErrUnsupported)
 	} else if err = p.takeAligned(b, alignment); err == nil {
@@ -125,7 +128,7 @@ func (p *Pool) Own(owner core.Buffer) (uintptr, error) {
 		return 0, err
 	}
 	described := Block{Addr: addr, Requested: owner.Len(), Size: bytesize.RoundUp(owner.Len(), tlsf.Unit), Pool: p}
-	return addr, p.dev.table.add(&block{Block: described, owner: owner, stream: s})
+	return addr, p.dev.table.add(&block{Block: described, owner: owner, stream: s, outlived: true})
 }
 
 // Close refuses later allocations, and leaves the allocator open. It fails with ErrBusy while the pool has memory out.

@@ -98,6 +98,17 @@ func (t *Timeline) askable() ([]*Timeline, error) {
 	return t.engine.links, nil
 }
 
+// NeedsDrain reports whether only a drain can show that the stream's present work has finished.
+func (t *Timeline) NeedsDrain() bool {
+	if t.engine == nil {
+		return false
+	}
+	t.events.engines.mu.RLock()
+	defer t.events.engines.mu.RUnlock()
+	_, listed := t.events.engines.streams[t]
+	return listed && (!t.engine.fenced || t.engine.barred)
+}
+
 // recordLinks adds the present moment of each open link to f.
 func (e *Events) recordLinks(f *fence, links []*Timeline) error {
 	for _, link := range links {
