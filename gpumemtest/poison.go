@@ -53,6 +53,9 @@ func (p poisoner) onFree(b *core.Allocation, marks []timeline.Mark) []timeline.M
 	}
 	arrive()
 	for _, m := range busy {
+		if m.Timeline.IsEngines() {
+			continue // Its handle may be gone, and its order does not cover all the work. The memory is left as it is.
+		}
 		// After a failure the count never ends, and the memory is left as it is.
 		if after, err := p.after(m, b.Allocator.Kind(), arrive); err == nil {
 			marks = append(marks, after)

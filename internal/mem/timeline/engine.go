@@ -40,6 +40,9 @@ func NewEngine(events *Events, s driver.Stream) *Timeline {
 	return t
 }
 
+// IsEngines reports whether t is from NewEngine.
+func (t *Timeline) IsEngines() bool { return t.engine != nil }
+
 // AllowFences says that the handle of an engine's stream stays valid until Seal.
 func (t *Timeline) AllowFences() {
 	t.events.engines.mu.Lock()
