@@ -44,8 +44,14 @@ static void note_exit(void) {
     unavailable = "gpumem: the process is exiting";
 }
 
+// The thread's later destructors may still ask for the text.
+static void drop_last_error(void *text) {
+    last_error = "";
+    free(text);
+}
+
 __attribute__((constructor)) static void set_up(void) {
-    pthread_key_create(&owned_error, free);
+    pthread_key_create(&owned_error, drop_last_error);
     pthread_atfork(NULL, NULL, note_fork);
 }
 

@@ -200,7 +200,15 @@ static void struct_sizes(void) {
     CHECK(again == device);
 }
 
+static pthread_key_t thread_end; // it is newer than the library's, and so ends later
+
+static void read_last_error(void *unused) {
+    (void)unused;
+    CHECK(!*gpumem_last_error());
+}
+
 static void *churn(void *argument) {
+    CHECK(!pthread_setspecific(thread_end, argument));
     gpumem_pool pool = *(gpumem_pool *)argument;
     CHECK(!*gpumem_last_error());
     char *held[400], mine[40];
@@ -220,6 +228,7 @@ static void *churn(void *argument) {
 static void threads(void) {
     gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_PINNED);
     pthread_t all[4];
+    CHECK(!pthread_key_create(&thread_end, read_last_error));
     for (int i = 0; i < 4; i++) CHECK(!pthread_create(&all[i], NULL, churn, &pool));
     for (int i = 0; i < 4; i++) pthread_join(all[i], NULL);
     CHECK(stats_of(pool).in_use == 0);
