@@ -307,6 +307,14 @@ static void load(void) {
     CHECK(!memcmp(own, "..twelve bytes", 14));
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){NULL}), GPUMEM_INVALID, "tensor");
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){(void *)0x1230}), GPUMEM_INVALID, "0x1230");
+    gpumem_pool gpu = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    char *block = take(gpu, 20);
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 10}), GPUMEM_INVALID, "10 bytes");
+    OK(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 8}));
+    OK(gpumem_pool_sleep(gpu, 0));
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block}), GPUMEM_ASLEEP, "asleep");
+    OK(gpumem_pool_wake(gpu));
+    OK(gpumem_free(block));
     OK(gpumem_model_close(model));
     FAILS(gpumem_model_describe(model, &info), GPUMEM_INVALID, "open model");
 }
