@@ -219,12 +219,13 @@ gpumem_status gpumem_stream_link(gpumem_device device, gpumem_stream first, gpum
 /* Graphs
  *
  * A graph pool keeps the memory of graphs that you capture and launch. A block that is freed there is reused only by its later
- * blocks on the same stream, so graphs that share a graph pool must not run at the same time. Keep other memory that a graph
- * uses alive yourself. */
+ * blocks on the same stream, so graphs that share a graph pool must not run at the same time. It knows a stream only by its
+ * handle: finish any work that was not captured before you destroy one. Keep other memory that a graph uses alive yourself. */
 
 gpumem_status gpumem_graph_pool_create(gpumem_device device, gpumem_graph_pool *graph_pool);
 
-/* Call these before a capture begins and after it has ended. In between, gpumem touches none of the device's streams. */
+/* Call these before a capture begins and after it has ended. In between, gpumem queues nothing on your streams, does not
+ * wait for the device, and asks about a stream only in a call that names it. The first may wait for the device itself. */
 gpumem_status gpumem_graph_pool_begin(gpumem_graph_pool graph_pool);
 gpumem_status gpumem_graph_pool_end(gpumem_graph_pool graph_pool);
 

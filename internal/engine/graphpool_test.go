@@ -118,6 +118,20 @@ func TestACaptureIsLeftAlone(t *testing.T) {
 	r.Fails(g.End(), ErrInvalid)
 }
 
+// While a blocking stream captures, CUDA refuses even to say whether the default stream does.
+func TestGraphMemoryAsksAboutNoStreamDuringACapture(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	handle, _ := r.loan()
+	g := r.graphPool()
+	r.capture(g, handle, func() {
+		before := r.named.Load()
+		r.free(r.chain(g, handle, large, 1))
+		if calls := r.named.Load() - before; calls != 0 {
+			t.Errorf("%d calls asked about a stream", calls)
+		}
+	})
+}
+
 func TestOrdinaryMemoryIsRefusedToACapturingLoan(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	known, _ := r.loan()

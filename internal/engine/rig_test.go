@@ -29,11 +29,12 @@ type rig struct {
 	pool   *Pool
 	drv    driver.Device // as the engine has it, so that its calls are not counted
 	drains atomic.Int32
+	named  atomic.Int32 // calls that have asked about a stream
 	// destroyed, if it is set, is called as soon as gpumem has destroyed a stream.
 	destroyed func()
 }
 
-// watched is a driver that tells the rig of each wait for the whole device, and each stream's end.
+// watched is a driver that tells the rig of each wait for the whole device, and of what is done to streams.
 type watched struct {
 	driver.Device
 	rig *rig
@@ -42,6 +43,16 @@ type watched struct {
 func (d watched) Synchronize() error {
 	d.rig.drains.Add(1)
 	return d.Device.Synchronize()
+}
+
+func (d watched) AdoptStream(s driver.Stream) (int, error) {
+	d.rig.named.Add(1)
+	return d.Device.AdoptStream(s)
+}
+
+func (d watched) Capturing(s driver.Stream) (bool, error) {
+	d.rig.named.Add(1)
+	return d.Device.Capturing(s)
 }
 
 func (d watched) DestroyStream(s driver.Stream) error {
