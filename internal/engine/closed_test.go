@@ -58,6 +58,13 @@ func TestABlockOutlivesItsStream(t *testing.T) {
 			r.OK(r.table.RecordStream(addr, user), s.Close())
 			return outliving{addr: addr, user: user}
 		},
+		"recorded likewise, and then on another": func(r *rig) outliving {
+			user, _ := r.loan()
+			s := must.Get(r.Dev.AdoptStream(user))
+			addr := r.alloc(r.adopted(), large)
+			r.OK(r.table.RecordStream(addr, user), s.Close(), r.table.RecordStream(addr, 0))
+			return outliving{addr: addr, user: user}
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, gpumem.AllocatorConfig{})
@@ -78,6 +85,18 @@ func TestABlockOutlivesItsStream(t *testing.T) {
 	}
 }
 
+func TestABlockStaysLiveIfItsFreeCannotBeMadeSafe(t *testing.T) {
+	r := newRig(t, gpumem.AllocatorConfig{})
+	own, _ := r.loan()
+	addr := r.alloc(own, large)
+	r.OK(r.dev.Forget(own), r.dev.Drain())
+	r.broken.Store(true)
+	r.Fails(r.table.Free(addr), errBroken, "stays live")
+	r.broken.Store(false)
+	r.wantReuse(0, addr, false)
+	r.free(addr)
+}
+
 func TestABlockOfAForgottenStreamNeedsNoDrain(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	own := r.adopted()
@@ -91,14 +110,16 @@ func TestABlockOfAForgottenStreamNeedsNoDrain(t *testing.T) {
 func TestANewStreamGetsTheHandleOfOneThatIsClosing(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	closing := r.NewStream()
-	var err error
 	r.destroyed = func() {
 		r.destroyed = nil
 		reborn, _ := r.loan()
-		_, err = r.pool.Alloc(reborn, 1, 0)
+		_, end := r.start(func() error { // This goroutine holds the closing stream's lock.
+			_, err := r.pool.Alloc(reborn, 1, 0)
+			return err
+		})
+		end()
 	}
-	r.OK(closing.Close())
-	if r.OK(err); r.dev.Counts().Blocks.Current != 1 {
+	if r.OK(closing.Close()); r.dev.Counts().Blocks.Current != 1 {
 		t.Error("nothing was allocated")
 	}
 }

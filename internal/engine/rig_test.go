@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -30,9 +31,12 @@ type rig struct {
 	drv    driver.Device // as the engine has it, so that its calls are not counted
 	drains atomic.Int32
 	named  atomic.Int32 // calls that have asked about a stream
+	broken atomic.Bool  // drains and adoptions fail
 	// destroyed, if it is set, is called as soon as gpumem has destroyed a stream.
 	destroyed func()
 }
+
+var errBroken = errors.New("the driver is broken")
 
 // watched is a driver that tells the rig of each wait for the whole device, and of what is done to streams.
 type watched struct {
@@ -41,12 +45,16 @@ type watched struct {
 }
 
 func (d watched) Synchronize() error {
-	d.rig.drains.Add(1)
+	if d.rig.drains.Add(1); d.rig.broken.Load() {
+		return errBroken
+	}
 	return d.Device.Synchronize()
 }
 
 func (d watched) AdoptStream(s driver.Stream) (int, error) {
-	d.rig.named.Add(1)
+	if d.rig.named.Add(1); d.rig.broken.Load() {
+		return 0, errBroken
+	}
 	return d.Device.AdoptStream(s)
 }
 

@@ -53,7 +53,7 @@ type worker struct {
 }
 
 func (w *worker) request(size int, value byte, seen uintptr) {
-	handle, reader, way := w.own, w.own, w.random.IntN(5)
+	handle, reader, way := w.own, w.own, w.random.IntN(6)
 	switch way {
 	case 0:
 		s := must.Get(w.drv.NewStream(0))
@@ -65,10 +65,17 @@ func (w *worker) request(size int, value byte, seen uintptr) {
 		if w.random.IntN(4) == 0 {
 			must.Get(w.allocator().Trim(w.Ctx, 0))
 		}
+	case 4:
+		s := must.Get(w.drv.NewStream(0))
+		defer func() { must.Do(w.drv.DestroyStream(s)) }()
+		handle, reader = uintptr(s), w.side
+		must.Do(errors.Join(w.dev.Adopt(handle, false), w.dev.Link(handle, reader)))
 	}
 	addr := must.Get(w.pool.Alloc(handle, size, 512))
 	must.Do(w.drv.Fill(driver.Stream(handle), addr, uint32(value), 1, size))
-	w.follow(reader, handle)
+	if w.follow(reader, handle); way == 4 { // The block outlives its stream.
+		must.Do(w.dev.Forget(handle))
+	}
 	delay := time.Duration(w.random.IntN(500)) * time.Microsecond
 	must.Do(w.drv.Run(driver.Stream(reader), func() { time.Sleep(delay) }))
 	must.Do(w.drv.Copy(driver.Stream(reader), seen, addr, 1))
