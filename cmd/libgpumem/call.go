@@ -81,7 +81,7 @@ func checkFlags(flags, known C.uint32_t) error {
 // sizeOf keeps a huge size_t from reading as a negative size.
 func sizeOf(size C.size_t) int { return int(min(size, math.MaxInt)) }
 
-func textOf(text *C.const_char) string { return C.GoString((*C.char)(text)) }
+func textOf(text *C.const_char) string { return C.GoString(text) }
 
 // sliceOf is a C array, which may be NULL if it is empty.
 func sliceOf[T any](name string, first *T, count C.size_t) ([]T, error) {

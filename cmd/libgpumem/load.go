@@ -26,7 +26,7 @@ func (m *model) choose(first *C.const_size, count C.size_t, firstPtr *C.uintptr_
 	}
 	seen := map[C.const_size]bool{}
 	for _, index := range indexes {
-		t, err := m.tensor(C.size_t(index))
+		t, err := m.tensor(index)
 		if err != nil {
 			return nil, nil, err
 		}

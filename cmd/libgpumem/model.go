@@ -33,8 +33,10 @@ var models = handles[model]{noun: "model"}
 
 // keep needs m.mu.
 func (m *model) keep(data []byte) unsafe.Pointer {
-	m.copies = append(m.copies, C.CBytes(append(data, 0)))
-	return m.copies[len(m.copies)-1]
+	data = append(data, 0)
+	copied := C.CBytes(data)
+	m.copies = append(m.copies, copied)
+	return copied
 }
 
 func (m *model) keepText(text string) *C.char { return (*C.char)(m.keep([]byte(text))) }

@@ -38,7 +38,7 @@ func gpumem_go_device_serve_page(handle C.gpumem_device, address *C.const_char, 
 		})}
 		go server.Serve(listener) //nolint:errcheck // It ends only with the process.
 		if url != nil {
-			*url = (*C.const_char)(C.CString("http://" + listener.Addr().String() + "/"))
+			*url = C.CString("http://" + listener.Addr().String() + "/")
 		}
 		return nil
 	})
