@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/sys/invariants"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
@@ -146,7 +147,7 @@ func TestOwnedMemoryWaitsForEveryStream(t *testing.T) {
 func TestWarmCallsMakeNoGarbage(t *testing.T) {
 	r := newRig(t, gpumem.AllocatorConfig{})
 	for _, size := range []int{1000, large} {
-		if n := testing.AllocsPerRun(100, func() { must.Do(r.table.Free(must.Get(r.pool.Alloc(0, size, 512)))) }); n > 0 && !standin.Race() {
+		if n := testing.AllocsPerRun(100, func() { must.Do(r.table.Free(must.Get(r.pool.Alloc(0, size, 512)))) }); n > 0 && !standin.Race() && !invariants.Enabled {
 			t.Errorf("a block of %d bytes makes %v allocations", size, n)
 		}
 	}
