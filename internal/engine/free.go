@@ -88,9 +88,27 @@ func (t *Table) FreeOn(addr uintptr, dev *Device, current uintptr) error {
 		b.Graphs.free(b.piece)
 		return nil
 	}
-	err := b.coverUsers(dev, canonical(current))
-	if err != nil && !errors.Is(err, driver.ErrDeviceLost) && !errors.Is(err, core.ErrClosed) && t.add(&b) == nil {
-		return fmt.Errorf("free %#x, which stays live: %w", addr, err)
+	current = canonical(current)
+	// Nearly every free is this one.
+	if b.Pool.onGPU && b.loan == nil && b.others == nil && !b.outlived && (current == b.Stream || dev == nil) && !b.stream.Closed() &&
+		!b.stream.Outlived() {
+		return failFree(addr, b.owner.Free())
+	}
+	return t.freeShared(&b, dev, current)
+}
+
+func failFree(addr uintptr, cause error) error {
+	if cause == nil {
+		return nil
+	}
+	return fmt.Errorf("free %#x: %w", addr, cause)
+}
+
+// freeShared is FreeOn for a block that has left the table, and may have to wait for more than its own stream.
+func (t *Table) freeShared(b *block, dev *Device, current uintptr) error {
+	err := b.coverUsers(dev, current)
+	if err != nil && !errors.Is(err, driver.ErrDeviceLost) && !errors.Is(err, core.ErrClosed) && t.add(b) == nil {
+		return fmt.Errorf("free %#x, which stays live: %w", b.Addr, err)
 	}
 	if err = b.owner.Free(); b.strands() {
 		b.Pool.strand(b.Size)
@@ -99,10 +117,7 @@ func (t *Table) FreeOn(addr uintptr, dev *Device, current uintptr) error {
 	for _, u := range b.others {
 		u.loan.release()
 	}
-	if err != nil {
-		return fmt.Errorf("free %#x: %w", addr, err)
-	}
-	return nil
+	return failFree(b.Addr, err)
 }
 
 // coverUsers makes the free wait for work that the block's own streams do not show.
