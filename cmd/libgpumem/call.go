@@ -16,7 +16,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/engine"
-	"github.com/gpumem/gpumem/internal/format/sizetext"
 )
 
 // call runs the body of an exported function, after the frees that C has queued. No panic gets past it.
@@ -124,19 +123,4 @@ func readSized[T any](name string, in *T) (value T, err error) {
 	their, our, err := sharedBytes(name, in, &value)
 	copy(our, their)
 	return value, err
-}
-
-//export gpumem_go_parse_size
-func gpumem_go_parse_size(text *C.const_char, size *C.size_t) C.gpumem_status {
-	return call(func() error {
-		if err := errors.Join(required("text", text), required("size", size)); err != nil {
-			return err
-		}
-		parsed, err := sizetext.Parse(textOf(text))
-		if err != nil {
-			return invalid("%w", err)
-		}
-		*size = C.size_t(parsed)
-		return nil
-	})
 }

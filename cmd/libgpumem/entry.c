@@ -97,7 +97,6 @@ static gpumem_status refuse(void) {
         return may_enter_go() ? gpumem_go_##name(__VA_ARGS__, (uintptr_t *)ptr) : refuse(); \
     }
 
-FORWARD(parse_size, (const char *text, size_t *size), text, size)
 FORWARD(device_open, (const char *name, gpumem_device *device), name, device)
 FORWARD(device_describe, (gpumem_device device, gpumem_device_info *info), device, info)
 FORWARD(device_set_limit, (gpumem_device device, size_t limit), device, limit)

@@ -43,9 +43,6 @@ typedef int32_t gpumem_status;
 /* Describes the calling thread's latest failure, or is "". The text is valid until its next. */
 const char *gpumem_last_error(void);
 
-/* Reads a size such as "4096", "8GiB" or "1.5 GB". */
-gpumem_status gpumem_parse_size(const char *text, size_t *size);
-
 /* Handles are numbers that are never 0 and never used again. */
 typedef uint64_t gpumem_device;
 typedef uint64_t gpumem_pool;

@@ -10,7 +10,6 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/driver/cuda"
 )
 
 //export gpumem_go_device_allow_peer
@@ -28,9 +27,8 @@ func gpumem_go_device_allow_peer(handle, peerHandle C.gpumem_device) C.gpumem_st
 }
 
 func allowPeer(device, peer driver.Device) error {
-	owner, ownerIsGPU := device.(*cuda.Device)
-	user, userIsGPU := peer.(*cuda.Device)
-	if !ownerIsGPU || !userIsGPU {
+	owner, user := device.Optional().Peers, peer.Optional().Peers
+	if owner == nil || user == nil {
 		return fmt.Errorf("%w: only GPUs have peers", errors.ErrUnsupported)
 	}
 	if err := user.EnablePeer(owner.AsPeer()); err != nil {

@@ -31,6 +31,8 @@ type Peers interface {
 	// The peer gets no more rights than this device has. If the driver will not open such memory to it, the error
 	// wraps errors.ErrUnsupported. It may wait for unrelated work.
 	GrantPeer(p Peer, addr uintptr, size int) error
+	// OpenToPeer is GrantPeer for every mapping of this device, now and from now on.
+	OpenToPeer(Peer) error
 	// BackingOf describes GPU memory of this device, whoever made it.
 	BackingOf(addr uintptr) (Backing, error)
 	// CopyFromPeer queues a copy from an enabled peer's GPU memory to this device's.

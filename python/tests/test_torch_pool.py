@@ -20,7 +20,7 @@ if "GPUMEM_TEST_TORCH_STANDIN" not in os.environ:
 import gpumem
 import gpumem.torch
 import torch
-from gpumem import _library, _pools, _torch_allocator, _torch_build, _torch_limit
+from gpumem import _library, _pools, _torch_allocator, _torch_build
 
 if torch.version.cuda:
     pytest.skip("the stand-ins would clash with this PyTorch's CUDA", allow_module_level=True)
@@ -123,22 +123,6 @@ def test_an_untested_pytorch(version, monkeypatch):
     too_late = pytest.raises(gpumem.Error, match="before anything uses CUDA")
     with pytest.warns(UserWarning, match=f"untested with PyTorch {re.escape(version)}"), too_late:
         gpumem.torch.install()
-
-
-def test_limits_read_as_in_the_library():
-    def outcome(read, limit):
-        try:
-            return read(limit)
-        except (TypeError, ValueError) as error:
-            return type(error)
-
-    def compare():
-        numbers = ["", "0", "1", "7", "8", "1.5", ".3", "1.", "-1", "1e3", "9" * 31]
-        units = ["", "b", " Bytes", "k", "KB", "Ki", " MiB ", "gb", "\N{NO-BREAK SPACE}T", "EiB", "iB", "%"]
-        for limit in [None, 0, -1, 4096, 1 << 63, True, 1.5, b"1", *(n + u for n in numbers for u in units)]:
-            assert outcome(_torch_limit.bytes_of, limit) == outcome(_library.limit_of, limit), limit
-
-    in_child(compare)
 
 
 @pytest.mark.parametrize("name", re.findall(r"^CASE\((\w+)\)", (STANDIN / "cases.cpp").read_text(), re.MULTILINE))

@@ -52,8 +52,7 @@ static gpumem_device_stats device_stats(void) {
 }
 
 static void limits(void) {
-    size_t limit;
-    OK(gpumem_parse_size("32 MiB", &limit));
+    size_t limit = 32 * MIB;
     OK(gpumem_device_set_limit(device, limit));
     gpumem_pool small = new_pool("small", 8 * MIB, GPUMEM_KIND_GPU), other;
     OK(gpumem_pool_create(device, NULL, &other));
@@ -154,7 +153,6 @@ static void bad_input(void) {
     OK(gpumem_stream_link(device, NULL, wild));
     OK(gpumem_stream_forget(device, wild));
     FAILS(gpumem_pool_sleep(pool, 4), GPUMEM_INVALID, "flags");
-    FAILS(gpumem_parse_size("8 gigs", &size), GPUMEM_INVALID, "not a size");
     FAILS(gpumem_device_open("tpu", &none), GPUMEM_ERROR, "cuda:N");
     FAILS(gpumem_device_serve_page(device, "", NULL), GPUMEM_INVALID, "empty");
     FAILS(gpumem_model_open("absent.safetensors", NULL, &none), GPUMEM_NOT_FOUND, "absent");
@@ -162,8 +160,6 @@ static void bad_input(void) {
     FAILS(gpumem_pool_create(device, &(gpumem_pool_config){sizeof(gpumem_pool_config), NULL, 0, 9}, &none), GPUMEM_INVALID, "kind");
 
 #define REFUSES_NULL(call) FAILS(call, GPUMEM_INVALID, "NULL")
-    REFUSES_NULL(gpumem_parse_size(NULL, &size));
-    REFUSES_NULL(gpumem_parse_size("1", NULL));
     REFUSES_NULL(gpumem_device_open(NULL, NULL));
     REFUSES_NULL(gpumem_device_describe(device, NULL));
     REFUSES_NULL(gpumem_device_get_stats(device, NULL));

@@ -31,6 +31,10 @@ func (d *Device) GrantPeer(p driver.Peer, addr uintptr, size int) error {
 	return d.call("GrantPeer", func() error { return d.optional.GrantPeer(p, addr, size) }, virtualMemory)
 }
 
+func (d *Device) OpenToPeer(p driver.Peer) error {
+	return d.call("OpenToPeer", func() error { return d.optional.OpenToPeer(p) }, virtualMemory)
+}
+
 func (d *Device) BackingOf(addr uintptr) (driver.Backing, error) {
 	return query(d, "BackingOf", func() (driver.Backing, error) { return d.optional.BackingOf(addr) })
 }

@@ -55,7 +55,6 @@ class TensorInfo(Structure):
 
 # The parameters of the functions that return a status, without their prefix.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "parse_size": (c_char_p, POINTER(c_size_t)),
     "device_open": (c_char_p, POINTER(Handle)),
     "device_describe": (Handle, POINTER(DeviceInfo)),
     "device_set_limit": (Handle, c_size_t),

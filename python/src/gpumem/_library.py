@@ -1,7 +1,6 @@
 """Finds libgpumem, and calls it."""
 
 import ctypes
-import operator
 import os
 import threading
 from pathlib import Path
@@ -78,16 +77,3 @@ def c_text(what: str, text: str | os.PathLike[str]) -> bytes:
     if b"\0" in encoded:
         raise ValueError(f"{what} {text!r} holds a NUL")
     return encoded
-
-
-def limit_of(limit: int | str | None) -> int:
-    """The bytes of a limit such as 1 << 30 or "1GiB". None gives 0, which the library takes as no limit."""
-    if limit is None:
-        return 0
-    if isinstance(limit, bool | float):
-        raise TypeError(f'the limit is {limit!r}; give a whole number of bytes, or a text such as "8GiB"')
-    size = ctypes.c_size_t()
-    call("parse_size", c_text("the limit", limit if isinstance(limit, str) else str(operator.index(limit))), size)
-    if size.value == 0:
-        raise ValueError("a limit of 0 would let nothing in; pass None for no limit")
-    return size.value

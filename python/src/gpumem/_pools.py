@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 from . import _abi
-from ._library import c_text, call, limit_of, sized
+from ._library import c_text, call, sized
+from ._limits import limit_of
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 
 from . import _library, _pools
 from ._errors import Error
+from ._limits import limit_of
 from ._torch_build import Target, built
-from ._torch_limit import bytes_of
 
 _OLDEST, _NEWEST = (2, 10), (2, 13)
 
@@ -67,7 +67,7 @@ def install(limit: int | str | None = None, *, share_streams: bool = True) -> No
     The first call for a build of PyTorch compiles a little C++, and keeps it in $GPUMEM_CACHE or ~/.cache/gpumem.
     """
     global _installed, _settings
-    settings = (bytes_of(limit), bool(share_streams))
+    settings = (limit_of(limit), bool(share_streams))
     with _installing:
         if _installed:
             return _check_repeat(*settings)

@@ -12,7 +12,8 @@ import cupy
 
 from . import _abi, _cupy_graphs, _errors
 from ._exports import registry
-from ._library import call, library, limit_of
+from ._library import call, library
+from ._limits import limit_of
 from ._pools import Device, Pool, on_open
 
 __all__ = ["OutOfMemoryError", "install", "pool"]

@@ -13,6 +13,7 @@ A named pool has a limit and a sleep of its own:
 """
 
 from ._torch_allocator import install
+from ._torch_load import load_file
 from ._torch_pool import Pool
 
-__all__ = ["Pool", "install"]
+__all__ = ["Pool", "install", "load_file"]

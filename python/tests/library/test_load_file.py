@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from gpumem import _torch_load
-from gpumem._torch_load import load_file
+from gpumem.torch import load_file
 from models import BAD, CASES, DEVICE, EXPECTED, GOOD, write, write_rows
 
 TARGETS = ["cpu"] if DEVICE == "host" else ["cpu", DEVICE]

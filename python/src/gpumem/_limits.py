@@ -1,4 +1,4 @@
-"""Reads a limit as libgpumem does, but without loading it: a child that is forked afterwards could not use it."""
+"""Reads limits, in the forms that the gpumem command takes."""
 
 import math
 import operator
@@ -8,8 +8,8 @@ from fractions import Fraction
 _SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?|\.[0-9]{1,30})\s*(?:([kmgtpe])(ib?|b)?|b|bytes?)?")
 
 
-def bytes_of(limit: int | str | None) -> int:
-    """The bytes of a limit such as 1 << 30 or "1GiB". None gives 0."""
+def limit_of(limit: int | str | None) -> int:
+    """The bytes of a limit such as 1 << 30 or "1GiB". None gives 0, which the library takes as no limit."""
     if limit is None:
         return 0
     if isinstance(limit, bool) or not (isinstance(limit, str) or hasattr(limit, "__index__")):
