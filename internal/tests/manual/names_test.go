@@ -62,13 +62,15 @@ func newIndex(t *testing.T) index {
 	}
 	x.foreign = strings.Fields(regexp.MustCompile(`#.*`).ReplaceAllString(string(list), ""))
 
-	client, err := os.ReadFile(filepath.Join(manual.Root(t), "python/src/gpumem/__init__.py"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	exported := regexp.MustCompile(`__all__ = \[[^\]]*`).Find(client)
-	for _, name := range regexp.MustCompile(`"(\w+)"`).FindAllSubmatch(exported, -1) {
-		x.foreign = append(x.foreign, string(name[1]), "gpumem."+string(name[1]))
+	for module, file := range map[string]string{"gpumem.": "__init__.py", "gpumem.torch.": "torch.py"} {
+		source, err := os.ReadFile(filepath.Join(manual.Root(t), "python/src/gpumem", file))
+		if err != nil {
+			t.Fatal(err)
+		}
+		exported := regexp.MustCompile(`__all__ = \[[^\]]*`).Find(source)
+		for _, name := range regexp.MustCompile(`"(\w+)"`).FindAllSubmatch(exported, -1) {
+			x.foreign = append(x.foreign, string(name[1]), module+string(name[1]))
+		}
 	}
 	return x
 }
