@@ -1,5 +1,4 @@
 import pytest
-
 from gpumem._limits import limit_of
 
 

@@ -23,7 +23,7 @@ func TestPlantedChanges(t *testing.T) {
 	}{
 		{"comments", "/* Errors */", "// Failures; {\n", 5, ""},
 		{"line ends", "\n", "\r\n", 5, ""},
-		{"layout", "(const char *text, size_t *size)", "( const char* text,\n\tsize_t * size )", 5, ""},
+		{"layout", "(const char *name, gpumem_device *device)", "( const char* name,\n\tgpumem_device * device )", 5, ""},
 		{"fields apart", "size_t limit, reserved,", "size_t limit; size_t reserved,", 5, ""},
 		{"a new function", wake, wake + "void gpumem_new(void);", 6, ""},
 		{"a new last field", "int32_t asleep;", "int32_t asleep, more;", 6, ""},
