@@ -1,8 +1,10 @@
 package multicast
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -48,6 +50,51 @@ func (p *multicastRank) life(resize bool, opts ...Option) error {
 		p.Errorf("it ended only at the deadline, with %v", err)
 	}
 	return err
+}
+
+// aroundKernels passes the twin of each kernel to a function, on its stream.
+type aroundKernels struct {
+	driver.Device
+	run func(twin func())
+}
+
+func (d aroundKernels) Launch(s driver.Stream, l *driver.Launch) error {
+	wrapped := *l
+	twin := l.Twin
+	wrapped.Twin = func(args *driver.Args) { d.run(func() { twin(args) }) }
+	return d.Device.Launch(s, &wrapped)
+}
+
+func TestTheSelfTestOutlivesACancelledAlloc(t *testing.T) {
+	testdev.NeedLinux(t, "memory that ranks share")
+	const size = 2
+	var started sync.WaitGroup
+	started.Add(size)
+	testranks.Run(t, testranks.Config{Size: size}, func(t *testing.T, r *testranks.Rank) {
+		ctx, cancel := context.WithCancel(r.Ctx)
+		defer cancel()
+		returned, ran := make(chan struct{}), make(chan bool, 1)
+		late := func(twin func()) {
+			survived := false
+			defer func() { ran <- survived }()
+			started.Done()
+			started.Wait()
+			cancel()
+			<-returned
+			twin()
+			survived = true
+		}
+		wrap := func(inner driver.Device) driver.Device { return aroundKernels{inner, late} }
+		dev := (*gpumem.Device)(must.Get(testdev.OpenCore("host", testdev.Options{Wrap: wrap})))
+		_, err := Alloc(ctx, r.Group, dev, 1000, WithPath(Peer))
+		time.Sleep(20 * time.Millisecond) // A release that came too soon would be in the background.
+		close(returned)
+		must.Fail(t, err, nil, "write through")
+		if !<-ran {
+			t.Error("the blocks were unmapped under the kernel")
+		}
+		must.Pass(t, dev.Close())
+	})
 }
 
 // Asking for the peer path leaves no step whose failure the ranks can work round.

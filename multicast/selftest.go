@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/ops"
@@ -25,26 +26,40 @@ func selfTestPattern(n int) []byte {
 // verifyPeers has each rank write its pattern to every block and read back the others'. Across nodes, where signals go
 // through the blocks, it tests a stream memory operation too.
 func (b *builder) verifyPeers() error {
-	err := b.spread(b.stream, b.selfTest+b.rank*patternSize, patternSize, b.rank, 1)
 	want := b.expectedPatterns(1)
+	var stores []driver.WordOp
 	if b.shared == nil {
-		var stores []driver.WordOp
 		for rank := range b.ranks {
 			offset := rank*b.stride + b.selfTest + b.ranks*patternSize + b.rank*wordSize
 			stores = append(stores, driver.WordOp{Offset: offset, Value: uint32(b.rank + 1)})
 			want = binary.LittleEndian.AppendUint32(want, uint32(rank+1))
 		}
-		if err == nil {
-			err = b.queueWords(b.stream.Timeline(), stores)
-		}
 	}
+	err := b.queueByAddress(func() error {
+		if err := b.spread(b.stream, b.selfTest+b.rank*patternSize, patternSize, b.rank, 1); err != nil {
+			return err
+		}
+		return b.queueWords(b.stream.Timeline(), stores)
+	})
 	return b.readBack("the peers' addresses", err, want)
 }
 
 // verifySwitch has each rank sum its pattern through the switch. verifyPeers has put the patterns in every block.
 func (b *builder) verifySwitch() error {
-	err := b.launch(b.stream, kernels.Switch.Sum[dtype.Float32], b.selfTest+b.rank*patternSize, patternSize)
+	err := b.queueByAddress(func() error {
+		return b.launch(b.stream, kernels.Switch.Sum[dtype.Float32], b.selfTest+b.rank*patternSize, patternSize)
+	})
 	return b.readBack("the switch", err, b.expectedPatterns(b.ranks))
+}
+
+// queueByAddress keeps the region mapped until the work that queue adds has finished, even if the wait for it fails.
+func (b *builder) queueByAddress(queue func() error) error {
+	ref, err := b.owner.Acquire(b.stream, core.Write)
+	if err != nil {
+		return err
+	}
+	defer ref.Release()
+	return queue()
 }
 
 func (b *builder) expectedPatterns(times int) (all []byte) {
