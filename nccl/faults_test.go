@@ -12,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/nccl"
 )
@@ -107,10 +108,14 @@ func (m machine) wholeLife(t *testing.T, r *testranks.Rank) error {
 	if err := g.queue(nccl.AllReduce(x, x, nccl.Sum)); err != nil {
 		return err
 	}
-	if err := g.S.Sync(g.Ctx); err != nil {
+	// A peer that fails in its Close may mark this stream at any moment, even as a Sync returns.
+	sum := make([]byte, x.Buffer().Len())
+	if _, err := x.Buffer().ReaderAt(g.Ctx, g.S).ReadAt(sum, 0); err != nil {
 		return err
 	}
-	g.expect("sum", x, g.reduced(nccl.Sum, input))
+	if err := testkit.Compare(sum, g.encode(x, g.reduced(nccl.Sum, input))); err != nil {
+		t.Errorf("the sum: %v", err)
+	}
 	return g.comm.Close(g.Ctx)
 }
 
