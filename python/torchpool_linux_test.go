@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
@@ -25,14 +24,8 @@ func TestTorchAllocatorOnTheStandIn(t *testing.T) {
 	if testdev.Open(t).Info().Backend != "host" {
 		t.Skip("TestTorchAllocator has the real driver")
 	}
-	for _, pattern := range []string{"src/gpumem/*", "src/gpumem/csrc/*", "tests/*.py", "tests/torch_standin/*"} {
-		for _, path := range must.Get(filepath.Glob(pattern)) {
-			_, _ = os.Stat(path) // so that the test cache notices a change
-		}
-	}
-	folder := t.TempDir()
-	must.Pass(t, os.WriteFile(filepath.Join(folder, "libcuda.so.1"), must.Get(os.ReadFile(standin.New(t, standin.Config{}).Path)), 0o600))
-	env := []string{"GPUMEM_TEST_TORCH_STANDIN=1", "GPUMEM_LIBRARY=" + testdev.Library(t), "LD_LIBRARY_PATH=" + folder}
+	readSources()
+	env := append(standInEnv(t), "GPUMEM_TEST_TORCH_STANDIN=1", "GPUMEM_LIBRARY="+testdev.Library(t))
 	pytest(t, python, env, "-o", "faulthandler_timeout=90", "tests/test_torch_pool.py")
 }
 

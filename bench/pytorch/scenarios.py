@@ -191,7 +191,6 @@ class Graphs(Scenario):
         # Given a finished mask, transformers reads no tensor on the host, which a capture forbids.
         self.mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=at.device).tril()
         self.graphs: list[tuple[Any, Any]] = []
-        self.outputs: list[Any] = []
         # cuBLAS keeps a workspace for each stream, which would otherwise count as the graphs' memory.
         self.stream = torch.cuda.Stream()
         torch.cuda.synchronize()

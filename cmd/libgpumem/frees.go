@@ -2,7 +2,6 @@
 
 package main
 
-// #include <stdlib.h>
 // #include "internal.h"
 import "C"
 

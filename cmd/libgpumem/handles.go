@@ -2,7 +2,6 @@
 
 package main
 
-// #include <stdlib.h>
 // #include "internal.h"
 import "C"
 
@@ -61,14 +60,11 @@ func (h *handles[T]) of(object *T) C.uint64_t {
 	return number
 }
 
-// remove reports whether the object was open.
-func (h *handles[T]) remove(object *T) bool {
+func (h *handles[T]) remove(object *T) {
 	handle, _ := h.numbers.LoadAndDelete(object)
-	found, open := h.objects.LoadAndDelete(handle)
-	if open {
+	if found, open := h.objects.LoadAndDelete(handle); open {
 		found.(*named[T]).closed.Store(true)
 	}
-	return open
 }
 
 func (h *handles[T]) all(yield func(*T) bool) {

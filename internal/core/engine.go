@@ -37,9 +37,6 @@ func (d *Device) StreamOf(handle uintptr) *Stream {
 // Fences is what the device's timelines share.
 func (d *Device) Fences() *timeline.Events { return d.fences }
 
-// IsEngines reports whether s is from AdoptEngineStream.
-func (s *Stream) IsEngines() bool { return s.engines }
-
 // Closed reports whether Close has succeeded.
 func (s *Stream) Closed() bool { return s.closed.Load() }
 

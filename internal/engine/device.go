@@ -249,7 +249,7 @@ func (d *Device) noteLinkedLoan(handle uintptr) {
 // link is one direction of Link. A stream that cannot be asked makes the other private. It reports false if s has closed, or
 // is not an engine's.
 func (d *Device) link(s *core.Stream, other uintptr) bool {
-	if !s.IsEngines() {
+	if !s.Timeline().IsEngines() {
 		return false
 	}
 	if user := d.askable(other); user != nil {
@@ -262,7 +262,7 @@ func (d *Device) link(s *core.Stream, other uintptr) bool {
 func (d *Device) askable(handle uintptr) *core.Stream {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if s, _ := d.lasting(handle); s != nil && s.IsEngines() { // A failure leaves it nil.
+	if s, _ := d.lasting(handle); s != nil && s.Timeline().IsEngines() { // A failure leaves it nil.
 		return s
 	}
 	return nil

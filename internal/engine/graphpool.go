@@ -78,15 +78,7 @@ func (g *GraphPool) unpark() {
 
 // Alloc is Pool.Alloc for the graphs. It makes no call that names the stream.
 func (g *GraphPool) Alloc(from *Pool, handle uintptr, size, alignment int) (uintptr, error) {
-	b := block{Block: Block{Pool: from, Graphs: g, Stream: canonical(handle)}}
-	alignment, err := b.setSize(size, alignment)
-	if err == nil && size > 0 {
-		err = g.take(&b, alignment)
-	}
-	if err != nil {
-		return 0, from.failAlloc(size, err)
-	}
-	return b.Addr, nil
+	return from.allocFor(g, handle, size, alignment)
 }
 
 func (g *GraphPool) take(b *block, alignment int) (err error) {

@@ -34,7 +34,7 @@ type Pool struct {
 
 // NewPool takes an allocator of the device.
 func (d *Device) NewPool(a *core.Allocator) *Pool {
-	return &Pool{dev: d, alloc: a, onGPU: a.Stats().Kind == driver.GPU}
+	return &Pool{dev: d, alloc: a, onGPU: a.Kind() == driver.GPU}
 }
 
 // Allocator is the one that the pool was made with.
@@ -45,19 +45,24 @@ func (p *Pool) Device() *Device { return p.dev }
 
 // Alloc returns memory for use in the order of a stream, or 0 for a size of 0. An alignment of 0 is 256.
 func (p *Pool) Alloc(handle uintptr, size, alignment int) (uintptr, error) {
-	b := block{Block: Block{Pool: p, Stream: canonical(handle)}}
+	return p.allocFor(nil, handle, size, alignment)
+}
+
+// allocFor takes nil for ordinary memory.
+func (p *Pool) allocFor(graphs *GraphPool, handle uintptr, size, alignment int) (uintptr, error) {
+	b := block{Block: Block{Pool: p, Graphs: graphs, Stream: canonical(handle)}}
 	alignment, err := b.setSize(size, alignment)
-	if err == nil && size > 0 {
+	switch {
+	case err != nil || size == 0:
+	case graphs != nil:
+		err = graphs.take(&b, alignment)
+	default:
 		err = p.take(&b, alignment)
 	}
 	if err != nil {
-		return 0, p.failAlloc(size, err)
+		return 0, fmt.Errorf("alloc %s from %v: %w", bytesize.Format(size), p.alloc, err)
 	}
 	return b.Addr, nil
-}
-
-func (p *Pool) failAlloc(size int, cause error) error {
-	return fmt.Errorf("alloc %s from %v: %w", bytesize.Format(size), p.alloc, cause)
 }
 
 // setSize checks a request, and returns the alignment that it gets.

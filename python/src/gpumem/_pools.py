@@ -16,7 +16,6 @@ class Device:
     handle: int
     name: str
     ordinal: int
-    memory: int
 
 
 # Called whenever a device is opened, for settings that were given before the library was loaded.
@@ -29,7 +28,7 @@ def open_device(device: object = None) -> Device:
     handle, info = _abi.Handle(), sized(_abi.DeviceInfo)
     call("device_open", c_text("the device", "host" if name == "cpu" else name), handle)
     call("device_describe", handle, info)
-    opened = Device(handle.value, info.name.decode(), info.ordinal, info.memory)
+    opened = Device(handle.value, info.name.decode(), info.ordinal)
     for prepare in on_open:
         prepare(opened)
     return opened

@@ -11,6 +11,7 @@ from typing import Any
 import cupy
 
 from . import _abi, _cupy_graphs, _errors
+from ._cuda import LEGACY_STREAM
 from ._exports import registry
 from ._library import call, library
 from ._limits import limit_of
@@ -19,7 +20,7 @@ from ._pools import Device, Pool, on_open
 __all__ = ["OutOfMemoryError", "install", "pool"]
 
 _ALIGNMENT = 512  # that of CuPy's own pool
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_PER_THREAD_STREAM = 2
 _PER_THREAD_REFUSAL = (
     "gpumem cannot follow CuPy's per-thread default stream; give each thread a cupy.cuda.Stream of its own, and leave "
     "$CUPY_CUDA_PER_THREAD_DEFAULT_STREAM unset"
@@ -148,7 +149,7 @@ def _take(ordinal: int, size: int) -> int:
     if stream.ptr == _PER_THREAD_STREAM:
         raise _errors.Error(_PER_THREAD_REFUSAL)
     request = (min(size, sys.maxsize), _ALIGNMENT, stream.ptr, address)  # ctypes would wrap a larger size round
-    if stream.ptr <= _LEGACY_STREAM:
+    if stream.ptr <= LEGACY_STREAM:
         call("alloc", _pool_at(ordinal)._handle, *request)
     elif stream.is_capturing():
         source = _pool_for_streams(ordinal)
