@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -277,21 +278,24 @@ func TestALinkToALoanMakesAStreamPrivate(t *testing.T) {
 
 func TestALinkOutlastsTheAdoptionOfALoan(t *testing.T) {
 	for _, otherLinks := range []uintptr{0, 2 * maxLinkedLoans} {
-		r := newRig(t, gpumem.AllocatorConfig{})
-		for i := range otherLinks {
-			r.OK(r.dev.Link(0x100+i, 0x101+i))
-		}
-		own, _ := r.loan()
-		user := r.adopted()
-		r.OK(r.dev.Link(own, user), r.dev.Adopt(own, false))
-		addr := r.alloc(own, large)
-		r.stall(user)
-		r.free(addr)
-		r.wantReuse(0, addr, false)
-		r.OK(r.dev.Forget(own))
-		if len(r.dev.linkedLoans) > min(int(otherLinks), maxLinkedLoans) {
-			t.Errorf("%d links are remembered", len(r.dev.linkedLoans))
-		}
+		// Opening a GPU waits for it, so each stall must end before the next rig.
+		t.Run(fmt.Sprint(otherLinks), func(t *testing.T) {
+			r := newRig(t, gpumem.AllocatorConfig{})
+			for i := range otherLinks {
+				r.OK(r.dev.Link(0x100+i, 0x101+i))
+			}
+			own, _ := r.loan()
+			user := r.adopted()
+			r.OK(r.dev.Link(own, user), r.dev.Adopt(own, false))
+			addr := r.alloc(own, large)
+			r.stall(user)
+			r.free(addr)
+			r.wantReuse(0, addr, false)
+			r.OK(r.dev.Forget(own))
+			if len(r.dev.linkedLoans) > min(int(otherLinks), maxLinkedLoans) {
+				t.Errorf("%d links are remembered", len(r.dev.linkedLoans))
+			}
+		})
 	}
 }
 
