@@ -25,15 +25,16 @@ type Graph struct {
 	races      streamrace.Graph
 	pool       *GraphPool
 
-	mu        lockrank.Mutex[lockrank.Graph]
-	kept      []*entry // bases; a launch reads its own copy of the slice, so elements are never overwritten
-	isKept    map[*entry]bool
-	residents []Resident
-	branches  []*branch // until the capture ends; written under driverCall too, once it has begun
-	anchors   []*entry  // of the shards that the capture has allocated from
-	broken    error     // an allocator has closed under the graph
-	users     int       // launches under way; the last one out of a closed graph releases it
-	closed    bool
+	mu           lockrank.Mutex[lockrank.Graph]
+	kept         []*entry // bases; a launch reads its own copy of the slice, so elements are never overwritten
+	isKept       map[*entry]bool
+	residents    []Resident
+	participants []participation
+	branches     []*branch // until the capture ends; written under driverCall too, once it has begun
+	anchors      []*entry  // of the shards that the capture has allocated from
+	broken       error     // an allocator has closed under the graph
+	users        int       // launches under way; the last one out of a closed graph releases it
+	closed       bool
 }
 
 // Launch queues the graph's work. For a foreign graph it does all but that.
@@ -80,13 +81,15 @@ func (g *Graph) launch(s *Stream) error {
 		return err
 	}
 	g.noteLaunch(s, acquired)
-	if g.foreign {
-		return nil
-	}
-	g.driverCall.Lock()
-	defer g.driverCall.Unlock()
-	defer s.timeline.NoteKernel()
-	return s.timeline.QueueUncaptured(func(handle driver.Stream) error { return g.dev.drv.LaunchGraph(g.handle, handle) })
+	return g.withParticipants(s, func() error {
+		if g.foreign {
+			return nil
+		}
+		g.driverCall.Lock()
+		defer g.driverCall.Unlock()
+		defer s.timeline.NoteKernel()
+		return s.timeline.QueueUncaptured(func(handle driver.Stream) error { return g.dev.drv.LaunchGraph(g.handle, handle) })
+	})
 }
 
 func (g *Graph) enter() error {
@@ -140,9 +143,12 @@ func (g *Graph) release() {
 		d.releases.Do(func() error { return d.drv.DestroyGraph(g.handle) })
 	}
 	g.mu.Lock()
-	kept, residents := g.kept, g.residents
-	g.kept, g.isKept, g.residents = nil, nil, nil
+	kept, residents, participants := g.kept, g.residents, g.participants
+	g.kept, g.isKept, g.residents, g.participants = nil, nil, nil, nil
 	g.mu.Unlock()
+	for _, p := range participants {
+		p.GraphClosed()
+	}
 	for _, base := range kept {
 		base.unkeep()
 	}
