@@ -124,7 +124,13 @@ static int cuStreamBeginCapture(void *stream, int mode) {
 OTHER_ABI(cuStreamBeginCapture, 10000)
 PROVIDE(cuStreamBeginCapture, 10010)
 
+static void count_guests(Op *op, int change) {
+    for (; op; op = op->next)
+        if (op->guest) op->guest->graphs += change;
+}
+
 static void free_ops(Op *op) {
+    count_guests(op, -1);
     for (Op *next; op; op = next) next = op->next, free(op);
 }
 
@@ -162,6 +168,7 @@ static int cuGraphInstantiateWithFlags(Object **exec, Object *graph, unsigned lo
     (*exec)->graph.executable = true;
     Op **end = &(*exec)->graph.ops;
     for (Op *op = graph->graph.ops; op; op = op->next, end = &(*end)->next) *end = memcpy(malloc(sizeof *op), op, sizeof *op);
+    count_guests(graph->graph.ops, 1);
     return OK;
 }
 PROVIDE(cuGraphInstantiateWithFlags, 11040)
@@ -178,6 +185,7 @@ static int cuGraphLaunch(Object *exec, void *stream) {
         REQUIRE((!op->dst || reachable(op->dst, op->size)) && (!op->src || reachable(op->src, op->size)), INVALID_VALUE);
     enqueue(q, (Op){.run = follow_last_launch, .mark = exec->graph.last_launch});
     for (Op *op = exec->graph.ops; op; op = op->next) {
+        if (op->guest) op->value = op->guest->launch(op->guest);
         enqueue(q, *op);
         if (op->function) TRY(note_launch(op->function, q));
     }

@@ -119,6 +119,13 @@ bool reachable(uintptr_t addr, size_t size);
 int grant_to_peer(uintptr_t addr, size_t size, int gpu, bool writable);
 bool numa_attribute(int attribute, int *value);
 
+// Captured work of another stand-in library. graphs counts those that hold it, as a CUDA user object does.
+typedef struct Guest {
+    uint32_t (*launch)(struct Guest *);    // numbers a launch
+    bool (*run)(struct Guest *, uint32_t); // false while that launch must wait
+    _Atomic int graphs;
+} Guest;
+
 typedef struct Op {
     struct Op *next;
     bool (*run)(struct Op *); // false while it must wait
@@ -127,6 +134,7 @@ typedef struct Op {
     uint32_t value, width;
     Mark mark;
     void *function; // of a launch
+    Guest *guest;
 } Op;
 
 struct Queue {
