@@ -31,7 +31,8 @@ type NCCLConfig struct {
 // NCCL is one copy of a strict stand-in for NCCL, which runs on the stand-in driver.
 //
 // It proves nothing about the real one. Its ranks are threads of one process. It does the arithmetic on the CPU, in
-// stream order, and checks the ABI, the thread's context, the rules of non-blocking communicators and leaks.
+// stream order, and checks the ABI, the thread's context, the rules of non-blocking communicators and of
+// graphs, and leaks.
 type NCCL struct {
 	// Path is the library to load in place of libnccl.so.2.
 	Path string
@@ -60,6 +61,8 @@ func NewNCCL(t testing.TB, driver *Driver, cfg NCCLConfig) *NCCL {
 	l.call("standin_attach", cuda.Symbol("cuGetProcAddress_v2"))
 	l.call("standin_attach_facts", cuda.Symbol("standin_facts"))
 	l.call("standin_attach_bus", cuda.Symbol("standin_bus"))
+	l.call("standin_attach_capturing", cuda.Symbol("standin_capturing"))
+	l.call("standin_attach_capture", cuda.Symbol("standin_capture_guest"))
 	t.Cleanup(func() {
 		if problems := l.text("standin_problems", ""); problems != "" {
 			t.Errorf("the stand-in NCCL was misused:\n%s", problems)
@@ -76,6 +79,9 @@ func (l *NCCL) FailurePending() bool { return l.call("standin_failure_pending", 
 
 // Disconnect gives a rank's communicators the error of a broken connection.
 func (l *NCCL) Disconnect(rank int) { l.call("standin_disconnect", uintptr(rank)) }
+
+// Communicators counts those that have not been freed.
+func (l *NCCL) Communicators() int { return int(l.call("standin_communicators", 0)) }
 
 // Getenv reads the environment as C code sees it.
 func (l *NCCL) Getenv(name string) string { return l.text("standin_getenv", name) }

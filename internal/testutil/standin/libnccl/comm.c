@@ -109,7 +109,7 @@ EXPORT int ncclCommCount(Comm *c, int *out) {
     return c->state;
 }
 
-static bool flush(Comm *c) { return c->finalized = true; }
+static bool flush(Comm *c) { return c->finalized = !HAS_GRAPHS(c); }
 
 EXPORT int ncclCommFinalize(Comm *c) {
     ENTER_IDLE(c);
@@ -118,18 +118,19 @@ EXPORT int ncclCommFinalize(Comm *c) {
     return start_job(c, flush);
 }
 
-// Like NCCL's, this waits for the streams.
+// Like NCCL's, this waits for the streams, and for every graph that holds its work to be destroyed.
 static int release(Comm *c) {
     if (!joins_on_its_thread(c)) violation(__func__, "the last job joined on its own thread");
     c->dead = true;
     c->ops = NULL;
     __atomic_store_n(&c->flags->done, c->launches, __ATOMIC_SEQ_CST);
     size_t unused; // A lost device retires nothing.
-    while (__atomic_load_n(&c->flags->retired, __ATOMIC_SEQ_CST) != c->launches && !cuda.mem_info(&unused, &unused)) {
+    while ((HAS_GRAPHS(c) || __atomic_load_n(&c->flags->retired, __ATOMIC_SEQ_CST) != c->launches) && !cuda.mem_info(&unused, &unused)) {
         unlock(NULL);
         usleep(100);
         lock();
     }
+    c->freed = true;
     return cuda.host_free(c->flags) ? CUDA_ERROR : OK;
 }
 

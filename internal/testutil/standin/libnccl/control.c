@@ -39,6 +39,8 @@ void *current_context(void) {
 EXPORT void standin_attach(void *lookup) { get_proc = lookup; }
 EXPORT void standin_attach_facts(void *function) { cuda.facts = function; }
 EXPORT void standin_attach_bus(void *function) { cuda.bus = function; }
+EXPORT void standin_attach_capturing(void *function) { cuda.capturing = function; }
+EXPORT void standin_attach_capture(void *function) { cuda.capture = function; }
 
 EXPORT void standin_fail(long nth) {
     LOCKED;
@@ -56,12 +58,19 @@ EXPORT void standin_disconnect(long rank) {
         if (c->rank == rank) c->state = REMOTE_ERROR;
 }
 
+EXPORT int standin_communicators(void) {
+    LOCKED;
+    int count = 0;
+    for (Comm *c = comms; c; c = c->next) count += !c->freed;
+    return count;
+}
+
 EXPORT void standin_getenv(const char *name, char *out, size_t size) { snprintf(out, size, "%s", getenv(name) ?: ""); }
 
 EXPORT void standin_problems(const char *unused, char *out, size_t size) {
     LOCKED;
     for (Comm *c = comms; c; c = c->next)
-        if (!c->dead) violation("the end of the test", "every communicator destroyed or aborted");
+        if (!c->freed) violation("the end of the test", "every communicator destroyed or aborted");
     if (allocations) violation("the end of the test", "all memory freed");
     snprintf(out, size, "%s", violations);
 }

@@ -8,8 +8,7 @@ static bool running;
 // The link to c's oldest started operation of a kind and peer, or to its oldest collective if kind is below SEND.
 static Op **find(Comm *c, Kind kind, int peer) {
     if (!c || c->dead || c->state) return NULL;
-    uint32_t started = __atomic_load_n(&c->flags->started, __ATOMIC_SEQ_CST);
-    for (Op **op = &c->ops; *op && (*op)->launch <= started; op = &(*op)->next)
+    for (Op **op = &c->ops; *op && (*op)->launch <= c->admitted; op = &(*op)->next)
         if (kind < SEND ? (*op)->kind < SEND : (*op)->kind == kind && (*op)->peer == peer) return op;
     return NULL;
 }
@@ -26,6 +25,7 @@ static int run_collective(World *w) {
         if (!(links[r] = find(w->ranks[r], ALL_REDUCE, 0))) return OK;
         Op *a = ops[r] = *links[r], *b = ops[0];
         REQUIRE(a->kind == b->kind && a->count == b->count && a->type == b->type && a->reduction == b->reduction && a->peer == b->peer);
+        REQUIRE(a->captured == b->captured);
     }
     Kind kind = ops[0]->kind;
     size_t part = ops[0]->count * width_of(ops[0]->type), size = kind == ALL_GATHER ? part * w->size : part;
@@ -47,7 +47,7 @@ static int run_collective(World *w) {
 static int run_send(Comm *c, int to) {
     Op **send = find(c, SEND, to), **recv = find(c->world->ranks[to], RECV, c->rank);
     if (!send || !recv) return OK;
-    REQUIRE((*send)->count == (*recv)->count && (*send)->type == (*recv)->type);
+    REQUIRE((*send)->count == (*recv)->count && (*send)->type == (*recv)->type && (*send)->captured == (*recv)->captured);
     memmove((*recv)->dst, (*send)->src, (*send)->count * width_of((*send)->type));
     finish(send);
     finish(find(c->world->ranks[to], RECV, c->rank)); // again, as it may have hung from the send
@@ -55,10 +55,10 @@ static int run_send(Comm *c, int to) {
 }
 
 static void advance(Comm *c) {
+    admit_launch(c);
     if (c->rank == 0) run_collective(c->world);
     for (int to = 0; to < c->world->size; to++) run_send(c, to);
-    uint32_t started = __atomic_load_n(&c->flags->started, __ATOMIC_SEQ_CST);
-    if (!c->ops || c->ops->launch > started) __atomic_store_n(&c->flags->done, started, __ATOMIC_SEQ_CST);
+    if (!c->ops || c->ops->launch > c->admitted) __atomic_store_n(&c->flags->done, c->admitted, __ATOMIC_SEQ_CST);
 }
 
 static void *engine(void *unused) {

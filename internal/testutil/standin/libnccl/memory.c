@@ -48,7 +48,7 @@ EXPORT int ncclCommRegister(Comm *c, uintptr_t addr, size_t size, Range **out) {
 static int deregister(Comm *c, Range *r, bool window) {
     ENTER_IDLE(c);
     Range **found = overlapping(&c->registered, r->addr, r->size);
-    REQUIRE(found && *found == r && r->window == window);
+    REQUIRE(found && *found == r && r->window == window && !in_a_graph(c, r->addr, r->size));
     for (Op *op = c->ops; op; op = op->next)
         REQUIRE((uintptr_t)op->src - r->addr >= r->size && (uintptr_t)op->dst - r->addr >= r->size);
     MAY_FAIL;

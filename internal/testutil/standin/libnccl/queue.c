@@ -33,7 +33,7 @@ EXPORT int ncclGroupEnd(void) {
     group_error = OK;
     if (error || !c) return error;
     MAY_FAIL;
-    return start_job(c, launch);
+    return start_job(c, c->capturing ? capture_group : launch);
 }
 
 // Before 2.23, ranks of one process write straight into each other's buffers, unless a variable forbids it. NCCL reads
@@ -55,8 +55,10 @@ static int add(Comm *c, void *stream, Op op) {
     REQUIRE((op.src || op.kind == RECV) && (op.dst || op.kind == SEND));
     REQUIRE(op.type < FIRST_FLOAT8 || (VERSION >= 22400 && !BEFORE_HOPPER));
     REQUIRE(peers_can_reach(c, op.src) && peers_can_reach(c, op.dst));
+    op.captured = cuda.capturing(stream);
+    REQUIRE(!op.captured || (safe_to_capture(op.src) && safe_to_capture(op.dst)));
     if (fails_now()) return group_error = SYSTEM_ERROR;
-    Op **last = &c->ops;
+    Op **last = op.captured ? &c->capturing : &c->ops;
     while (*last) last = &(*last)->next;
     op.launch = c->launches + 1;
     *(*last = malloc(sizeof op)) = op;

@@ -24,7 +24,18 @@ typedef struct Op {
     size_t count;
     int type, reduction, peer;
     uint32_t launch; // the number of its group's kernel
+    bool captured;
 } Op;
+
+// A group in a graph. It begins as the stand-in driver's Guest does.
+typedef struct Captured {
+    uint32_t (*launch)(struct Captured *);
+    bool (*run)(struct Captured *, uint32_t);
+    _Atomic int graphs;
+    struct Captured *next;
+    struct Comm *comm;
+    Op *ops;
+} Captured;
 
 typedef struct Range {
     struct Range *next;
@@ -40,14 +51,18 @@ typedef struct Comm {
     struct Comm *next;
     struct World *world;
     int rank, state, polls, windows;
-    bool dead, finalized, blocking;
+    _Atomic bool dead;
+    bool freed, finalized, blocking;
     struct Comm **unjoined; // the thread-local variable that holds its last job
     size_t window_offset, window_region; // of its newest window
     void *context, *stream;
     bool (*job)(struct Comm *); // what is in progress; false while it must wait
     uintptr_t *window_out;
     Op *ops; // not yet done, oldest first
-    uint32_t launches;
+    Op *capturing; // of the group that is being captured
+    Captured *captured, *_Atomic replaying;
+    _Atomic uint32_t launches;
+    uint32_t admitted; // the last launch that the engine has seen start
     Flags *flags;
     Range *registered;
 } Comm;
@@ -64,6 +79,8 @@ typedef struct { bool mapped, exportable, pooled; unsigned open_to; uintptr_t en
 extern struct Cuda {
     void (*facts)(uintptr_t, Facts *);
     int (*bus)(void *context);
+    bool (*capturing)(void *stream);
+    int (*capture)(void *stream, Captured *);
     int (*get_context)(void **);
     int (*set_context)(void *);
     int (*mem_info)(size_t *, size_t *);
@@ -91,5 +108,10 @@ bool fails_now(void);
 int start_job(Comm *c, bool (*job)(Comm *));
 bool joins_on_its_thread(Comm *c);
 void start_engine(void);
+bool capture_group(Comm *c);
+void admit_launch(Comm *c);
+bool in_a_graph(const Comm *c, uintptr_t addr, size_t size);
+#define HAS_GRAPHS(c) in_a_graph(c, 0, SIZE_MAX)
+bool safe_to_capture(const void *buffer);
 size_t width_of(int type);
 void reduce(char *dst, Op **ops, int ranks, size_t first);
