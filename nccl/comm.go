@@ -20,6 +20,9 @@ import (
 var (
 	errNoComm = errors.New("the communicator is nil; get one from New")
 	errClosed = fmt.Errorf("the communicator is %w", gpumem.ErrClosed)
+
+	errStillCaptured = errors.New("NCCL has not freed the communicator, and will not while a graph that holds its work exists; " +
+		"destroy the other library's graphs, and close those of this process's other ranks, first")
 )
 
 // Comm is one rank's communicator. Any goroutine may use it, but all ranks must start collectives in the same order.
@@ -36,18 +39,21 @@ type Comm struct {
 	sem           chan struct{} // a lock, held through each NCCL call
 	handle        libnccl.Comm  // under sem; 0 once destroyed or aborted
 	registrations []*Registration
+	aborted       bool // under sem
 
-	mu        sync.Mutex
-	err       error         // why it takes no more work
-	ended     chan struct{} // closed when err is set
-	freed     chan struct{} // closed after that, once NCCL has let go of everything
-	pending   []*work
-	abandoned error // why pending was dropped before it had finished
-	wake      chan struct{}
-	workers   sync.WaitGroup
-	closing   sync.Once
-	unhookDev func()
-	unhookJob func()
+	mu           sync.Mutex
+	err          error         // why it takes no more work
+	ended        chan struct{} // closed when err is set
+	freed        chan struct{} // closed after that, once NCCL has let go of everything
+	pending      []*work
+	abandoned    error        // why pending was dropped before it had finished
+	graphs       []*graphPart // the open ones that hold its work
+	noMoreGraphs bool
+	wake         chan struct{}
+	workers      sync.WaitGroup
+	closing      sync.Once
+	unhookDev    func()
+	unhookJob    func()
 }
 
 // Info describes a communicator.
@@ -68,6 +74,7 @@ type Info struct {
 // If ranks are processes that share a GPU, New sets NCCL_HOSTID in their environment, and on one machine also
 // NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE. That works only before the process's first communicator. Loading
 // an NCCL before 2.23 sets NCCL_P2P_DIRECT_DISABLE, without which ranks of one process cannot use pool memory.
+// Loading any release sets NCCL_GRAPH_REGISTER to 0, without which graphs cannot.
 func New(ctx context.Context, g *group.Group, dev *gpumem.Device, opts ...Option) (*Comm, error) {
 	const operation = "communicator"
 	s := callargs.Apply(settings{}, opts)
@@ -115,7 +122,7 @@ func (c *Comm) open(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.workers.Go(c.watch)
-	c.unhookDev = c.dev.OnClose(func() error { return c.Close(context.Background()) })
+	c.unhookDev = c.dev.OnClose(c.closeWithDevice)
 	return nil
 }
 
@@ -196,11 +203,17 @@ func (c *Comm) check() error {
 
 // Close waits for the communicator's work, ends its registrations and frees it. If ctx ends first, it aborts. It
 // reports no failure from before the call, and closing again does nothing. Closing the device closes it too.
+//
+// While a graph that holds its work is open, it returns gpumem.ErrBusy and changes nothing. NCCL also waits for another
+// library's graph to be destroyed, so do that first.
 func (c *Comm) Close(ctx context.Context) error {
 	if c == nil || c.lib == nil {
 		return nil
 	}
 	if err := callargs.CheckContext(ctx); err != nil {
+		return wrap("close", err)
+	}
+	if err := c.refuseIfGraphsOpen(); err != nil {
 		return wrap("close", err)
 	}
 	return wrap("close", c.close(ctx))
@@ -215,6 +228,9 @@ func (c *Comm) close(ctx context.Context) (err error) {
 		}
 		c.end(cmp.Or(c.group.Err(), errClosed))
 		c.workers.Wait()
+		if !c.awaitFreed(min(closePatience, c.group.Timeout())) {
+			err = errors.Join(err, errStillCaptured)
+		}
 		c.mu.Lock()
 		unhooks := []func(){c.unhookJob, c.unhookDev}
 		c.mu.Unlock()

@@ -10,4 +10,8 @@
 // An abort, or any error inside NCCL, fails the group; and a failure of the group aborts its communicators. Streams
 // that had unfinished work then run on, and every later Sync and Download on them reports group.ErrFailed. Bad
 // arguments only fail the call, and queue nothing.
+//
+// # Graphs
+//
+// A graph can capture the calls. Its launches are watched like them, but have no context, and are refused after an abort.
 package nccl

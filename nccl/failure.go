@@ -8,7 +8,14 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/ranks/libnccl"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
+)
+
+// An abort that waits for a graph gives no sign of its progress, so callers wait for it only so long.
+const (
+	callPatience  = time.Second      // for it to stop the call in progress, which it does first
+	closePatience = 10 * time.Second // for it to free everything, unless the group's timeout is less
 )
 
 // withLock calls fn with c.sem held, on one thread with the device current.
@@ -47,6 +54,7 @@ func (c *Comm) awaitCall(ctx context.Context, started error) error {
 	if err != nil {
 		err = c.fail(err)
 		c.abort()
+		c.awaitFreed(callPatience)
 		// NCCL may be the first to meet a kernel's fault, which it calls an unhandled CUDA error.
 		if lost := c.dev.Lost(); lost != nil && !errors.Is(err, lost) {
 			err = fmt.Errorf("%w: %w", err, lost)
@@ -107,30 +115,59 @@ func (c *Comm) end(cause error) {
 			c.abandoned = cause
 		}
 	}
+	for _, launches := range c.allForeignLaunches() {
+		launches.line.Fail(wrap("work was aborted", cause))
+	}
 	c.pending = nil
 	close(c.ended)
 	c.workers.Go(func() {
 		c.sem <- struct{}{}
 		defer func() { <-c.sem }()
 		c.abort()
-		close(c.freed)
 	})
 }
 
 // abort frees the NCCL communicator and the registered buffers. The caller holds c.sem, and has called end.
+//
+// NCCL ends the kernels at once, but then waits for the graphs that hold them, which only the user can close. So once
+// there have been graphs, it does that in the background.
 func (c *Comm) abort() {
-	if handle := c.handle; handle != 0 {
-		c.handle = 0
+	if c.aborted {
+		return
+	}
+	handle, registrations := c.handle, c.registrations
+	c.aborted, c.handle, c.registrations = true, 0, nil
+	if handle != 0 {
 		// An aborted kernel may pass on whatever it has, so the peers' streams must be marked first.
 		c.group.AwaitFailurePropagation()
+	}
+	if handle != 0 && c.lib.Captured() {
+		go c.free(handle, registrations)
+	} else {
+		c.free(handle, registrations)
+	}
+}
+
+func (c *Comm) free(handle libnccl.Comm, registrations []*Registration) {
+	defer close(c.freed)
+	if handle != 0 {
 		if err := c.doEvenIfLost(func() error { return c.lib.Abort(handle) }); err != nil {
 			c.dev.Logger().Warn("NCCL could not abort", "error", err)
 		}
 	}
-	for _, r := range c.registrations {
+	for _, r := range registrations {
 		r.release()
 	}
-	c.registrations = nil
+}
+
+// awaitFreed reports whether an abort has finished in time.
+func (c *Comm) awaitFreed(patience time.Duration) bool {
+	select {
+	case <-c.freed:
+		return true
+	case <-time.After(patience):
+		return false
+	}
 }
 
 // doEvenIfLost is the driver's Do, but also calls fn on a lost device, where NCCL still has threads and sockets.

@@ -85,3 +85,24 @@ func TestAContextAbortsOnAGPU(t *testing.T) {
 }
 
 func TestADeathAbortsOnAGPU(t *testing.T) { onGPU(t, deathAfterStrand, (*commRank).checkDeathAborts) }
+
+// The tensors span several of a pool's pages. A cold capture has NCCL connect the ranks inside it.
+func TestReplaysOnAGPU(t *testing.T) {
+	t.Parallel()
+	run := func(name string, size int, capture capturer, warm bool) {
+		t.Run(name, func(t *testing.T) {
+			onGPU(t, testranks.Config{Size: size}, func(g *commRank) {
+				g.checkReplays(capture, 600_000, warm)
+				g.OK(g.S.Sync(g.Ctx), g.Barrier(g.Ctx))
+			})
+		})
+	}
+	run("alone", 1, (*commRank).capture, true)
+	run("warm", 2, (*commRank).capture, true)
+	run("cold", 2, (*commRank).capture, false)
+	run("foreign", 2, (*commRank).captureAsLibrary, true)
+}
+
+func TestADeathAbortsAReplayOnAGPU(t *testing.T) {
+	onGPU(t, deathAfterStrand, func(g *commRank) { g.checkDeathAbortsReplay((*commRank).capture) })
+}

@@ -91,19 +91,6 @@ func TestBadArguments(t *testing.T) {
 	})
 }
 
-func TestACapturingStreamIsRefused(t *testing.T) {
-	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
-		x := g.tensor(dtype.Float32, 8, zero)
-		graph, err := g.S.Capture(func() error {
-			g.Fails(g.queue(nccl.AllReduce(x, x, nccl.Sum)), gpumem.ErrCapturing, "")
-			g.Fails(g.comm.Do(g.Ctx, g.S, func(uintptr) error { return errors.New("it was called") }), gpumem.ErrCapturing, "")
-			return nil
-		})
-		g.OK(errors.Join(err, graph.Close()))
-		g.checkBroadcast()
-	})
-}
-
 func TestChecksCatchRanksThatDiffer(t *testing.T) {
 	newMachine(t, standin.NCCLConfig{}).run(t, 2, func(g *commRank) {
 		x := g.tensor(dtype.Float32, 8+g.Me, zero)

@@ -10,12 +10,16 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
 // Queue queues ops on s. Several are one NCCL group: they make progress together and in no set order, so none may
 // use what another writes. The tensors may be freed as soon as it returns. ctx covers the work until it has
-// finished. A stream that is capturing a graph is refused.
+// finished.
+//
+// On a stream that is capturing a graph, ctx covers only the call. All ranks must then capture ops, and launch their
+// graphs at the same point among their other calls. A capture that gpumem has not been told of is refused.
 func (c *Comm) Queue(ctx context.Context, s *gpumem.Stream, ops ...Op) error {
 	operation := "group"
 	if len(ops) == 1 {
@@ -30,7 +34,7 @@ func (c *Comm) queue(ctx context.Context, s *core.Stream, ops []Op) error {
 	}
 	p := plan{comm: c, stream: s}
 	defer p.release()
-	if err := c.compare(ctx, ops, p.addAll(ops)); err != nil || len(p.transfers) == 0 {
+	if err := c.compare(ctx, s, ops, p.addAll(ops)); err != nil || len(p.transfers) == 0 {
 		return err
 	}
 	return c.launch(ctx, s, func(stream uintptr) error {
@@ -44,7 +48,7 @@ func (c *Comm) queue(ctx context.Context, s *core.Stream, ops []Op) error {
 }
 
 // compare is the check of WithChecks.
-func (c *Comm) compare(ctx context.Context, ops []Op, invalid error) error {
+func (c *Comm) compare(ctx context.Context, s *core.Stream, ops []Op, invalid error) error {
 	if !c.checked {
 		return invalid
 	}
@@ -57,11 +61,15 @@ func (c *Comm) compare(ctx context.Context, ops []Op, invalid error) error {
 	if len(signatures) == 0 {
 		return invalid
 	}
-	return c.group.Same(ctx, "NCCL collective", strings.Join(signatures, " and "), invalid)
+	request := strings.Join(signatures, " and ")
+	if invalid == nil && s.Capturing() {
+		request += ", captured in a graph"
+	}
+	return c.group.Same(ctx, "NCCL collective", request, invalid)
 }
 
 // Do calls fn with the ncclComm_t, for NCCL calls of the caller's own that queue work on s. It runs inside an NCCL
-// group, on one thread with the device current, and the work is then watched like that of [Comm.Queue]. fn takes
+// group, on one thread with the device current, and the work is then watched or captured like that of [Comm.Queue]. fn takes
 // addresses with Ptr before the call, must not keep the handle or use c, and aborts the communicator if it fails.
 // The communicator is non-blocking, so ncclInProgress is no failure.
 func (c *Comm) Do(ctx context.Context, s *gpumem.Stream, fn func(comm uintptr) error) error {
@@ -98,25 +106,34 @@ func (c *Comm) checkStream(s *core.Stream) error {
 
 // launch returns once NCCL's thread has put the work on the stream, so that whatever is queued next comes after it.
 func (c *Comm) launch(ctx context.Context, s *core.Stream, queue func(stream uintptr) error) error {
-	var w *work
-	err := c.withLock(ctx, func() error {
+	graph, err := s.BeginCall()
+	if err != nil {
+		return err
+	}
+	defer s.EndCall()
+	var end timeline.Mark
+	err = c.withLock(ctx, func() error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		return s.Timeline().QueueUncaptured(func(stream driver.Stream) (err error) {
-			if w, err = c.begin(ctx, s.Timeline()); err != nil {
+		if graph != nil {
+			return c.capture(ctx, graph, s, queue)
+		}
+		return s.Timeline().QueueUncaptured(func(stream driver.Stream) error {
+			w, err := c.begin(ctx, s.Timeline())
+			if err != nil {
 				return err
 			}
 			if err := c.inGroup(ctx, func() error { return queue(uintptr(stream)) }); err != nil {
 				return err
 			}
-			c.queued(w)
+			end = c.queued(w)
 			return nil
 		})
 	})
 	switch {
 	case err == nil:
-		w.end.Fence() // Record the event now, so that it does not cover later work on the stream.
+		end.Fence() // Record the event now, so that it does not cover later work on the stream.
 	case ctx.Err() != nil:
 		err = c.fail(err) // The peers may have queued theirs.
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
@@ -24,6 +25,7 @@ type Registration struct {
 	addr    uintptr
 	size    int
 	release func()
+	closed  atomic.Bool
 
 	handle, window uintptr
 	skipped        bool // NCCL was not told of the buffer
@@ -187,6 +189,7 @@ func (c *Comm) deregister(r *Registration) error {
 		return err
 	}
 	c.registrations = slices.Delete(c.registrations, at, at+1)
+	r.closed.Store(true)
 	r.release()
 	return nil
 }
@@ -223,9 +226,10 @@ func (r *Registration) Reason() string {
 }
 
 // Close waits for the communicator's queued work, then ends the registration on this rank. If ctx ends first,
-// nothing changes. Closing again does nothing.
+// nothing changes. Closing again does nothing. It returns gpumem.ErrBusy while a graph is open that captured the
+// communicator's work during the registration.
 func (r *Registration) Close(ctx context.Context) error {
-	if r == nil || r.comm == nil {
+	if r == nil || r.comm == nil || r.closed.Load() {
 		return nil
 	}
 	c := r.comm
@@ -233,12 +237,18 @@ func (r *Registration) Close(ctx context.Context) error {
 		if !slices.Contains(c.registrations, r) {
 			return nil
 		}
+		if err := r.refuseIfCaptured(); err != nil {
+			return err
+		}
 		if err := c.drain(ctx); err != nil {
 			return err
 		}
 		return c.deregister(r)
 	})
 	if err != nil && ctx != nil && c.check() != nil {
+		if err := c.refuseIfGraphsOpen(); err != nil { // An abort frees nothing before they have all gone.
+			return wrap("deregister", err)
+		}
 		select {
 		case <-c.freed:
 			return nil // The abort has done it.

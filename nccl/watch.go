@@ -34,11 +34,21 @@ func (c *Comm) begin(ctx context.Context, line *timeline.Timeline) (*work, error
 	return w, nil
 }
 
-// queued hands work to the watcher.
-func (c *Comm) queued(w *work) {
+// queued is handOver for a caller that does not hold c.mu.
+func (c *Comm) queued(w *work) timeline.Mark {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.handOver(w)
+}
+
+// handOver gives the watcher work that is on its stream, and returns the mark of its end. The caller holds c.mu.
+func (c *Comm) handOver(w *work) timeline.Mark {
 	w.end, w.queued = w.line.Now(), time.Now()
+	c.wakeWatcher()
+	return w.end
+}
+
+func (c *Comm) wakeWatcher() {
 	select {
 	case c.wake <- struct{}{}:
 	default:
@@ -108,7 +118,15 @@ func (c *Comm) inspect() (busy bool, err error) {
 			return true, c.errTimeout()
 		}
 	}
-	if len(list) == 0 {
+	c.mu.Lock()
+	foreign := c.allForeignLaunches()
+	c.mu.Unlock()
+	for _, launches := range foreign {
+		if launches.stalledFor() > c.group.Timeout() {
+			return true, c.errTimeout()
+		}
+	}
+	if len(list)+len(foreign) == 0 {
 		return false, nil
 	}
 	return true, c.transferError()

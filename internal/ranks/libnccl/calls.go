@@ -168,13 +168,13 @@ func (l *Library) Busy(c Comm) (bool, error) {
 	return *state == inProgress, l.check("the communicator failed", uintptr(*state))
 }
 
-// Finalize starts to flush a communicator.
+// Finalize starts to flush a communicator. It stays busy until the graphs that captured its calls are destroyed.
 func (l *Library) Finalize(c Comm) error { return l.call(l.finalize, uintptr(c)) }
 
 // Destroy frees a finalized communicator.
 func (l *Library) Destroy(c Comm) error { return l.call(l.destroy, uintptr(c)) }
 
-// Abort ends a communicator's kernels and frees it.
+// Abort ends a communicator's kernels, waits until the graphs that captured its calls are destroyed, and frees it.
 func (l *Library) Abort(c Comm) error { return l.call(l.abort, uintptr(c)) }
 
 // Group has the calls that queue makes start together.

@@ -45,9 +45,12 @@ type Library struct {
 	// ReachesPeerBuffers means that ranks of one process would use each other's buffers directly, which faults on
 	// pages that are mapped for their own GPU alone.
 	ReachesPeerBuffers bool
+	// RegistersInGraphs means that NCCL would register the buffers of every call that a graph captures.
+	RegistersInGraphs bool
 
-	started atomic.Bool
-	regions sync.Map // the size of each live MemAlloc, by address
+	started  atomic.Bool
+	captured atomic.Bool
+	regions  sync.Map // the size of each live MemAlloc, by address
 
 	getUniqueID, initRankConfig, initRankScalable, finalize, destroy, abort function
 	asyncError, count, errorString, lastError, groupStart, groupEnd         function
@@ -92,7 +95,7 @@ func Load(path string) (*Library, error) {
 	if err := l.bind(lib); err != nil {
 		return nil, err
 	}
-	if err := l.disableDirectAccess(); err != nil {
+	if err := errors.Join(l.disableDirectAccess(), l.disableGraphRegistration()); err != nil {
 		return nil, err
 	}
 	loaded[getVersion] = l
@@ -112,6 +115,19 @@ func (l *Library) disableDirectAccess() error {
 		return nil
 	}
 	return os.Setenv(DirectDisableVariable, "1")
+}
+
+// GraphRegisterVariable has NCCL register the buffers of captured calls, as it does by default.
+const GraphRegisterVariable = "NCCL_GRAPH_REGISTER"
+
+// disableGraphRegistration runs at loading too. NCCL would export whatever lies under a buffer's start, and its peers
+// would keep that mapping after a pool had put other pages there.
+func (l *Library) disableGraphRegistration() error {
+	if value := os.Getenv(GraphRegisterVariable); value != "" {
+		l.RegistersInGraphs = value != "0"
+		return nil
+	}
+	return os.Setenv(GraphRegisterVariable, "0")
 }
 
 func (l *Library) bind(lib ffi.Library) error {
@@ -153,6 +169,13 @@ func (l *Library) HasWindows() bool {
 
 // Started reports whether a call from here may have made NCCL read the environment, which it does once.
 func (l *Library) Started() bool { return l.started.Load() }
+
+// NoteCapture says that a graph is about to capture a call.
+func (l *Library) NoteCapture() { l.captured.Store(true) }
+
+// Captured reports whether an Abort may have to wait for a graph. That goes for any communicator, since the last of a
+// process's ranks to end frees them all.
+func (l *Library) Captured() bool { return l.captured.Load() }
 
 func unsupported(format string, args ...any) error {
 	return fmt.Errorf("%w: %s; install NCCL %v or newer, and if it is not on the loader's path, set $GPUMEM_NCCL to its libnccl.so.2 "+
