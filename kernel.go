@@ -29,7 +29,7 @@ func (d *Device) LoadModule(image []byte) (*Module, error) {
 // time, and may wait for all the work on the device: if a stream is waiting for the caller by then, such as in a
 // function given to [Stream.Run], that is a deadlock.
 func (d *Device) Preload() error {
-	return fail("preload kernels", ops.LoadBuiltin(d.core(), kernels.Portable()...))
+	return fail("preload kernels", ops.LoadBuiltin(d.core(), kernels.Lazy()...))
 }
 
 // Kernel finds a kernel by its name in the image, which is mangled unless it was declared extern "C".

@@ -24,6 +24,10 @@ type builder struct {
 	stream *core.Stream
 	unit   int         // of the stride and the base
 	page   driver.Page // of this rank's block
+
+	inProcess         []bool // by rank; see siblings
+	processHasRanks   bool   // some process has two ranks on GPUs
+	processesShareGPU bool
 }
 
 // build makes a region. It joins the first collective call even if this rank's arguments are invalid, so that the other
@@ -40,13 +44,15 @@ func build(ctx context.Context, g *ranks.Group, dev *core.Device, req request, i
 	b := &builder{ctx: ctx, old: old, region: &region{request: req, g: g, dev: dev, rank: g.Rank(), ranks: g.Size()}}
 	defer b.finish()
 	for _, step := range []func() error{
-		b.gatherTopology, b.chooseHandles, b.choosePath, b.mapBlocks, b.setUpSignals, b.fill, b.verifyPeers, b.setUpSwitch, b.watch,
+		b.gatherTopology, b.chooseHandles, b.choosePath, b.mapBlocks, b.setUpSignals, b.chooseBarrier,
+		b.fill, b.verifyPeers, b.setUpSwitch, b.watch,
 	} {
 		if err := step(); err != nil {
 			b.free()
 			return nil, err
 		}
 	}
+	g.Attached().Store(b.region, nil)
 	return b.region, nil
 }
 
@@ -136,7 +142,7 @@ func (r *region) mapAt(slot int, page driver.Page) error {
 
 func (b *builder) setUpSignals() error {
 	const step = "set up signals"
-	b.initCounts(b.rank, b.ranks, b.firstCount)
+	b.initSequences()
 	if !b.g.OneNode() {
 		b.words = driver.Words{Device: b.base, Size: b.ranks * b.stride}
 		b.firstInbox, b.inboxPitch = b.inbox, b.stride
@@ -151,21 +157,22 @@ func (b *builder) setUpSignals() error {
 	return b.exchangeFiles(step, f, err, func(_ int, f *os.File) error { return b.mapSharedState(f) })
 }
 
-func (r *region) mapSharedState(f *os.File) error {
-	words, unmap, err := ops.MapWords(r.dev, f, sharedStateSize(r.ranks))
+func (b *builder) mapSharedState(f *os.File) error {
+	words, unmap, err := ops.MapWords(b.dev, f, sharedStateSize(b.ranks))
 	if err != nil {
 		return err
 	}
-	r.onRelease(func() error { unmap(); return nil })
-	r.words, r.inboxPitch, r.shared = words, inboxSize(r.ranks), &sharedState{words.Host, r.ranks}
-	r.shared.reset(r.rank, r.firstCount)
+	b.onRelease(func() error { unmap(); return nil })
+	b.words, b.inboxPitch, b.shared = words, inboxSize(b.ranks), &sharedState{words.Host, b.ranks}
+	b.shared.reset(b.rank, b.firstCount)
+	b.meetSiblings(b.inProcess)
 	switch {
 	case words.Refusal != nil:
-		r.info.Signals = fmt.Sprintf("the CPU, in stream order (the GPU cannot reach shared host memory: %v)", words.Refusal)
-	case r.dev.Info().CPUStreams:
-		r.info.Signals = "shared host memory"
+		b.info.Signals = fmt.Sprintf("the CPU, in stream order (the GPU cannot reach shared host memory: %v)", words.Refusal)
+	case b.dev.Info().CPUStreams:
+		b.info.Signals = "shared host memory"
 	default:
-		r.info.Signals = "stream memory operations on shared host memory"
+		b.info.Signals = "stream memory operations on shared host memory"
 	}
 	return nil
 }
@@ -201,7 +208,7 @@ func (b *builder) initialTail() []byte {
 	}
 	copy(at(b.selfTest+b.rank*patternSize), selfTestPattern(b.rank+1))
 	for offset := b.inbox; offset < b.end; offset += wordSize {
-		binary.LittleEndian.PutUint32(at(offset), b.firstCount)
+		binary.LittleEndian.PutUint32(at(offset), firstValue(offset-b.inbox, b.firstCount))
 	}
 	return tail
 }
@@ -217,7 +224,10 @@ func (b *builder) copyFromOld(to, from, size int) error {
 
 // loadKernels loads the kernels now, because loading may wait for a stream that waits for another rank.
 func (b *builder) loadKernels() (err error) {
-	b.kernels = kernels.Peer
+	b.kernels = kernels.Portable()
+	if info := b.dev.Info(); info.ComputeMajor >= 9 && info.Driver != "12.0" && info.Driver != "12.1" {
+		b.kernels = kernels.Hopper()
+	}
 	if b.stream, err = b.dev.NewStream(0); err != nil {
 		return err
 	}

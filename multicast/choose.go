@@ -4,11 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
-	"github.com/gpumem/gpumem/internal/ops"
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
@@ -35,14 +35,28 @@ func newWorkerSet(gpus []string, own int) workerSet {
 	return c
 }
 
+// sharers lists the ranks on a rank's GPU.
+func (c workerSet) sharers(of int) (list []int) {
+	for rank, worker := range c.workerOf {
+		if worker == c.workerOf[of] {
+			list = append(list, rank)
+		}
+	}
+	return list
+}
+
+// regionIDs numbers the regions for which this process is rank 0.
+var regionIDs atomic.Uint32
+
 // gatherTopology loads the kernels, and learns each rank's GPU, process and page size.
 func (b *builder) gatherTopology() error {
 	type site struct {
 		GPU      string
 		PageSize int
+		ID       uint32
 	}
 	info := b.dev.Info()
-	own := site{info.UUID, info.PageSize}
+	own := site{info.UUID, info.PageSize, regionIDs.Add(1)}
 	if info.CPUStreams {
 		own.GPU = fmt.Sprint("the CPUs of rank ", b.rank)
 	}
@@ -51,13 +65,16 @@ func (b *builder) gatherTopology() error {
 		return wrapStep("load the kernels", err)
 	}
 	var gpus []string
-	b.inProcess = make([]bool, b.ranks)
+	b.id, b.inProcess = sites[0].ID, make([]bool, b.ranks)
+	processes := map[string]bool{}
 	for rank, s := range sites {
 		gpus, b.unit = append(gpus, s.GPU), max(b.unit, s.PageSize)
 		b.inProcess[rank] = !info.CPUStreams && b.g.OneNode() && b.g.Process(rank) == b.g.Process(b.rank)
+		processes[b.g.Process(rank)] = true
 	}
-	b.workers = newWorkerSet(gpus, b.rank)
+	b.workers, b.processHasRanks = newWorkerSet(gpus, b.rank), !info.CPUStreams && b.g.OneNode() && len(processes) < b.ranks
 	for rank, worker := range b.workers.workerOf {
+		b.processesShareGPU = b.processesShareGPU || b.g.Process(worker) != b.g.Process(rank)
 		// Such ranks order their queueing through sharedState, which a group that spans nodes lacks.
 		if !b.g.OneNode() && worker != rank && b.g.Process(worker) == b.g.Process(rank) {
 			return fmt.Errorf("%w: ranks %d and %d share a process and a GPU in a group that spans nodes; give each a GPU",
@@ -112,9 +129,8 @@ func (b *builder) switchUnit() (int, error) {
 		return 0, driver.Unsupported("a switch joins two or more ranks")
 	case b.workers.size < b.ranks:
 		return 0, driver.Unsupported("a switch needs a GPU for each rank, and some share one")
-	}
-	if err := ops.LoadBuiltin(b.dev, kernels.Switch.All()...); err != nil {
-		return 0, fmt.Errorf("%w; it needs a driver for CUDA 12.2 or newer", err)
+	case b.kernels != kernels.Hopper():
+		return 0, driver.Unsupported("a switch needs compute capability 9.0, and a driver for CUDA 12.2 or newer")
 	}
 	return b.extensions().MulticastGranularity(b.team(bytesize.RoundUp(b.size, b.unit)))
 }

@@ -2,7 +2,9 @@ package multicast
 
 import (
 	"errors"
+	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
@@ -111,12 +113,20 @@ func (r *region) postFailure() {
 }
 
 // catchUp learns of a failure that another rank has posted. A rank that was stopped, and so taken for dead, would
-// otherwise pass its waits on the signals of released work, and take that work's data for good.
+// otherwise pass its waits on the signals of released work, and take that work's data for good. It also learns of a
+// mismatch that a kernel has found.
 func (r *region) catchUp() {
-	posted := false
-	r.withWords(func() { posted = r.shared != nil && r.shared.failed().Load() != 0 })
-	if !posted {
+	var posted, mismatch bool
+	r.withWords(func() {
+		if r.shared != nil {
+			posted, mismatch = r.shared.failed().Load() != 0, r.shared.mismatch().Load() != 0
+		}
+	})
+	if !posted && !mismatch {
 		return
+	}
+	if mismatch && r.err() == nil {
+		_ = r.fail(fmt.Errorf("%w: their streams ran different collectives on multicast memory", ranks.ErrMismatch))
 	}
 	if r.err() == nil {
 		select {
@@ -139,7 +149,7 @@ func (r *region) stopReleaser() error {
 }
 
 // releaseWaits first lets the others mark their streams, because released work writes wrong data to their blocks and
-// then signals them. It stores again and again, since a signal that was already queued lowers a word when it runs.
+// then signals them. It stores again and again, since work that was already queued lowers a word when it runs.
 func (r *region) releaseWaits(cause error) {
 	r.g.AwaitFailurePropagation()
 	for start, acked := time.Now(), false; time.Since(start) < ackTimeout; time.Sleep(time.Millisecond) {
@@ -147,8 +157,15 @@ func (r *region) releaseWaits(cause error) {
 			break
 		}
 	}
-	const longest = 50 * time.Millisecond
-	for pause := time.Millisecond; r.withWords(r.raiseWords); pause = min(pause+time.Millisecond, longest) {
+	const shortest = 10 * time.Microsecond
+	longest, lowered := 50*time.Millisecond, false
+	if r.shared == nil && r.entry != nil { // Each queued collective needs two rounds, and the CPU cannot see that.
+		longest = time.Millisecond
+	}
+	for pause := shortest; r.withWords(func() { lowered = r.raiseWords() }); pause = min(2*pause, longest) {
+		if lowered {
+			pause = shortest
+		}
 		time.Sleep(pause)
 	}
 }
@@ -165,9 +182,10 @@ func (r *region) allAcknowledged(cause error) bool {
 	return true
 }
 
-// raiseWords sets every word that this rank's streams wait on high enough for the waits to pass.
-func (r *region) raiseWords() {
-	var stores []driver.WordOp
+// raiseWords sets every word that this rank's streams wait on high enough for the waits to pass. It reports whether it
+// saw that work had lowered one.
+func (r *region) raiseWords() (lowered bool) {
+	stores := []driver.WordOp{{Offset: r.offset(r.rank, r.rank, alarmWord), Value: 1}}
 	raise := func(offset int, seq *sequence) {
 		stores = append(stores, driver.WordOp{Offset: offset, Value: seq.count.Load() + releaseLead})
 	}
@@ -176,8 +194,11 @@ func (r *region) raiseWords() {
 		raise(r.offset(r.rank, rank, signalWord), &r.awaited[rank])
 		raise(r.receipt(rank, barrierWord), &r.barriers)
 		raise(r.receipt(rank, signalWord), &r.sent[rank])
+		stores = append(stores, driver.WordOp{Offset: r.offset(r.rank, rank, arrivedWord), Value: 1},
+			driver.WordOp{Offset: r.offset(r.rank, rank, finishedWord), Value: 1})
 	}
 	if r.shared != nil {
+		lowered = slices.ContainsFunc(stores, func(op driver.WordOp) bool { return r.shared.word(op.Offset).Load() != op.Value })
 		driver.RunWordOps(r.words.Host, stores, r.driver().Latch())
 	}
 	for _, s := range r.releaser.streams {
@@ -185,6 +206,7 @@ func (r *region) raiseWords() {
 			_ = r.driver().QueueWords(s, r.words, stores) // The next round tries again.
 		}
 	}
+	return lowered
 }
 
 // addReleaseStreams makes two streams of the highest priority, since one may share a hardware queue with a stream

@@ -267,7 +267,7 @@ func TestSlowRankHearsBeforeOthersRelease(t *testing.T) {
 	})
 }
 
-func TestCapturingStreamIsRefused(t *testing.T) {
+func TestACaptureThatNobodyAnnouncedIsRefused(t *testing.T) {
 	testdev.NeedLinux(t, "memory that ranks share")
 	testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
 		p, drv := audited(t, r, "", testdev.Options{})

@@ -75,21 +75,15 @@ func (p *multicastRank) closeOnceIdle(m *Memory) {
 	p.OK(err)
 }
 
-func TestGraphsTakeViewsButNoSignals(t *testing.T) {
+func TestAGraphKeepsTheMemory(t *testing.T) {
 	play(t, testranks.Config{Size: 1}, func(p *multicastRank) {
 		m, x, err := AllocTensor(p.Ctx, p.Group, p.Dev, dtype.Float32, []int{4})
 		p.OK(err)
-		var refusals []error
 		graph, err := p.S.Capture(func() error {
-			refusals = []error{
-				m.Signal(p.S, 0), m.Wait(p.S, 0), m.Barrier(p.S), m.AllReduce(p.S, x), m.Broadcast(p.S, x, 0), m.AllGather(p.S, x),
-			}
-			return x.Buffer().Fill(p.S, 7)
+			return errors.Join(x.Buffer().Fill(p.S, 7),
+				m.Signal(p.S, 0), m.Wait(p.S, 0), m.Barrier(p.S), m.AllReduce(p.S, x), m.Broadcast(p.S, x, 0), m.AllGather(p.S, x))
 		})
 		p.OK(err)
-		for _, err := range refusals {
-			p.Fails(err, gpumem.ErrCapturing)
-		}
 		p.Fails(m.Resize(p.Ctx, 32), gpumem.ErrBusy, "graph")
 		p.Fails(m.Close(p.Ctx), gpumem.ErrBusy, "graph")
 		p.OK(graph.Launch(p.S))

@@ -3,8 +3,10 @@ package multicast
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/display"
 )
 
@@ -37,14 +39,43 @@ const (
 // String is "descriptors", "fabric" or "any".
 func (h Handles) String() string { return display.Enum("Handles", h, "any", "descriptors", "fabric") }
 
+// BarrierKind is how the ranks' streams wait for each other in a collective. The zero value lets the ranks choose. More may
+// be added.
+type BarrierKind uint8
+
+// The kinds of barrier.
+const (
+	// Flags lie in device memory, and the collective's own kernel spins on them, so it takes one launch. It is chosen
+	// where the ranks' kernels can run at the same time.
+	Flags BarrierKind = iota + 1
+	// StreamOps are stream memory operations before and after the kernel. They are chosen for processes that share a GPU,
+	// and on the host device.
+	StreamOps
+)
+
+// String is "flags", "stream-ops" or "any".
+func (k BarrierKind) String() string {
+	return display.Enum("BarrierKind", k, "any", "flags", "stream-ops")
+}
+
 // Info is what the ranks chose.
 type Info struct {
 	Path    Path
 	Handles Handles
 	// Reason says why the path is not Switch.
 	Reason string
-	// Signals says in words how streams wait for each other.
+	// Signals says in words how streams wait in Wait, and with StreamOps.
 	Signals string
+
+	Barrier BarrierKind
+	// BarrierReason says why that is not Flags.
+	BarrierReason string
+	// OneShotLimit is the most bytes for which every rank sums all of a tensor. Above it each sums a share and sends that to
+	// the others, as it does if the tensor's offset or size is no multiple of 16.
+	OneShotLimit int
+	// OneLaunchLimit is the most bytes of a collective that takes one launch. It is math.MaxInt with a GPU for each rank.
+	// Ranks that share one run a larger collective between two kernels that only wait.
+	OneLaunchLimit int
 
 	_ [0]func()
 }
@@ -52,6 +83,15 @@ type Info struct {
 // String is one line.
 func (i Info) String() string {
 	text := fmt.Sprintf("path %v, handles %v, signals by %s", i.Path, i.Handles, i.Signals)
+	if i.Barrier == Flags {
+		text += ", barrier by flags, one-shot up to " + bytesize.Format(i.OneShotLimit)
+	}
+	if i.Barrier == Flags && i.OneLaunchLimit < math.MaxInt {
+		text += ", one launch up to " + bytesize.Format(i.OneLaunchLimit)
+	}
+	if i.BarrierReason != "" {
+		text += "; no flags: " + i.BarrierReason
+	}
 	if i.Reason != "" {
 		text += "; no switch: " + i.Reason
 	}
@@ -67,16 +107,27 @@ func WithPath(path Path) Option { return func(r *request) { r.path = path } }
 // WithHandles forces a kind of handle. If it cannot work on some rank, all get an error.
 func WithHandles(handles Handles) Option { return func(r *request) { r.handles = handles } }
 
+// WithBarrier forces a kind of barrier. Flags suit processes that share a GPU only under NVIDIA's MPS; without it each
+// collective waits for their time slices.
+func WithBarrier(kind BarrierKind) Option { return func(r *request) { r.barrier = kind } }
+
+// WithDeviceFault makes work on the memory fault when the group has failed, or the ranks' kernels differ. That loses the
+// device, so all its streams report an error. It is for streams that another library waits for, which cannot see a stream
+// that gpumem has marked failed.
+func WithDeviceFault() Option { return func(r *request) { r.deviceFault = true } }
+
 // WithLabel says what the memory is for, such as a name or a layout, so that ranks which differ get group.ErrMismatch.
 func WithLabel(label string) Option { return func(r *request) { r.label = label } }
 
 // request is what the ranks must agree on.
 type request struct {
-	size    int
-	path    Path
-	handles Handles
-	label   string
-	tensor  string // the type and shape, if any
+	size        int
+	path        Path
+	handles     Handles
+	barrier     BarrierKind
+	deviceFault bool
+	label       string
+	tensor      string // the type and shape, if any
 	// firstCount is where counters start. Tests move it to where they wrap.
 	firstCount uint32
 }
@@ -89,6 +140,8 @@ func (r request) check() error {
 		return fmt.Errorf("%v is not a path; use Peer or Switch", r.path)
 	case r.handles > Fabric:
 		return fmt.Errorf("%v is not a kind of handle; use Descriptors or Fabric", r.handles)
+	case r.barrier > StreamOps:
+		return fmt.Errorf("%v is not a kind of barrier; use Flags or StreamOps", r.barrier)
 	}
 	return core.CheckSize("the size", r.size)
 }
@@ -103,6 +156,9 @@ func (r request) String() string {
 	}
 	if r.path != 0 || r.handles != 0 {
 		text += fmt.Sprintf(" (path %v, handles %v)", r.path, r.handles)
+	}
+	if r.barrier != 0 || r.deviceFault {
+		text += fmt.Sprintf(" (barrier %v, device fault %t)", r.barrier, r.deviceFault)
 	}
 	return text
 }

@@ -1,8 +1,8 @@
 package multicast
 
 import (
-	"context"
 	"fmt"
+	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/core"
@@ -10,7 +10,6 @@ import (
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/ranks"
-	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
 const (
@@ -29,14 +28,22 @@ type region struct {
 	dev         *core.Device
 	rank, ranks int
 	info        Info
-	kernels     kernels.Collectives
+	id          uint32 // the same on every rank, and no other region's of the group
+	kernels     *kernels.Collectives
 	workers     workerSet
+	mostBlocks  int // of a kernel with flags
+	lease       *lease
 
 	base  uintptr
 	owner core.Buffer
 	undo  []func() error // oldest first
 
-	signals
+	inboxes
+	sequences
+	calls, history uint32      // of barriers, collectives, closes and resizes, under barriers.mu
+	capturing      sync.Mutex  // held while a replay is added to; it comes after a sequence's lock
+	untracked      atomic.Bool // see stopTracking
+
 	failure  atomic.Pointer[error]
 	releaser waitReleaser
 	unwatch  func()
@@ -46,6 +53,7 @@ type region struct {
 type layout struct {
 	pad, table, padTable int
 	selfTest             int // a test pattern for each rank, then a word for each
+	area, tallies        int // see kernels.Barrier and sequence
 	inbox                int // used only across nodes
 	end                  int
 	stride               int
@@ -59,7 +67,8 @@ func newLayout(size, ranks, unit int) (l layout) {
 		return start
 	}
 	l.pad, l.table, l.padTable = next(padSize), next(ranks*addressSize), next(ranks*addressSize)
-	l.selfTest, l.inbox = next(ranks*(patternSize+wordSize)), next(inboxSize(ranks))
+	l.selfTest, l.area, l.tallies = next(ranks*(patternSize+wordSize)), next(kernels.AreaSize(ranks)), next(talliesSize(ranks))
+	l.inbox = next(inboxSize(ranks))
 	l.stride = bytesize.RoundUp(l.end, unit)
 	return l
 }
@@ -84,6 +93,7 @@ func (r *region) onRelease(step func() error) { r.undo = append(r.undo, step) }
 
 // free makes the views stale. The release follows their work, and any hold.
 func (r *region) free() {
+	r.g.Attached().Delete(r)
 	if r.unwatch != nil {
 		r.unwatch()
 	}
@@ -95,69 +105,6 @@ func (r *region) free() {
 }
 
 func (r *region) release() { r.dev.Undo(r.undo) }
-
-// queuedCounts is how many barriers, signals and waits a rank has queued. Ranks compare them before Close or Resize.
-type queuedCounts struct {
-	Busy              bool
-	Barriers, History uint32
-	Sent, Awaited     []uint32
-}
-
-// quiesce returns once all the ranks' work has finished. The caller keeps new work out.
-func (r *region) quiesce(ctx context.Context, call string) ([]queuedCounts, error) {
-	if err := r.driver().Latch().Err(); err != nil {
-		return nil, r.fail(err) // The others may be waiting for signals that will never run.
-	}
-	r.announceEnd()
-	own := queuedCounts{Busy: r.owner.Kept(), Barriers: r.barriers.count.Load(), History: r.history}
-	for rank := range r.ranks {
-		own.Sent = append(own.Sent, r.sent[rank].count.Load())
-		own.Awaited = append(own.Awaited, r.awaited[rank].count.Load())
-	}
-	all, err := ranks.Gather(ctx, r.g, call, own, r.err())
-	if err != nil {
-		return nil, err
-	}
-	for rank, t := range all {
-		if t.Busy {
-			return nil, fmt.Errorf("%w: rank %d has a Hold, Retain, export or graph on a view; end that first", core.ErrBusy, rank)
-		}
-	}
-	err = checkQueuedCounts(all)
-	if err == nil {
-		err = r.drain(ctx)
-	}
-	if err != nil {
-		return nil, r.fail(err)
-	}
-	return all, r.g.Agree(ctx, call+": work finished", r.err())
-}
-
-// checkQueuedCounts reports a barrier or a wait that could never pass, because another rank did not queue its side.
-func checkQueuedCounts(all []queuedCounts) error {
-	for rank, t := range all {
-		if t.Barriers != all[0].Barriers || t.History != all[0].History {
-			return fmt.Errorf("%w: ranks 0 and %d have queued different barriers or collectives", ranks.ErrMismatch, rank)
-		}
-		for from, awaited := range t.Awaited {
-			if !shm.Reached(all[from].Sent[rank], awaited) {
-				return fmt.Errorf("%w: rank %d waits for a signal that rank %d never queued", ranks.ErrMismatch, rank, from)
-			}
-		}
-	}
-	return nil
-}
-
-func (r *region) drain(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, r.g.Timeout())
-	defer cancel()
-	for _, mark := range r.owner.Marks() {
-		if err := mark.AwaitPastCapture(ctx); err != nil {
-			return fmt.Errorf("wait for the work on the memory: %w", err)
-		}
-	}
-	return nil
-}
 
 // driver is valid until the release has ended.
 func (r *region) driver() driver.Device { return r.dev.Driver() }

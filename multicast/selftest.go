@@ -36,7 +36,9 @@ func (b *builder) verifyPeers() error {
 		}
 	}
 	err := b.queueByAddress(func() error {
-		if err := b.spread(b.stream, b.selfTest+b.rank*patternSize, patternSize, b.rank, 1); err != nil {
+		own := b.ownPattern()
+		own.Switch = false // It is not bound yet.
+		if err := launch(b.stream, b.kernels.Spread(kernels.Grid(patternSize, 1), own, patternSize, b.rank, 1, kernels.Barrier{})); err != nil {
 			return err
 		}
 		return b.queueWords(b.stream.Timeline(), stores)
@@ -47,10 +49,12 @@ func (b *builder) verifyPeers() error {
 // verifySwitch has each rank sum its pattern through the switch. verifyPeers has put the patterns in every block.
 func (b *builder) verifySwitch() error {
 	err := b.queueByAddress(func() error {
-		return b.launch(b.stream, kernels.Switch.Sum[dtype.Float32], b.selfTest+b.rank*patternSize, patternSize)
+		return launch(b.stream, b.kernels.SumTwoShot(dtype.Float32, kernels.Grid(patternSize, 1), b.ownPattern(), patternSize, kernels.Barrier{}))
 	})
 	return b.readBack("the switch", err, b.expectedPatterns(b.ranks))
 }
+
+func (b *builder) ownPattern() kernels.Blocks { return b.blocksAt(b.selfTest + b.rank*patternSize) }
 
 // queueByAddress keeps the region mapped until the work that queue adds has finished, even if the wait for it fails.
 func (b *builder) queueByAddress(queue func() error) error {

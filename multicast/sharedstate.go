@@ -16,8 +16,8 @@ const recentCalls = 1024
 // sharedState is host memory that the ranks of one node share. It holds, for each rank:
 //
 //   - its inbox, which streams write and wait on;
-//   - a copy of the inbox that the CPUs write as soon as a store has been queued;
-//   - a cache line in which it acknowledges the group's failure;
+//   - notes in the layout of an inbox, which only CPUs touch (see siblings);
+//   - a cache line in which it acknowledges the group's failure, with the status words beside rank 0's;
 //   - a digest of each of its recent calls.
 type sharedState struct {
 	base  uintptr
@@ -30,8 +30,8 @@ func sharedStateSize(ranks int) int {
 
 func (b *sharedState) word(offset int) *shm.Counter { return shm.CounterAt(b.base + uintptr(offset)) }
 
-// queued is the CPUs' copy of the inbox word at offset.
-func (b *sharedState) queued(offset int) *shm.Counter {
+// note is the CPUs' word that matches the inbox word at offset.
+func (b *sharedState) note(offset int) *shm.Counter {
 	return b.word(b.ranks*inboxSize(b.ranks) + offset)
 }
 
@@ -39,8 +39,22 @@ func (b *sharedState) failureAck(rank int) *shm.Counter {
 	return b.word(2*b.ranks*inboxSize(b.ranks) + rank*cacheLine)
 }
 
-// failed is set by any rank before it releases its waits. It lies beside rank 0's acknowledgement.
-func (b *sharedState) failed() *shm.Counter { return b.word(2*b.ranks*inboxSize(b.ranks) + wordSize) }
+// The status words, which any rank may set.
+const (
+	failedStatus    = iota + 1 // before it releases its waits
+	mismatchStatus             // by a kernel that has met another call's
+	untrackedStatus            // see stopTracking
+)
+
+func (b *sharedState) statusOffset(status int) int {
+	return 2*b.ranks*inboxSize(b.ranks) + status*wordSize
+}
+
+func (b *sharedState) failed() *shm.Counter { return b.word(b.statusOffset(failedStatus)) }
+
+func (b *sharedState) mismatch() *shm.Counter { return b.word(b.statusOffset(mismatchStatus)) }
+
+func (b *sharedState) untracked() *shm.Counter { return b.word(b.statusOffset(untrackedStatus)) }
 
 func (b *sharedState) digest(rank int, call uint32) *atomic.Uint64 {
 	offset := b.ranks*(2*inboxSize(b.ranks)+cacheLine) + (rank*recentCalls+int(call%recentCalls))*8
@@ -50,8 +64,8 @@ func (b *sharedState) digest(rank int, call uint32) *atomic.Uint64 {
 func (b *sharedState) reset(rank int, count uint32) {
 	size := inboxSize(b.ranks)
 	for offset := rank * size; offset < (rank+1)*size; offset += wordSize {
-		b.word(offset).Store(count)
-		b.queued(offset).Store(count)
+		b.word(offset).Store(firstValue(offset%size, count))
+		b.note(offset).Store(count)
 	}
 }
 

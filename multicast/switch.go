@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/kernels"
 )
 
 func (r *region) team(size int) driver.Team {
@@ -23,7 +22,6 @@ func (b *builder) setUpSwitch() error {
 		err = b.verifySwitch()
 	}
 	if err == nil {
-		b.kernels = kernels.Switch
 		return nil
 	}
 	// If the self-test may still be running, the multicast object stays until the region is released.

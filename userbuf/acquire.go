@@ -22,7 +22,9 @@ const holdWait = 2 * time.Second
 // may wait for all the work on the device. Otherwise the call waits for no rank and no stream.
 //
 // If a Hold, a Retain, an export or a graph still keeps the slot after two seconds, the error wraps gpumem.ErrBusy.
-// A stream that is capturing is refused.
+//
+// Inside a capture the pool cannot grow, and the slot is reserved: until the graph closes, only that capture and others of
+// the same gpumem.GraphPool get it again.
 //
 // A failed acquire takes nothing: to keep in step with ranks where it worked, repeat it or fail the group.
 func (p *Pool) Acquire(ctx context.Context, s *gpumem.Stream, size int) (gpumem.Buffer, error) {
@@ -74,15 +76,21 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 	if err := p.group.Err(); err != nil {
 		return core.Buffer{}, err
 	}
-	index, kept := p.slotTable.FirstFree()
-	err := cmp.Or(invalid, p.checkStream(s), p.checkSize(size))
+	var request core.SlotRequest
+	err := p.checkStream(s)
 	if err == nil {
-		err = p.slotTable.CheckStream(s)
+		request, err = p.slotTable.Request(s)
+		defer request.End()
 	}
-	if err == nil && kept {
-		index, err = p.awaitHold(ctx)
+	index, kept := p.slotTable.FirstFree(request)
+	if err = cmp.Or(invalid, err, p.checkSize(size)); err == nil && kept {
+		index, err = p.awaitHold(ctx, request)
 	}
 	full := index == len(p.slots)
+	if err == nil && full && request.Captured() {
+		return core.Buffer{}, p.compareIfChecked(ctx, "an acquire in a capture", fmt.Errorf(
+			"%w, in which the pool cannot grow, and all %d slots are in use or reserved for other graphs; raise MinSlots", gpumem.ErrCapturing, index))
+	}
 	if full || p.cfg.Checked {
 		err = p.compare(ctx, p.describeAcquire(index, size, layout), err)
 	}
@@ -90,12 +98,12 @@ func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout str
 		err = p.grow(ctx)
 	}
 	if err == nil {
-		err = p.orderAfterUsers(index, s)
+		err = p.orderAfterUsers(index, s, request)
 	}
 	if err != nil {
 		return core.Buffer{}, err
 	}
-	return p.slotTable.Assign(index, s, size), nil
+	return p.slotTable.Assign(index, request, size), nil
 }
 
 func (p *Pool) checkSize(size int) error {
@@ -111,9 +119,9 @@ func (p *Pool) describeAcquire(index, size int, layout string) string {
 
 // awaitHold waits until nothing keeps the lowest free slot. It does not take a higher one, because the other ranks
 // would not.
-func (p *Pool) awaitHold(ctx context.Context) (int, error) {
+func (p *Pool) awaitHold(ctx context.Context, request core.SlotRequest) (int, error) {
 	for waits, start := 0, time.Now(); ; waits++ {
-		index, kept := p.slotTable.FirstFree()
+		index, kept := p.slotTable.FirstFree(request)
 		if !kept {
 			return index, nil
 		}
@@ -130,15 +138,12 @@ func (p *Pool) awaitHold(ctx context.Context) (int, error) {
 
 // orderAfterUsers orders s after the slot's earlier users. A collective ends with a barrier of its own, so only an
 // exposed slot has users on other ranks.
-func (p *Pool) orderAfterUsers(index int, s *core.Stream) error {
-	if err := p.slotTable.Follow(index, s); err != nil {
-		return err
-	}
-	if slot := &p.slots[index]; slot.exposed {
-		if err := slot.slab.memory.Barrier((*gpumem.Stream)(s)); err != nil {
-			return err
+func (p *Pool) orderAfterUsers(index int, s *core.Stream, request core.SlotRequest) error {
+	follower, err := p.slotTable.Follow(index, request)
+	if slot := &p.slots[index]; err == nil && slot.exposed {
+		if err = p.coordinator().Barrier((*gpumem.Stream)(follower)); err == nil {
+			slot.exposed = request.Captured() && follower == s // That graph may never be launched.
 		}
-		slot.exposed = false
 	}
-	return nil
+	return err
 }

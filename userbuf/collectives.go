@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
+	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
 )
 
@@ -18,38 +19,70 @@ import (
 //
 // Over NCCL, ctx covers the work until it has finished, as in nccl.Comm.Queue.
 func (p *Pool) AllReduce(ctx context.Context, s *gpumem.Stream, x gpumem.Tensor) error {
-	slot, err := p.checkAllReduce(ctx, (*core.Stream)(s), x)
-	switch {
+	switch err := p.checkCollective(ctx, s, "an all-reduce", x); {
 	case err != nil || x.Len() == 0:
 		return fail("all-reduce", err)
-	case slot.Memory != nil:
-		return slot.Memory.AllReduce(s, x)
+	case p.cfg.Comm == nil:
+		return p.coordinator().AllReduce(s, x)
 	}
 	return p.cfg.Comm.Queue(ctx, s, nccl.AllReduce(x, x, nccl.Sum))
 }
 
-func (p *Pool) checkAllReduce(ctx context.Context, s *core.Stream, x gpumem.Tensor) (slot Slot, err error) {
-	_, err = p.table()
+// AllReduceNorm is multicast.Memory.AllReduceNorm. x, out and any BlockScales are all or part of acquired buffers. Over NCCL
+// the error wraps errors.ErrUnsupported.
+func (p *Pool) AllReduceNorm(ctx context.Context, s *gpumem.Stream, out, x gpumem.Tensor, norm multicast.Norm) error {
+	operands := []gpumem.Tensor{x, out, norm.BlockScales}
+	if !norm.BlockScales.DType().Valid() {
+		operands = operands[:2]
+	}
+	if err := cmp.Or(p.checkCollective(ctx, s, "a norm", operands...), p.needMulticast("has no fused kernels")); err != nil {
+		return fail("all-reduce and norm", err)
+	}
+	return p.coordinator().AllReduceNorm(s, out, x, norm)
+}
+
+// GatherResidual is multicast.Memory.GatherResidual, for a residual that is all or part of an acquired buffer.
+func (p *Pool) GatherResidual(ctx context.Context, s *gpumem.Stream, residual gpumem.Tensor) error {
+	if err := cmp.Or(p.checkCollective(ctx, s, "a gather", residual), p.needMulticast("has no fused kernels")); err != nil {
+		return fail("gather of the residual", err)
+	}
+	return p.coordinator().GatherResidual(s, residual)
+}
+
+func (p *Pool) needMulticast(lack string) error {
+	if p.cfg.Comm == nil {
+		return nil
+	}
+	return fmt.Errorf("%w: NCCL %s; leave Comm out to use multicast memory", errors.ErrUnsupported, lack)
+}
+
+func (p *Pool) checkCollective(ctx context.Context, s *gpumem.Stream, description string, operands ...gpumem.Tensor) error {
+	_, err := p.table()
 	if err = cmp.Or(err, callargs.CheckContext(ctx)); err != nil {
-		return Slot{}, err
+		return err
 	}
-	var offset int
-	if x.Len() == 0 { // It has no address, and so no slot.
-		_, err = core.Handle(x.Buffer()).Buffer().Addr()
-	} else {
-		slot, offset, err = p.locate(x.Buffer())
+	for _, x := range operands {
+		var slot Slot
+		var offset int
+		var invalid error
+		if x.Len() == 0 { // It has no address, and so no slot.
+			_, invalid = core.Handle(x.Buffer()).Buffer().Addr()
+		} else {
+			slot, offset, invalid = p.locate(x.Buffer())
+		}
+		if err = cmp.Or(err, invalid); p.cfg.Checked {
+			description += fmt.Sprintf(" of %d %v at byte %d of slot %d", x.Len(), x.DType(), offset, slot.Index)
+		}
 	}
-	if err = cmp.Or(err, p.checkStream(s)); p.cfg.Checked {
-		err = p.compare(ctx, fmt.Sprintf("an all-reduce of %d %v at byte %d of slot %d", x.Len(), x.DType(), offset, slot.Index), err)
-	}
-	return slot, err
+	return p.compareIfChecked(ctx, description, cmp.Or(err, p.checkStream((*core.Stream)(s))))
 }
 
 // Peers returns, by rank, a view of the bytes that match b in each rank's slot. b is all or part of an acquired
 // buffer, and the views go stale with it. Over NCCL the error wraps errors.ErrUnsupported.
 //
 // All ranks must call it. It queues a barrier on s, so later work there sees what each rank queued before its own
-// call. The slot's next acquire queues another, so no rank reuses the slot under work on these views.
+// call. The slot's next acquire queues another, so no rank reuses the slot under work on these views. A stream
+// that is capturing is refused.
 func (p *Pool) Peers(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([]gpumem.Buffer, error) {
 	if err := p.lock(ctx); err != nil {
 		return nil, fail("peers", err)
@@ -60,10 +93,13 @@ func (p *Pool) Peers(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([]
 }
 
 func (p *Pool) expose(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([]gpumem.Buffer, error) {
-	if p.cfg.Comm != nil {
-		return nil, fmt.Errorf("%w: NCCL does not map the other ranks' windows; leave Comm out to use multicast memory", errors.ErrUnsupported)
+	if err := p.needMulticast("does not map the other ranks' windows"); err != nil {
+		return nil, err
 	}
 	slot, offset, err := p.locate(b)
+	if err == nil && p.checkStream((*core.Stream)(s)) == nil && (*core.Stream)(s).Capturing() {
+		err = fmt.Errorf("%w, and no barrier would keep its next launch from the other ranks' work on these views", gpumem.ErrCapturing)
+	}
 	if err == nil {
 		_, err = b.Ptr(s) // Puts s, and so the barrier, after the slot's earlier users.
 	}
@@ -85,7 +121,7 @@ func (p *Pool) expose(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([
 		}
 		views[rank] = gpumem.Buffer(view.Handle())
 	}
-	if err := slot.Memory.Barrier(s); err != nil {
+	if err := p.coordinator().Barrier(s); err != nil {
 		return nil, err
 	}
 	p.slots[slot.Index].exposed = true

@@ -7,6 +7,11 @@
 // buffer has been freed, so every rank gets the same slot for the same call, however far its streams have got.
 // [Config.Checked] verifies that.
 //
+// # Graphs
+//
+// Acquires, frees and collectives can be captured. All ranks must capture the same ones, and close the graphs at the same
+// point, since that gives their slots back.
+//
 // # Release
 //
 // A buffer's own Free releases it, and does not wait. The slot's next user is ordered after every stream that used

@@ -129,8 +129,6 @@ func TestAGraphKeepsItsSlot(t *testing.T) {
 		p := g.pool(userbuf.Config{BufferSize: 64})
 		x, replayer := g.acquire(p, g.S, 16, 0), g.NewStream()
 		graph, err := g.S.Capture(func() error {
-			g.Fails(errOf(p.Acquire(g.Ctx, g.S, 1)), gpumem.ErrCapturing, "")
-			g.Fails(p.AllReduce(g.Ctx, g.S, x), gpumem.ErrCapturing, "")
 			g.Fails(errOf(p.Peers(g.Ctx, g.S, x.Buffer())), gpumem.ErrCapturing, "")
 			return gpumem.Fill(g.S, x, float32(1))
 		})

@@ -211,6 +211,25 @@ func (p *Pool) compare(ctx context.Context, description string, invalid error) e
 	return p.group.Same(ctx, "userbuf call", description, invalid)
 }
 
+func (p *Pool) compareIfChecked(ctx context.Context, description string, invalid error) error {
+	if p.cfg.Checked {
+		return p.compare(ctx, description, invalid)
+	}
+	return invalid
+}
+
+// coordinator is the memory on which all the pool's collectives are queued, so that they have one order and one set of limits.
+// It is nil over NCCL, and once the pool has closed.
+func (p *Pool) coordinator() *multicast.Memory {
+	slabs, _ := p.table()
+	for _, sl := range slabs {
+		if sl.first == 0 {
+			return sl.memory
+		}
+	}
+	return nil
+}
+
 func (p *Pool) checkStream(s *core.Stream) error {
 	if err := s.Check(); err != nil {
 		return err

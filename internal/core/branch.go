@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -84,7 +85,10 @@ func (b *branch) wait(event driver.Event, p *capturePoint) error {
 
 // follow orders b's later work after a ticket of another branch, unless it is already. The race checker is not told,
 // since users cannot count on it.
-func (b *branch) follow(other *branch, ticket uint64) error {
+func (b *branch) follow(other *branch, ticket uint64) error { return b.followAs(other, ticket, false) }
+
+// followAs is follow with a choice of whether the race checker is told.
+func (b *branch) followAs(other *branch, ticket uint64, promised bool) error {
 	g := b.graph
 	g.mu.Lock()
 	follows := b == other || b.follows.of(other.index) >= ticket
@@ -101,7 +105,9 @@ func (b *branch) follow(other *branch, ticket uint64) error {
 	if err != nil {
 		return err
 	}
-	p.races = streamrace.GraphPoint{}
+	if !promised {
+		p.races = streamrace.GraphPoint{}
+	}
 	return b.wait(event, p)
 }
 
@@ -136,9 +142,10 @@ func (b *branch) useAndUnlock(base *entry) error {
 		base.noteUse(b.stream)
 		base.widenReach(reachFree)
 	}
+	acquirer, ready := base.noteSlotUse(b)
 	base.shard.Mu.Unlock()
 	if t == nil {
-		return b.graph.keep(base)
+		return cmp.Or(b.graph.keep(base), b.followAs(acquirer, ready, true))
 	}
 	return b.follow(t.branch, t.ready)
 }

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -58,6 +59,18 @@ func (s *Stream) BeginUncapturedCall(what string) error {
 
 // Capturing makes no driver call, so it misses a foreign capture that nobody has announced.
 func (s *Stream) Capturing() bool { return s.branch.Load() != nil }
+
+// CaptureState says where the work of the call under way goes. An engine may capture its stream without a word, and then
+// there is no graph. On any other stream that is an error.
+func (s *Stream) CaptureState() (g *Graph, captured bool, err error) {
+	if on := s.branch.Load(); on != nil {
+		return on.graph, true, nil
+	}
+	if err = s.timeline.RefuseCapture(); s.engines && errors.Is(err, ErrCapturing) {
+		return nil, true, nil
+	}
+	return nil, false, err
+}
 
 // NoteKernel says that the call under way has queued a kernel of the user's.
 func (s *Stream) NoteKernel() {

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"errors"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/driver"
@@ -22,6 +23,14 @@ func (d *Device) AdoptEngineStream(handle uintptr) (*Stream, error) {
 	}
 	return d.addStream(&Stream{handle: driver.Stream(handle), priority: priority, adopted: true, engines: true}), nil
 }
+
+// inEngineCapture asks the driver. Such a graph can wait for nothing outside it, so the engine orders its launches.
+func (s *Stream) inEngineCapture() bool {
+	return s.engines && errors.Is(s.timeline.RefuseCapture(), ErrCapturing)
+}
+
+// SetCaptureKey names the graphs of an engine that may share user buffers, for the captures on its stream. 0 is none.
+func (s *Stream) SetCaptureKey(key uint64) { s.captureKey.Store(key) }
 
 // StreamOf is an open stream that the program has made or adopted with this handle, or nil.
 func (d *Device) StreamOf(handle uintptr) *Stream {

@@ -56,6 +56,7 @@ type detail struct {
 	fault     error         // why the contents cannot be trusted; every stream that uses them is marked with it
 	seen      []*Allocation // one for each observer that has seen the memory
 	history   *streamrace.Memory
+	slot      *capturedSlot // of a slot that is reserved for graphs
 
 	// Of a retained owner.
 	base   *entry

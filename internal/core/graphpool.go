@@ -49,6 +49,9 @@ type graphShard struct {
 
 // launchOrder is nil unless a pool's graphs may overwrite a base. The caller holds the lock.
 func (e *entry) launchOrder() *launchOrder {
+	if !e.plain && e.detail.slot != nil {
+		return e.detail.slot.order
+	}
 	if e.shard.graphs == nil || e.plain || e.detail.memory.temporary == nil {
 		return nil
 	}

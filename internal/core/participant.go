@@ -1,6 +1,9 @@
 package core
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // Participant is a feature's part in each launch of a graph that holds its work, such as a collective that other ranks
 // count on. For a foreign graph the calls come from Use, before the other library launches it.
@@ -12,7 +15,7 @@ type Participant interface {
 	BeforeLaunch(s *Stream, leads bool) error
 	// Launched follows each BeforeLaunch that succeeded. err is why the graph was not queued, if it was not.
 	Launched(s *Stream, err error)
-	// AfterLaunch may wait for other goroutines. It follows only a launch that was queued.
+	// AfterLaunch may wait for other goroutines. It follows every launch that was queued, and no other.
 	AfterLaunch() error
 	// GraphClosed is the last call. Launches may still be running.
 	GraphClosed()
@@ -52,8 +55,11 @@ func (g *Graph) withParticipants(s *Stream, launch func() error) (err error) {
 	for _, p := range g.participants[:ready] {
 		p.Launched(s, err)
 	}
-	for i := 0; i < ready && err == nil; i++ {
-		err = g.participants[i].AfterLaunch()
+	if err != nil {
+		return err
+	}
+	for _, p := range g.participants {
+		err = cmp.Or(err, p.AfterLaunch())
 	}
 	return err
 }

@@ -66,7 +66,9 @@ func (b Buffer) acquire(s *Stream, access Access, far reach) (Ref, error) {
 			s.races.Use(base.history())
 		}
 		b.unlock()
-		err = ready.Precede(s.timeline) // The block's last user may still be queued on the stream that allocated it.
+		if !ready.Known() && !s.inEngineCapture() {
+			err = ready.Precede(s.timeline) // The block's last user may still be queued on the stream that allocated it.
+		}
 	}
 	if err != nil {
 		ref.Release()

@@ -19,21 +19,27 @@ type SlotTable struct {
 	shard *shard
 	slots []tableSlot // under the shard's lock
 	// pastStreams is the streams of earlier owners, whose work may be unfinished. It is under that lock too.
-	pastStreams []*timeline.Timeline
-	fault       error // from Fail, for slots that are added after it; under that lock too
+	pastStreams  []*timeline.Timeline
+	fault        error                // from Fail, for slots that are added after it; under that lock too
+	reservations map[any]*reservation // by key; under that lock too
+
+	proxy *Stream // see followInCapture
 }
 
 type tableSlot struct {
 	slab, whole  Buffer
 	offset, size int // in whole
 	owner        Buffer
+	reservation  *reservation
 }
 
 func (s *tableSlot) inUse() bool { return s.owner.entry != nil && s.owner.entry.gen == s.owner.gen }
 
 // kept reports whether anything but its owner keeps the slot.
-func (s *tableSlot) kept() bool {
-	others := s.whole.entry.detail.keepers
+func (s *tableSlot) kept() bool { return s.keptBeyond(0) }
+
+func (s *tableSlot) keptBeyond(allowed int) bool {
+	others := s.whole.entry.detail.keepers - allowed
 	if s.inUse() {
 		others--
 	}
@@ -41,7 +47,9 @@ func (s *tableSlot) kept() bool {
 }
 
 // NewSlotTable makes an empty table for GPU memory.
-func (d *Device) NewSlotTable() *SlotTable { return &SlotTable{shard: d.wrapped[driver.GPU].shared} }
+func (d *Device) NewSlotTable() *SlotTable {
+	return &SlotTable{shard: d.wrapped[driver.GPU].shared, reservations: map[any]*reservation{}}
+}
 
 // Add appends count slots of size bytes, a pitch apart from the start of slab. Keep slab until Clear.
 func (t *SlotTable) Add(slab Buffer, count, pitch, size int) error {
@@ -61,30 +69,37 @@ func (t *SlotTable) Add(slab Buffer, count, pitch, size int) error {
 	return nil
 }
 
-// FirstFree is the lowest slot that is not in use, or the number of slots. While kept is set, a hold, a retained
-// owner or a call under way still reaches it.
-func (t *SlotTable) FirstFree() (index int, kept bool) {
+// FirstFree is the lowest slot that is not in use and that r may have, or the number of slots. Those that are reserved for
+// r come first. While kept is set, a hold, a retained owner or a call under way still reaches it.
+func (t *SlotTable) FirstFree(r SlotRequest) (index int, kept bool) {
 	t.shard.Mu.Lock()
 	defer t.shard.Mu.Unlock()
+	for i := 0; r.Captured() && i < len(t.slots); i++ {
+		if slot := &t.slots[i]; slot.reservation == r.reservation && !slot.inUse() {
+			return i, slot.keptBeyond(slot.whole.entry.detail.graphs)
+		}
+	}
 	for i := range t.slots {
-		if slot := &t.slots[i]; !slot.inUse() {
+		if slot := &t.slots[i]; slot.reservation == nil && !slot.inUse() {
 			return i, slot.kept()
 		}
 	}
 	return len(t.slots), false
 }
 
-// CheckStream refuses a stream that is capturing, since a graph cannot wait for a slot's earlier users.
-func (t *SlotTable) CheckStream(s *Stream) error {
-	err := s.BeginUncapturedCall("an acquire")
-	if err == nil {
-		s.EndCall()
+// Follow orders r's work after every stream that has used a slot, which is free and not kept. It returns the stream on which
+// to queue any other wait that must come before that work.
+func (t *SlotTable) Follow(index int, r SlotRequest) (*Stream, error) {
+	switch {
+	case r.on != nil:
+		return t.followInCapture(index, r)
+	case r.Captured(): // The engine orders its launches.
+		return r.stream, nil
 	}
-	return err
+	return r.stream, t.follow(index, r.stream)
 }
 
-// Follow orders s after every stream that has used a slot, which is free and not kept.
-func (t *SlotTable) Follow(index int, s *Stream) error {
+func (t *SlotTable) follow(index int, s *Stream) error {
 	var room [4]timeline.Mark
 	t.shard.Mu.Lock()
 	marks := t.slots[index].whole.entry.appendMarks(room[:0])
@@ -92,25 +107,18 @@ func (t *SlotTable) Follow(index int, s *Stream) error {
 	return s.timeline.Follow(marks)
 }
 
-// Assign makes an owner of the first size bytes of a slot, after Follow. Other streams that use it will follow s.
-func (t *SlotTable) Assign(index int, s *Stream, size int) Buffer {
+// Assign makes an owner of the first size bytes of a slot, after Follow. Other streams that use it will follow r's.
+func (t *SlotTable) Assign(index int, r SlotRequest, size int) Buffer {
 	t.shard.Mu.Lock()
 	defer t.shard.Mu.Unlock()
 	slot := &t.slots[index]
 	base := slot.whole.entry
-	ready := base.ready
-	if base.used() {
-		ready = s.timeline.Ticket()
-		if base.stream != s {
-			t.remember(base.stream.timeline)
-		}
+	if r.Captured() {
+		t.reserve(slot, r)
+	} else {
+		t.takeOver(base, r.stream)
 	}
-	for _, m := range base.detail.uses.marks {
-		t.remember(m.Timeline)
-	}
-	base.takeOver(s, ready)
 	base.detail.keepers++
-	base.noteMove(s)
 
 	e := t.shard.newEntry()
 	e.end, e.live = slot.offset+size, true
@@ -118,6 +126,22 @@ func (t *SlotTable) Assign(index int, s *Stream, size int) Buffer {
 	d.base, d.window = base, slot.offset+slot.size
 	slot.owner = Buffer{entry: e, gen: e.gen, place: ownerBit | uint64(slot.offset), size: size}
 	return slot.owner
+}
+
+// takeOver makes s the only user of a slot's base. The caller holds the shard's lock.
+func (t *SlotTable) takeOver(base *entry, s *Stream) {
+	ready := base.ready
+	if base.used() || len(base.detail.uses.marks) > 0 {
+		ready = s.timeline.Ticket()
+	}
+	if base.used() && base.stream != s {
+		t.remember(base.stream.timeline)
+	}
+	for _, m := range base.detail.uses.marks {
+		t.remember(m.Timeline)
+	}
+	base.takeOver(s, ready)
+	base.noteMove(s)
 }
 
 // remember needs the shard's lock.
@@ -188,6 +212,7 @@ func (t *SlotTable) Clear() (inUse int) {
 	slots := t.slots
 	t.slots, t.pastStreams = nil, nil
 	t.shard.Mu.Unlock()
+	_ = t.proxy.Close() // If that fails, the device closes it.
 	for _, slot := range slots {
 		if !slot.owner.IsZero() && slot.owner.Free() == nil {
 			inUse++

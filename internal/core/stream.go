@@ -34,6 +34,8 @@ type Stream struct {
 
 	_     [cacheLine]byte // every call writes what follows, and a warm Alloc reads what is above
 	calls callCount
+
+	captureKey atomic.Uint64
 }
 
 // NewStream makes a stream.

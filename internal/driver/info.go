@@ -18,7 +18,8 @@ type Info struct {
 	Driver   string // the newest CUDA version that the driver supports, such as "13.0"; empty on the host
 	NUMANode int    // the nearest node of CPUs and memory; -1 when unknown
 
-	ComputeMajor int // the compute capability before its point; 0 on the host
+	ComputeMajor    int // the compute capability before its point; 0 on the host
+	Multiprocessors int // 0 on the host
 
 	Traits
 }

@@ -1,122 +1,139 @@
 package kernels
 
 import (
-	"math"
-	"unsafe"
-
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
-// Collectives are kernels over one block for each rank. The blocks lie a stride apart, which is a multiple of 16.
-// Each kernel first takes the address of a range in rank 0's block, its bytes, the stride and the number of ranks.
-type Collectives struct {
-	// Sum replaces the range in every block with the sum over the blocks.
-	Sum map[dtype.Type]*Kernel
-	// Spread also takes a first rank and a count of adjacent ranges. The nth goes from the nth of those ranks to all.
-	Spread *Kernel
-}
-
-// The two families. Switch needs a multicast mapping after the last block, and adds in an order of the hardware's.
-var (
-	Peer   = defineCollectives("peer")
-	Switch = defineCollectives("switch")
+const (
+	// VectorSize is the bytes that a thread moves at once.
+	VectorSize  = 16
+	mostThreads = 1024
+	// BlockBytes is the most that one block of threads covers without a loop.
+	BlockBytes = mostThreads * VectorSize
 )
 
-func defineCollectives(source string) Collectives {
-	return Collectives{
-		Sum: map[dtype.Type]*Kernel{
-			dtype.Float32:  define(source, source+"_sum_f32", 4, sumTwin(addFloat32s, storeFloat32s)),
-			dtype.Float16:  define(source, source+"_sum_f16", 4, halfTwin(dtype.F16.Float32, dtype.ToF16)),
-			dtype.BFloat16: define(source, source+"_sum_bf16", 4, halfTwin(dtype.BF16.Float32, dtype.ToBF16)),
-		},
-		Spread: define(source, source+"_spread", 6, spreadTwin),
+// Blocks is the same place in the block of each rank.
+type Blocks struct {
+	Start uintptr // in rank 0's
+	// Stride is the bytes from one block to the next, a multiple of VectorSize.
+	Stride, Ranks int
+	// Switch goes through a multicast mapping that follows the last block, and adds in an order of the hardware's.
+	Switch bool
+}
+
+// At is offset bytes further on.
+func (b Blocks) At(offset int) Blocks {
+	b.Start += uintptr(offset)
+	return b
+}
+
+const rangeParams = 5 + barrierParams
+
+// Grid has a thread for each vector of size bytes, as far as mostBlocks allows. Beyond that, threads loop.
+func Grid(size, mostBlocks int) driver.Shape {
+	const usualThreads = 256
+	vectors := max(bytesize.RoundUp(size, VectorSize)/VectorSize, 1)
+	blocks := min((vectors-1)/usualThreads+1, mostBlocks)
+	if threads := bytesize.RoundUp((vectors-1)/blocks+1, warpSize); threads <= mostThreads {
+		return driver.Line(blocks, threads)
+	}
+	return driver.Line(blocks, mostThreads)
+}
+
+func rangeCall(k *Kernel, shape driver.Shape, in Blocks, size int, b Barrier) Call {
+	call := Call{Kernel: k, Shape: shape}
+	call.add(uint64(in.Start), uint64(size), uint64(in.Stride), uint64(in.Ranks), wordOf(in.Switch))
+	b.addTo(&call)
+	return call
+}
+
+// CanSum reports whether the sums take a type.
+func CanSum(elem dtype.Type) bool { return elem == dtype.Float32 || CanNorm(elem) }
+
+// SumTwoShot replaces a range in every block with its sum over the blocks. Each rank gives its own share as the range.
+func (c *Collectives) SumTwoShot(elem dtype.Type, shape driver.Shape, share Blocks, size int, b Barrier) Call {
+	return rangeCall(c.twoShot[elem], shape, share, size, b)
+}
+
+// SumOneShot does that in this rank's block alone, and all ranks give the whole range. It needs a barrier, a range of
+// aligned vectors, and a thread for each.
+func (c *Collectives) SumOneShot(elem dtype.Type, shape driver.Shape, whole Blocks, size int, b Barrier) Call {
+	return rangeCall(c.oneShot[elem], shape, whole, size, b)
+}
+
+// Spread copies adjacent parts of size bytes. The nth goes from the block of rank first + n to all the others.
+func (c *Collectives) Spread(shape driver.Shape, in Blocks, size, first, parts int, b Barrier) Call {
+	call := rangeCall(c.spread, shape, in, size, b)
+	call.add(uint64(first), uint64(parts))
+	return call
+}
+
+func readRange(r *argReader) (in Blocks, size int, b *twinBarrier) {
+	in.Start, size, in.Stride, in.Ranks, in.Switch = r.addr(), r.int(), r.int(), r.int(), r.word() != 0
+	return in, size, readBarrier(r, in.Ranks)
+}
+
+func (b Blocks) bytes(rank, size int) []byte {
+	return driver.Bytes(b.Start+uintptr(rank*b.Stride), size)
+}
+
+func (b Blocks) storeToAll(data []byte) {
+	for rank := range b.Ranks {
+		copy(b.bytes(rank, len(data)), data)
 	}
 }
 
-// All lists the family's kernels.
-func (c Collectives) All() []*Kernel {
-	return []*Kernel{c.Sum[dtype.Float32], c.Sum[dtype.Float16], c.Sum[dtype.BFloat16], c.Spread}
-}
-
-// CollectiveShape suits a range of size bytes. Beyond enough blocks to fill a large GPU, threads loop.
-func CollectiveShape(size int) driver.Shape {
-	const threads, vector, mostBlocks = 256, 16, 2048
-	return driver.Line(min(size/(threads*vector)+1, mostBlocks), threads)
-}
-
-// rankBlocks is the arguments that all the collectives take.
-type rankBlocks struct{ start, size, stride, ranks int }
-
-func rankBlocksOf(args *driver.Args) rankBlocks {
-	return rankBlocks{int(args.Word(0)), int(args.Word(1)), int(args.Word(2)), int(args.Word(3))}
-}
-
-func (b rankBlocks) bytes(rank, offset, size int) []byte {
-	return driver.Bytes(uintptr(b.start+rank*b.stride+offset), size)
-}
-
-// sumTwin makes the Go version of a sum kernel. add and narrow work on slices, since a call for each element would cost
-// more than the sum.
-func sumTwin[T any](add func(sums []float32, run []T), narrow func(run []T, sums []float32)) func(*driver.Args) {
-	width, negativeZero := int(unsafe.Sizeof(*new(T))), math.Float32frombits(1<<31)
-	return func(args *driver.Args) {
-		b := rankBlocksOf(args)
-		scratch := make([]float32, min(b.size/width, 2048))
-		for offset := 0; offset < b.size; offset += len(scratch) * width {
-			sums := scratch[:min(len(scratch), (b.size-offset)/width)]
-			run := func(rank int) []T {
-				return unsafe.Slice((*T)(unsafe.Pointer(&b.bytes(rank, offset, width)[0])), len(sums))
-			}
-			for i := range sums {
-				sums[i] = negativeZero // Adding to it changes nothing, not even a zero's sign.
-			}
-			for rank := range b.ranks {
-				add(sums, run(rank))
-			}
-			narrow(run(0), sums)
-			for rank := 1; rank < b.ranks; rank++ {
-				copy(run(rank), run(0))
-			}
-		}
+// sum fills result with the sum over the ranks. It needs a float32 of scratch for each element.
+func (f *format) sum(result []byte, in Blocks, scratch []float32) {
+	sums := scratch[:len(result)/f.width]
+	f.widen(sums, in.bytes(0, len(result)))
+	for rank := 1; rank < in.Ranks; rank++ {
+		f.add(sums, in.bytes(rank, len(result)))
 	}
+	f.narrow(result, sums)
 }
 
-func addFloat32s(sums, run []float32) {
-	for i, x := range run {
-		sums[i] += x
+func (f *format) twoShotTwin(args *driver.Args) {
+	in, size, barrier := readRange(&argReader{args: args})
+	if !barrier.enter() {
+		return
 	}
-}
-
-func storeFloat32s(run, sums []float32) {
-	for i, sum := range sums {
-		if run[i] = sum; math.IsNaN(float64(sum)) {
-			run[i] = math.Float32frombits(math.MaxInt32)
-		}
+	const run = 4096
+	result, scratch := make([]byte, run), make([]float32, run/f.width)
+	for offset := 0; offset < size; offset += run {
+		part := result[:min(run, size-offset)]
+		f.sum(part, in.At(offset), scratch)
+		in.At(offset).storeToAll(part)
 	}
+	barrier.leave()
 }
 
-func halfTwin[T ~uint16](widen func(T) float32, narrow func(float32) T) func(*driver.Args) {
-	return sumTwin(func(sums []float32, run []T) {
-		for i, x := range run {
-			sums[i] += widen(x)
-		}
-	}, func(run []T, sums []float32) {
-		for i, sum := range sums {
-			if run[i] = narrow(sum); math.IsNaN(float64(sum)) {
-				run[i] = math.MaxInt16
-			}
-		}
-	})
+func (f *format) oneShotTwin(args *driver.Args) {
+	in, size, barrier := readRange(&argReader{args: args})
+	if !barrier.enter() {
+		return
+	}
+	result := make([]byte, size)
+	f.sum(result, in, make([]float32, size/f.width))
+	barrier.leave()
+	copy(in.bytes(barrier.Rank, size), result)
 }
 
 func spreadTwin(args *driver.Args) {
-	b, first := rankBlocksOf(args), int(args.Word(4))
-	for part := range int(args.Word(5)) {
-		for rank := range b.ranks {
-			if root := first + part; rank != root {
-				copy(b.bytes(rank, part*b.size, b.size), b.bytes(root, part*b.size, b.size))
+	r := argReader{args: args}
+	in, size, barrier := readRange(&r)
+	first, parts := r.int(), r.int()
+	if !barrier.enter() {
+		return
+	}
+	for part := range parts {
+		for rank := range in.Ranks {
+			if at, root := in.At(part*size), first+part; rank != root {
+				copy(at.bytes(rank, size), at.bytes(root, size))
 			}
 		}
 	}
+	barrier.leave()
 }

@@ -16,12 +16,10 @@ import (
 )
 
 // onBlocks runs a kernel over a copy of blocks.
-func onBlocks(t *testing.T, blocks []byte, k *Kernel, offset, size, ranks int, more ...uint64) []byte {
+func onBlocks(t *testing.T, blocks []byte, offset, ranks int, call func(Blocks) Call) []byte {
 	return onKernelAndTwin(t, func(f *fixture) []byte {
 		base := f.place(driver.GPU, blocks)
-		args := []uint64{uint64(base) + uint64(offset), uint64(size), uint64(len(blocks) / ranks), uint64(ranks)}
-		// Few blocks, so that each thread loops.
-		f.launch(k, CollectiveShape(size/8), append(args, more...)...)
+		f.call(call(Blocks{Start: base, Stride: len(blocks) / ranks, Ranks: ranks}.At(offset)))
 		return f.read(driver.GPU, base, len(blocks))
 	})
 }
@@ -29,7 +27,8 @@ func onBlocks(t *testing.T, blocks []byte, k *Kernel, offset, size, ranks int, m
 // Random bits hold NaNs, infinities, subnormals and sums that overflow.
 func TestPeerSum(t *testing.T) {
 	const ranks, stride, offset, size = 3, 1 << 18, 12, 1<<18 - 24
-	for elem, kernel := range Peer.Sum {
+	for _, f := range formats {
+		elem := f.elem
 		blocks, width := testkit.Noise(ranks*stride, 0), elem.Bits()/8
 		sums, values := make([]float32, size/width), make([]float32, size/width)
 		must.Do(dtype.Decode(sums, elem, blocks[offset:][:size]))
@@ -50,7 +49,7 @@ func TestPeerSum(t *testing.T) {
 		for rank := range ranks {
 			copy(want[rank*stride+offset:], result)
 		}
-		if !bytes.Equal(onBlocks(t, blocks, kernel, offset, size, ranks), want) {
+		if !bytes.Equal(onBlocks(t, blocks, offset, ranks, func(in Blocks) Call { return Portable().SumTwoShot(elem, Grid(size, 2), in, size, Barrier{}) }), want) {
 			t.Errorf("the sum of %v is wrong", elem)
 		}
 	}
@@ -65,23 +64,23 @@ func TestPeerSpread(t *testing.T) {
 			copy(want[rank*stride+offset+part*size:][:size], blocks[(first+part)*stride+offset+part*size:])
 		}
 	}
-	if !bytes.Equal(onBlocks(t, blocks, Peer.Spread, offset, size, ranks, first, parts), want) {
+	if !bytes.Equal(onBlocks(t, blocks, offset, ranks, func(in Blocks) Call { return Portable().Spread(Grid(size, 2), in, size, first, parts, Barrier{}) }), want) {
 		t.Error("wrong bytes")
 	}
 }
 
-func TestSwitchPTXAssembles(t *testing.T) {
-	image := must.Get(Switch.Spread.image())
+func TestHopperPTXAssembles(t *testing.T) {
+	image := []byte(hopperPTX)
 	for _, text := range []string{".version 8.2", ".target sm_90", "multimem.ld_reduce", "multimem.st"} {
 		if !bytes.Contains(image, []byte(text)) {
-			t.Errorf("switch.ptx has no %q", text)
+			t.Errorf("hopper.ptx has no %q", text)
 		}
 	}
 	ptxas, err := exec.LookPath("ptxas")
 	if err != nil {
 		t.Skip("ptxas is not on the path")
 	}
-	source := filepath.Join(t.TempDir(), "switch.ptx")
+	source := filepath.Join(t.TempDir(), "hopper.ptx")
 	must.Do(os.WriteFile(source, image, 0o600))
 	output, err := exec.CommandContext(t.Context(), ptxas, "-arch=sm_90", "-o", source+".cubin", source).CombinedOutput()
 	if bytes.Contains(output, []byte("Unsupported .version")) {

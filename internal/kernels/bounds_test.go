@@ -97,25 +97,29 @@ func TestBoundsOfCollectives(t *testing.T) {
 	data := testkit.Noise(ranks*stride, 0)
 	onKernelAndTwin(t, func(f *fixture) (results []byte) {
 		e := exactOn(f)
-		run := func(k *Kernel, skew, size, parts int, more ...uint64) (blocks [][]byte) {
+		run := func(skew, size, parts int, call func(Blocks) Call) (blocks [][]byte) {
 			start := e.after(skew, (ranks-1)*stride+parts*size)
 			for at := 0; at < ranks*stride; at += stride {
 				e.put(start+uintptr(at), data[at:][:parts*size])
 			}
-			e.launch(k, CollectiveShape(size), append([]uint64{uint64(start), uint64(size), stride, ranks}, more...)...)
+			c := call(Blocks{Start: start, Stride: stride, Ranks: ranks})
+			e.call(c)
 			for at := 0; at < ranks*stride; at += stride {
 				if blocks = append(blocks, e.get(start+uintptr(at), parts*size)); !bytes.Equal(blocks[0], blocks[len(blocks)-1]) {
-					t.Errorf("%s of %d bytes at %d leaves the ranks with different bytes", k.name, size, skew)
+					t.Errorf("%s of %d bytes at %d leaves the ranks with different bytes", c.Kernel.name, size, skew)
 				}
 			}
 			return blocks
 		}
 		for _, count := range []int{1, 3, 4, 9, 1031} {
 			for _, skew := range []int{0, 1, 3} {
-				for i, width := range []int{4, 2, 2} {
-					results = append(results, run(Peer.All()[i], skew*width, count*width, 1)[0]...)
+				for _, f := range formats {
+					size := count * f.width
+					sum := func(in Blocks) Call { return Portable().SumTwoShot(f.elem, Grid(size, MostBlocks), in, size, Barrier{}) }
+					results = append(results, run(skew*f.width, size, 1, sum)[0]...)
 				}
-				results = append(results, run(Peer.Spread, 5*skew, 5*count, 2, 1, 2)[0]...)
+				spread := func(in Blocks) Call { return Portable().Spread(Grid(5*count, MostBlocks), in, 5*count, 1, 2, Barrier{}) }
+				results = append(results, run(5*skew, 5*count, 2, spread)[0]...)
 			}
 		}
 		return results

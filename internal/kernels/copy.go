@@ -1,13 +1,17 @@
 package kernels
 
 import (
+	_ "embed" // for the PTX
 	"unsafe"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
+//go:embed copy.ptx
+var copyPTX string
+
 // CopyBatch takes the address of a table of Ranges, each of at most MaxRange bytes, and their count.
-var CopyBatch = define("copy", "copy_batch", 2, func(args *driver.Args) {
+var CopyBatch = (&source{"copy", copyPTX}).define("copy_batch", 2, func(args *driver.Args) {
 	CopyOnCPU(Table(uintptr(args.Word(0)), int(args.Word(1))))
 })
 

@@ -4,7 +4,7 @@
 // To add one:
 //
 //  1. Write it in NAME.cu as extern "C", with only 64-bit parameters. Shared code goes in a .cuh file.
-//  2. In NAME.go, call define with its twin, which does the work of the whole grid.
+//  2. In NAME.go, embed NAME.ptx and call define with the twin, which does the work of the whole grid.
 //  3. Run go generate, with $NVCC naming the compiler of CUDA 12.0: a newer one's PTX needs a newer driver.
 //  4. Launch it with ops.LaunchBuiltin, and compare the two in a test with onKernelAndTwin.
 //
@@ -15,41 +15,31 @@ package kernels
 //go:generate go run ./gen
 
 import (
-	"bytes"
-	"embed"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
 )
 
-//go:embed *.ptx
-var images embed.FS
-
 // Kernel is one of the library's kernels.
 type Kernel struct {
-	source, name string
-	params       int
-	twin         func(*driver.Args)
-	index        int
+	source *source
+	name   string
+	params int
+	twin   func(*driver.Args)
+	index  int
 }
 
-// all is complete once the package is initialised.
-var all []*Kernel
+// source is one .cu file, and so one module.
+type source struct{ name, ptx string }
 
-// define declares the kernel of that name in source.cu.
-func define(source, name string, params int, twin func(*driver.Args)) *Kernel {
-	k := &Kernel{source: source, name: name, params: params, twin: twin, index: len(all)}
-	all = append(all, k)
-	return k
+// mostKernels bounds the calls of define.
+const mostKernels = 32
+
+var defined atomic.Int32
+
+func (s *source) define(name string, params int, twin func(*driver.Args)) *Kernel {
+	return &Kernel{source: s, name: name, params: params, twin: twin, index: int(defined.Add(1)) - 1}
 }
 
-func (k *Kernel) image() ([]byte, error) { return images.ReadFile(k.source + ".ptx") }
-
-// Portable lists the kernels that load on every GPU.
-func Portable() (list []*Kernel) {
-	for _, k := range all {
-		if image, _ := k.image(); bytes.Contains(image, []byte(".target sm_50")) {
-			list = append(list, k)
-		}
-	}
-	return list
-}
+// Lazy lists the kernels that load at their first use. The others are loaded by their feature's set-up.
+func Lazy() []*Kernel { return []*Kernel{CopyBatch} }

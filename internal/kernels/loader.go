@@ -13,18 +13,15 @@ import (
 type Loader struct {
 	dev       driver.Device
 	twins     bool
-	functions []atomic.Uintptr // by index; 0 until loaded
+	functions [mostKernels]atomic.Uintptr // by index; 0 until loaded
 
-	mu      sync.Mutex               // held while loading, which does not delay kernels that are loaded
-	modules map[string]driver.Module // by source
+	mu      sync.Mutex // held while loading, which does not delay kernels that are loaded
+	modules map[*source]driver.Module
 }
 
 // NewLoader makes no driver call.
 func NewLoader(dev driver.Device, info driver.Info) *Loader {
-	return &Loader{
-		dev: dev, twins: info.CPUStreams,
-		functions: make([]atomic.Uintptr, len(all)), modules: map[string]driver.Module{},
-	}
+	return &Loader{dev: dev, twins: info.CPUStreams, modules: map[*source]driver.Module{}}
 }
 
 // Load returns k's function, which is 0 where twins run. The first time, it may wait for all work on the device.
@@ -52,11 +49,8 @@ func (l *Loader) find(k *Kernel) (driver.Function, error) {
 	}
 	module, loaded := l.modules[k.source]
 	if !loaded {
-		image, err := k.image()
-		if err != nil {
-			return 0, err
-		}
-		if module, err = l.dev.Optional().LoadModule(image); err != nil {
+		var err error
+		if module, err = l.dev.Optional().LoadModule([]byte(k.source.ptx)); err != nil {
 			return 0, err
 		}
 		l.modules[k.source] = module

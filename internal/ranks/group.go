@@ -26,7 +26,12 @@ type Group struct {
 	closing      sync.Once
 	children     []*Group  // under job.mu
 	onEnding     []*func() // under job.mu; see OnEnding
+
+	attached sync.Map
 }
+
+// Attached is where a feature lists what it has made on the group, so that one such thing can find another.
+func (g *Group) Attached() *sync.Map { return &g.attached }
 
 func newGroup(j *job, parent *Group, name string, members []int) *Group {
 	g := &Group{job: j, parent: parent, name: name, members: members, rank: slices.Index(members, j.Rank), sem: make(chan struct{}, 1)}

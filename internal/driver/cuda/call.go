@@ -33,6 +33,16 @@ func (d *Device) release(fn calls) error {
 	return d.check(d.inContext(func(c cu.Caller) cu.Status { return relaxed(c, fn) }))
 }
 
+// releaseWaiting is release for calls that may wait for all the work on the device.
+func (d *Device) releaseWaiting(fn calls) error {
+	return driver.ApartFromJointLaunches(func() error { return d.release(fn) })
+}
+
+// manageWaiting is the same for manage.
+func (d *Device) manageWaiting(fn calls) error {
+	return driver.ApartFromJointLaunches(func() error { return d.manage(fn) })
+}
+
 // manageFor is manage for calls that belong to an optional feature.
 func (d *Device) manageFor(feature driver.Feature, fn calls) error {
 	if err := d.lacks[feature]; err != nil {

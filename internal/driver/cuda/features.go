@@ -80,6 +80,7 @@ func (g *gpu) findFeatures(c cu.Caller) (err error) {
 	}
 	g.maxPitch = attribute(cu.DEVICE_ATTRIBUTE_MAX_PITCH)
 	g.info.ComputeMajor = attribute(cu.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+	g.info.Multiprocessors = attribute(cu.DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
 	g.unified = attribute(cu.DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) != 0
 	g.lacks = map[driver.Feature]error{}
 	for feature, needs := range requirements {

@@ -80,7 +80,7 @@ func (d *Device) couldFit(kind driver.Kind, size int) error {
 func (d *Device) Free(kind driver.Kind, addr uintptr, size int) error {
 	switch kind {
 	case driver.GPU, driver.Managed:
-		return d.release(func(c cu.Caller) cu.Status { return c.MemFree(addr) })
+		return d.releaseWaiting(func(c cu.Caller) cu.Status { return c.MemFree(addr) })
 	case driver.Pinned:
 		return d.pinned.free(addr)
 	case driver.Host:

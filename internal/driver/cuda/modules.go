@@ -27,10 +27,15 @@ func (d *Device) LoadModule(image []byte) (driver.Module, error) {
 	defer pins.Unpin()
 	log := make([]byte, compileLogSize)
 	imageAddr, logAddr := pinBytes(&pins, terminated(image)), pinBytes(&pins, log)
-	module, err := fetchFor(d, driver.FeatureKernels, func(c cu.Caller, module *uintptr) cu.Status {
+	load := func(c cu.Caller, module *uintptr) cu.Status {
 		options := ffi.Put(c.Frame, [...]int32{cu.JIT_ERROR_LOG_BUFFER, cu.JIT_ERROR_LOG_BUFFER_SIZE_BYTES})
 		values := ffi.Put(c.Frame, [...]uintptr{logAddr, compileLogSize})
 		return c.ModuleLoadDataEx(module, imageAddr, uint32(len(options)), &options[0], &values[0])
+	}
+	var module uintptr
+	err := driver.ApartFromJointLaunches(func() (err error) {
+		module, err = fetchFor(d, driver.FeatureKernels, load)
+		return err
 	})
 	if err != nil {
 		return 0, d.explainLoad(err, ffi.GoString(log))
@@ -93,7 +98,7 @@ func (d *Device) explainLoad(err error, log string) error {
 
 // UnloadModule implements driver.Modules.
 func (d *Device) UnloadModule(m driver.Module) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.ModuleUnload(uintptr(m)) })
+	return d.releaseWaiting(func(c cu.Caller) cu.Status { return c.ModuleUnload(uintptr(m)) })
 }
 
 // FindFunction implements driver.Modules.
@@ -102,7 +107,7 @@ func (d *Device) FindFunction(m driver.Module, name string) (driver.FunctionInfo
 	defer pins.Unpin()
 	nameAddr := pinBytes(&pins, terminated([]byte(name)))
 	var info driver.FunctionInfo
-	err := d.manage(func(c cu.Caller) cu.Status {
+	err := d.manageWaiting(func(c cu.Caller) cu.Status {
 		function, threads := ffi.New[uintptr](c.Frame), ffi.New[int32](c.Frame)
 		status := c.ModuleGetFunctionAt(function, uintptr(m), nameAddr)
 		if status.OK() {

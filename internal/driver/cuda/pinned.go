@@ -79,7 +79,7 @@ func (d *Device) hostAlloc(size int) (uintptr, error) {
 }
 
 func (d *Device) freeHost(addr uintptr) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.MemFreeHost(addr) })
+	return d.releaseWaiting(func(c cu.Caller) cu.Status { return c.MemFreeHost(addr) })
 }
 
 // refused reports whether err rules registration out on this system, and remembers that.
@@ -166,7 +166,7 @@ func (p *pinner) release(r *region) error {
 	var lost error
 	for ; r.pieces > 0; r.pieces-- {
 		piece := r.addr + uintptr((r.pieces-1)*p.piece)
-		err := p.d.release(func(c cu.Caller) cu.Status { return c.MemHostUnregister(piece) })
+		err := p.d.releaseWaiting(func(c cu.Caller) cu.Status { return c.MemHostUnregister(piece) })
 		if errors.Is(err, driver.ErrDeviceLost) {
 			lost = err
 		} else if err != nil {

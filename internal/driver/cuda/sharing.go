@@ -91,5 +91,5 @@ func (d *Device) OpenIPC(h driver.IPCHandle) (base uintptr, size int, err error)
 
 // CloseIPC implements driver.Sharing.
 func (d *Device) CloseIPC(base uintptr) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.IpcCloseMemHandle(base) })
+	return d.releaseWaiting(func(c cu.Caller) cu.Status { return c.IpcCloseMemHandle(base) })
 }

@@ -40,7 +40,7 @@ func (d *Device) UnregisterWords(w driver.Words) error {
 	if w.Refusal != nil {
 		return nil
 	}
-	return d.release(func(c cu.Caller) cu.Status { return c.MemHostUnregister(w.Host) })
+	return d.releaseWaiting(func(c cu.Caller) cu.Status { return c.MemHostUnregister(w.Host) })
 }
 
 // QueueWords implements driver.Signals.

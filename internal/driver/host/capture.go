@@ -10,7 +10,7 @@ import (
 )
 
 var (
-	errCapturing     = errors.New("the stream is capturing a graph, which takes only copies, fills, kernels and events")
+	errCapturing     = errors.New("the stream is capturing a graph, which takes only copies, fills, kernels, word operations and events")
 	errCapturedEvent = errors.New("the event was last recorded in a capture, and means nothing outside it; record it again")
 	errOutsideEvent  = errors.New("a capturing stream can wait only for an event that was recorded in the same capture")
 	errDefaultStream = errors.New("the default stream cannot capture")

@@ -49,7 +49,7 @@ func (d *Device) QueueWords(handle driver.Stream, w driver.Words, ops []driver.W
 		return err
 	}
 	kept := slices.Clone(ops)
-	return d.submit(handle, op{code: opRun, regions: regions, fn: func() { driver.RunWordOps(w.Device, kept, &d.latch) }})
+	return d.submit(handle, op{code: opRun, kernel: true, regions: regions, fn: func() { driver.RunWordOps(w.Device, kept, &d.latch) }})
 }
 
 func (d *Device) regionsOfWords(e extent) ([]*region, error) {

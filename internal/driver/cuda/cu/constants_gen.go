@@ -5,6 +5,7 @@ package cu
 const (
 	GET_PROC_ADDRESS_LEGACY_STREAM                               = 1
 	DEVICE_ATTRIBUTE_MAX_PITCH                                   = 11
+	DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT                        = 16
 	DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING                          = 41
 	DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR                    = 75
 	DEVICE_ATTRIBUTE_MANAGED_MEMORY                              = 83

@@ -56,10 +56,11 @@ PROVIDE(cuDeviceTotalMem, 3020)
 
 static int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     enum { PITCH = 11, UNIFIED = 41, MANAGED = 83, CONCURRENT_MANAGED = 89, VMM = 102, DESCRIPTORS = 103, POOLS = 115, IPC = 125 };
-    enum { COMPUTE_MAJOR = 75, RDMA_WITH_VMM = 110, RDMA = 116 };
+    enum { MULTIPROCESSORS = 16, COMPUTE_MAJOR = 75, RDMA_WITH_VMM = 110, RDMA = 116 };
     ENTER_DEVICE(gpu);
     switch (attribute) {
     case PITCH: *value = MAX_PITCH; return OK;
+    case MULTIPROCESSORS: *value = 132; return OK;
     case COMPUTE_MAJOR: *value = ampere_gpus >> gpu & 1 ? 8 : 9; return OK;
     case UNIFIED: case MANAGED: *value = 1; return OK;
     case CONCURRENT_MANAGED: *value = !no_managed; return OK;

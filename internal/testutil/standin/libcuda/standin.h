@@ -134,6 +134,7 @@ typedef struct Op {
     uint32_t value, width;
     Mark mark;
     void *function; // of a launch
+    void *job;      // of an imitation
     Guest *guest;
 } Op;
 
@@ -151,6 +152,7 @@ struct Queue {
 Queue *new_queue(int gpu, int priority);
 Queue *queue_of(const void *stream);
 void enqueue(Queue *q, Op op);
+uintptr_t host_word(uintptr_t device_address);
 Mark end_of(Queue *q);
 bool passed(Mark mark);
 bool in_use(uintptr_t addr, size_t size);

@@ -60,9 +60,9 @@ static bool write_value(Op *op) {
 
 typedef struct { int operation; uintptr_t addr; uint32_t value, upper; unsigned flags; uint64_t rest[2]; } MemOp;
 
-static uintptr_t word_of(const MemOp *op) {
-    bool aliased = alias_registered && (by_address(REGISTRATION, op->addr ^ ALIAS) || by_address(REGISTRATION, op->addr));
-    return aliased ? op->addr ^ ALIAS : op->addr;
+uintptr_t host_word(uintptr_t addr) {
+    bool aliased = alias_registered && (by_address(REGISTRATION, addr ^ ALIAS) || by_address(REGISTRATION, addr));
+    return aliased ? addr ^ ALIAS : addr;
 }
 
 static int cuStreamBatchMemOp(void *stream, unsigned count, const MemOp *ops, unsigned flags) {
@@ -71,10 +71,10 @@ static int cuStreamBatchMemOp(void *stream, unsigned count, const MemOp *ops, un
     REQUIRE(count < 256 && !flags, INVALID_VALUE);
     for (const MemOp *op = ops; op < ops + count; op++) {
         REQUIRE((op->operation == WAIT_32 || op->operation == WRITE_32) && !op->flags, INVALID_VALUE);
-        REQUIRE(op->addr % 4 == 0 && reachable(word_of(op), 4) && !by_address(MANAGED_BLOCK, op->addr), INVALID_VALUE);
+        REQUIRE(op->addr % 4 == 0 && reachable(host_word(op->addr), 4) && !by_address(MANAGED_BLOCK, op->addr), INVALID_VALUE);
     }
     for (const MemOp *op = ops; op < ops + count; op++)
-        enqueue(q, (Op){.run = op->operation == WAIT_32 ? wait_value : write_value, .dst = word_of(op), .size = 4, .value = op->value});
+        enqueue(q, (Op){.run = op->operation == WAIT_32 ? wait_value : write_value, .dst = host_word(op->addr), .size = 4, .value = op->value});
     return OK;
 }
 OTHER_ABI(cuStreamBatchMemOp, 8000)

@@ -1,0 +1,3 @@
+// The collectives for every GPU.
+#include "norm.cuh"
+#include "signals.cuh"

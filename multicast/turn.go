@@ -1,0 +1,99 @@
+package multicast
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
+)
+
+// step is how far some work moves a sequence's count.
+type step struct {
+	seq   *sequence
+	ticks uint32
+}
+
+// turn is the CPU's part in queueing work that keeps its state on the device: one call, or a launch of a graph. The
+// caller holds the locks of the steps' sequences from begin to the last method.
+type turn struct {
+	*region
+	steps []step // the first comes first in the work
+	calls []call
+}
+
+// whenAsked is a ticket that stands for its stream's present one.
+const whenAsked = math.MaxUint64
+
+// begin orders s after the sequences' earlier work, and waits until the siblings are ready. That is only for work which
+// leads its launch: siblings may be waiting for an earlier part before they can come to a later one.
+func (t turn) begin(s *core.Stream, leads bool) error {
+	for _, st := range t.steps {
+		if err := st.seq.orderAfterLast(s.Timeline()); err != nil {
+			return fmt.Errorf("follow the memory's last work, on another stream: %w", err)
+		}
+	}
+	for _, c := range t.calls {
+		if err := t.countCall(c); err != nil {
+			return t.fail(err)
+		}
+	}
+	if !t.joint() {
+		return nil
+	}
+	if first := t.steps[0].seq; leads {
+		next := first.count.Load() + 1
+		first.announceArrival(next)
+		if err := t.awaitArrival(first, next); err != nil {
+			return t.fail(err)
+		}
+	}
+	if !driver.BeginJointLaunch(t.patience()) {
+		return t.fail(fmt.Errorf("it waited for a call of this process that waits for the whole device: %w", context.DeadlineExceeded))
+	}
+	return nil
+}
+
+func (t turn) joint() bool {
+	return slices.ContainsFunc(t.steps, func(st step) bool { return st.seq.hasSiblings() })
+}
+
+// abandon ends a turn whose work could not be queued, which the other ranks are counting on.
+func (t turn) abandon(cause error) error {
+	if t.joint() {
+		driver.EndJointLaunch()
+	}
+	return t.fail(cause)
+}
+
+// announce follows the queueing.
+func (t turn) announce() {
+	for _, st := range t.steps {
+		st.seq.announceQueued(st.seq.count.Add(st.ticks))
+	}
+}
+
+// finish waits until the siblings have queued their parts, so that nothing is queued behind a kernel that spins until then.
+func (t turn) finish(s *core.Stream) (err error) {
+	if t.joint() {
+		for _, st := range t.steps {
+			err = cmp.Or(err, t.awaitQueued(st.seq, st.seq.count.Load()))
+		}
+		driver.EndJointLaunch()
+	}
+	end := timeline.Mark{Timeline: s.Timeline(), Ticket: whenAsked} // It must cover launches that nobody reports.
+	if !t.untracked.Load() {
+		end = s.Timeline().Now()
+		end.Fence() // The next stream need not wait for what else is queued here meanwhile.
+	}
+	for _, st := range t.steps {
+		if st.seq.last = end; st.seq.byKernel {
+			st.seq.lastStore = nil
+		}
+	}
+	return t.failIf(err)
+}
