@@ -29,7 +29,9 @@ func TestRanks(t *testing.T) {
 			t.Run(fmt.Sprint(size, kind), func(t *testing.T) {
 				play(t, testranks.Config{Size: size, Processes: processes}, func(p *multicastRank) {
 					m := p.alloc(blockSize, nearWrap(uint32(size%2)<<31))
-					if p.Me == 0 {
+					if want := testdev.OnGPU && !processes; (m.Info().Barrier == Flags) != want {
+						p.Errorf("the ranks chose %v", m.Info())
+					} else if p.Me == 0 {
 						p.Log(m.Info())
 					}
 					p.checkEverything(m, summable)
@@ -39,6 +41,35 @@ func TestRanks(t *testing.T) {
 	}
 }
 
+// The kind that the ranks would not choose, on one device or the other.
+func TestForcedBarriers(t *testing.T) {
+	for name, c := range map[string]struct {
+		testranks.Config
+		kind BarrierKind
+	}{
+		"flags":              {testranks.Config{Size: 3}, Flags},
+		"flags in processes": {testranks.Config{Size: 2, Processes: true}, Flags},
+		"stream ops":         {testranks.Config{Size: 3}, StreamOps},
+	} {
+		t.Run(name, func(t *testing.T) {
+			play(t, c.Config, func(p *multicastRank) {
+				m := p.alloc(blockSize, WithBarrier(c.kind), nearWrap(0))
+				if info := m.Info(); info.Barrier != c.kind || (info.OneShotLimit > 0) != (c.kind == Flags) {
+					p.Fatalf("the ranks chose %v", info)
+				}
+				lowerLimits(m)
+				p.checkEverything(m, summable)
+			})
+		})
+	}
+}
+
+// lowerLimits has small tensors take the ways of large ones.
+func lowerLimits(m *Memory) {
+	info := &m.current.Load().info
+	info.OneShotLimit, info.OneLaunchLimit = min(info.OneShotLimit, 1024), min(info.OneLaunchLimit, 20_000)
+}
+
 // checkEverything closes m.
 func (p *multicastRank) checkEverything(m *Memory, types []dtype.Type) {
 	p.checkViews(m)
@@ -46,6 +77,10 @@ func (p *multicastRank) checkEverything(m *Memory, types []dtype.Type) {
 	p.checkCopies(m)
 	p.checkRing(m)
 	p.checkStreamsKeepOrder(m)
+	if m.current.Load().words.Refusal == nil {
+		p.checkReplays(m)
+		p.checkStreamsKeepOrder(m) // Kernels do the counting now.
+	}
 	p.checkResize(m)
 	local := must.Get(m.Local())
 	p.OK(m.Close(p.Ctx))

@@ -3,12 +3,15 @@ package multicast
 import (
 	"errors"
 	"fmt"
+	"math"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
@@ -215,5 +218,76 @@ func TestLostDeviceFailsTheGroup(t *testing.T) {
 		}
 		p.Fails(m.Barrier(p.S), gpumem.ErrDeviceLost, "rank 1")
 		p.Fails(m.Close(p.Ctx), gpumem.ErrDeviceLost)
+	})
+}
+
+func TestBarriersOnTheStandIn(t *testing.T) {
+	oneGPU := machine{Config: standin.Config{GPUs: 1}, ranks: 3}
+	for name, c := range map[string]struct {
+		machine
+		force     Option
+		kind      BarrierKind
+		oneLaunch int
+	}{
+		"a GPU each":            {switched, nil, Flags, math.MaxInt},
+		"one GPU":               {oneGPU, nil, Flags, 3 * 22 * 16 << 10}, // half of its multiprocessors
+		"one GPU, forced":       {oneGPU, WithBarrier(StreamOps), StreamOps, 0},
+		"two nodes, forced":     {twoNodes, WithBarrier(StreamOps), StreamOps, 0},
+		"registration is alias": {machine{Config: standin.Config{GPUs: 2, AliasRegistered: true}, ranks: 2}, nil, Flags, math.MaxInt},
+	} {
+		t.Run(name, func(t *testing.T) {
+			lib := c.build(t)
+			c.play(t, lib, func(p *multicastRank) {
+				m := p.alloc(blockSize, c.force)
+				if info := m.Info(); info.Barrier != c.kind || info.OneLaunchLimit != c.oneLaunch {
+					p.Fatalf("the ranks chose %v", info)
+				}
+				launches, operations := lib.Calls("cuLaunchKernel"), lib.Calls("cuStreamBatchMemOp")
+				p.OK(p.Barrier(p.Ctx))
+				p.OK(errors.Join(m.AllReduce(p.S, must.Get(TensorAt(must.Get(m.Local()), dtype.Float32, 0, 4096))), p.Barrier(p.Ctx)))
+				launches, operations = lib.Calls("cuLaunchKernel")-launches, lib.Calls("cuStreamBatchMemOp")-operations
+				if c.kind == Flags && (launches != p.N || operations != 0) {
+					p.Errorf("a sum took %d launches and %d batches of memory operations", launches, operations)
+				}
+				p.OK(p.Barrier(p.Ctx))
+				lowerLimits(m)
+				p.checkEverything(m, []dtype.Type{dtype.Float32})
+			})
+		})
+	}
+}
+
+func TestASharedGPURunsOutOfRoomForFlags(t *testing.T) {
+	c := machine{Config: standin.Config{GPUs: 1}, ranks: 4}
+	c.play(t, c.build(t), func(p *multicastRank) {
+		all, blocks := []*Memory{p.alloc(1000)}, 0
+		first := all[0].Info()
+		for m := all[0]; m.Info().Barrier == Flags; m = all[len(all)-1] {
+			blocks += m.Info().OneLaunchLimit >> 14
+			all = append(all, p.alloc(1000))
+		}
+		if last := all[len(all)-1].Info(); blocks > 132 || len(all) < 4 || !strings.Contains(last.String(), "room for kernels") {
+			p.Errorf("%d memories may have %d blocks spinning, and the last has %v", len(all), blocks, last)
+		}
+		_, err := Alloc(p.Ctx, p.Group, p.Dev, 1000, WithBarrier(Flags))
+		p.Fails(err, errors.ErrUnsupported, "flags cannot work")
+		if p.OK(all[0].Resize(p.Ctx, 2000)); all[0].Info().OneLaunchLimit != first.OneLaunchLimit {
+			p.Errorf("a resize went from %v to %v", first, all[0].Info())
+		}
+		for _, m := range all {
+			p.OK(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
+		}
+	})
+}
+
+func TestSignalsThroughTheCPUCannotBeCaptured(t *testing.T) {
+	c := machine{Config: standin.Config{GPUs: 1, RegisterResult: notPermitted}, ranks: 2}
+	c.play(t, c.build(t), func(p *multicastRank) {
+		m := p.alloc(1000)
+		_, err := p.S.Capture(func() error { return m.Barrier(p.S) })
+		p.Fails(err, gpumem.ErrCapturing, "cannot reach shared host memory")
+		_, err = Alloc(p.Ctx, p.Group, p.Dev, 1000, WithDeviceFault())
+		p.Fails(err, errors.ErrUnsupported, "device fault")
+		p.OK(errors.Join(p.sumOnce(m), m.Close(p.Ctx)))
 	})
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // Package group documents these.
@@ -82,6 +83,7 @@ func nameRanks(ranks []int) string {
 // portableErrors are the errors that errors.Is still finds on other ranks, so that all take the same fallback.
 var portableErrors = []error{
 	errors.ErrUnsupported, driver.ErrOutOfMemory, driver.ErrDeviceLost, ErrMismatch, context.DeadlineExceeded, context.Canceled,
+	timeline.ErrCapturing,
 }
 
 // remoteError is one rank's error as the others get it.

@@ -1,0 +1,34 @@
+package driver
+
+import (
+	"testing"
+	"time"
+)
+
+func TestJointLaunchesAndWaitsForTheDeviceTakeTurns(t *testing.T) {
+	atOnce := func() bool { return true }
+	began, release, ended := make(chan struct{}), make(chan struct{}), make(chan error)
+	if !BeginJointLaunch(atOnce) {
+		t.Fatal("a launch was refused with nothing in its way")
+	}
+	go func() { ended <- ApartFromJointLaunches(func() error { close(began); <-release; return nil }) }()
+	select {
+	case <-began:
+		t.Fatal("a wait began during a joint launch")
+	case <-time.After(20 * time.Millisecond):
+	}
+	if !BeginJointLaunch(atOnce) {
+		t.Fatal("the second goroutine was kept out by a wait that has not begun")
+	}
+	EndJointLaunch()
+	EndJointLaunch()
+	<-began
+	if BeginJointLaunch(atOnce) {
+		t.Fatal("a launch began during a wait")
+	}
+	close(release)
+	if err := <-ended; err != nil || !BeginJointLaunch(atOnce) {
+		t.Fatalf("a launch was refused after a wait that gave %v", err)
+	}
+	EndJointLaunch()
+}
