@@ -15,6 +15,7 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/engine"
 )
 
@@ -36,6 +37,7 @@ var statuses = []struct {
 	cause  error
 	status C.gpumem_status
 }{
+	{group.ErrFailed, C.GPUMEM_GROUP_FAILED}, // first, since it wraps its cause
 	{gpumem.ErrDeviceLost, C.GPUMEM_DEVICE_LOST},
 	{gpumem.ErrOutOfMemory, C.GPUMEM_OUT_OF_MEMORY},
 	{engine.ErrUnknownAddress, C.GPUMEM_UNKNOWN_ADDRESS},

@@ -30,6 +30,7 @@ func build(t *testing.T, library, source string) string {
 func TestFromC(t *testing.T) {
 	library := must.Get(filepath.Abs(testdev.Library(t)))
 	t.Run("manual", func(t *testing.T) { testTheManualsProgram(t, library) })
+	t.Run("ranks", func(t *testing.T) { testRanks(t, build(t, library, "testdata/ranks.c")) })
 	client := build(t, library, "testdata/client.c")
 	run := func(t *testing.T, name string) testdev.Outcome {
 		got := testdev.Run(t, client, name)
@@ -79,12 +80,12 @@ func TestFromC(t *testing.T) {
 	})
 }
 
-func TestTheClientCallsEveryFunction(t *testing.T) {
-	client := string(must.Get(os.ReadFile("testdata/client.c")))
+func TestTheClientsCallEveryFunction(t *testing.T) {
+	client := string(must.Get(os.ReadFile("testdata/client.c"))) + string(must.Get(os.ReadFile("testdata/ranks.c")))
 	declared := regexp.MustCompile(`(?m)^\w.*[ *](gpumem_\w+\()`).FindAllSubmatch(must.Get(os.ReadFile("gpumem.h")), -1)
 	for _, match := range declared {
 		if !strings.Contains(client, string(match[1])) {
-			t.Errorf("it never calls %s)", match[1])
+			t.Errorf("none calls %s)", match[1])
 		}
 	}
 	if len(declared) < 30 {

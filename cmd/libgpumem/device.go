@@ -29,6 +29,8 @@ type device struct {
 	public *gpumem.Device
 	budget gpumem.Budget // of its GPU pools
 
+	foreign engine.Foreign
+
 	mu              sync.Mutex
 	failures, waits int64 // at the last reset
 }
@@ -44,11 +46,16 @@ var (
 // settings are the variables that opening a device reads. Go's copy of the environment is that of the process's start.
 var settings = []string{"GPUMEM_DEVICE", "GPUMEM_TRACE", "RANK", "OMPI_COMM_WORLD_RANK"}
 
+// getenv is nil for a variable that is not set now.
+func getenv(name string) *C.char {
+	cName := C.CString(name)
+	defer C.free(unsafe.Pointer(cName))
+	return C.getenv(cName)
+}
+
 func refreshSettings() (err error) {
 	for _, name := range settings {
-		cName := C.CString(name)
-		value := C.getenv(cName)
-		C.free(unsafe.Pointer(cName))
+		value := getenv(name)
 		switch old, had := os.LookupEnv(name); {
 		case value == nil && had:
 			err = errors.Join(err, os.Unsetenv(name))

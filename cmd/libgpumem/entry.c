@@ -38,8 +38,10 @@ static bool may_enter_go(void) {
     return true;
 }
 
-static void note_exit(void) {
+static void note_exit(int status, void *unused) {
+    (void)unused;
     if (!may_enter_go()) return;
+    gpumem_go_leave_groups(status);
     gpumem_go_complete_frees(); // so that a recording has them
     unavailable = "gpumem: the process is exiting";
 }
@@ -55,7 +57,7 @@ __attribute__((constructor)) static void set_up(void) {
     pthread_atfork(NULL, NULL, note_fork);
 }
 
-void watch_exit(void) { atexit(note_exit); }
+void watch_exit(void) { on_exit(note_exit, NULL); }
 
 free_queue *queued_frees(void) { return &queue; }
 
@@ -138,3 +140,29 @@ FORWARD(model_load, (gpumem_model model, gpumem_pool pool, const size_t *indexes
         model, pool, indexes, count, (uintptr_t *)ptrs)
 FORWARD(model_load_into, (gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes, size_t count, void *const *ptrs),
         model, device, (uintptr_t)stream, indexes, count, (uintptr_t *)ptrs)
+FORWARD(group_join, (const gpumem_group_config *config, gpumem_group *group), config, group)
+FORWARD(group_describe, (gpumem_group group, gpumem_group_info *info), group, info)
+FORWARD(group_barrier, (gpumem_group group), group)
+FORWARD(group_check, (gpumem_group group), group)
+FORWARD(group_fail, (gpumem_group group, const char *reason), group, reason)
+FORWARD(group_close, (gpumem_group group), group)
+FORWARD(multicast_alloc, (gpumem_group group, const gpumem_multicast_config *config, gpumem_multicast *memory), group, config, memory)
+FORWARD_ALLOC(multicast_address, (gpumem_multicast memory, int32_t rank, size_t offset, size_t size, void **ptr),
+        memory, rank, offset, size)
+FORWARD(multicast_describe, (gpumem_multicast memory, gpumem_multicast_info *info), memory, info)
+FORWARD(multicast_close, (gpumem_multicast memory), memory)
+FORWARD(userbuf_create, (gpumem_group group, const gpumem_userbuf_config *config, gpumem_multicast *pool), group, config, pool)
+FORWARD_ALLOC(userbuf_acquire, (gpumem_multicast pool, size_t size, gpumem_stream stream, uint64_t capture_key, void **ptr),
+        pool, size, (uintptr_t)stream, capture_key)
+FORWARD(userbuf_release, (gpumem_multicast pool, void *ptr, gpumem_stream stream), pool, (uintptr_t)ptr, (uintptr_t)stream)
+FORWARD(signal, (gpumem_multicast memory, gpumem_stream stream, int32_t to), memory, (uintptr_t)stream, to)
+FORWARD(wait, (gpumem_multicast memory, gpumem_stream stream, int32_t from), memory, (uintptr_t)stream, from)
+FORWARD(barrier, (gpumem_multicast memory, gpumem_stream stream), memory, (uintptr_t)stream)
+FORWARD(all_reduce, (gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x), memory, (uintptr_t)stream, x)
+FORWARD(broadcast, (gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x, int32_t root),
+        memory, (uintptr_t)stream, x, root)
+FORWARD(all_gather, (gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x), memory, (uintptr_t)stream, x)
+FORWARD(all_reduce_norm, (gpumem_multicast memory, gpumem_stream stream, const gpumem_norm *norm), memory, (uintptr_t)stream, norm)
+FORWARD(gather_residual, (gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *residual),
+        memory, (uintptr_t)stream, residual)
+FORWARD(block_scales_size, (size_t tokens, size_t hidden, size_t *size), tokens, hidden, size)

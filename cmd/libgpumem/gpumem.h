@@ -1,4 +1,4 @@
-/* gpumem for C and C++: GPU memory pools with limits, sleep, graphs and model loading. Link with -lgpumem.
+/* gpumem for C and C++: GPU memory pools with limits, sleep and graphs, model loading, and collectives. Link with -lgpumem.
  *
  * Any thread may call any function. Each returns GPUMEM_OK, or a status that gpumem_last_error explains. The library needs
  * no CUDA toolkit, and runs on host memory where there is no GPU.
@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 #define GPUMEM_ABI_MAJOR 1
-#define GPUMEM_ABI_MINOR 0
+#define GPUMEM_ABI_MINOR 1
 
 /* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
 uint32_t gpumem_abi_version(void);
@@ -39,6 +39,7 @@ typedef int32_t gpumem_status;
 #define GPUMEM_NOT_FOUND 8       /* no such file */
 #define GPUMEM_DEVICE_LOST 9
 #define GPUMEM_UNAVAILABLE 10    /* in a forked child, or during exit */
+#define GPUMEM_GROUP_FAILED 11   /* a rank has died or given up, or the ranks made different calls */
 
 /* Describes the calling thread's latest failure, or is "". The text is valid until its next. */
 const char *gpumem_last_error(void);
@@ -48,6 +49,8 @@ typedef uint64_t gpumem_device;
 typedef uint64_t gpumem_pool;
 typedef uint64_t gpumem_graph_pool;
 typedef uint64_t gpumem_model;
+typedef uint64_t gpumem_group;
+typedef uint64_t gpumem_multicast;
 
 /* A CUstream or cudaStream_t of the device's primary context. NULL is the default stream. */
 typedef void *gpumem_stream;
@@ -277,6 +280,157 @@ gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size
 /* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */
 gpumem_status gpumem_model_load_into(gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes,
                                      size_t count, void *const *ptrs);
+
+/* Groups
+ *
+ * A group is the processes of a job, called ranks, each with one device. All ranks make the collective calls in the same order.
+ * A process that calls exit(0), or returns 0 from main, closes its groups. Any other end fails them. */
+
+/* By default, GPU work on multicast memory faults if it runs during or after a failure of the group. Every stream of the
+ * process then reports a CUDA error, and the cause goes to standard error. With this flag the work ends quietly with wrong
+ * data, so call gpumem_group_check after waiting for a result. */
+#define GPUMEM_GROUP_NO_DEVICE_FAULT 1u
+
+typedef struct gpumem_group_config {
+    size_t struct_size;
+    const char *device;            /* as gpumem_device_open takes it, except that the ranks of a node take its GPUs in turn */
+    uint32_t timeout_ms;           /* for the join and each collective call; 0 is 10 minutes */
+    uint32_t heartbeat_timeout_ms; /* after which a stopped or unreachable rank counts as dead; 0 is 30 seconds */
+    uint32_t flags;
+} gpumem_group_config;
+
+/* Collective. Waits for all the ranks that torchrun, mpirun or another launcher started. With no launcher the group has one
+ * rank. config may be NULL. */
+gpumem_status gpumem_group_join(const gpumem_group_config *config, gpumem_group *group);
+
+typedef struct gpumem_group_info {
+    size_t struct_size;
+    int32_t rank, size;
+    int32_t local_rank; /* among the ranks of its node */
+    gpumem_device device;
+} gpumem_group_info;
+
+gpumem_status gpumem_group_describe(gpumem_group group, gpumem_group_info *info);
+
+/* Collective. Waits for all ranks, but not for their streams. */
+gpumem_status gpumem_group_barrier(gpumem_group group);
+
+/* Returns GPUMEM_GROUP_FAILED, with the rank at fault and the cause, if the group has failed. It does not wait. */
+gpumem_status gpumem_group_check(gpumem_group group);
+
+/* Fails the group on every rank, which ends all their waits. reason may be NULL. */
+gpumem_status gpumem_group_fail(gpumem_group group, const char *reason);
+
+/* Collective. Closes the group's multicast memory, with the rules of gpumem_multicast_close, and then the group. */
+gpumem_status gpumem_group_close(gpumem_group group);
+
+/* Multicast memory
+ *
+ * It comes as one block for each rank, or as a pool of user buffers. Making either is collective, succeeds on all ranks or on
+ * none, and may wait for the device, so do it outside captures. */
+
+typedef struct gpumem_multicast_config {
+    size_t struct_size;
+    size_t size; /* of each rank's block */
+} gpumem_multicast_config;
+
+/* Gives every rank a zeroed block that all the others can reach. */
+gpumem_status gpumem_multicast_alloc(gpumem_group group, const gpumem_multicast_config *config, gpumem_multicast *memory);
+
+#define GPUMEM_ALL_RANKS (-1)
+
+/* Finds size bytes at an offset in a rank's block. GPUMEM_ALL_RANKS gives the address for multimem instructions, or
+ * GPUMEM_UNSUPPORTED where the ranks have no NVSwitch. */
+gpumem_status gpumem_multicast_address(gpumem_multicast memory, int32_t rank, size_t offset, size_t size, void **ptr);
+
+typedef struct gpumem_multicast_info {
+    size_t struct_size;
+    char description[512]; /* one line on the path that the ranks chose, and why */
+} gpumem_multicast_info;
+
+gpumem_status gpumem_multicast_describe(gpumem_multicast memory, gpumem_multicast_info *info);
+
+/* Collective. Waits for every rank's device, and unmaps the blocks or the user buffers. Launch no graph that uses them
+ * afterwards. It returns GPUMEM_BUSY, and changes nothing, during a capture that gpumem_graph_pool_begin has announced, and
+ * breaks any other. After any other failure the handle is closed too. */
+gpumem_status gpumem_multicast_close(gpumem_multicast memory);
+
+typedef struct gpumem_userbuf_config {
+    size_t struct_size;
+    size_t buffer_size; /* the most that one acquire can ask for */
+    size_t min_slots;   /* the buffers to make at once; 0 is up to eight small ones, or one large one */
+    size_t max_slots;   /* 0 is no limit */
+} gpumem_userbuf_config;
+
+/* Makes a pool of user buffers. All ranks acquire and release them in the same order. */
+gpumem_status gpumem_userbuf_create(gpumem_group group, const gpumem_userbuf_config *config, gpumem_multicast *pool);
+
+/* Takes a buffer, aligned to 256 and not cleared, for work on a stream. If none is free the pool grows, which is collective.
+ *
+ * On a capturing stream the pool cannot grow, and capture_key must not be 0. The buffer then serves only captures with that
+ * key until the pool closes, so graphs with the same key must not run at the same time. Other streams ignore the key.
+ * A graph cannot wait for the buffer's earlier users, so launch it after their work. */
+gpumem_status gpumem_userbuf_acquire(gpumem_multicast pool, size_t size, gpumem_stream stream, uint64_t capture_key, void **ptr);
+
+/* Does not wait. The buffer's next user follows the work queued by now on this stream, on the one that acquired it and on those
+ * of its collectives. Keep a buffer that was acquired outside a capture until the last launch of any graph that uses it. */
+gpumem_status gpumem_userbuf_release(gpumem_multicast pool, void *ptr, gpumem_stream stream);
+
+/* Collectives
+ *
+ * These queue work on a stream, or add it to that stream's capture. Graphs that use the same memory must not run at the same
+ * time, or beside its other calls. Adopt the streams: a call that follows one on another stream which was not adopted waits for
+ * the whole device. On the host device the stream is ignored, and each call waits for its work.
+ *
+ * A call with a bad argument queues nothing, so the other ranks go on waiting. Repeat it, or fail the group. */
+
+/* Dense, row-major memory. A collective's tensors lie in this rank's block, or in acquired buffers of the pool, at the same
+ * place on every rank. */
+typedef struct gpumem_tensor {
+    void *ptr;
+    const char *dtype; /* such as "bfloat16"; NULL for a tensor that is left out */
+    size_t rank;
+    int64_t shape[8];
+} gpumem_tensor;
+
+/* The nth wait passes at the other rank's nth signal, and a barrier once every rank's stream has reached it. Later work sees
+ * what those streams wrote before. These three are not for a pool. */
+gpumem_status gpumem_signal(gpumem_multicast memory, gpumem_stream stream, int32_t to);
+gpumem_status gpumem_wait(gpumem_multicast memory, gpumem_stream stream, int32_t from);
+gpumem_status gpumem_barrier(gpumem_multicast memory, gpumem_stream stream);
+
+/* Replaces x, of float32, float16 or bfloat16, with its sum over the ranks. Every rank gets the same bits. */
+gpumem_status gpumem_all_reduce(gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x);
+
+/* Copies root's x to every rank's. */
+gpumem_status gpumem_broadcast(gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x, int32_t root);
+
+/* x is one equal part for each rank. Each has filled its own, and gets the others. */
+gpumem_status gpumem_all_gather(gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x);
+
+/* All its tensors are aligned to 16 bytes. */
+typedef struct gpumem_norm {
+    size_t struct_size;
+    gpumem_tensor x;   /* [..., hidden], of float16 or bfloat16 */
+    gpumem_tensor out; /* x's shape, apart from x; of x's type, "float8_e4m3fn" or "float4_e2m1fn" */
+    /* These four have x's type, and may be any memory of the device. Only weight is needed. */
+    gpumem_tensor weight, bias; /* [hidden] */
+    gpumem_tensor residual;     /* added to the sum; it receives the result unless there is a residual_out */
+    gpumem_tensor residual_out;
+    gpumem_tensor block_scales; /* for float4: gpumem_block_scales_size elements of "float8_e4m3fn" or "uint8" */
+    float epsilon; /* over 0 */
+    float scale;   /* for float8 and float4, which hold the result divided by it */
+} gpumem_norm;
+
+/* Sums x over the ranks, adds the residual, and writes the RMSNorm of that to out. With a large x, each rank's residual is then
+ * right only in its own rows, which is all that the next such call of the same shape needs. */
+gpumem_status gpumem_all_reduce_norm(gpumem_multicast memory, gpumem_stream stream, const gpumem_norm *norm);
+
+/* Makes every row of a residual right on every rank. For this it must lie in the block, or in a buffer of the pool. */
+gpumem_status gpumem_gather_residual(gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *residual);
+
+/* The bytes of the scales, in TensorRT-LLM's tiled layout, of a float4 result of [tokens, hidden]. */
+gpumem_status gpumem_block_scales_size(size_t tokens, size_t hidden, size_t *size);
 
 #ifdef __cplusplus
 }

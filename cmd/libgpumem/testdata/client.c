@@ -1,4 +1,4 @@
-// A C program that uses every function of the library. Its argument names the case to run.
+// A C program that uses every function of the library but those of ranks.c. Its argument names the case to run.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
@@ -8,19 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "gpumem.h"
-
-#define MIB ((size_t)1 << 20)
-#define SIZED(type, name) type name = {.struct_size = sizeof(type)}
-#define CHECK(condition) check(condition, #condition, __LINE__)
-#define OK(call) CHECK((call) == GPUMEM_OK)
-#define FAILS(call, status, words) CHECK((call) == (status) && strstr(gpumem_last_error(), words))
-
-static void check(int passed, const char *what, int line) {
-    if (passed) return;
-    fprintf(stderr, "line %d: %s\nthe last error is: %s\n", line, what, gpumem_last_error());
-    _exit(1);
-}
+#include "check.h"
 
 static gpumem_device device;
 static int on_host; // where the CPU may touch GPU memory

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path"
 	"path/filepath"
 	"runtime"
+	"sync"
 	"testing"
 	"time"
 )
@@ -50,14 +52,39 @@ type Outcome struct {
 // Run runs a binary to its end, in the test's environment. The test fails if it cannot start or takes over a minute.
 func Run(tb testing.TB, binary string, args ...string) Outcome {
 	tb.Helper()
-	ctx, cancel := context.WithTimeout(tb.Context(), programTimeout)
+	got, err := run(tb.Context(), binary, args...)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return got
+}
+
+// RunRanks is Run for a command that is started once for each rank of a job. Unlike a launcher, it leaves the others alone
+// when one fails.
+func RunRanks(tb testing.TB, size int, command ...string) []Outcome {
+	tb.Helper()
+	got, errs, folder := make([]Outcome, size), make([]error, size), tb.TempDir()
+	var all sync.WaitGroup
+	for rank := range size {
+		env := []string{fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", size), "GPUMEM_RENDEZVOUS=" + folder}
+		all.Go(func() { got[rank], errs[rank] = run(tb.Context(), "env", append(env, command...)...) })
+	}
+	all.Wait()
+	if err := errors.Join(errs...); err != nil {
+		tb.Fatalf("%v\nthe ranks that ended: %+v", err, got)
+	}
+	return got
+}
+
+func run(ctx context.Context, binary string, args ...string) (Outcome, error) {
+	ctx, cancel := context.WithTimeout(ctx, programTimeout)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, binary, args...)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &stdout, &stderr, time.Second
 	err := cmd.Run()
 	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && (!exited || ctx.Err() != nil) {
-		tb.Fatalf("run %s: %v\n%s%s", binary, errors.Join(err, ctx.Err()), &stdout, &stderr)
+		return Outcome{}, fmt.Errorf("run %s: %w\n%s%s", binary, errors.Join(err, ctx.Err()), &stdout, &stderr)
 	}
-	return Outcome{Stdout: stdout.String(), Stderr: stderr.String(), ExitCode: cmd.ProcessState.ExitCode()}
+	return Outcome{Stdout: stdout.String(), Stderr: stderr.String(), ExitCode: cmd.ProcessState.ExitCode()}, nil
 }
