@@ -42,7 +42,7 @@ func pytest(t *testing.T, python string, env []string, args ...string) {
 
 // readSources makes the test cache notice a change in a file that only Python opens.
 func readSources() {
-	for _, pattern := range []string{"src/gpumem/*", "src/gpumem/csrc/*", "tests/*.py", "tests/library/*", "tests/library/mock/*", "tests/torch_standin/*", "*.toml", "backend/*"} {
+	for _, pattern := range []string{"src/gpumem/*", "src/gpumem/csrc/*", "tests/*.py", "tests/library/*", "tests/library/mock/*", "tests/ranks/*", "tests/torch_standin/*", "*.toml", "backend/*"} {
 		for _, path := range must.Get(filepath.Glob(pattern)) {
 			_, _ = os.Stat(path)
 		}

@@ -23,7 +23,7 @@ from types import ModuleType as _Module
 
 from ._attachment import Attachment, attach
 from ._channel import Channel
-from ._errors import BusyError, Error, NotFoundError, OutOfMemoryError, PeerGoneError
+from ._errors import BusyError, Error, GroupFailedError, NotFoundError, OutOfMemoryError, PeerGoneError
 from ._load import Weights, load
 from ._pools import serve_page, set_limit
 from ._reaper import defer_releases
@@ -34,6 +34,7 @@ __all__ = [
     "BusyError",
     "Channel",
     "Error",
+    "GroupFailedError",
     "NotFoundError",
     "OutOfMemoryError",
     "PeerGoneError",
@@ -48,7 +49,7 @@ __all__ = [
 
 # Tracebacks and pickles then name the exceptions as users do, and not by a private module.
 Error.__module__ = NotFoundError.__module__ = PeerGoneError.__module__ = __name__
-BusyError.__module__ = OutOfMemoryError.__module__ = __name__
+BusyError.__module__ = GroupFailedError.__module__ = OutOfMemoryError.__module__ = __name__
 
 
 def __getattr__(name: str) -> _Module:

@@ -1,14 +1,28 @@
 """gpumem.h, for ctypes."""
 
-from ctypes import POINTER, Structure, c_char, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    Structure,
+    c_char,
+    c_char_p,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from typing import Any
 
-MAJOR, MINOR = 1, 0
+MAJOR, MINOR = 1, 1
 
-OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND = 2, 3, 6, 8
+OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND, GROUP_FAILED = 2, 3, 6, 8, 11
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
 KIND_GPU, KIND_HOST = 0, 1
 STREAM_PRIVATE = 1
+GROUP_NO_DEVICE_FAULT = 1
+ALL_RANKS = -1
 
 Handle = c_uint64
 
@@ -53,6 +67,47 @@ class TensorInfo(Structure):
     )
 
 
+class GroupConfig(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("device", c_char_p),
+        *((name, c_uint32) for name in ("timeout_ms", "heartbeat_timeout_ms", "flags")),
+    )
+
+
+class GroupInfo(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *((name, c_int32) for name in ("rank", "size", "local_rank")),
+        ("device", Handle),
+    )
+
+
+class MulticastConfig(Structure):
+    _fields_ = (("struct_size", c_size_t), ("size", c_size_t))
+
+
+class MulticastInfo(Structure):
+    _fields_ = (("struct_size", c_size_t), ("description", c_char * 512))
+
+
+class UserbufConfig(Structure):
+    _fields_ = tuple((name, c_size_t) for name in ("struct_size", "buffer_size", "min_slots", "max_slots"))
+
+
+class Tensor(Structure):
+    _fields_ = (("ptr", c_void_p), ("dtype", c_char_p), ("rank", c_size_t), ("shape", c_int64 * 8))
+
+
+class Norm(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *((name, Tensor) for name in ("x", "out", "weight", "bias", "residual", "residual_out", "block_scales")),
+        ("epsilon", c_float),
+        ("scale", c_float),
+    )
+
+
 # The parameters of the functions that return a status, without their prefix.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "device_open": (c_char_p, POINTER(Handle)),
@@ -80,4 +135,26 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "model_tensor": (Handle, c_size_t, POINTER(TensorInfo)),
     "model_load": (Handle, Handle, POINTER(c_size_t), c_size_t, POINTER(c_void_p)),
     "model_load_into": (Handle, Handle, c_void_p, POINTER(c_size_t), c_size_t, POINTER(c_void_p)),
+    "group_join": (POINTER(GroupConfig), POINTER(Handle)),
+    "group_describe": (Handle, POINTER(GroupInfo)),
+    "group_barrier": (Handle,),
+    "group_check": (Handle,),
+    "group_fail": (Handle, c_char_p),
+    "group_close": (Handle,),
+    "multicast_alloc": (Handle, POINTER(MulticastConfig), POINTER(Handle)),
+    "multicast_address": (Handle, c_int32, c_size_t, c_size_t, POINTER(c_void_p)),
+    "multicast_describe": (Handle, POINTER(MulticastInfo)),
+    "multicast_close": (Handle,),
+    "userbuf_create": (Handle, POINTER(UserbufConfig), POINTER(Handle)),
+    "userbuf_acquire": (Handle, c_size_t, c_void_p, c_uint64, POINTER(c_void_p)),
+    "userbuf_release": (Handle, c_void_p, c_void_p),
+    "signal": (Handle, c_void_p, c_int32),
+    "wait": (Handle, c_void_p, c_int32),
+    "barrier": (Handle, c_void_p),
+    "all_reduce": (Handle, c_void_p, POINTER(Tensor)),
+    "broadcast": (Handle, c_void_p, POINTER(Tensor), c_int32),
+    "all_gather": (Handle, c_void_p, POINTER(Tensor)),
+    "all_reduce_norm": (Handle, c_void_p, POINTER(Norm)),
+    "gather_residual": (Handle, c_void_p, POINTER(Tensor)),
+    "block_scales_size": (c_size_t, c_size_t, POINTER(c_size_t)),
 }

@@ -115,6 +115,10 @@ class GPU:
             call("cuStreamGetCaptureInfo", stream, byref(c_int()), byref(capture), None, None, None)
         return capture.value
 
+    def is_capturing(self, stream: int) -> bool:
+        with self._current():
+            return _capturing(stream)
+
     def queue_wait(self, stream: int, address: int, count: int) -> None:
         self._queue("cuStreamWaitValue32", stream, address, count)
 

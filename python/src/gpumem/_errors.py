@@ -24,3 +24,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 class BusyError(Error):
     """Something, such as a live tensor or a graph capture, is in the way for now."""
+
+
+class GroupFailedError(Error):
+    """A rank has died or given up, or the ranks made different calls. The job cannot go on."""

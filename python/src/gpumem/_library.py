@@ -1,19 +1,21 @@
 """Finds libgpumem, and calls it."""
 
 import ctypes
+import operator
 import os
 import threading
 from pathlib import Path
 from typing import TypeVar
 
 from . import _abi
-from ._errors import BusyError, Error, OutOfMemoryError
+from ._errors import BusyError, Error, GroupFailedError, OutOfMemoryError
 
 _ERRORS: dict[int, type[Exception]] = {
     _abi.OUT_OF_MEMORY: OutOfMemoryError,
     _abi.INVALID: ValueError,
     _abi.BUSY: BusyError,
     _abi.NOT_FOUND: FileNotFoundError,
+    _abi.GROUP_FAILED: GroupFailedError,
 }
 
 _loading = threading.Lock()
@@ -70,6 +72,15 @@ def call(name: str, *arguments: object) -> None:
 def sized(struct: type[Sized]) -> Sized:
     """A struct of zeros that knows its size."""
     return struct(struct_size=ctypes.sizeof(struct))
+
+
+def c_number(what: str, number: int, bits: int = 63) -> int:
+    """A whole number that is not negative. ctypes would cut off the bits that do not fit, without a word."""
+    if isinstance(number, bool) or not hasattr(number, "__index__"):
+        raise TypeError(f"{what} is {number!r}; give a whole number")
+    if not 0 <= operator.index(number) < 1 << bits:
+        raise ValueError(f"{what} is {number}; it must be at least 0 and under 2**{bits}")
+    return operator.index(number)
 
 
 def c_text(what: str, text: str | os.PathLike[str]) -> bytes:

@@ -1,9 +1,11 @@
-"""Reads limits, in the forms that the gpumem command takes."""
+"""Reads limits and sizes, in the forms that the gpumem command takes."""
 
 import math
 import operator
 import re
 from fractions import Fraction
+
+from ._library import c_number
 
 _SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{1,30})?|\.[0-9]{1,30})\s*(?:([kmgtpe])(ib?|b)?|b|bytes?)?")
 
@@ -18,6 +20,11 @@ def limit_of(limit: int | str | None) -> int:
     if not 0 < size < 1 << 63:
         raise ValueError(f"the limit is {limit!r}; it must be over 0 and under 8 EiB, or None for no limit")
     return size
+
+
+def size_of(what: str, size: int | str) -> int:
+    """The bytes of a size in either form of a limit."""
+    return c_number(what, _parse(size) if isinstance(size, str) else size)
 
 
 def _parse(text: str) -> int:

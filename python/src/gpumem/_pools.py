@@ -22,13 +22,23 @@ class Device:
 on_open: list[Callable[[Device], None]] = []
 
 
-def open_device(device: object = None) -> Device:
-    """Open "cuda:N", N, "host", "cpu", a torch.device or, given None, the default device."""
+def device_name(device: object) -> bytes:
+    """The library's name for "cuda:N", N, "host", "cpu", a torch.device or, given None, the default device."""
     name = "" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
-    handle, info = _abi.Handle(), sized(_abi.DeviceInfo)
-    call("device_open", c_text("the device", "host" if name == "cpu" else name), handle)
+    return c_text("the device", "host" if name == "cpu" else name)
+
+
+def open_device(device: object = None) -> Device:
+    handle = _abi.Handle()
+    call("device_open", device_name(device), handle)
+    return device_of(handle.value)
+
+
+def device_of(handle: int) -> Device:
+    """Describe a device that the library has opened, and prepare it."""
+    info = sized(_abi.DeviceInfo)
     call("device_describe", handle, info)
-    opened = Device(handle.value, info.name.decode(), info.ordinal)
+    opened = Device(handle, info.name.decode(), info.ordinal)
     for prepare in on_open:
         prepare(opened)
     return opened

@@ -13,6 +13,7 @@ from gpumem import _abi
 HEADER = Path(_abi.__file__).with_name("csrc") / "gpumem.h"
 SCALARS = {
     ctypes.c_char_p: "const char *",
+    ctypes.c_float: "float",
     ctypes.c_int32: "int32_t",
     ctypes.c_int64: "int64_t",
     ctypes.c_uint32: "uint32_t",
