@@ -58,7 +58,7 @@ func (t *Table) recordStream(b *block, handle uintptr) error {
 func (t *Table) addUser(b *block, u user) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	entry := t.blocks[b.Addr]
+	entry := t.blocks.get(b.Addr)
 	if entry == nil || entry.owner != b.owner || slices.ContainsFunc(entry.others, func(old user) bool { return old.stream == u.stream }) {
 		return false
 	}

@@ -18,7 +18,7 @@ var ErrUnknownAddress = errors.New("it is not memory from gpumem, or it has been
 // Table holds the live blocks. The zero value is empty.
 type Table struct {
 	mu     spin.Mutex // also guards the counts of its devices and pools
-	blocks map[uintptr]*block
+	blocks byStart
 	// ordered has the same blocks, from the first search for an address inside one. Most engines never search.
 	ordered *btree.Map[uintptr, *block]
 	spare   []*block // so that a warm Alloc makes no garbage
@@ -52,8 +52,8 @@ type block struct {
 // add fails if the block's pool has closed.
 func (t *Table) add(b *block) error {
 	t.mu.Lock()
-	defer t.mu.Unlock()
 	if b.Pool.closed {
+		t.mu.Unlock()
 		return errPoolClosed
 	}
 	var entry *block
@@ -62,22 +62,21 @@ func (t *Table) add(b *block) error {
 	} else {
 		entry = new(block)
 	}
-	if *entry = *b; t.blocks == nil {
-		t.blocks = map[uintptr]*block{}
-	}
-	if t.blocks[b.Addr] = entry; t.ordered != nil {
+	*entry = *b
+	if t.blocks.put(entry); t.ordered != nil {
 		t.ordered.Set(b.Addr, entry)
 	}
 	b.Pool.count(&b.Block, +1)
+	t.mu.Unlock()
 	return nil
 }
 
 // remove moves the block that starts at addr out of the table.
 func (t *Table) remove(addr uintptr, removed *block) bool {
 	t.mu.Lock()
-	entry := t.blocks[addr]
+	entry := t.blocks.take(addr)
 	if entry != nil {
-		if delete(t.blocks, addr); t.ordered != nil {
+		if t.ordered != nil {
 			t.ordered.Delete(addr)
 		}
 		entry.Pool.count(&entry.Block, -1)
@@ -93,13 +92,13 @@ func (t *Table) remove(addr uintptr, removed *block) bool {
 func (t *Table) find(addr uintptr) (found block, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if entry := t.blocks[addr]; entry != nil {
+	if entry := t.blocks.get(addr); entry != nil {
 		return *entry, true
 	}
 	if t.ordered == nil {
 		t.ordered = new(btree.Map[uintptr, *block])
-		for start, entry := range t.blocks {
-			t.ordered.Set(start, entry)
+		for entry := range t.blocks.all {
+			t.ordered.Set(entry.Addr, entry)
 		}
 	}
 	t.ordered.Descend(addr, func(start uintptr, entry *block) bool {
@@ -133,7 +132,7 @@ func (t *Table) Buffer(addr uintptr) (core.Buffer, error) {
 // Blocks lists those that keep chooses, by address. keep must not call the table.
 func (t *Table) Blocks(keep func(*Block) bool) (blocks []Block) {
 	t.mu.Lock()
-	for _, entry := range t.blocks {
+	for entry := range t.blocks.all {
 		if keep(&entry.Block) {
 			blocks = append(blocks, entry.Block)
 		}
