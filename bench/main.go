@@ -72,6 +72,7 @@ type bench struct {
 func main() {
 	beSecondRank()
 	beTwin()
+	beJobProcess()
 	if err := run(os.Args[1:], os.Stdout, os.Stderr); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)

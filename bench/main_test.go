@@ -5,5 +5,6 @@ import "testing"
 func TestMain(m *testing.M) {
 	beSecondRank()
 	beTwin()
+	beJobProcess()
 	m.Run()
 }

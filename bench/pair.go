@@ -85,15 +85,9 @@ func (b *bench) startSecondRank(ctx context.Context, failed func(), folder strin
 
 // beSecondRank ends the process if it was started as one.
 func beSecondRank() {
-	text := os.Getenv(secondRankVariable)
-	if text == "" {
-		return
+	if text := os.Getenv(secondRankVariable); text != "" {
+		exitWith(obey(text))
 	}
-	if err := obey(text); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	os.Exit(0)
 }
 
 func obey(text string) error {
