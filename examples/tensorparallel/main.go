@@ -1,5 +1,6 @@
-// Tensorparallel splits a linear layer over ranks. Each writes its partial product into a user buffer, where the ranks
-// sum them, and the sum is the next step's input. Every rank checks the result against the whole product.
+// Tensorparallel splits the layers of a small model over ranks, captures a pass through them in a graph, and replays that
+// for several inputs. In each layer a rank writes its partial product into a user buffer, and one kernel sums those, adds
+// the residual and normalises. Every rank checks the results against the model computed whole.
 //
 // The same program runs under any of these:
 //
@@ -19,11 +20,11 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/userbuf"
 )
 
-// With values from -2 to 2, three steps stay exact in float32.
-const tokens, width, steps = 16, 32, 3
+const tokens, width, depth, replays, epsilon = 8, 64, 4, 5, 1e-6
 
 func main() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
@@ -55,77 +56,74 @@ func work(ctx context.Context, g *group.Group) error {
 	if err != nil {
 		return err
 	}
-	pool, err := userbuf.New(ctx, g, dev, userbuf.Config{BufferSize: tokens * width * 4})
+	// A pool cannot grow during a capture, so it starts with the slots that a pass needs.
+	pool, err := userbuf.New(ctx, g, dev, userbuf.Config{BufferSize: tokens * width * 2, MinSlots: 2})
+	if err != nil {
+		return err
+	}
+	kernel, err := loadKernel(dev)
 	if err != nil {
 		return err
 	}
 	random := rand.New(rand.NewPCG(1, 2)) // the same on every rank
-	input, weights := matrix(random, tokens), matrix(random, width)
-	l, err := newLayer(ctx, s, weights, g.Rank(), g.Size())
+	model, layers := newModel(random, kernel != nil), make([]layer, depth)
+	for i := range layers {
+		if layers[i], err = newLayer(ctx, s, kernel, model[i], g.Rank(), g.Size()); err != nil {
+			return err
+		}
+	}
+	input, err := s.NewTensor(dtype.Float16, tokens, width)
 	if err != nil {
 		return err
 	}
 
-	output, err := forward(ctx, s, pool, l, input)
+	var output gpumem.Tensor
+	graph, err := s.Capture(func() (err error) {
+		output, err = forward(ctx, s, pool, layers, input)
+		return err
+	})
 	if err != nil {
 		return err
 	}
-	for i, want := range reference(input, weights) {
-		if output[i] != want {
-			return fmt.Errorf("%v: value %d is %v, and should be %v", g, i, output[i], want)
+	for replay := range replays {
+		values, got := randomValues(random, tokens*width, -1, 1), make([]dtype.F16, tokens*width)
+		if err := errors.Join(gpumem.Upload(ctx, s, input, values), graph.Launch(s), gpumem.Download(ctx, s, got, output)); err != nil {
+			return err
+		}
+		if err := compare(got, reference(model, values)); err != nil {
+			return fmt.Errorf("%v, replay %d: %w", g, replay, err)
 		}
 	}
+
 	where := dev.Info().Name
-	if l.kernel == nil {
-		where += ", where a Go function stands in for the kernel"
+	if kernel == nil {
+		where += ", where copies stand in for the kernel"
 	}
-	fmt.Printf("%v: all %d values are right on %s (%s)\n", g, len(output), where, pool.Stats().Path)
-	return errors.Join(l.weights.Free(), pool.Close(ctx))
+	fmt.Printf("%v: %d replays of %d layers are right on %s (%s)\n", g, replays, depth, where, pool.Stats().Path)
+	for _, l := range layers {
+		err = errors.Join(err, l.free())
+	}
+	return errors.Join(err, graph.Close(), input.Free(), output.Free(), pool.Close(ctx))
 }
 
-// forward waits for nothing until its Download, and its steps take turns in two slots.
-func forward(ctx context.Context, s *gpumem.Stream, pool *userbuf.Pool, l layer, input []float32) ([]float32, error) {
-	x, err := pool.AcquireTensor(ctx, s, dtype.Float32, tokens, width)
+// forward queues a pass, and waits for nothing. The input becomes the residual, and the result is a user buffer.
+func forward(ctx context.Context, s *gpumem.Stream, pool *userbuf.Pool, layers []layer, input gpumem.Tensor) (gpumem.Tensor, error) {
+	partial, err := pool.AcquireTensor(ctx, s, dtype.Float16, tokens, width)
 	if err != nil {
-		return nil, err
+		return gpumem.Tensor{}, err
 	}
-	if err := gpumem.Upload(ctx, s, x, input); err != nil {
-		return nil, err
+	defer partial.Free()
+	output, err := pool.AcquireTensor(ctx, s, dtype.Float16, tokens, width)
+	if err != nil {
+		return gpumem.Tensor{}, err
 	}
-	for range steps {
-		y, err := pool.AcquireTensor(ctx, s, dtype.Float32, tokens, width)
-		if err != nil {
-			return nil, err
+	x := input
+	for _, l := range layers {
+		norm := multicast.Norm{Weight: l.gains, Residual: input, Epsilon: epsilon}
+		if err := errors.Join(l.multiply(s, partial, x), pool.AllReduceNorm(ctx, s, output, partial, norm)); err != nil {
+			return gpumem.Tensor{}, err
 		}
-		if err := errors.Join(l.partial(s, y, x), x.Free()); err != nil {
-			return nil, err
-		}
-		if err := pool.AllReduce(ctx, s, y); err != nil {
-			return nil, err
-		}
-		x = y
+		x = output
 	}
-	output := make([]float32, x.Len())
-	return output, errors.Join(gpumem.Download(ctx, s, output, x), x.Free())
-}
-
-func matrix(random *rand.Rand, rows int) []float32 {
-	values := make([]float32, rows*width)
-	for i := range values {
-		values[i] = float32(random.IntN(5) - 2)
-	}
-	return values
-}
-
-func reference(x, weights []float32) []float32 {
-	for range steps {
-		y := make([]float32, len(x))
-		for i := range y {
-			for k := range width {
-				y[i] += x[i/width*width+k] * weights[k*width+i%width]
-			}
-		}
-		x = y
-	}
-	return x
+	return output, nil
 }

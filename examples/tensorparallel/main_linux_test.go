@@ -1,13 +1,18 @@
 package main
 
 import (
+	"context"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"os/exec"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
@@ -29,11 +34,39 @@ func TestUnderEachLauncher(t *testing.T) {
 			command := slices.Concat(testkit.LoopbackOnly(t), c.launcher(t), []string{program})
 			got := testdev.Run(t, command[0], command[1:]...)
 			for rank := range c.ranks {
-				if want := fmt.Sprintf("rank %d of %d: all 512 values are right on %s", rank, c.ranks, device); got.ExitCode != 0 || !strings.Contains(got.Stdout, want) {
+				if want := fmt.Sprintf("rank %d of %d: 5 replays of 4 layers are right on %s", rank, c.ranks, device); got.ExitCode != 0 || !strings.Contains(got.Stdout, want) {
 					t.Fatalf("want %q, got %+v", want, got)
 				}
 			}
 		})
+	}
+}
+
+// On one GPU, only goroutines take the barrier of flags that ranks with a GPU each would.
+func TestAsGoroutines(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	t.Setenv("GPUMEM_DEVICE", testdev.Open(t).Info().Name)
+	if err := group.Run(ctx, 2, work); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestComparisonNoticesAMissingRow(t *testing.T) {
+	for _, dense := range []bool{false, true} {
+		random := rand.New(rand.NewPCG(3, 4))
+		model, input := newModel(random, dense), randomValues(random, tokens*width, -1, 1)
+		var got []dtype.F16
+		for _, value := range reference(model, input) {
+			got = append(got, dtype.ToF16(value))
+		}
+		if err := compare(got, reference(model, input)); err != nil {
+			t.Fatal(err)
+		}
+		clear(model[depth-1].matrix[:width])
+		if compare(got, reference(model, input)) == nil {
+			t.Errorf("dense %t: a model that lacks a row passed for the whole one", dense)
+		}
 	}
 }
 
