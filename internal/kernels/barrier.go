@@ -85,14 +85,22 @@ func (b *twinBarrier) exchange(row int, flag uint64, epochShift int) (equal bool
 		return b.word(owner, entriesOffset+(row*b.ranks+writer)*flagSize)
 	}
 	for peer := range b.ranks {
-		cell(peer, b.Rank).Store(flag)
+		if peer != b.Rank {
+			cell(peer, b.Rank).Store(flag)
+		}
 	}
 	equal = true
 	for peer := range b.ranks {
-		theirs := cell(b.Rank, peer)
-		if !spinUntil(b.Alarm, func() bool { return theirs.Load()>>epochShift == b.epoch }) {
+		var seen uint64 // After an alarm the peer may run ahead, so a second look could find another flag.
+		arrived := func() bool {
+			seen = cell(b.Rank, peer).Load()
+			return seen>>epochShift == b.epoch
+		}
+		switch {
+		case peer == b.Rank:
+		case !spinUntil(b.Alarm, arrived):
 			equal = false
-		} else if theirs.Load() != flag {
+		case seen != flag:
 			equal = false
 			b.reportMismatch()
 		}
