@@ -80,8 +80,8 @@ __device__ void sum_and_norm(const Norm &n, Barrier barrier) {
     auto load_residual = [&](Word token, unsigned vector) {
         return load_if(n.residual && vector < n.vectors && token < n.end, n.residual + (token * n.vectors + vector) * 16);
     };
-    // These are the rank's own, so they can come during the barrier.
-    uint4 first_weight = load_if(threadIdx.x < n.vectors, n.weight + threadIdx.x * 16);
+    // These are the rank's own, so they can come during the barrier. A deep thread has no registers to keep a weight in.
+    uint4 first_weight = load_if(depth == 1 && threadIdx.x < n.vectors, n.weight + threadIdx.x * 16);
     uint4 first_residual = load_residual(n.first + blockIdx.x, threadIdx.x);
     if (!n.inputs.enter(barrier)) return;
 
@@ -118,7 +118,7 @@ __device__ void sum_and_norm(const Norm &n, Barrier barrier) {
         for (unsigned i = 0; i < depth; i++) {
             unsigned vector = i * blockDim.x + threadIdx.x;
             if (vector - vector % warp_size >= n.vectors) break;
-            uint4 weight = i == 0 ? first_weight : load_if(vector < n.vectors, n.weight + vector * 16);
+            uint4 weight = depth == 1 ? first_weight : load_if(vector < n.vectors, n.weight + vector * 16);
             scale_and_store<Format>(n, token, vector, sums[i], weight, inverse_rms);
         }
     }

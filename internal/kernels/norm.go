@@ -9,9 +9,11 @@ import (
 )
 
 const (
-	// NormLanes is the elements in a thread's vector, and ScaleGroup those that share a scale in FP4.
-	NormLanes, ScaleGroup = 8, 16
-	deepVectors           = 4
+	// NormLanes is the elements in a thread's vector.
+	NormLanes = 8
+	// ScaleGroup is the elements that share a scale in FP4.
+	ScaleGroup  = 16
+	deepVectors = 4
 	// MostHidden is the longest token.
 	MostHidden = deepVectors * mostThreads * NormLanes
 )
@@ -62,9 +64,10 @@ func (c *Collectives) Norm(n *Norm, blocks int, b Barrier) Call {
 	if n.Hidden > threads*NormLanes {
 		k = c.deepNorm[n.Elem]
 	}
-	if n.OutElem == dtype.Float8E4M3 {
+	switch n.OutElem {
+	case dtype.Float8E4M3:
 		output = fp8
-	} else if n.OutElem == dtype.Float4E2M1 {
+	case dtype.Float4E2M1:
 		output = fp4
 	}
 	call := rangeCall(k, driver.Line(blocks, threads), n.X, 2*n.Hidden, b)
