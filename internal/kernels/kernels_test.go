@@ -2,19 +2,14 @@ package kernels
 
 import (
 	"bytes"
-	"context"
-	"math/rand/v2"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/driver/cuda"
-	"github.com/gpumem/gpumem/internal/driver/host"
-	"github.com/gpumem/gpumem/internal/sys/backlog"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
@@ -39,109 +34,23 @@ func TestPortablePTXLoadsOnTheOldestDriver(t *testing.T) {
 	}
 }
 
-func TestCopyBatch(t *testing.T) {
-	const guard = 48
-	var layout []Range // as offsets
-	end := 0
-	for _, size := range []int{1, 2, 15, 16, 17, 31, 33, 511, 512, 2049, MaxRange - 1, MaxRange} {
-		for skews := range 16 * 16 {
-			layout = append(layout, Range{Dst: uintptr(end + skews%16), Src: uintptr(end + skews/16), Size: size})
-			end += (size + guard) &^ 15
+func TestHopperPTXAssembles(t *testing.T) {
+	image := []byte(hopperPTX)
+	for _, text := range []string{".version 8.2", ".target sm_90", "multimem.ld_reduce", "multimem.st"} {
+		if !bytes.Contains(image, []byte(text)) {
+			t.Errorf("hopper.ptx has no %q", text)
 		}
 	}
-	layout = layout[:len(layout)-3] // The last block is not full.
-	source, want := make([]byte, end), make([]byte, end)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(source)
-	for _, r := range layout {
-		copy(want[r.Dst:][:r.Size], source[r.Src:])
+	ptxas, err := exec.LookPath("ptxas")
+	if err != nil {
+		t.Skip("ptxas is not on the path")
 	}
-	for _, kinds := range [][2]driver.Kind{{driver.GPU, driver.Pinned}, {driver.Pinned, driver.GPU}, {driver.GPU, driver.GPU}} {
-		got := onKernelAndTwin(t, func(f *fixture) []byte {
-			dst, src := f.place(kinds[0], make([]byte, end)), f.place(kinds[1], source)
-			table := f.place(driver.Pinned, make([]byte, len(layout)*RangeSize))
-			for i, r := range layout {
-				Table(table, len(layout))[i] = Range{dst + r.Dst, src + r.Src, r.Size}
-			}
-			f.launch(CopyBatch, CopyBatchShape(len(layout)), uint64(table), uint64(len(layout)))
-			return f.read(kinds[0], dst, end)
-		})
-		if !bytes.Equal(got, want) {
-			t.Errorf("to %v from %v: wrong bytes", kinds[0], kinds[1])
-		}
+	source := filepath.Join(t.TempDir(), "hopper.ptx")
+	must.Do(os.WriteFile(source, image, 0o600))
+	output, err := exec.CommandContext(t.Context(), ptxas, "-arch=sm_90", "-o", source+".cubin", source).CombinedOutput()
+	if bytes.Contains(output, []byte("Unsupported .version")) {
+		t.Skip("ptxas is older than CUDA 12.2")
+	} else if err != nil {
+		t.Errorf("%v\n%s", err, output)
 	}
-}
-
-// onKernelAndTwin returns the result of run on the host device. If $GPUMEM_DEVICE names a GPU, the result there must
-// be the same.
-func onKernelAndTwin(t *testing.T, run func(*fixture) []byte) []byte {
-	t.Helper()
-	twin := run(newFixture(t, must.Get(host.Open(host.Config{}))))
-	if strings.HasPrefix(os.Getenv("GPUMEM_DEVICE"), "cuda") {
-		kernel := run(newFixture(t, must.Get(cuda.Open(0, cuda.Config{}))))
-		for i := range twin {
-			if kernel[i] != twin[i] {
-				t.Fatalf("byte %d is %#x from the kernel and %#x from its twin", i, kernel[i], twin[i])
-			}
-		}
-	}
-	return twin
-}
-
-// fixture is a device whose calls have finished when they return.
-type fixture struct {
-	t      *testing.T
-	dev    driver.Device
-	stream driver.Stream
-	event  driver.Event
-	loader *Loader
-}
-
-func newFixture(t *testing.T, dev driver.Device) *fixture {
-	f := &fixture{t, dev, must.Get(dev.NewStream(0)), must.Get(dev.NewEvent(false)), NewLoader(dev, dev.Info())}
-	t.Cleanup(func() {
-		var releases backlog.Backlog
-		f.loader.Close(&releases)
-		must.Do(releases.Retry())
-		must.Do(dev.DestroyEvent(f.event))
-		must.Do(dev.DestroyStream(f.stream))
-		must.Do(dev.Close())
-	})
-	return f
-}
-
-func (f *fixture) finish(queued error) {
-	must.Do(queued)
-	must.Do(f.dev.Record(f.event, f.stream))
-	ctx, cancel := context.WithTimeout(f.t.Context(), 10*time.Second)
-	defer cancel()
-	must.Do(f.dev.Await(ctx, f.event))
-}
-
-// place returns new memory that holds data.
-func (f *fixture) place(kind driver.Kind, data []byte) uintptr {
-	addr := must.Get(f.dev.Alloc(kind, len(data)))
-	f.t.Cleanup(func() { must.Do(f.dev.Free(kind, addr, len(data))) })
-	if kind == driver.GPU {
-		f.finish(f.dev.Copy(f.stream, addr, f.place(driver.Pinned, data), len(data)))
-	} else {
-		copy(driver.Bytes(addr, len(data)), data)
-	}
-	return addr
-}
-
-func (f *fixture) read(kind driver.Kind, addr uintptr, size int) []byte {
-	if kind == driver.GPU {
-		staged := f.place(driver.Pinned, make([]byte, size))
-		f.finish(f.dev.Copy(f.stream, staged, addr, size))
-		addr = staged
-	}
-	return bytes.Clone(driver.Bytes(addr, size))
-}
-
-func (f *fixture) call(c Call) { f.launch(c.Kernel, c.Shape, c.Args()...) }
-
-func (f *fixture) launch(k *Kernel, shape driver.Shape, args ...uint64) {
-	var l driver.Launch
-	must.Do(f.loader.Prepare(&l, k, shape, args...))
-	f.finish(f.dev.Launch(f.stream, &l))
 }
