@@ -170,20 +170,21 @@ class Inspection:
         else:
             ran = all(f"--- PASS: Test{name} " in outcome.output for name in self.tests.split("|"))
             passed = outcome.passed and ran and "SUMMARY: 0 " in outcome.output
-        label = f"{self.tool} {'sees' if self.planted else 'on'} {self.tests}"
+        subject = "the bounds tests" if self.tests == BOUNDS else self.tests
+        label = f"{self.tool} {'sees' if self.planted else 'on'} {subject}"
         return Outcome(label, passed, outcome.seconds, outcome.output)
 
 
 # These tests launch one kernel at a time and wait for it, so the tool's serialising cannot deadlock them.
+BOUNDS = "|".join(
+    f"BoundsOf{kernel}" for kernel in ["CopyBatch", "Sums", "Spread", "Norm", "Barrier", "Failure", "Signals"]
+)
+# They all run at once, and the tool has ports for 10.
 INSPECTIONS = [
     Inspection("memcheck", "PlantedOverrun", planted="Invalid __global__ write"),
     Inspection("initcheck", "PlantedReadOfUnwrittenBytes", planted="Uninitialized __global__ memory read"),
-    Inspection("memcheck", "BoundsOfCopyBatch|BoundsOfCollectives"),
-    Inspection("memcheck", "CopyBatch|PeerSum|PeerSpread"),
-    Inspection("initcheck", "BoundsOfCopyBatch|BoundsOfCollectives"),
-    # No other kernel has shared memory or a barrier.
-    Inspection("racecheck", "BoundsOfCopyBatch"),
-    Inspection("synccheck", "BoundsOfCopyBatch"),
+    Inspection("memcheck", "CopyBatch"),
+    *(Inspection(tool, BOUNDS) for tool in ["memcheck", "initcheck", "racecheck", "synccheck"]),
 ]
 
 
@@ -196,18 +197,18 @@ def sanitize(root: Path) -> int:
     if not sanitizer:
         sys.exit(f"run: compute-sanitizer is neither on $PATH nor in {toolkit}; it comes with the CUDA toolkit")
     os.environ["GPUMEM_TEST_PLANT"] = "1"
-    failures = 0
-    for inspection in INSPECTIONS:
-        outcome = inspection.run(root, sanitizer)
+    with ThreadPoolExecutor(len(INSPECTIONS)) as pool:
+        outcomes = list(pool.map(lambda inspection: inspection.run(root, sanitizer), INSPECTIONS))
+    for outcome in outcomes:
         verdict = "ok  " if outcome.passed else "FAIL"
         print(
             f"{verdict} {outcome.package} {outcome.seconds:.1f}s", *re.findall(r"\w+ SUMMARY: .*", outcome.output)[:1]
         )
         if not outcome.passed:
-            failures += 1
-            print(textwrap.indent(outcome.output[:1500], "    "))
-        sys.stdout.flush()
-    print(f"\n{len(INSPECTIONS) - failures} of {len(INSPECTIONS)} passed; the NVSwitch kernels are not covered")
+            news = re.sub(r"(?m)^(=== RUN| +--- PASS|=+ +Host Frame|=+ +in /).*\n", "", outcome.output)
+            print(textwrap.indent(news[:2500], "    "))
+    failures = sum(not outcome.passed for outcome in outcomes)
+    print(f"\n{len(INSPECTIONS) - failures} of {len(INSPECTIONS)} passed; the NVSwitch instructions are not covered")
     return 1 if failures else 0
 
 
