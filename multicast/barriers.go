@@ -17,7 +17,7 @@ func (w *work) collective(c call, kernel func(kernels.Barrier) kernels.Call) err
 	st, line := step{&w.barriers, 1}, w.s.Timeline()
 	switch {
 	case w.info.Barrier == Flags && c.size > 0 && c.size <= w.info.OneLaunchLimit:
-		return w.inTurn(st, []call{c}, func() error { return w.launch(kernel(w.flags(c))) })
+		return w.inTurn(st, &c, func() error { return w.launch(kernel(w.flags(c))) })
 	case w.info.Barrier == Flags:
 		enter = func() error { return w.launch(w.kernels.Barrier(w.ranks, w.flags(c))) }
 		leave = enter
@@ -29,7 +29,7 @@ func (w *work) collective(c call, kernel func(kernels.Barrier) kernels.Call) err
 		enter = func() error { return w.count(&w.barriers) }
 		leave = enter
 	}
-	return w.inTurn(st, []call{c}, func() error {
+	return w.inTurn(st, &c, func() error {
 		err := enter()
 		if err == nil && c.size > 0 {
 			if err = w.launch(kernel(kernels.Barrier{})); err == nil {

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
@@ -112,6 +114,40 @@ func TestBranchesAndStreamsTakeTurns(t *testing.T) {
 	})
 }
 
+func TestBarriersAndSumsKeepOrderAcrossStreams(t *testing.T) {
+	eachBarrier(t, 2, func(p *multicastRank, kind Option) {
+		m, x, err := AllocTensor(p.Ctx, p.Group, p.Dev, dtype.Float32, []int{1}, kind)
+		p.OK(err)
+		other, sum := p.NewStream(), func(s *gpumem.Stream) error { return m.AllReduce(s, x) }
+		for i, calls := range [][2]func(*gpumem.Stream) error{{sum, m.Barrier}, {m.Barrier, sum}} {
+			resume := testdev.Stall(p.TB, p.S)
+			p.OK(gpumem.Fill(p.S, x, float32(i+1)), calls[0](p.S), calls[1](other))
+			p.isHeldBack(other, resume)
+			p.On(other).Holds(x.Buffer(), encoded(dtype.Float32, []float32{float32(2 * (i + 1))}))
+			p.OK(p.Barrier(p.Ctx))
+		}
+		p.OK(m.Close(p.Ctx))
+	})
+}
+
+func TestGraphsThatUseMemoriesInOppositeOrders(t *testing.T) {
+	play(t, testranks.Config{Size: 1}, func(p *multicastRank) {
+		a, b := p.alloc(64), p.alloc(64)
+		var launchers errgroup.Group
+		for _, order := range [][2]*Memory{{a, b}, {b, a}} {
+			s := p.NewStream()
+			graph := must.Get(s.Capture(func() error { return errors.Join(order[0].Signal(s, 0), order[1].Signal(s, 0)) }))
+			launchers.Go(func() (err error) {
+				for i := 0; i < 2000 && err == nil; i++ {
+					err = graph.Launch(s)
+				}
+				return errors.Join(err, graph.Close())
+			})
+		}
+		p.OK(launchers.Wait(), a.Close(p.Ctx), b.Close(p.Ctx))
+	})
+}
+
 func encoded(t dtype.Type, values []float32) []byte {
 	data := make([]byte, must.Get(t.Size(len(values))))
 	must.Do(dtype.Encode(data, t, values))
@@ -166,9 +202,14 @@ func TestGraphsThatAnEngineLaunches(t *testing.T) {
 				// Only the device knows that two signals are still to be waited for.
 				signal := p.captureUnseen(func(s *gpumem.Stream) error { return m.Signal(s, 1-p.Me) })
 				p.OK(errors.Join(signal(), signal(), p.S.Sync(p.Ctx), m.Resize(p.Ctx, 100)))
-				p.OK(errors.Join(m.Wait(p.S, 1-p.Me), m.Wait(p.S, 1-p.Me), p.S.Sync(p.Ctx), m.Wait(p.S, 1-p.Me)))
-				side := p.NewStream()
-				p.isHeldBack(p.S, func() { p.OK(m.Signal(side, 1-p.Me)) })
+				p.OK(errors.Join(m.Wait(p.S, 1-p.Me), m.Wait(p.S, 1-p.Me), p.S.Sync(p.Ctx)))
+				if p.Me == 0 {
+					p.OK(m.Wait(p.S, 1))
+					p.StillWaits(p.S)
+				}
+				if p.OK(p.Barrier(p.Ctx)); p.Me == 1 {
+					p.OK(m.Signal(p.S, 0))
+				}
 				p.OK(m.Close(p.Ctx))
 			})
 		})

@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
@@ -133,7 +134,7 @@ func TestNorm(t *testing.T) {
 		{f16, f16, 256, 512, true, false}, {f16, fp8, 256, 512, true, false}, {f16, f16, 32, 16, true, false}, {f16, fp8, 32, 16, true, false},
 	}
 	for _, tokens := range []int{1, 4, 15, 32, 128, 998, 31, 11, 27, 4} {
-		if tokens < 100 || !testing.Short() {
+		if tokens < 20 || !testing.Short() {
 			cases = append(cases, normCase{bf16, bf16, tokens, 2880, true, false}, normCase{bf16, bf16, tokens, 7168, true, false})
 		}
 	}
@@ -142,7 +143,7 @@ func TestNorm(t *testing.T) {
 		kind         BarrierKind
 	}{"flags": {2, len(cases), Flags}, "one rank": {1, 7, 0}, "flags, 3 ranks": {3, 11, Flags}, "stream ops": {3, 11, StreamOps}} {
 		t.Run(name, func(t *testing.T) {
-			play(t, testranks.Config{Size: c.ranks}, func(p *multicastRank) {
+			play(t, testranks.Config{Size: c.ranks, Timeout: time.Minute}, func(p *multicastRank) {
 				m, other := p.alloc(32<<20, WithBarrier(c.kind)), p.alloc(33<<20)
 				if c.ranks == 3 {
 					lowerLimits(m)

@@ -2,7 +2,6 @@ package multicast
 
 import (
 	"fmt"
-	"sync"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/core"
@@ -41,7 +40,6 @@ type region struct {
 	inboxes
 	sequences
 	calls, history uint32      // of barriers, collectives, closes and resizes, under barriers.mu
-	capturing      sync.Mutex  // held while a replay is added to; it comes after a sequence's lock
 	untracked      atomic.Bool // see stopTracking
 
 	failure  atomic.Pointer[error]

@@ -2,6 +2,7 @@ package multicast
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"runtime"
@@ -31,7 +32,7 @@ func newMulticastRank(t *testing.T, r *testranks.Rank, dev *gpumem.Device) *mult
 func play(t *testing.T, cfg testranks.Config, fn func(*multicastRank)) {
 	t.Helper()
 	testdev.NeedLinux(t, "memory that ranks share")
-	cfg.Timeout = 15 * time.Second
+	cfg.Timeout = cmp.Or(cfg.Timeout, 15*time.Second)
 	testranks.Run(t, cfg, func(t *testing.T, r *testranks.Rank) { fn(newMulticastRank(t, r, testdev.Open(t))) })
 }
 

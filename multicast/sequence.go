@@ -3,6 +3,7 @@ package multicast
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -25,25 +26,30 @@ type sequences struct {
 // At first the CPU counts, and the stream gets memory operations. A graph would replay the same counts, so from the first
 // capture on, kernels count on the device. The two ways store the same values, so each rank changes over when it has to.
 type sequence struct {
-	word     int
-	to, from []int
-	tally    int // the offset in the block of two words: the stores that kernels have made, and their waits
+	word      int
+	to, from  []int
+	tally     int     // the offset in the block of two words: the stores that kernels have made, and their waits
+	lockOrder uintptr // the same, as an address, and so no other sequence's
 	siblings
 
 	mu       sync.Mutex
 	count    atomic.Uint32 // written under mu
 	byKernel bool
 	base     uint32 // the count before the first kernel
-	// last is the end of the latest work that the next must follow, even on another stream.
+	// last is the end of the latest turn, which the next work must follow, even on another stream.
 	last timeline.Mark
 
-	lastStore *timeline.Timeline // of a memory operation, until a kernel has followed it
-	ops       []driver.WordOp    // reused, to avoid allocating
+	lastStore *timeline.Timeline // of a memory operation, until a turn has followed it
+
+	// These are reused, to avoid allocating.
+	ops     []driver.WordOp
+	ownStep [1]step
+	ownCall [1]call
 }
 
 func talliesSize(ranks int) int { return (1 + 2*ranks) * 2 * wordSize }
 
-// all lists the sequences in the order of their locks and of their tallies.
+// all lists the sequences in the order of their tallies.
 func (s *sequences) all() []*sequence {
 	list := []*sequence{&s.barriers}
 	for rank := range s.sent {
@@ -64,6 +70,7 @@ func (r *region) initSequences() {
 	r.barriers.from = r.barriers.to
 	for i, seq := range r.all() {
 		seq.tally = r.tallies + i*2*wordSize
+		seq.lockOrder = r.base + uintptr(seq.tally)
 		seq.count.Store(r.firstCount)
 	}
 }
@@ -82,18 +89,24 @@ func (seq *sequence) moveToKernels() {
 	}
 }
 
-// orderAfterLast makes a stream follow the sequence's earlier work. The caller holds seq.mu.
-func (seq *sequence) orderAfterLast(line *timeline.Timeline) error {
-	if seq.byKernel && seq.lastStore != nil {
-		if err := seq.lastStore.Now().Precede(line); err != nil {
-			return err
-		}
-	}
+// followLast makes a stream follow the sequence's latest turn. The caller holds seq.mu.
+func (seq *sequence) followLast(line *timeline.Timeline) error {
 	last := seq.last
 	if last.Ticket == whenAsked {
 		last = last.Timeline.Now()
 	}
-	return last.Precede(line)
+	if err := last.Precede(line); err != nil {
+		return fmt.Errorf("follow the memory's last work, on another stream: %w", err)
+	}
+	return nil
+}
+
+// awaitLastStore appends a wait for seq's latest memory operation if that is on another stream, where it must not be overtaken.
+func (r *region) awaitLastStore(ops []driver.WordOp, seq *sequence, line *timeline.Timeline) []driver.WordOp {
+	if seq.lastStore == nil || seq.lastStore == line {
+		return ops
+	}
+	return append(ops, driver.WordOp{Offset: r.receipt(seq.to[len(seq.to)-1], seq.word), Value: seq.count.Load(), Wait: true})
 }
 
 // count queues seq's next stores and waits. The caller holds seq.mu.
@@ -125,18 +138,16 @@ func (w *work) count(seq *sequence) error {
 }
 
 func (w *work) countByWords(seq *sequence) error {
-	line, count, ops := w.s.Timeline(), seq.count.Add(1), seq.ops[:0]
+	line := w.s.Timeline()
+	ops := w.awaitLastStore(seq.ops[:0], seq, line)
+	count := seq.count.Add(1)
 	if seq.to != nil {
-		receipt := w.receipt(seq.to[len(seq.to)-1], seq.word)
-		if seq.lastStore != nil && seq.lastStore != line { // The last store, on another stream, must not be overtaken.
-			ops = append(ops, driver.WordOp{Offset: receipt, Value: count - 1, Wait: true})
-		}
 		seq.lastStore = line
 		for _, rank := range seq.to {
 			ops = append(ops, driver.WordOp{Offset: w.offset(rank, w.rank, seq.word), Value: count})
 		}
 		if w.shared == nil {
-			ops = append(ops, driver.WordOp{Offset: receipt, Value: count})
+			ops = append(ops, driver.WordOp{Offset: w.receipt(seq.to[len(seq.to)-1], seq.word), Value: count})
 		}
 	}
 	if seq.hasSiblings() {

@@ -68,16 +68,14 @@ func (r *region) awaitSiblings(seq *sequence, count uint32, word func(sibling) *
 		if shm.Reached(word(s).Load(), count) {
 			continue
 		}
-		outOfTime := r.patience()
-		if !word(s).Await(count, func() bool { return r.anyUntracked() || outOfTime() }) && !r.anyUntracked() {
+		start := time.Now()
+		if !word(s).Await(count, func() bool { return r.anyUntracked() || r.outOfPatience(start) }) && !r.anyUntracked() {
 			return fmt.Errorf("it waited for rank %d, of the same process, to queue its signal: %w", s.rank, context.DeadlineExceeded)
 		}
 	}
 	return nil
 }
 
-// patience returns a test of whether a wait for the CPU that begins now should end.
-func (r *region) patience() func() bool {
-	start := time.Now()
-	return func() bool { return r.err() != nil || time.Since(start) > r.g.Timeout() }
+func (r *region) outOfPatience(since time.Time) bool {
+	return r.err() != nil || time.Since(since) > r.g.Timeout()
 }

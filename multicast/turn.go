@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
@@ -33,8 +34,9 @@ const whenAsked = math.MaxUint64
 // leads its launch: siblings may be waiting for an earlier part before they can come to a later one.
 func (t turn) begin(s *core.Stream, leads bool) error {
 	for _, st := range t.steps {
-		if err := st.seq.orderAfterLast(s.Timeline()); err != nil {
-			return fmt.Errorf("follow the memory's last work, on another stream: %w", err)
+		line := s.Timeline()
+		if err := cmp.Or(st.seq.followLast(line), t.queueWords(line, t.awaitLastStore(nil, st.seq, line))); err != nil {
+			return err
 		}
 	}
 	for _, c := range t.calls {
@@ -52,14 +54,14 @@ func (t turn) begin(s *core.Stream, leads bool) error {
 			return t.fail(err)
 		}
 	}
-	if !driver.BeginJointLaunch(t.patience()) {
+	if start := time.Now(); !driver.BeginJointLaunch(func() bool { return t.outOfPatience(start) }) {
 		return t.fail(fmt.Errorf("it waited for a call of this process that waits for the whole device: %w", context.DeadlineExceeded))
 	}
 	return nil
 }
 
 func (t turn) joint() bool {
-	return slices.ContainsFunc(t.steps, func(st step) bool { return st.seq.hasSiblings() })
+	return slices.ContainsFunc(t.steps, func(st step) bool { return st.seq.heard != nil })
 }
 
 // abandon ends a turn whose work could not be queued, which the other ranks are counting on.
@@ -91,9 +93,7 @@ func (t turn) finish(s *core.Stream) (err error) {
 		end.Fence() // The next stream need not wait for what else is queued here meanwhile.
 	}
 	for _, st := range t.steps {
-		if st.seq.last = end; st.seq.byKernel {
-			st.seq.lastStore = nil
-		}
+		st.seq.last, st.seq.lastStore = end, nil
 	}
 	return t.failIf(err)
 }

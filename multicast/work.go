@@ -83,10 +83,14 @@ func (w *work) acquire(b core.Buffer, access core.Access) (core.Ref, error) {
 	return ref, err
 }
 
-// inTurn has queue add the work of a step, in the order of its sequence.
-func (w *work) inTurn(st step, calls []call, queue func() error) error {
+// inTurn has queue add the work of a step, in the order of its sequence. c is nil for a signal or a wait.
+func (w *work) inTurn(st step, c *call, queue func() error) error {
 	st.seq.mu.Lock()
 	defer st.seq.mu.Unlock()
+	calls := st.seq.ownCall[:0]
+	if c != nil {
+		calls = append(calls, *c)
+	}
 	if w.captured {
 		return w.capture(st, calls, queue)
 	}
@@ -94,6 +98,9 @@ func (w *work) inTurn(st step, calls []call, queue func() error) error {
 		st.seq.moveToKernels()
 	}
 	if st.ticks > 0 && !st.seq.byKernel {
+		if err := st.seq.followLast(w.s.Timeline()); err != nil {
+			return err
+		}
 		for _, c := range calls {
 			if err := w.countCall(c); err != nil {
 				return w.fail(err)
@@ -101,7 +108,7 @@ func (w *work) inTurn(st step, calls []call, queue func() error) error {
 		}
 		return w.failIf(queue())
 	}
-	t := turn{w.region, []step{st}, calls}
+	t := turn{w.region, append(st.seq.ownStep[:0], st), calls}
 	if err := t.begin(w.s, true); err != nil {
 		return err
 	}

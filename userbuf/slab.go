@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/gpumem/gpumem"
@@ -116,7 +117,12 @@ func (p *Pool) addSlots(sl *slab) (err error) {
 }
 
 func (p *Pool) makeMemory(ctx context.Context, sl *slab) (err error) {
-	sl.memory, err = multicast.Alloc(ctx, (*group.Group)(p.group), (*gpumem.Device)(p.dev), sl.count*p.pitch, p.cfg.Multicast...)
+	opts := p.cfg.Multicast
+	if first := p.coordinator().Info(); first.Barrier == multicast.Flags && first.OneLaunchLimit < math.MaxInt {
+		// A shared GPU has little room for kernels that spin, and the pool's own run on its first slab.
+		opts = append(slices.Clip(opts), multicast.WithBarrier(multicast.StreamOps))
+	}
+	sl.memory, err = multicast.Alloc(ctx, (*group.Group)(p.group), (*gpumem.Device)(p.dev), sl.count*p.pitch, opts...)
 	if err != nil {
 		return err
 	}

@@ -422,7 +422,7 @@ typedef struct gpumem_norm {
     float scale;   /* for float8 and float4, which hold the result divided by it */
 } gpumem_norm;
 
-/* Sums x over the ranks, adds the residual, and writes the RMSNorm of that to out. With a large x, each rank's residual is then
+/* Sums x over the ranks, adds the residual, and writes the RMSNorm of that to out. Each rank's residual may then be
  * right only in its own rows, which is all that the next such call of the same shape needs. */
 gpumem_status gpumem_all_reduce_norm(gpumem_multicast memory, gpumem_stream stream, const gpumem_norm *norm);
 

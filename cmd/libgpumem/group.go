@@ -123,7 +123,10 @@ func gpumem_go_group_barrier(handle C.gpumem_group) C.gpumem_status {
 
 //export gpumem_go_group_check
 func gpumem_go_group_check(handle C.gpumem_group) C.gpumem_status {
-	return jobs.with(handle, (*job).Err)
+	return jobs.with(handle, func(j *job) error {
+		j.dev.Core().Fences().Probe() // The engine's own waits have not looked at what kernels and other ranks have posted.
+		return j.Err()
+	})
 }
 
 //export gpumem_go_group_fail

@@ -23,6 +23,13 @@ func (e *Events) AddProbe(probe func()) (remove func()) {
 	}
 }
 
+// Probe calls every probe.
+func (e *Events) Probe() {
+	for _, probe := range e.probes.now() {
+		(*probe)()
+	}
+}
+
 func (p *probes) change(edit func([]*func()) []*func()) {
 	p.changing.Lock()
 	defer p.changing.Unlock()

@@ -146,9 +146,7 @@ func (t *Timeline) Fail(err error) { t.fault.CompareAndSwap(nil, &err) }
 
 // Fault is the error given to Fail, if any.
 func (t *Timeline) Fault() error {
-	for _, probe := range t.events.probes.now() {
-		(*probe)()
-	}
+	t.events.Probe()
 	if err := t.fault.Load(); err != nil {
 		return *err
 	}

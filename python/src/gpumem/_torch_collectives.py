@@ -76,7 +76,7 @@ class Collectives:
         hold the result divided by scale, and float4 also needs block_scales of block_scales_size elements. x, out and
         block_scales lie in this memory, and the others anywhere on the device.
 
-        The sum with the residual goes to residual_out, or else to residual. With a large x it is right only in this
+        The sum with the residual goes to residual_out, or else to residual. At any size it may be right only in this
         rank's own rows, which is all that the next such call of the same shape needs: see gather_residual.
         """
         norm = sized(_abi.Norm)

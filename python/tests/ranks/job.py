@@ -40,9 +40,9 @@ def run(scenario):
 
 def main(names):
     faulthandler.enable()
-    faulthandler.dump_traceback_later(45, exit=True)
     passed = True
     for name, scenario in scenarios(names):
+        faulthandler.dump_traceback_later(45, exit=True)
         if run(scenario):
             os.write(1, f"rank {os.environ['RANK']} passed {name}\n".encode())
         else:
