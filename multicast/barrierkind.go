@@ -14,9 +14,8 @@ import (
 const (
 	// mostSharers is how many ranks of one GPU may spin at once. A GPU runs 16 to 128 kernels side by side.
 	mostSharers = 16
-	// One-shot saves a store and its fence, but every rank reads every block. It wins until the bytes that all ranks read
-	// come to about this.
-	oneShotBytes = 2 << 20
+	// One-shot saves a store and its fence, but every rank reads every block. It wins until a rank reads about this much.
+	oneShotBytes = 1 << 20
 )
 
 // chooseBarrier takes flags if every rank can have blocks of threads that run beside the others'.
@@ -47,7 +46,7 @@ func (b *builder) chooseBarrier() error {
 	}
 	b.mostBlocks, b.barriers.byKernel = least.Blocks, true
 	atOnce := b.mostBlocks * kernels.BlockBytes
-	b.info.Barrier, b.info.OneShotLimit, b.info.OneLaunchLimit = Flags, min(oneShotBytes/b.ranks/b.ranks, atOnce), math.MaxInt
+	b.info.Barrier, b.info.OneShotLimit, b.info.OneLaunchLimit = Flags, min(oneShotBytes/b.ranks, atOnce), math.MaxInt
 	if b.workers.size < b.ranks { // So few blocks would leave most of the shared GPU's bandwidth unused.
 		b.info.OneLaunchLimit = b.ranks * atOnce
 	}
