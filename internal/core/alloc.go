@@ -182,7 +182,7 @@ func (b Buffer) Free() error {
 	sh.verify()
 	sh.Mu.Unlock()
 	if fence {
-		lastUse.Fence()
+		lastUse.FenceFree()
 	}
 	sh.alloc.dev.freed.Notify()
 	return nil

@@ -43,7 +43,9 @@ func (p *paged) moveStranded(w window, stream *timeline.Timeline) (crowded bool,
 	}
 	p.fetch(w, stream, nil, 0)
 	now := p.shared.takes
-	if p.lack(w, stream) > 0 && slots*p.cfg.PageSize > p.cfg.Account.Used()/strandedShare && p.movesPaidAt <= now+moveBurst*moveEvery {
+	// A model asks for the same sizes again and again. Pages that moved kept moving back, and it reserved a third more.
+	repeats := stream != nil && stream.IsEngines()
+	if !repeats && p.lack(w, stream) > 0 && slots*p.cfg.PageSize > p.cfg.Account.Used()/strandedShare && p.movesPaidAt <= now+moveBurst*moveEvery {
 		p.movesPaidAt = max(p.movesPaidAt, now) + moveEvery
 		p.fetch(w, stream, idle, 0)
 	}

@@ -28,9 +28,15 @@ func (p *Pool) takeShared(r *request) (Piece, error) {
 		if inTheWay.Ticket == 0 {
 			return piece, err
 		}
+		if inTheWay.JustBusy() {
+			if piece, _, err := p.takeGap(r); piece.Block != nil || err != nil {
+				return piece, err
+			}
+		}
 		if inTheWay.Poll() {
 			continue
 		}
+		inTheWay.NoteBusy()
 		var found survey
 		p.shared.Mu.Lock()
 		p.shared.noteCrowded()

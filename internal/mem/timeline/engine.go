@@ -23,7 +23,9 @@ type engineStream struct {
 	sealed bool
 	links  []*Timeline
 
-	outlived atomic.Bool // see Outlived; it is read with no lock
+	// These need no lock.
+	outlived            atomic.Bool  // see Outlived
+	nextFence, nextPoll atomic.Int64 // see enginePace
 }
 
 // NewEngine follows an engine's stream, which takes no fences until AllowFences.

@@ -13,8 +13,8 @@ from ._model import Entry, Model, numbers_of
 from ._pools import open_device
 
 # New GPU memory takes a good part of the time that filling it does, so each batch is allocated while the one before it
-# loads. Each batch also has to start and drain the loader, so they grow quickly.
-_FIRST_BATCH_BYTES, _BATCH_GROWTH = 256 << 20, 5
+# loads. Each batch also has to start and drain the loader, so they grow, but no faster than that can hide.
+_FIRST_BATCH_BYTES, _BATCH_GROWTH = 256 << 20, 2
 
 
 def load_file(filename: str | os.PathLike[str], device: str | int | torch.device = "cpu") -> dict[str, torch.Tensor]:
