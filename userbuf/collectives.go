@@ -50,7 +50,7 @@ func (p *Pool) GatherResidual(ctx context.Context, s *gpumem.Stream, residual gp
 }
 
 func (p *Pool) needMulticast(lack string) error {
-	if p.cfg.Comm == nil {
+	if p.Comm() == nil {
 		return nil
 	}
 	return fmt.Errorf("%w: NCCL %s; leave Comm out to use multicast memory", errors.ErrUnsupported, lack)
