@@ -170,6 +170,9 @@ type Work interface {
 	Copy(s Stream, dst, src uintptr, size int) error
 	// CopyRows copies a rectangle. Any pitch is allowed that is not below the width.
 	CopyRows(s Stream, r Rows) error
+	// CopyBatch makes copies in no particular order, with the copy engines as far as the device lets us choose. It
+	// does not keep the list. No destination overlaps another range. If it fails, some copies may have been queued.
+	CopyBatch(s Stream, list *Copies) error
 	// Fill writes count elements of width 1, 2 or 4 bytes to GPU or Managed memory aligned to that width.
 	Fill(s Stream, dst uintptr, value uint32, width, count int) error
 	// Launch queues a kernel and does not keep l. A GPU runs l.Function, and a device with CPUStreams l.Twin.

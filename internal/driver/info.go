@@ -36,6 +36,8 @@ type Traits struct {
 	CPUAccess bool
 	// ZeroedPages says that a new page reads as zeros, and takes no memory until it is written.
 	ZeroedPages bool
+	// BatchedCopies says that CopyBatch is more than a loop of copies, outside a capture and on an explicit stream.
+	BatchedCopies bool
 }
 
 // Name is what opens the device: "cuda:0" or "host".

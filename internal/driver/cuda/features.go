@@ -82,6 +82,8 @@ func (g *gpu) findFeatures(c cu.Caller) (err error) {
 	g.info.ComputeMajor = attribute(cu.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
 	g.info.Multiprocessors = attribute(cu.DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
 	g.unified = attribute(cu.DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) != 0
+	_, loopsCopies := g.api.Lacks(cu.FnMemcpyBatchAsync)
+	g.info.BatchedCopies = !loopsCopies
 	g.lacks = map[driver.Feature]error{}
 	for feature, needs := range requirements {
 		if f, missing := g.api.Lacks(needs.funcs...); missing {

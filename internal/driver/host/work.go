@@ -23,6 +23,16 @@ func (d *Device) CopyRows(s driver.Stream, r driver.Rows) error {
 	return d.submit(s, op{code: opCopy, rows: r})
 }
 
+// CopyBatch queues the copies one by one.
+func (d *Device) CopyBatch(s driver.Stream, list *driver.Copies) error {
+	for i, size := range list.Sizes {
+		if err := d.Copy(s, list.Dsts[i], list.Srcs[i], size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Fill queues a fill.
 func (d *Device) Fill(s driver.Stream, dst uintptr, value uint32, width, count int) error {
 	switch {

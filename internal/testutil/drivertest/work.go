@@ -12,6 +12,7 @@ var workCases = []testCase{
 	{"CopyBetweenKinds", testCopyBetweenKinds},
 	{"CopyIsAsynchronous", testCopyIsAsynchronous},
 	{"CopyRows", testCopyRows},
+	{"CopyBatch", testCopyBatch},
 	{"Fill", testFill},
 	{"AnyGoroutine", testAnyGoroutine},
 }
@@ -69,6 +70,35 @@ func testCopyRows(f *fixture) {
 			f.wantBytes(fmt.Sprintf("%+v", r), dst, want)
 		}
 	}
+}
+
+func testCopyBatch(f *fixture) {
+	const count, piece = 9, 4099
+	const size = count * piece
+	src, first, second, dst := f.staged(repeated(1, size)), f.alloc(driver.GPU, size), f.alloc(driver.GPU, size), f.staged(repeated(2, size))
+	var list driver.Copies
+	rotateThrice := func() {
+		for _, hop := range [][2]uintptr{{first, src}, {second, first}, {dst, second}} {
+			list.Reset()
+			for i := range uintptr(count) {
+				list.Add(hop[0]+i*piece, hop[1]+(i+1)%count*piece, piece)
+			}
+			f.ok(f.dev.CopyBatch(f.main, &list))
+		}
+	}
+	rotateThrice() // CUDA may wait for every stream when it first loads a kernel of its own.
+	f.sync(f.main)
+	copy(driver.Bytes(dst, size), repeated(2, size))
+	release := f.stall(f.main)
+	rotateThrice()
+	clear(list.Dsts)
+	pause()
+	f.wantHostBytes("the destination during the stall", dst, repeated(2, size))
+	want := pattern(size)
+	copy(driver.Bytes(src, size), want)
+	release()
+	f.sync(f.main)
+	f.wantHostBytes("the source as it was at the batch's turn", dst, append(want[3*piece:], want[:3*piece]...))
 }
 
 func testFill(f *fixture) {

@@ -229,6 +229,10 @@ func (d *Device) CopyRows(s driver.Stream, r driver.Rows) error {
 	return d.call("CopyRows", func() error { return d.inner.CopyRows(s, r) }, stream(s))
 }
 
+func (d *Device) CopyBatch(s driver.Stream, list *driver.Copies) error {
+	return d.call("CopyBatch", func() error { return d.inner.CopyBatch(s, list) }, stream(s))
+}
+
 func (d *Device) Fill(s driver.Stream, dst uintptr, value uint32, width, count int) error {
 	return d.call("Fill", func() error { return d.inner.Fill(s, dst, value, width, count) }, stream(s))
 }

@@ -67,6 +67,8 @@ const (
 	EVENT_BLOCKING_SYNC                                          = 1
 	EVENT_DISABLE_TIMING                                         = 2
 	EVENT_INTERPROCESS                                           = 4
+	MEMCPY_SRC_ACCESS_ORDER_STREAM                               = 1
+	MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE                      = 1
 	STREAM_MEM_OP_WAIT_VALUE_32                                  = 1
 	STREAM_MEM_OP_WRITE_VALUE_32                                 = 2
 	STREAM_WAIT_VALUE_GEQ                                        = 0

@@ -71,6 +71,7 @@ const (
 	FnMemsetD8Async
 	FnMemsetD16Async
 	FnMemsetD32Async
+	FnMemcpyBatchAsync
 	FnStreamBatchMemOp
 	FnModuleLoadDataEx
 	FnModuleUnload
@@ -169,6 +170,7 @@ var symbols = [funcCount]symbol{
 	FnMemsetD8Async:                        {"cuMemsetD8Async", 3020, false},
 	FnMemsetD16Async:                       {"cuMemsetD16Async", 3020, false},
 	FnMemsetD32Async:                       {"cuMemsetD32Async", 3020, false},
+	FnMemcpyBatchAsync:                     {"cuMemcpyBatchAsync", 12080, true},
 	FnStreamBatchMemOp:                     {"cuStreamBatchMemOp", 11070, false},
 	FnModuleLoadDataEx:                     {"cuModuleLoadDataEx", 2010, true},
 	FnModuleUnload:                         {"cuModuleUnload", 2000, true},
@@ -523,6 +525,11 @@ func (c Caller) MemsetD16Async(dstDevice uintptr, us uint16, n int, hStream uint
 // MemsetD32Async calls PFN_cuMemsetD32Async_v3020.
 func (c Caller) MemsetD32Async(dstDevice uintptr, ui uint32, n int, hStream uintptr) Status {
 	return c.call(FnMemsetD32Async, uintptr(dstDevice), uintptr(ui), uintptr(n), uintptr(hStream))
+}
+
+// MemcpyBatchAsync calls PFN_cuMemcpyBatchAsync_v12080.
+func (c Caller) MemcpyBatchAsync(dsts *uintptr, srcs *uintptr, sizes *int, count int, attrs *MemcpyAttributes, attrIdxs *int, numAttrs int, failIdx *int, hStream uintptr) Status {
+	return c.call(FnMemcpyBatchAsync, ffi.Addr(c.Frame, dsts), ffi.Addr(c.Frame, srcs), ffi.Addr(c.Frame, sizes), uintptr(count), ffi.Addr(c.Frame, attrs), ffi.Addr(c.Frame, attrIdxs), uintptr(numAttrs), ffi.Addr(c.Frame, failIdx), uintptr(hStream))
 }
 
 // StreamBatchMemOp calls PFN_cuStreamBatchMemOp_v11070.

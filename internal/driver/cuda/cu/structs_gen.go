@@ -76,6 +76,15 @@ type MEMCPY2D struct {
 	Height        int
 }
 
+// MemcpyAttributes is CUmemcpyAttributes.
+type MemcpyAttributes struct {
+	_              structs.HostLayout
+	SrcAccessOrder int32
+	SrcLocHint     MemLocation
+	DstLocHint     MemLocation
+	Flags          uint32
+}
+
 // StreamBatchMemOpParams is CUstreamBatchMemOpParams.
 type StreamBatchMemOpParams struct {
 	_         structs.HostLayout
@@ -150,6 +159,11 @@ var (
 	_ [112]byte = [unsafe.Offsetof(MEMCPY2D{}.WidthInBytes)]byte{}
 	_ [120]byte = [unsafe.Offsetof(MEMCPY2D{}.Height)]byte{}
 	_ [128]byte = [unsafe.Sizeof(MEMCPY2D{})]byte{}
+	_ [0]byte   = [unsafe.Offsetof(MemcpyAttributes{}.SrcAccessOrder)]byte{}
+	_ [4]byte   = [unsafe.Offsetof(MemcpyAttributes{}.SrcLocHint)]byte{}
+	_ [12]byte  = [unsafe.Offsetof(MemcpyAttributes{}.DstLocHint)]byte{}
+	_ [20]byte  = [unsafe.Offsetof(MemcpyAttributes{}.Flags)]byte{}
+	_ [24]byte  = [unsafe.Sizeof(MemcpyAttributes{})]byte{}
 	_ [0]byte   = [unsafe.Offsetof(StreamBatchMemOpParams{}.WaitValue)]byte{}
 	_ [0]byte   = [unsafe.Offsetof(StreamBatchMemOpParams{}.WaitValue.Operation)]byte{}
 	_ [8]byte   = [unsafe.Offsetof(StreamBatchMemOpParams{}.WaitValue.Address)]byte{}

@@ -11,6 +11,26 @@ static int cuMemcpyAsync(uintptr_t dst, uintptr_t src, size_t size, void *stream
 }
 PROVIDE(cuMemcpyAsync, 4000)
 
+typedef struct { int order; Location src_hint, dst_hint; unsigned flags; } CopyAttributes;
+
+static int cuMemcpyBatchAsync(const uintptr_t *dsts, const uintptr_t *srcs, const size_t *sizes, size_t count,
+                              const CopyAttributes *attributes, const size_t *firsts, size_t attribute_count,
+                              size_t *failed, void *stream) {
+    enum { STREAM_ORDER = 1, PREFER_OVERLAP = 1, LEGACY_STREAM = 1 };
+    ENTER_STREAM(q, stream, ANYWHERE);
+    REQUIRE((uintptr_t)stream > LEGACY_STREAM && count > 0 && failed, INVALID_VALUE);
+    REQUIRE(!q->capture, CAPTURE_UNSUPPORTED);
+    REQUIRE(attribute_count == 1 && firsts[0] == 0, INVALID_VALUE);
+    REQUIRE(attributes->order == STREAM_ORDER && attributes->flags == PREFER_OVERLAP, INVALID_VALUE);
+    for (size_t i = 0; i < count; i++)
+        REQUIRE(sizes[i] > 0 && reachable(dsts[i], sizes[i]) && reachable(srcs[i], sizes[i]), INVALID_VALUE);
+    while (count--) // backwards, since a batch has no order
+        enqueue(q, (Op){.run = copy, .dst = dsts[count], .src = srcs[count], .size = sizes[count]});
+    return OK;
+}
+PROVIDE(cuMemcpyBatchAsync, 12080)
+OTHER_ABI(cuMemcpyBatchAsync, 13000)
+
 typedef struct { size_t x, y; int type; void *host; uintptr_t addr; void *array; size_t pitch; } Side;
 typedef struct { Side src, dst; size_t width, height; } Copy2D;
 
