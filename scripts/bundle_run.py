@@ -178,12 +178,12 @@ class Inspection:
 INSPECTIONS = [
     Inspection("memcheck", "PlantedOverrun", planted="Invalid __global__ write"),
     Inspection("initcheck", "PlantedReadOfUnwrittenBytes", planted="Uninitialized __global__ memory read"),
-    Inspection("memcheck", "BoundsOfCopyBatch|BoundsOfCollectives"),
+    Inspection("memcheck", "BoundsOfCopyBatch|BoundsOfCopyRows|BoundsOfCollectives"),
     Inspection("memcheck", "CopyBatch|PeerSum|PeerSpread"),
-    Inspection("initcheck", "BoundsOfCopyBatch|BoundsOfCollectives"),
-    # No other kernel has shared memory or a barrier.
+    Inspection("initcheck", "BoundsOfCopyBatch|BoundsOfCopyRows|BoundsOfCollectives"),
+    # No other kernel has shared memory or a barrier. The copy of rows has shuffles.
     Inspection("racecheck", "BoundsOfCopyBatch"),
-    Inspection("synccheck", "BoundsOfCopyBatch"),
+    Inspection("synccheck", "BoundsOfCopyBatch|BoundsOfCopyRows"),
 ]
 
 

@@ -42,4 +42,4 @@ func (s *source) define(name string, params int, twin func(*driver.Args)) *Kerne
 }
 
 // Lazy lists the kernels that load at their first use. The others are loaded by their feature's set-up.
-func Lazy() []*Kernel { return []*Kernel{CopyBatch} }
+func Lazy() []*Kernel { return []*Kernel{CopyBatch, CopyRows} }

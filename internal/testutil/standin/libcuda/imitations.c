@@ -20,6 +20,37 @@ static int copy_batch(Queue *q, void **params) {
 }
 IMITATE(copy_batch)
 
+// The kernel's parameters, in order.
+typedef struct { uintptr_t starts, indices; } RowSide;
+typedef struct { RowSide dst, src; size_t layers, count, size; } Rows;
+
+static uintptr_t row_at(const Rows *r, RowSide side, size_t n) {
+    if (!side.indices) return side.starts + n * r->size;
+    return ((uintptr_t *)side.starts)[n / r->count] + ((size_t *)side.indices)[n % r->count] * r->size;
+}
+
+static bool move_rows(Op *op) {
+    const Rows *r = op->job;
+    for (size_t n = 0; n < r->layers * r->count; n++) memcpy((void *)row_at(r, r->dst, n), (void *)row_at(r, r->src, n), r->size);
+    return true;
+}
+
+static int check_rows(const Rows *r, RowSide side) {
+    REQUIRE(!side.indices || (reachable(side.starts, r->layers * 8) && reachable(side.indices, r->count * 8)), INVALID_VALUE);
+    for (size_t n = 0; n < r->layers * r->count; n++) REQUIRE(reachable(row_at(r, side, n), r->size), INVALID_VALUE);
+    return OK;
+}
+
+static int copy_rows(Queue *q, void **params) {
+    Rows *r = malloc(sizeof *r); // never freed, since a graph may replay it
+    for (size_t i = 0; i < sizeof *r / sizeof(size_t); i++) memcpy((size_t *)r + i, params[i], sizeof(size_t));
+    TRY(check_rows(r, r->dst));
+    TRY(check_rows(r, r->src));
+    enqueue(q, (Op){.run = move_rows, .job = r, .dst = r->dst.starts, .src = r->src.starts, .size = 8});
+    return OK;
+}
+IMITATE(copy_rows)
+
 static bool store_value(Op *op) { return memcpy((void *)op->dst, &op->value, op->size); }
 
 // Writes its other arguments to the first, as drivertest.PTX describes.
