@@ -1,6 +1,7 @@
 package gpumem_test
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"math/rand/v2"
@@ -20,7 +21,7 @@ func blockCopies(tb testing.TB, dst, src gpumem.Buffer, size int) (copies []gpum
 }
 
 // batchMatchesSlices copies each of the sizes between every pair of the kinds, at any alignment, in one batch.
-func (r streamPair) batchMatchesSlices(kinds []gpumem.Kind, sizes []int) {
+func (r streamPair) batchMatchesSlices(kinds []gpumem.Kind, sizes []int, opts ...gpumem.CopyOption) {
 	random := rand.New(rand.NewPCG(3, uint64(len(sizes))))
 	total := 0
 	for _, size := range sizes {
@@ -47,7 +48,7 @@ func (r streamPair) batchMatchesSlices(kinds []gpumem.Kind, sizes []int) {
 		checks = append(checks, func() { r.Holds(dst, want) })
 	}
 	random.Shuffle(len(copies), func(i, j int) { copies[i], copies[j] = copies[j], copies[i] })
-	r.OK(r.S.CopyBatch(copies))
+	r.OK(r.S.CopyBatchWith(copies, opts...))
 	for _, check := range checks {
 		check()
 	}
@@ -179,6 +180,86 @@ func TestWarmBatchIsOneLaunchWithNoGarbage(t *testing.T) {
 	if garbage > 0 && !standin.Race() {
 		t.Errorf("a batch makes %v objects of garbage", garbage)
 	}
+}
+
+// copyCounts is the launches, lists and 2-D copies that the back end has been asked for. The driver's own counts would
+// depend on addresses, since the back end cuts copies where a registration may end.
+type copyCounts struct{ launches, lists, rectangles int }
+
+func countingPair(t *testing.T, lib *standin.Driver) (r streamPair, count func(queue func()) copyCounts) {
+	dev, wrapper, err := testdev.OpenWith("cuda:0", testdev.Options{Library: lib.Path}, nil)
+	r = pairOn(t, need(dev, err)(t))
+	t.Cleanup(func() { r.OK(dev.Close()) })
+	return r, func(queue func()) (counts copyCounts) {
+		counters := map[string]*int{"Launch": &counts.launches, "CopyBatch": &counts.lists, "CopyRows": &counts.rectangles}
+		wrapper.FailWhen(func(method string) error {
+			if counter := counters[method]; counter != nil {
+				*counter++
+			}
+			return nil
+		})
+		defer wrapper.FailWhen(nil)
+		queue()
+		return counts
+	}
+}
+
+func TestBatchByEnginesOfAnyKinds(t *testing.T) {
+	lib := standin.New(t, standin.Config{Missing: "cuLaunchKernel"})
+	for _, r := range []streamPair{newPair(t), standInPair(t, lib, 0)} {
+		r.batchMatchesSlices(everyKind, []int{0, 1, 17, 4099}, byEngines...)
+	}
+}
+
+func TestBatchTakesTheCheaperWay(t *testing.T) {
+	const count, kib = 16, 1 << 10
+	launch, list := copyCounts{launches: 1}, copyCounts{lists: 1}
+	for _, version := range []int{12000, 12080, 13000} {
+		lib := standin.New(t, standin.Config{Version: version})
+		r, counted := countingPair(t, lib)
+		for _, c := range []struct {
+			from            gpumem.Kind
+			size            int
+			mode            copyMode
+			batched, looped copyCounts
+		}{
+			{gpumem.Pinned, 16 * kib, nil, launch, launch},
+			{gpumem.Pinned, 128 * kib, nil, list, launch},
+			{gpumem.Pinned, 256 * kib, nil, list, list},
+			{gpumem.GPU, 256 * kib, nil, launch, launch},
+			{gpumem.GPU, 16, byEngines, list, list},
+		} {
+			dst, src := r.Alloc(gpumem.GPU, count*c.size), r.Alloc(c.from, count*c.size)
+			name, copies := fmt.Sprint(version, ": ", c.size, " bytes from ", c.from), blockCopies(t, dst, src, c.size)
+			queue := func() { r.OK(r.S.CopyBatchWith(copies, c.mode...)) }
+			if version < 12080 {
+				c.batched = c.looped
+			}
+			want := r.scribble(src)
+			r.equal(name, counted(queue), c.batched)
+			r.Holds(dst, want)
+
+			var g *gpumem.Graph
+			r.equal(name+" in a capture", counted(func() { g = r.capture(queue) }), c.looped)
+			want = r.scribble(src)
+			r.OK(g.Launch(r.S), g.Close())
+			r.Holds(dst, want)
+		}
+		r.equal(fmt.Sprint(version, " made batches"), lib.Calls("cuMemcpyBatchAsync") > 0, version >= 12080)
+	}
+}
+
+func TestBatchByEnginesIsRefusedWhereAGraphNeedsAKernel(t *testing.T) {
+	withGraphs(t, func(r streamPair) {
+		gpu, dst, src := r.zeroed(gpumem.GPU, 8), r.Alloc(gpumem.Pinned, 8), r.Alloc(gpumem.Pinned, 8)
+		r.Write(src, bytes.Repeat([]byte{1}, 8))
+		g := r.capture(func() {
+			err := r.S.CopyBatchWith([]gpumem.Copy{{Dst: gpu, Src: src}, {Dst: dst, Src: src}}, byEngines...)
+			r.refused(err, gpumem.ErrCapturing, "WithCopyEngines")
+		})
+		r.OK(g.Launch(r.S), g.Close())
+		r.holdsOnly(gpu, 0)
+	})
 }
 
 func BenchmarkQueueBatch(b *testing.B) {

@@ -81,6 +81,22 @@ func ExampleStream_CopyBatch() {
 	//  [1, 2]]
 }
 
+func ExampleStream_CopyRows() {
+	ctx, dev := context.Background(), orExit(gpumem.Open(""))
+	defer dev.Close()
+	s := orExit(dev.NewStream())
+	cache, saved := orExit(s.NewTensor(dtype.Int32, 3, 2)), orExit(dev.Allocator(gpumem.Pinned).NewTensor(s, dtype.Int32, 2, 2))
+	defer cache.Free()
+	defer saved.Free()
+	exitOn(gpumem.Upload(ctx, s, cache, []int32{1, 2, 3, 4, 5, 6}))
+
+	exitOn(s.CopyRows([]gpumem.TensorPair{{Dst: saved, Src: cache}}, []int{0, 1}, []int{2, 0}))
+	fmt.Println(orExit(saved.Text(ctx, s)))
+	// Output:
+	// [[5, 6],
+	//  [1, 2]]
+}
+
 func ExampleStream_Capture() {
 	ctx, dev := context.Background(), orExit(gpumem.Open(""))
 	defer dev.Close()

@@ -112,13 +112,31 @@ func (m *model) resume() {
 	}
 }
 
+// copyRows treats each half of x and y as a layer of four rows of 8 bytes.
+func (m *model) copyRows(l *lane, x, y *cells) {
+	const half, aRowOfEach = size / 2, 0xff_000000ff
+	var layers []gpumem.TensorPair
+	for _, at := range []int{0, half} {
+		layers = append(layers, gpumem.TensorPair{Dst: m.tensor(m.View(x.Buffer, at, half), 4, 8), Src: m.tensor(m.View(y.Buffer, at, half), 4, 8)})
+	}
+	dstRows, srcRows := m.rand.Perm(4)[:2], []int{m.rand.IntN(4), m.rand.IntN(4)}
+	written, read := touch{of: x, write: true}, touch{of: y}
+	for i := range dstRows {
+		written.bytes, read.bytes = written.bytes|aRowOfEach<<(8*dstRows[i]), read.bytes|aRowOfEach<<(8*srcRows[i])
+	}
+	m.OK(l.CopyRows(layers, dstRows, srcRows))
+	m.touch(l, written, read)
+}
+
 func (m *model) step() {
 	l, e, length := pick(m, m.lanes), pick(m, m.events), 1+m.rand.IntN(24)
 	m.rand.Shuffle(len(m.buffers), func(i, j int) { m.buffers[i], m.buffers[j] = m.buffers[j], m.buffers[i] })
 	x, y := m.buffers[0], m.buffers[1]
 	dst, written := m.part(x, length, true)
 	src, read := m.part(y, length, false)
-	switch m.rand.IntN(20) {
+	switch m.rand.IntN(21) {
+	case 20:
+		m.copyRows(l, x, y)
 	case 0:
 		m.OK(dst.Fill(l.Stream, 1))
 		m.touch(l, written)

@@ -32,6 +32,12 @@ var operations = []operation{
 	{"batch", false, func(r *checked, s *gpumem.Stream, x gpumem.Buffer) {
 		r.OK(s.CopyBatch([]gpumem.Copy{{Dst: r.Alloc(gpumem.Host, size), Src: x}}))
 	}},
+	{"copy of rows", true, func(r *checked, s *gpumem.Stream, x gpumem.Buffer) {
+		r.OK(s.CopyRows([]gpumem.TensorPair{{Dst: r.tensor(x, 1, size), Src: r.tensor(r.alloc(size), 1, size)}}, []int{0}, []int{0}))
+	}},
+	{"copy of rows", false, func(r *checked, s *gpumem.Stream, x gpumem.Buffer) {
+		r.OK(s.CopyRows([]gpumem.TensorPair{{Dst: r.tensor(r.Alloc(gpumem.Host, size), 1, size), Src: r.tensor(x, 1, size)}}, []int{0}, []int{0}))
+	}},
 	{"Run", true, func(r *checked, s *gpumem.Stream, x gpumem.Buffer) { r.OK(s.Run(nothing, x)) }},
 	{"Run", false, func(r *checked, s *gpumem.Stream, x gpumem.Buffer) { r.OK(s.Run(nothing, x.AsReadOnly())) }},
 	{"upload", true, func(r *checked, s *gpumem.Stream, x gpumem.Buffer) { r.upload(s, x) }},

@@ -138,6 +138,12 @@ func TestEveryCopyIsCountedOnce(t *testing.T) {
 			func() error { return r.S.CopyBatch([]gpumem.Copy{{Dst: gpu2, Src: gpu}, {Dst: host, Src: gpu}}) },
 			moved{"device_to_device": kib, "device_to_host": kib},
 		},
+		"rows": {
+			func() error {
+				return r.S.CopyRows([]gpumem.TensorPair{{Dst: testdev.AsBytes(pinned), Src: tensor}}, []int{0, 5, 2}, []int{1, 1, 1})
+			},
+			moved{"device_to_host": 3},
+		},
 		"sleep": {
 			func() error { must.Pass(t, r.pool.Sleep(ctx)); return r.pool.Wake(ctx) },
 			moved{"device_to_host": sleeping, "host_to_device": sleeping},

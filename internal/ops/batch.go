@@ -39,14 +39,14 @@ type batch struct {
 	ranges   []kernels.Range // one for each copy; empty if there is nothing to do
 	routes   []route
 	mixed    bool // some route is not onDevice
-	bytes    [core.DirectionCount]int
+	bytes    traffic
 	checker  hazard.Checker
 }
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
 // CopyBatch checks all the copies and then queues them, in no particular order.
-func CopyBatch(s *core.Stream, copies []Copy) error {
+func CopyBatch(s *core.Stream, copies []Copy, enginesOnly bool) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
@@ -58,19 +58,26 @@ func CopyBatch(s *core.Stream, copies []Copy) error {
 	if err := b.checker.Check(b.ranges); err != nil {
 		return err
 	}
+	var copier rangeCopier = CopyRanges
+	if enginesOnly || b.suitsEngines(s) {
+		copier = copyRangesByEngines
+	}
 	var err error
 	if b.mixed {
-		err = b.queueMixed(s)
+		err = b.queueMixed(s, copier, enginesOnly)
 	} else {
-		err = CopyRanges(s, b.ranges)
+		err = copier(s, b.ranges)
 	}
 	if err == nil && s.ChecksRaces() {
 		noteBatch(s, copies, b)
 	}
-	for way := range core.DirectionCount {
-		err = s.Device().CountCopy(way, b.bytes[way], err)
-	}
-	return err
+	return b.bytes.count(s.Device(), err)
+}
+
+// suitsEngines decides for the whole batch, since one launch would make all of it wait for a multiprocessor.
+// CopyRanges launches nothing for a few copies.
+func (b *batch) suitsEngines(s *core.Stream) bool {
+	return len(b.ranges) > fewRanges && b.bytes.mayUseEngines() && b.bytes.listTime(s, len(b.ranges)) <= b.bytes.allowance()
 }
 
 func (b *batch) recycle() {
@@ -117,7 +124,7 @@ func (b *batch) resolve(s *core.Stream, copies []Copy) (err error) {
 	return nil
 }
 
-func (b *batch) queueMixed(s *core.Stream) error {
+func (b *batch) queueMixed(s *core.Stream, copier rangeCopier, enginesOnly bool) error {
 	if s.Capturing() && (b.dst.Has(driver.Host) || b.src.Has(driver.Host)) {
 		return core.ErrNeedsCPU
 	}
@@ -128,13 +135,16 @@ func (b *batch) queueMixed(s *core.Stream) error {
 			lists[b.routes[i]] = append(lists[b.routes[i]], r)
 		}
 	}
-	if err := CopyRanges(s, lists[onDevice]); err != nil {
+	if s.Capturing() && enginesOnly && len(lists[onCPU]) > 0 {
+		return errPinnedInGraph
+	}
+	if err := copier(s, lists[onDevice]); err != nil {
 		return err
 	}
-	if err := bounceRanges(s, lists[hostToGPU], true); err != nil {
+	if err := bounceRanges(s, lists[hostToGPU], true, copier); err != nil {
 		return err
 	}
-	if err := bounceRanges(s, lists[gpuToHost], false); err != nil {
+	if err := bounceRanges(s, lists[gpuToHost], false, copier); err != nil {
 		return err
 	}
 	if s.Capturing() {

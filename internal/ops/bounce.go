@@ -54,7 +54,7 @@ func bounceRows(s *core.Stream, area *transfer.Area, r driver.Rows, toGPU bool) 
 }
 
 // bounceRanges copies between Host and GPU memory, packing the small copies together. It overwrites the slice.
-func bounceRanges(s *core.Stream, ranges []kernels.Range, toGPU bool) error {
+func bounceRanges(s *core.Stream, ranges []kernels.Range, toGPU bool, copier rangeCopier) error {
 	if len(ranges) == 0 {
 		return nil
 	}
@@ -71,13 +71,13 @@ func bounceRanges(s *core.Stream, ranges []kernels.Range, toGPU bool) error {
 				return err
 			}
 		}
-		return bouncePacked(s, area, small, toGPU)
+		return bouncePacked(s, area, small, toGPU, copier)
 	})
 }
 
 // bouncePacked takes ranges that each fit the area, however they are aligned.
-func bouncePacked(s *core.Stream, area *transfer.Area, ranges []kernels.Range, toGPU bool) error {
-	first, second := CopyRanges, copyRangesOnCPU
+func bouncePacked(s *core.Stream, area *transfer.Area, ranges []kernels.Range, toGPU bool, copier rangeCopier) error {
+	first, second := copier, copyRangesOnCPU
 	if toGPU {
 		first, second = second, first
 	}

@@ -18,28 +18,52 @@ func noteCopy(s *core.Stream, dst, src core.Buffer, r driver.Rows) {
 	}
 }
 
-// noteBatch gathers the copies by allocation, so that a batch is compared with another in one pass.
+// accessList gathers accesses by allocation, so that a call's many copies are compared with another's in one pass.
+type accessList struct {
+	accesses []streamrace.Access
+	index    map[accessKey]int
+}
+
+type accessKey struct {
+	memory *streamrace.Memory
+	write  bool
+}
+
+func (l *accessList) add(a streamrace.Access) {
+	key := accessKey{a.Memory, a.Write}
+	if at, known := l.index[key]; known {
+		l.accesses[at].Spans = append(l.accesses[at].Spans, a.Spans...)
+		return
+	}
+	l.index[key], l.accesses = len(l.accesses), append(l.accesses, a)
+}
+
 func noteBatch(s *core.Stream, copies []Copy, b *batch) {
-	type side struct {
-		memory *streamrace.Memory
-		write  bool
-	}
-	var accesses []streamrace.Access
-	index := map[side]int{}
-	add := func(a streamrace.Access) {
-		if at, known := index[side{a.Memory, a.Write}]; known {
-			accesses[at].Spans = append(accesses[at].Spans, a.Spans...)
-			return
-		}
-		index[side{a.Memory, a.Write}], accesses = len(accesses), append(accesses, a)
-	}
+	list := accessList{index: map[accessKey]int{}}
 	for i, c := range copies {
 		if b.ranges[i].Size > 0 {
-			add(c.Dst.Buffer().RaceAccess(true, c.Dst.Buffer().RaceSpan()))
-			add(c.Src.Buffer().RaceAccess(false, c.Src.Buffer().RaceSpan()))
+			list.add(c.Dst.Buffer().RaceAccess(true, c.Dst.Buffer().RaceSpan()))
+			list.add(c.Src.Buffer().RaceAccess(false, c.Src.Buffer().RaceSpan()))
 		}
 	}
-	s.NoteAccess("batch", accesses...)
+	s.NoteAccess("batch", list.accesses...)
+}
+
+func noteIndexed(s *core.Stream, layers []*acquiredLayer, c IndexedCopy) {
+	list := accessList{index: map[accessKey]int{}}
+	for _, l := range layers {
+		list.add(l.dst.RaceAccess(true, rowSpans(l.dst, c.DstRows, l.RowSize)...))
+		list.add(l.src.RaceAccess(false, rowSpans(l.src, c.SrcRows, l.RowSize)...))
+	}
+	s.NoteAccess("copy of rows", list.accesses...)
+}
+
+func rowSpans(b core.Buffer, rows []int, size int) []streamrace.Span {
+	spans := make([]streamrace.Span, len(rows))
+	for i, row := range rows {
+		spans[i] = streamrace.Span{Start: b.Offset() + row*size, End: b.Offset() + (row+1)*size}
+	}
+	return spans
 }
 
 // notePeerCopy notes the start of a copy that is in the order of both streams. Their last meeting notes its end.

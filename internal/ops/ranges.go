@@ -55,17 +55,11 @@ func oneRow(r kernels.Range) driver.Rows {
 
 // launchCopies makes the copies below engineSize, which fill a table of that many entries.
 func launchCopies(s *core.Stream, ranges []kernels.Range, entries, largest int) error {
-	ref, err := acquireStaging(s, entries*kernels.RangeSize)
+	ref, err := acquireTable(s, entries*kernels.RangeSize)
 	if err != nil {
 		return err
 	}
 	defer ref.Release()
-	if !s.Capturing() {
-		// If another library is capturing the stream without telling us, its graph would read the table after its Free.
-		if err := s.Timeline().RefuseCapture(); err != nil {
-			return err
-		}
-	}
 	if table := kernels.Table(ref.Addr, entries); entries == len(ranges) && largest <= kernels.MaxRange {
 		copy(table, ranges)
 	} else {
@@ -86,6 +80,20 @@ func cutRanges(table, ranges []kernels.Range) {
 			r = kernels.Range{Dst: r.Dst + uintptr(n), Src: r.Src + uintptr(n), Size: r.Size - n}
 		}
 	}
+}
+
+// acquireTable is acquireStaging for memory that a kernel reads.
+func acquireTable(s *core.Stream, size int) (core.Ref, error) {
+	ref, err := acquireStaging(s, size)
+	if err != nil || s.Capturing() {
+		return ref, err
+	}
+	// If another library is capturing the stream without telling us, its graph would read the table after its Free.
+	if err := s.Timeline().RefuseCapture(); err != nil {
+		ref.Release()
+		return core.Ref{}, err
+	}
+	return ref, nil
 }
 
 // acquireStaging returns pinned memory for the CPU to fill now. It is

@@ -64,6 +64,31 @@ func TestSweepCopyBatch(t *testing.T) {
 		}
 		check(r.S.CopyBatch(copies))
 		check(r.holds(r.S, dst.Buffer(), want))
+		check(dst.Buffer().Fill(r.S, 0))
+		check(r.S.CopyBatchWith(copies, gpumem.WithCopyEngines()))
+		check(r.holds(r.S, dst.Buffer(), want))
+	})
+}
+
+func TestSweepCopyRows(t *testing.T) {
+	sweep(t, func(r *session) {
+		const layers, size = 4, 33
+		src := r.tensor(layers, 2, size)
+		want := r.scribble(src)
+		// Each hop swaps the two rows of every layer.
+		for _, hop := range []struct {
+			kind   gpumem.Kind
+			option gpumem.CopyOption
+		}{{gpumem.GPU, nil}, {gpumem.Pinned, gpumem.WithCopyEngines()}, {gpumem.Host, nil}, {gpumem.GPU, gpumem.WithCopyEngines()}} {
+			dst := r.tensorIn(r.Dev.Allocator(hop.kind), layers, 2, size)
+			var pairs []gpumem.TensorPair
+			for i := range layers {
+				pairs = append(pairs, gpumem.TensorPair{Dst: must(dst.At(i)), Src: must(src.At(i))})
+			}
+			check(r.S.CopyRows(pairs, []int{0, 1}, []int{1, 0}, hop.option))
+			src = dst
+		}
+		check(r.holds(r.S, src.Buffer(), want))
 	})
 }
 

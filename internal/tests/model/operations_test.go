@@ -8,8 +8,10 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
 // operation is one step of the model test. To test a new feature, add its steps to operations.
@@ -26,6 +28,7 @@ var operations = []operation{
 	{"fill", 10, 1, (*world).fillPart},
 	{"upload", 3, 1, (*world).uploadPart},
 	{"copy", 10, 2, (*world).copyPart},
+	{"copy rows", 4, 2, (*world).copyRows},
 	{"sample", 6, 1, func(w *world) { w.sample(*w.anyOwner()) }},
 	{"retain", 4, 1, (*world).retain},
 	{"resize", 6, 1, (*world).resize},
@@ -88,6 +91,26 @@ func (w *world) copyPart() {
 	dst, src := w.anyPart(*to, size), w.anyPart(*from, size)
 	w.OK(dst.CopyFrom(w.use(dst.memory, src.memory), src.Buffer))
 	copy(dst.model(), src.model())
+}
+
+func (w *world) copyRows() {
+	const rows = 8
+	to, from := w.anyOwner(), w.anyOwner()
+	size := w.IntN(min(to.Len(), from.Len())/rows + 1)
+	dst, src := w.anyPart(*to, rows*size), w.anyPart(*from, rows*size)
+	order, count := w.Perm(rows), 1+w.IntN(rows/2)
+	dstRows, srcRows := order[:count], order[count:2*count]
+	if to.memory == from.memory {
+		src = dst
+	}
+	pair := gpumem.TensorPair{
+		Dst: must.Get(gpumem.AsTensor(dst.Buffer, dtype.Uint8, rows, size)), Src: must.Get(gpumem.AsTensor(src.Buffer, dtype.Uint8, rows, size)),
+	}
+	opts := []gpumem.CopyOption{gpumem.WithCopyEngines()}[:w.IntN(2)]
+	w.OK(w.use(dst.memory, src.memory).CopyRows([]gpumem.TensorPair{pair}, dstRows, srcRows, opts...))
+	for i, row := range dstRows {
+		copy(dst.model()[row*size:][:size], src.model()[srcRows[i]*size:])
+	}
 }
 
 func (w *world) retain() {

@@ -72,10 +72,12 @@ func TestSleepingBuffersRefuseUse(t *testing.T) {
 	r := newPooled(t, paged)
 	s := r.NewStream()
 	b, grower, outside := r.filled(s, kib, 1), r.growable(s, kib, 2), r.with(paged).alloc(s, kib)
+	sleeper := testdev.AsBytes(b)
 	r.sleep()
 	second := func(_ any, err error) error { return err }
 	for i, err := range []error{
 		b.Fill(s, 0), b.CopyFrom(s, outside), outside.CopyFrom(s, b), s.CopyBatch([]gpumem.Copy{{Dst: outside, Src: b}}),
+		s.CopyRows([]gpumem.TensorPair{{Dst: testdev.AsBytes(outside), Src: sleeper}}, []int{0}, []int{0}),
 		holds(r.Ctx, s, b, 1), second(b.Ptr(s)), second(b.Hold()), second(b.Resize(s, mib)), second(grower.Resize(s, 0)),
 		second(b.WriterAt(r.Ctx, s).WriteAt([]byte{0}, 0)), second(r.pool.Alloc(s, kib)), second(r.pool.AllocWait(r.Ctx, s, kib)),
 	} {

@@ -12,6 +12,7 @@ import (
 var copyOps = []operation{
 	{name: "copy/plain", weight: 15, run: withTwo(anything, copyPlain)},
 	{name: "copy/batch", weight: 8, run: copyBatch},
+	{name: "copy/rows", weight: 4, run: withTwo(anything, copyRows)},
 	{name: "copy/block", weight: 6, run: withTwo(anything, copyBlock)},
 	{name: "copy/fill", weight: 8, run: onAPart((*worker).fill)},
 	{name: "copy/fill-words", weight: 4, run: withOne(anything, fillWords)},
@@ -65,6 +66,24 @@ func copyBatch(w *worker) bool {
 		at += size + w.rng.IntN(3)
 	}
 	return w.do(func() error { return w.s.CopyBatch(copies) })
+}
+
+// copyRows shuffles the rows of some layers.
+func copyRows(w *worker, dst, src *item) bool {
+	layers, rows := w.upTo(6), w.upTo(16)
+	size := min(len(dst.want), len(src.want)) / (layers * rows)
+	dstRows, srcRows := w.rng.Perm(rows), w.rng.Perm(rows)
+	pairs := make([]gpumem.TensorPair, layers)
+	for n := range pairs {
+		to, from := dst.slice(n*rows*size, rows*size), src.slice(n*rows*size, rows*size)
+		pairs[n].Dst = must.Get(gpumem.AsTensor(to.buf, dtype.Uint8, rows, size))
+		pairs[n].Src = must.Get(gpumem.AsTensor(from.buf, dtype.Uint8, rows, size))
+		for i, row := range dstRows {
+			copy(to.want[row*size:][:size], from.want[srcRows[i]*size:])
+		}
+	}
+	opts := []gpumem.CopyOption{gpumem.WithCopyEngines()}[:w.rng.IntN(2)]
+	return w.do(func() error { return w.s.CopyRows(pairs, dstRows, srcRows, opts...) })
 }
 
 // copyBlock copies some columns between matrices of different widths.
