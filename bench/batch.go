@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
-	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/ops"
 )
 
@@ -109,21 +108,10 @@ func (b *bench) loopOfCopies(s *gpumem.Stream, copies []gpumem.Copy) figure {
 	if !b.Peers || !b.onGPU() {
 		return failed(who, errNoPeers)
 	}
-	addrs := make([][2]uintptr, len(copies))
-	for i, c := range copies {
-		dst, dstErr := c.Dst.Ptr(s)
-		src, srcErr := c.Src.Ptr(s)
-		if err := errors.Join(dstErr, srcErr); err != nil {
-			return failed(who, err)
-		}
-		addrs[i] = [2]uintptr{dst, src}
+	ranges, err := rangesOf(s, copies)
+	if err != nil {
+		return failed(who, err)
 	}
-	drv, stream, size := (*core.Device)(b.dev).Driver(), driver.Stream(s.Handle()), copies[0].Dst.Len()
-	whole, _, err := b.timeQueue(s, 1, func() (err error) {
-		for i := 0; i < len(addrs) && err == nil; i++ {
-			err = drv.Copy(stream, addrs[i][0], addrs[i][1], size)
-		}
-		return err
-	})
+	whole, _, err := b.timeQueue(s, 1, func() error { return copyInALoop(s, ranges) })
 	return figure{Who: who, Value: whole / 1e3, Unit: "us", err: err}
 }
