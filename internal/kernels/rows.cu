@@ -13,6 +13,7 @@ __device__ void copy_aligned(Word dst, Word src, unsigned size, unsigned lane) {
     T *to = reinterpret_cast<T *>(dst) + lane;
     const T *from = reinterpret_cast<const T *>(src) + lane;
     // All the loads of a turn come before its stores, so that they cross the link together.
+#pragma unroll 1
     for (int left = int(size / sizeof(T)) - int(lane); left > 0; left -= int(depth * lanes)) {
         T loaded[depth] = {};
 #pragma unroll
@@ -57,6 +58,7 @@ copy_rows(Word dst_starts, Word dst_indices, Word src_starts, Word src_indices, 
             src = row_at(src_starts, src_indices, n, count, size) + offset;
             bytes = unsigned(min(size - offset, Word(piece_size)));
         }
+#pragma unroll 1
         for (unsigned k = 0; k < found; k++)
             copy_piece(__shfl_sync(all_lanes, dst, k), __shfl_sync(all_lanes, src, k), __shfl_sync(all_lanes, bytes, k), lane);
     }
