@@ -274,6 +274,15 @@ func TestRowsTakeTheCheaperWay(t *testing.T) {
 	}
 }
 
+func TestRowsThatAreSlowToQueueOnTheEnginesUseTheKernel(t *testing.T) {
+	r, counted := countingPair(t, standin.New(t, standin.Config{}))
+	const rows = 100
+	layers, dstRows, srcRows := r.stackedLayers(gpumem.GPU, gpumem.Pinned, 4, rows, 64<<10), shuffled(rows, 1), make([]int, rows)
+	for count, want := range map[int]copyCounts{10: {rectangles: 10}, rows: {launches: 1}} {
+		r.equal(fmt.Sprint(count, " rows"), counted(func() { r.OK(r.S.CopyRows(layers, dstRows[:count], srcRows[:count])) }), want)
+	}
+}
+
 func TestWarmRowsMakeNoGarbageForEach(t *testing.T) {
 	if standin.Race() {
 		t.Skip("the race detector makes sync.Pool drop items")

@@ -10,8 +10,10 @@ import (
 //go:embed rows.ptx
 var rowsPTX string
 
+const rowArgs = 7
+
 // CopyRows takes the Args of a Rows.
-var CopyRows = (&source{"rows", rowsPTX}).define("copy_rows", len(Rows{}.Args()), func(args *driver.Args) {
+var CopyRows = (&source{"rows", rowsPTX}).define("copy_rows", rowArgs, func(args *driver.Args) {
 	side := func(i int) RowSide { return RowSide{uintptr(args.Word(i)), uintptr(args.Word(i + 1))} }
 	Rows{side(0), side(2), int(args.Word(4)), int(args.Word(5)), int(args.Word(6))}.CopyOnCPU()
 })
@@ -40,7 +42,7 @@ func (s RowSide) Skip(layers, rows int) RowSide {
 }
 
 // Args is the kernel's arguments.
-func (r Rows) Args() [7]uint64 {
+func (r Rows) Args() [rowArgs]uint64 {
 	return [...]uint64{
 		uint64(r.Dst.Starts), uint64(r.Dst.Indices), uint64(r.Src.Starts), uint64(r.Src.Indices),
 		uint64(r.Layers), uint64(r.Count), uint64(r.Size),
