@@ -2,6 +2,7 @@ package kernels
 
 import (
 	"bytes"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -12,7 +13,9 @@ import (
 
 func (f *fixture) copyRows(r Rows, blocks int) {
 	args := r.Args()
-	f.launch(CopyRows, r.Shape(blocks), args[:]...)
+	call := Call{Kernel: CopyRows, Shape: r.Shape(blocks)}
+	call.add(args[:]...)
+	f.call(call)
 }
 
 func TestCopyRows(t *testing.T) {
@@ -27,7 +30,7 @@ func TestCopyRows(t *testing.T) {
 				copy(want[(layer*rows+row)*size:][:size], source[(layer*rows+srcRows[n])*size:])
 			}
 		}
-		got := onKernelAndTwin(t, func(f *fixture) []byte {
+		onKernelAndTwin(t, func(f *fixture) results {
 			dst, src := f.place(kinds[0], make([]byte, len(want))), f.place(kinds[1], source)
 			side := func(start uintptr, indices []int) RowSide {
 				s := RowSide{f.place(driver.Pinned, make([]byte, layers*WordSize)), f.place(driver.Pinned, make([]byte, count*WordSize))}
@@ -38,19 +41,21 @@ func TestCopyRows(t *testing.T) {
 				return s
 			}
 			f.copyRows(Rows{side(dst, dstRows), side(src, srcRows), layers, count, size}, []int{1, 1000}[i%2])
-			return f.read(kinds[0], dst, len(want))
+			got := driver.Bytes(dst, len(want))
+			if kinds[0] == driver.GPU {
+				got = f.get(dst, len(want))
+			}
+			expect(t, fmt.Sprintf("%v: rows of %d bytes to %v from %v", f, size, kinds[0], kinds[1]), got, want)
+			return nil
 		})
-		if !bytes.Equal(got, want) {
-			t.Errorf("rows of %d bytes to %v from %v: wrong bytes", size, kinds[0], kinds[1])
-		}
 	}
 }
 
 // exactTable is a table that ends where its allocation does.
-func exactTable[T int | uintptr](e exact, words []T) uintptr {
+func exactTable[T int | uintptr](f *fixture, words []T) uintptr {
 	size := len(words) * WordSize
-	copy(Words[T](e.staging, len(words)), words)
-	return e.put(e.after(0, size), driver.Bytes(e.staging, size))
+	copy(Words[T](f.staging, len(words)), words)
+	return f.put(f.after(0, size), driver.Bytes(f.staging, size))
 }
 
 // The rows go from tensors to packed memory, and from there to other tensors.
@@ -58,20 +63,19 @@ func TestBoundsOfCopyRows(t *testing.T) {
 	const layers = 2
 	gathered, scattered := []int{2, 0, 1}, []int{1, 2, 0}
 	count := len(gathered)
-	onKernelAndTwin(t, func(f *fixture) []byte {
-		e := exactOn(f)
+	onKernelAndTwin(t, func(f *fixture) results {
 		for _, size := range []int{1, 2, 12, 24, 528, 4096, 4099, 6160} {
 			for _, skew := range []int{0, 8, 3} {
 				data := testkit.Noise(layers*count*size, size)
 				var dsts, srcs []uintptr
 				for layer := range slices.Chunk(data, count*size) {
-					dsts, srcs = append(dsts, e.after(skew, len(layer))), append(srcs, e.put(e.after(skew, len(layer)), layer))
+					dsts, srcs = append(dsts, f.after(skew, len(layer))), append(srcs, f.put(f.after(skew, len(layer)), layer))
 				}
-				packed := RowSide{Starts: e.after(0, len(data))}
-				e.copyRows(Rows{packed, RowSide{exactTable(e, srcs), exactTable(e, gathered)}, layers, count, size}, 1)
-				e.copyRows(Rows{RowSide{exactTable(e, dsts), exactTable(e, scattered)}, packed, layers, count, size}, 2)
+				packed := RowSide{Starts: f.after(0, len(data))}
+				f.copyRows(Rows{packed, RowSide{exactTable(f, srcs), exactTable(f, gathered)}, layers, count, size}, 1)
+				f.copyRows(Rows{RowSide{exactTable(f, dsts), exactTable(f, scattered)}, packed, layers, count, size}, 2)
 				for layer, dst := range dsts {
-					got := e.get(dst, count*size)
+					got := f.get(dst, count*size)
 					for i, row := range scattered {
 						if !bytes.Equal(got[row*size:][:size], data[(layer*count+gathered[i])*size:][:size]) {
 							t.Errorf("row %d of layer %d, of %d bytes at %d, has wrong bytes", row, layer, size, skew)
