@@ -60,10 +60,12 @@ func target(s *core.Stream, ref core.Ref) transfer.Target {
 	return transfer.Target{Timeline: s.Timeline(), Addr: ref.Addr, Kind: ref.Kind}
 }
 
-// LoadItem is one buffer of a Load: Dst is filled from Src, starting at Offset. With a Width, it takes runs of that many bytes that start Pitch apart.
+// LoadItem is one buffer of a Load: Dst is filled from File if there is one, or else from Src, starting at Offset. With a
+// Width, it takes runs of that many bytes that start Pitch apart.
 type LoadItem struct {
 	Dst          core.Buffer
 	Src          io.ReaderAt
+	File         *transfer.File
 	Offset       int64
 	Width, Pitch int
 }
@@ -100,7 +102,7 @@ func startLoad(s *core.Stream, loader *transfer.Loader, l LoadItem) error {
 	if err != nil {
 		return err
 	}
-	src := transfer.Source{Reader: l.Src, Offset: l.Offset, Size: ref.Size, Width: l.Width, Pitch: l.Pitch}
+	src := transfer.Source{Reader: l.Src, File: l.File, Offset: l.Offset, Size: ref.Size, Width: l.Width, Pitch: l.Pitch}
 	loader.Add(target(s, ref), src, noteLoad(s, loader, l.Dst, ref.Release))
 	return s.Device().CountCopy(core.DirectionOf(ref.Kind, driver.Host), ref.Size, nil)
 }

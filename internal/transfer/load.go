@@ -13,7 +13,8 @@ import (
 // lookAhead is how many loads Add may be ahead of the workers.
 const lookAhead = 1024
 
-// Loader fills targets from readers. All its loads share one set of workers, and land in no particular order.
+// Loader fills targets from readers and files, in no particular order. The loads of readers share one set of workers,
+// which read a piece of one load at a time. Those of a [File] share another.
 type Loader struct {
 	engine  *Engine
 	parent  context.Context //nolint:containedctx // A Loader lasts for one call.
@@ -22,6 +23,10 @@ type Loader struct {
 	queue   chan *load
 	started int // workers
 	workers sync.WaitGroup
+
+	planner  planner
+	requests chan request // nil until there is a file
+	fetchers int          // the workers that take those
 
 	pieceMu sync.Mutex
 	current *load
@@ -38,6 +43,13 @@ type load struct {
 	next    int          // under Loader.pieceMu
 	left    atomic.Int64 // bytes that no worker has finished with
 	release func()
+}
+
+// finish notes that no more will be done with some bytes of the load.
+func (job *load) finish(bytes int) {
+	if job.left.Add(-int64(bytes)) == 0 {
+		job.release()
+	}
 }
 
 // NewLoader starts loads on line, and must be followed by Wait. progress may be nil.
@@ -69,6 +81,10 @@ func (l *Loader) Add(dst Target, src Source, release func()) {
 	cfg := &l.engine.cfg
 	job := &load{src: src, dst: dst, ready: dst.Timeline.Now(), piece: src.pieceSize(cfg.SlotSize), release: release}
 	job.left.Store(int64(src.Size))
+	if src.File != nil {
+		l.plan(job)
+		return
+	}
 	for wanted := min(cfg.Workers, l.started+(src.Size+job.piece-1)/job.piece); l.started < wanted; l.started++ {
 		l.workers.Go(l.work)
 	}
@@ -78,6 +94,10 @@ func (l *Loader) Add(dst Target, src Source, release func()) {
 // Wait returns when every load has been queued or cancelled, and no reader is in use.
 func (l *Loader) Wait() error {
 	close(l.queue)
+	if l.requests != nil {
+		l.planner.flush()
+		close(l.requests)
+	}
 	l.workers.Wait()
 	defer l.fail(nil)
 	return firstError(l.parent, l.ctx)
@@ -103,9 +123,7 @@ func (l *Loader) work() {
 				l.report(size)
 			}
 		}
-		if job.left.Add(-int64(size)) == 0 {
-			job.release()
-		}
+		job.finish(size)
 	}
 }
 

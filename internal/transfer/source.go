@@ -18,9 +18,11 @@ const (
 	gatherSize = 512 * bytesize.KiB
 )
 
-// Source is Size bytes of a reader, from Offset. With a Width, they are runs of that many bytes that start Pitch apart.
+// Source is Size bytes of a reader or else a file, from Offset. With a Width, they are runs of that many bytes that start
+// Pitch apart.
 type Source struct {
 	Reader       io.ReaderAt
+	File         *File
 	Offset       int64
 	Size         int
 	Width, Pitch int
@@ -28,7 +30,7 @@ type Source struct {
 
 func (s *Source) check() error {
 	switch {
-	case s.Reader == nil:
+	case s.Reader == nil && s.File == nil:
 		return errors.New("the source is nil")
 	case s.Offset < 0:
 		return fmt.Errorf("the offset %d is negative", s.Offset)
@@ -98,10 +100,15 @@ func (s *Source) gather(dst []byte, at int, scratch *[]byte) error {
 	if err := s.readFull(span, s.offsetOf(at)); err != nil {
 		return err
 	}
-	for from, run := 0, s.Width-at%s.Width; len(dst) > 0; from, run = from+run+s.Pitch-s.Width, s.Width {
-		dst = dst[copy(dst, span[from:min(from+run, size)]):]
-	}
+	s.joinRuns(dst, span, at)
 	return nil
+}
+
+// joinRuns fills dst with the bytes from at onwards. stored has them with their gaps, and may start where dst does.
+func (s *Source) joinRuns(dst, stored []byte, at int) {
+	for from, run := 0, s.Width-at%s.Width; len(dst) > 0; from, run = from+run+s.Pitch-s.Width, s.Width {
+		dst = dst[copy(dst, stored[from:min(from+run, len(stored))]):]
+	}
 }
 
 func (s *Source) readFull(dst []byte, offset int64) error {
