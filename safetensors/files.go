@@ -6,11 +6,11 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/sys/pagecache"
 )
 
 // maxOpenFiles bounds a model's descriptors, however many shards it has.
@@ -21,74 +21,29 @@ var (
 	errChanged     = errors.New("the file has changed since its header was read; open the model again")
 )
 
-// shard is one file of a model.
-type shard struct {
-	path     string // "" for a user's reader
-	data     io.ReaderAt
-	metadata []byte
-}
-
-// addFile makes a file the model's next shard, and gives its entries.
-func (m *Model) addFile(path string) ([]entry, error) {
-	f := &cachedFile{cache: &m.files, path: path}
-	// The program may change its working directory before the file is reopened, so keep an absolute path.
-	if dir, err := os.Getwd(); err == nil && !filepath.IsAbs(path) && filepath.VolumeName(path) == "" && !os.IsPathSeparator(path[0]) {
-		f.path = inFolder(dir, path)
-	}
-	if err := f.check(); err != nil {
-		return nil, err
-	}
-	h, err := readHeader(f, f.identity.Size(), len(m.shards))
-	m.shards = append(m.shards, &shard{path: path, data: f, metadata: h.metadata})
-	return h.entries, err
-}
-
-// check fails if the shard is a file that is no longer the one whose header was read.
-func (s *shard) check() error {
-	if f, ok := s.data.(*cachedFile); ok {
-		if err := f.check(); err != nil {
-			return fmt.Errorf("%s: %w", printable(s.path), err)
-		}
-	}
-	return nil
-}
-
-// openRegular opens a regular file. It calls Stat first, because opening a pipe would wait for a writer.
-func openRegular(path string) (*os.File, fs.FileInfo, error) {
-	info, err := os.Stat(path)
-	if err != nil {
-		return nil, nil, explainPath(path, err)
-	}
-	if !info.Mode().IsRegular() {
-		return nil, nil, errors.New("it is a folder, a pipe or a device, and must be a regular file")
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, nil, withoutPath(err)
-	}
-	if info, err = file.Stat(); err != nil {
-		file.Close()
-		return nil, nil, withoutPath(err)
-	}
-	return file, info, nil
-}
-
 // fileCache keeps a few files open, and opens the others when they are read.
 type fileCache struct {
 	mu     sync.Mutex
 	idle   sync.Cond     // a file has lost its last reader
 	open   []*cachedFile // oldest first
+	held   []io.Closer   // open until the model closes
 	closed bool
 }
 
+// cachedFile is a file that has ReadAt.
 type cachedFile struct {
-	cache    *fileCache
-	path     string
-	identity fs.FileInfo // from the first open
+	knownFile
+	cache  *fileCache
+	direct bool // its reads bypass the page cache
 
 	// under cache.mu
-	file    *os.File
+	file    readerAtFile
 	readers int
+}
+
+type readerAtFile interface {
+	fs.File
+	io.ReaderAt
 }
 
 func (f *cachedFile) ReadAt(p []byte, offset int64) (int, error) {
@@ -114,11 +69,7 @@ func (f *cachedFile) check() error {
 	return withoutPath(err)
 }
 
-func (f *cachedFile) unchanged(now fs.FileInfo) bool {
-	return os.SameFile(f.identity, now) && f.identity.Size() == now.Size() && f.identity.ModTime().Equal(now.ModTime())
-}
-
-func (f *cachedFile) acquire() (*os.File, error) {
+func (f *cachedFile) acquire() (readerAtFile, error) {
 	c := f.cache
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -132,7 +83,7 @@ func (f *cachedFile) acquire() (*os.File, error) {
 		return nil, errModelClosed
 	}
 	if f.file == nil {
-		if err := f.reopen(); err != nil {
+		if err := f.enterCache(); err != nil {
 			return nil, err
 		}
 	}
@@ -140,16 +91,20 @@ func (f *cachedFile) acquire() (*os.File, error) {
 	return f.file, nil
 }
 
-func (f *cachedFile) reopen() error {
-	file, info, err := openRegular(f.path)
-	switch {
-	case err != nil:
+func (f *cachedFile) enterCache() error {
+	opened, err := f.reopen()
+	if err != nil {
 		return err
-	case f.identity == nil:
-		f.identity = info
-	case !f.unchanged(info):
-		file.Close()
-		return errChanged
+	}
+	file, ok := opened.(readerAtFile)
+	if !ok {
+		err = errChanged
+	} else if local, ok := opened.(*os.File); ok && f.direct {
+		err = pagecache.Bypass(local)
+	}
+	if err != nil {
+		opened.Close()
+		return err
 	}
 	f.file, f.cache.open = file, append(f.cache.open, f)
 	return nil
@@ -177,6 +132,12 @@ func (c *fileCache) makeRoom() bool {
 	return i >= 0
 }
 
+func (c *fileCache) hold(f io.Closer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.held = append(c.held, f)
+}
+
 func (c *fileCache) isClosed() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -189,6 +150,9 @@ func (c *fileCache) close() {
 	for _, f := range c.open {
 		f.file.Close() // takes effect once the reads under way have ended
 	}
-	c.open, c.closed = nil, true
+	for _, f := range c.held {
+		f.Close()
+	}
+	c.open, c.held, c.closed = nil, nil, true
 	c.idle.Broadcast()
 }

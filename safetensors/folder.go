@@ -1,7 +1,6 @@
 package safetensors
 
 import (
-	"cmp"
 	"io/fs"
 	"os"
 	"regexp"
@@ -16,6 +15,7 @@ var (
 
 // folder is the listing of a folder, sorted into what matters to a model.
 type folder struct {
+	store   store
 	path    string
 	sources []source // the preferred forms first
 	others  []string // weights in other formats
@@ -28,9 +28,13 @@ type source struct {
 	files    []fileName // several only for shards, in order
 }
 
-func readFolder(path string) (*folder, error) {
-	f := &folder{path: path}
-	listing, err := os.ReadDir(cmp.Or(path, "."))
+func (st store) readFolder(path string) (*folder, error) {
+	listing, err := st.list(path)
+	return st.folderOf(path, listing), err
+}
+
+func (st store) folderOf(path string, listing []fs.DirEntry) *folder {
+	f := &folder{store: st, path: path}
 	var files []fileName
 	for _, item := range listing {
 		name := item.Name()
@@ -52,14 +56,14 @@ func readFolder(path string) (*folder, error) {
 		last := &f.sources[len(f.sources)-1]
 		last.files = append(last.files, file)
 	}
-	return f, withoutPath(err)
+	return f
 }
 
 func (f *folder) isFolder(item fs.DirEntry) bool {
 	if item.Type()&fs.ModeSymlink == 0 {
 		return item.IsDir()
 	}
-	info, err := os.Stat(inFolder(f.path, item.Name()))
+	info, err := f.store.stat(inFolder(f.path, item.Name()))
 	return err == nil && info.IsDir()
 }
 
@@ -71,7 +75,7 @@ func (f *folder) below(depth int) (ours, others []string) {
 		left -= len(level)
 		var next []string
 		for _, path := range level {
-			sub, _ := readFolder(inFolder(f.path, path)) // One that cannot be read is no place to send the user.
+			sub, _ := f.store.readFolder(inFolder(f.path, path)) // One that cannot be read is no place to send the user.
 			switch {
 			case len(sub.sources) > 0:
 				ours = append(ours, path)

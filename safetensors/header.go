@@ -132,7 +132,19 @@ func readFull(r io.ReaderAt, p []byte, offset int64) error {
 	case n == len(p):
 		return nil
 	case err == nil || errors.Is(err, io.EOF):
-		return malformed(truncatedError(fmt.Sprintf("it is truncated: there is no byte %d", offset+int64(n))))
+		return endsBefore(offset + int64(n))
 	}
 	return err
+}
+
+// explainRead rewords the error of a sequential read that stopped at offset.
+func explainRead(err error, offset int64) error {
+	if err == io.EOF || err == io.ErrUnexpectedEOF { //nolint:errorlint // One that is wrapped has a better text, such as a lost connection's.
+		return endsBefore(offset)
+	}
+	return withoutPath(err)
+}
+
+func endsBefore(offset int64) error {
+	return malformed(truncatedError(fmt.Sprintf("it is truncated: there is no byte %d", offset)))
 }

@@ -3,6 +3,7 @@ package safetensors
 import (
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"path/filepath"
@@ -18,7 +19,7 @@ type index map[string]string
 
 // openIndex reads the shards beside path. If path is a link, as in Hugging Face's cache, they are beside the link.
 func (m *Model) openIndex(path string) error {
-	idx, err := readIndex(path)
+	idx, err := m.store.readIndex(path)
 	if err != nil {
 		return err
 	}
@@ -62,8 +63,8 @@ func (idx index) check(byName []entry, files []string) error {
 	return fmt.Errorf("the index puts tensor %s in %s, which lacks it; the two may be of different revisions", quote(name), printable(idx[name]))
 }
 
-func readIndex(path string) (index, error) {
-	file, info, err := openRegular(path)
+func (st store) readIndex(path string) (index, error) {
+	file, info, err := st.openRegular(path)
 	if err != nil {
 		return nil, err
 	}
@@ -72,8 +73,8 @@ func readIndex(path string) (index, error) {
 		return nil, malformed(fmt.Errorf("it has %d bytes, above the limit of 100 MB for an index", info.Size()))
 	}
 	text := make([]byte, info.Size())
-	if err := readFull(file, text, 0); err != nil {
-		return nil, withoutPath(err)
+	if n, err := io.ReadFull(file, text); err != nil {
+		return nil, explainRead(err, int64(n))
 	}
 	idx, err := parseIndex(text)
 	return idx, malformed(err)

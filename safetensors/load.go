@@ -100,12 +100,16 @@ func (m *Model) loadError(err error) error {
 }
 
 func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination func(*item) (gpumem.Tensor, error)) error {
+	routes, err := m.chooseRoutes(p)
+	if err != nil {
+		return err
+	}
 	loads := func(yield func(ops.LoadItem, error) bool) {
 		for i := range p.items {
 			it := &p.items[i]
 			t, err := destination(it)
-			src := namedReader{m.shards[it.origin], it.name(), len(m.shards) > 1}
-			if !yield(it.runs.load(coreBuffer(t), src, int64(it.begin)), inTensor(it.name(), err)) {
+			src := tensorReader{ctx, it.route, it.name()}
+			if !yield(it.runs.load(coreBuffer(t), src, it.route.file, int64(it.begin)), inTensor(it.name(), err)) {
 				return
 			}
 		}
@@ -114,7 +118,13 @@ func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination
 		return err
 	}
 	// Check the files again: if one changed during the load, the tensors hold a mix of old and new bytes.
-	return cmp.Or(s.Sync(ctx), p.checkFiles())
+	if err := cmp.Or(s.Sync(ctx), p.checkFiles()); err != nil {
+		return err
+	}
+	if p.report != nil {
+		p.report(m.describeReads(routes))
+	}
+	return nil
 }
 
 func (p *plan) startProgress() (add func(bytes int)) {
@@ -127,24 +137,6 @@ func (p *plan) startProgress() (add func(bytes int)) {
 		done += bytes
 		p.progress(done, p.size)
 	}
-}
-
-// namedReader says in its errors what was being read.
-type namedReader struct {
-	*shard
-	tensor  string
-	sharded bool
-}
-
-func (r namedReader) ReadAt(p []byte, offset int64) (int, error) {
-	err := readFull(r.data, p, offset)
-	if err == nil {
-		return len(p), nil
-	}
-	if r.sharded {
-		err = fmt.Errorf("%s: %w", printable(r.path), err)
-	}
-	return 0, inTensor(r.tensor, err)
 }
 
 func coreBuffer(t gpumem.Tensor) core.Buffer { return core.Handle(t.Buffer()).Buffer() }

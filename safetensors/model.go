@@ -1,8 +1,9 @@
 // Package safetensors loads and saves model weights in the safetensors format.
 //
-// [Open] reads and checks the headers of a file or a sharded folder, and needs no device. [Model.Load] and
-// [Model.LoadInto] then bring in all of its tensors, some of them, or one rank's part of each. [Save] writes tensors
-// from any kind of memory. Neither direction holds a tensor in host memory on the way.
+// [Open] reads and checks the headers of a file or a sharded folder, and needs no device. [OpenFS] does so in any file
+// system, such as package httpfs gives for a URL. [Model.Load] and [Model.LoadInto] then bring in all of its tensors,
+// some of them, or one rank's part of each. [Save] writes tensors from any kind of memory. Neither direction holds a
+// tensor in host memory on the way.
 package safetensors
 
 import (
@@ -22,6 +23,7 @@ type Model struct {
 	shards  []*shard
 	entries []entry // by name
 	notes   []string
+	store   store
 	files   fileCache
 }
 
@@ -34,7 +36,7 @@ type Info struct {
 	Shape []int
 	// Size is the length of the data in bytes.
 	Size int
-	// File is the path of the file that holds the data, or "" after [NewModel].
+	// File is the path of the file that holds the data, its name after [OpenFS], or "" after [NewModel].
 	File string
 	// Offset is where the data starts, counted from the start of that file.
 	Offset int64
@@ -116,7 +118,7 @@ func (m *Model) Metadata() map[string]string {
 
 func (m *Model) info(e *entry) Info {
 	return Info{
-		Name: e.name(), DType: e.dtype, Shape: e.shape(), Size: e.size(), File: m.shards[e.origin].path, Offset: int64(e.begin),
+		Name: e.name(), DType: e.dtype, Shape: e.shape(), Size: e.size(), File: m.store.name(m.shards[e.origin].path), Offset: int64(e.begin),
 	}
 }
 

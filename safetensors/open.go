@@ -3,13 +3,14 @@ package safetensors
 import (
 	"errors"
 	"fmt"
-	"os"
+	"io/fs"
 	"path/filepath"
+	"strings"
 
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
-// OpenOption is a setting of [OpenWith].
+// OpenOption is a setting of [OpenWith] and [OpenFS].
 type OpenOption func(*openSettings)
 
 type openSettings struct{ variant string }
@@ -28,7 +29,32 @@ func Open(path string) (*Model, error) { return OpenWith(path) }
 
 // OpenWith is [Open] with options.
 func OpenWith(path string, opts ...OpenOption) (*Model, error) {
-	m := &Model{name: printable(path)}
+	return openModel(&Model{name: printable(path)}, path, opts)
+}
+
+// OpenFS is [OpenWith] for a file, an index or a folder in fsys, whose top is ".". In a folder that cannot be listed, it
+// tries the names that Hugging Face's libraries write. If fsys has a String method, errors show that before the name.
+//
+// Several goroutines use fsys at once. A file is read as a [RangeFile] if it is one, else with ReadAt, else with Seek,
+// and else in one pass from its start.
+func OpenFS(fsys fs.FS, name string, opts ...OpenOption) (*Model, error) {
+	switch {
+	case fsys == nil:
+		return nil, errors.New("gpumem: open safetensors: the file system is nil")
+	case !fs.ValidPath(name):
+		return nil, fmt.Errorf(`gpumem: open %s: %w: a name in an fs.FS has no slash at either end and no "..", and the top is "."`, quote(name), fs.ErrInvalid)
+	}
+	m := &Model{name: printable(name), store: store{fsys}}
+	if name == "." {
+		name = ""
+	}
+	if named, ok := fsys.(fmt.Stringer); ok {
+		m.name = printable(strings.TrimSuffix(named.String(), "/") + "/" + name)
+	}
+	return openModel(m, name, opts)
+}
+
+func openModel(m *Model, path string, opts []OpenOption) (*Model, error) {
 	if err := m.open(path, callargs.Apply(openSettings{}, opts).variant); err != nil {
 		m.files.close()
 		return nil, fmt.Errorf("gpumem: open %s: %w", m.name, err)
@@ -37,14 +63,17 @@ func OpenWith(path string, opts ...OpenOption) (*Model, error) {
 }
 
 func (m *Model) open(path, variant string) error {
-	info, err := os.Stat(path)
+	info, err := m.store.stat(path)
 	if err != nil {
-		return explainPath(path, err)
+		return err
 	}
 	if !info.IsDir() {
 		return m.openNamed(path, variant)
 	}
-	f, err := readFolder(path)
+	f, err := m.store.readFolder(path)
+	if err != nil && m.store.fsys != nil {
+		f, err = m.store.probeFolder(path, variant)
+	}
 	if err != nil {
 		return err
 	}
@@ -82,11 +111,11 @@ func (m *Model) openNamed(path, variant string) error {
 	// The listing only improves messages, so a folder that cannot be listed is no error.
 	err := m.openFile(path)
 	if missing, ok := errors.AsType[*missingShardError](err); ok {
-		f, _ := readFolder(dir)
+		f, _ := m.store.readFolder(dir)
 		missing.advice = f.adviseOn(file, missing)
 	}
 	if file.isPart() {
-		f, _ := readFolder(dir)
+		f, _ := m.store.readFolder(dir)
 		m.noteShard(f, file)
 	}
 	m.noteName(file)
@@ -104,6 +133,7 @@ func (m *Model) openFile(path string) (err error) {
 	if hasSuffix(path, ".json") {
 		return m.openIndex(path)
 	}
-	m.entries, err = m.addFile(path)
+	s, entries, err := m.openShard(path, 0)
+	m.shards, m.entries = []*shard{s}, entries
 	return err
 }

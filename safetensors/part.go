@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/ops"
+	"github.com/gpumem/gpumem/internal/transfer"
 )
 
 // Part is what to load of one tensor. The zero Part is all of it.
@@ -93,13 +94,16 @@ func (p Part) locate(e *entry) ([]int, runs, error) {
 
 func (r runs) size() int { return (r.width*r.count + 7) / 8 }
 
-// load reads the runs of a tensor that starts at offset in src.
-func (r runs) load(dst core.Buffer, src io.ReaderAt, offset int64) ops.LoadItem {
+func (r runs) splitsBytes() bool { return (r.first|r.width|r.pitch)%8 != 0 }
+
+// load reads the runs of a tensor that starts at offset. It reads from file if that is not nil and the runs are whole
+// bytes, and otherwise from src.
+func (r runs) load(dst core.Buffer, src io.ReaderAt, file *transfer.File, offset int64) ops.LoadItem {
 	switch {
-	case (r.first|r.width|r.pitch)%8 != 0:
+	case r.splitsBytes():
 		return ops.LoadItem{Dst: dst, Src: repacker{r, src, offset}}
 	case r.count == 1:
-		return ops.LoadItem{Dst: dst, Src: src, Offset: offset + int64(r.first/8)}
+		return ops.LoadItem{Dst: dst, Src: src, File: file, Offset: offset + int64(r.first/8)}
 	}
-	return ops.LoadItem{Dst: dst, Src: src, Offset: offset + int64(r.first/8), Width: r.width / 8, Pitch: r.pitch / 8}
+	return ops.LoadItem{Dst: dst, Src: src, File: file, Offset: offset + int64(r.first/8), Width: r.width / 8, Pitch: r.pitch / 8}
 }

@@ -18,6 +18,7 @@ type loadSettings struct {
 	keep     func(Info) bool
 	part     func(Info) Part
 	progress func(done, total int)
+	reading
 }
 
 // WithNames loads only these tensors. A name that the model lacks is an error. Given twice it adds names, and given
@@ -45,13 +46,15 @@ type plan struct {
 	size     int
 	shards   []*shard // those that the items are in
 	progress func(done, total int)
+	reading
 }
 
 // item is a tensor, or a part of one, to load.
 type item struct {
 	*entry
-	dims []int
-	runs runs
+	dims  []int
+	runs  runs
+	route *route
 }
 
 func (m *Model) plan(settings loadSettings) (*plan, error) {
@@ -62,7 +65,7 @@ func (m *Model) plan(settings loadSettings) (*plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &plan{items: make([]item, len(entries)), progress: settings.progress}
+	p := &plan{items: make([]item, len(entries)), progress: settings.progress, reading: settings.reading}
 	for i, e := range entries {
 		var part Part
 		if settings.part != nil {
@@ -72,7 +75,7 @@ func (m *Model) plan(settings loadSettings) (*plan, error) {
 		if err != nil {
 			return nil, inTensor(e.name(), err)
 		}
-		p.items[i] = item{e, clampEmptyShape(dims), runs}
+		p.items[i] = item{entry: e, dims: clampEmptyShape(dims), runs: runs}
 		p.size += runs.size()
 		p.shards = append(p.shards, m.shards[e.origin])
 	}

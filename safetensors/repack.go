@@ -3,7 +3,7 @@ package safetensors
 import "io"
 
 // repackWindow is the most bytes that a repacker reads at a time.
-const repackWindow = 64 << 10
+const repackWindow = 1 << 20
 
 // repacker joins runs of a packed type that start or end inside a byte. Bits left over in the last byte are zero.
 type repacker struct {

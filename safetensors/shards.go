@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"slices"
 )
 
@@ -34,29 +33,50 @@ func (e *missingShardError) download() string {
 
 // openShards makes one model of files. If some are missing it reads none, and leaves m as it was.
 func (m *Model) openShards(folder string, files []string, idx index) error {
+	absences := make([]error, len(files))
+	err := m.store.forEach(len(files), func(i int) error {
+		_, err := m.store.stat(inFolder(folder, files[i]))
+		if errors.Is(err, fs.ErrNotExist) {
+			absences[i], err = err, nil
+		}
+		return inShard(files[i], err)
+	})
 	missing := &missingShardError{total: len(files), index: idx}
-	for _, file := range slices.Backward(files) {
-		path := inFolder(folder, file)
-		if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-			missing.first, missing.cause = file, explainPath(path, err)
+	for i, cause := range slices.Backward(absences) {
+		if cause != nil {
+			missing.first, missing.cause = files[i], cause
 			missing.absent++
 		}
 	}
-	if missing.absent > 0 {
+	switch {
+	case err != nil:
+		return err
+	case missing.absent > 0:
 		return missing
 	}
-	for _, file := range files {
-		entries, err := m.addFile(inFolder(folder, file))
-		if err != nil {
-			return fmt.Errorf("shard %s: %w", printable(file), err)
-		}
-		m.entries = append(m.entries, slices.DeleteFunc(entries, func(e entry) bool {
+	m.shards = make([]*shard, len(files))
+	entries := make([][]entry, len(files))
+	err = m.store.forEach(len(files), func(i int) (err error) {
+		m.shards[i], entries[i], err = m.openShard(inFolder(folder, files[i]), i)
+		entries[i] = slices.DeleteFunc(entries[i], func(e entry) bool {
 			listedFile, listed := idx[e.name()]
-			return listed && listedFile != file
-		})...)
+			return listed && listedFile != files[i]
+		})
+		return inShard(files[i], err)
+	})
+	if err != nil {
+		return err
 	}
+	m.entries = slices.Concat(entries...)
 	slices.SortFunc(m.entries, func(a, b entry) int { return cmp.Or(compareNames(a, b), cmp.Compare(a.origin, b.origin)) })
 	return malformed(idx.check(m.entries, files))
+}
+
+func inShard(file string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("shard %s: %w", printable(file), err)
 }
 
 // openSeries opens shards that have no index, if their numbers show that all are there.

@@ -24,7 +24,7 @@ func (f *folder) replacement(stale source, missing *missingShardError) (source, 
 
 // peek reads a source's listing, and keeps no file open.
 func (f *folder) peek(s source) (*Model, bool) {
-	m := &Model{}
+	m := &Model{store: f.store}
 	defer m.files.close()
 	return m, m.openSource(f, s) == nil
 }

@@ -78,6 +78,19 @@ func TestTheRootLinksNothingOfTheCommandsOrObserves(t *testing.T) {
 	}
 }
 
+func TestSafetensorsDoesNotLinkHTTP(t *testing.T) {
+	all := readImports(t)
+	seen := map[string]bool{}
+	for left := []string{"safetensors"}; len(left) > 0; left = left[1:] {
+		if !seen[left[0]] {
+			seen[left[0]], left = true, append(left, all[left[0]]...)
+		}
+	}
+	if seen["net/http"] || !seen["internal/transfer"] {
+		t.Errorf("safetensors reaches %v", slices.Sorted(maps.Keys(seen)))
+	}
+}
+
 func TestViolationsAreFound(t *testing.T) {
 	d := design{product: []string{"examples/*", "share", "gpumem", "internal/sys/ffi"}, testSupport: []string{"internal/testutil/testdev"}}
 	for _, c := range []struct{ from, to, want string }{
