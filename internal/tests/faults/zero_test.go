@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/group"
 	"github.com/gpumem/gpumem/hostmap"
+	"github.com/gpumem/gpumem/httpfs"
 	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
 	"github.com/gpumem/gpumem/observe"
@@ -26,7 +27,7 @@ func TestMethodsOfNilAndZeroValuesDoNotPanic(t *testing.T) {
 		gpumem.Buffer{}, gpumem.Tensor{}, new(cabi.Allocator),
 		new(gpumem.OutOfMemoryError), new(gpumem.UnsupportedError), new(group.Group), group.Layout{},
 		new(hostmap.Allocator), new(hostmap.Block), new(multicast.Memory), new(nccl.Comm), new(nccl.Registration),
-		new(observe.History), new(observe.Log), new(safetensors.Model), safetensors.Tensors{},
+		new(observe.History), new(observe.Log), new(httpfs.FS), new(safetensors.Model), safetensors.Tensors{},
 		new(share.Channel), new(share.Client), new(share.Server), new(trace.ParseError), new(trace.Result), new(userbuf.Pool),
 	} {
 		of := reflect.TypeOf(zero)

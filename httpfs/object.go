@@ -1,0 +1,96 @@
+package httpfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"sync/atomic"
+)
+
+// object is one version of a file on a server.
+type object struct {
+	client  *client
+	address *url.URL
+	version
+	servesRanges bool
+	resolved     atomic.Pointer[location] // where the redirects last led; nil once that has failed
+}
+
+// probe learns the version. It uses GET, since a signed URL is valid for one method.
+func (o *object) probe(ctx context.Context) error {
+	return o.client.retry(ctx, func() error {
+		r, err := o.client.get(ctx, location{o.address, true}, 0, 1, nil)
+		if err != nil {
+			return err
+		}
+		defer r.discard()
+		if r.StatusCode == http.StatusRequestedRangeNotSatisfiable {
+			return nil // It has no first byte.
+		}
+		c, err := r.content()
+		if err == nil && c.size < 0 {
+			return fmt.Errorf("%s does not say how long the file is; check that the URL is that of the file, and not of a page about it", r.from.host())
+		}
+		o.version, o.servesRanges = c.version, r.Header.Get("Content-Range") != "" || c.size <= 1
+		o.resolved.Store(new(r.from))
+		return err
+	})
+}
+
+// request returns a reply whose next byte is the one at offset, and how many of the size bytes it has.
+func (o *object) request(ctx context.Context, offset, size int64) (*reply, int64, error) {
+	r, err := o.get(ctx, offset, size)
+	if err != nil {
+		return nil, 0, err
+	}
+	end, err := o.accept(r, offset)
+	if err != nil {
+		r.discard()
+		return nil, 0, err
+	}
+	o.resolved.Store(new(r.from))
+	return r, min(size, end-offset), nil
+}
+
+// get goes straight to where the redirects last led, and follows them anew if that fails, as a signed URL will in time.
+func (o *object) get(ctx context.Context, offset, size int64) (*reply, error) {
+	if at := o.resolved.Load(); at != nil {
+		r, err := o.client.get(ctx, *at, offset, size, o.conditions())
+		if at.url == o.address || err == nil && (r.StatusCode < 400 || r.StatusCode == http.StatusPreconditionFailed) {
+			return r, err
+		}
+		o.resolved.CompareAndSwap(at, nil)
+		if err != nil || r.StatusCode == http.StatusTooManyRequests || r.StatusCode >= 500 {
+			return r, err // The next try comes after a wait.
+		}
+		r.discard()
+	}
+	return o.client.get(ctx, location{o.address, true}, offset, size, nil)
+}
+
+// accept checks that r has the byte at offset of this version, reads up to there, and returns where its bytes end.
+func (o *object) accept(r *reply, offset int64) (end int64, err error) {
+	if r.StatusCode == http.StatusPreconditionFailed || r.StatusCode == http.StatusRequestedRangeNotSatisfiable {
+		return 0, ErrChanged
+	}
+	c, err := r.content()
+	switch whole := r.Header.Get("Content-Range") == ""; {
+	case err != nil:
+		return 0, err
+	case !o.matches(c.version):
+		return 0, ErrChanged
+	case !whole && c.start != offset:
+		return 0, fmt.Errorf("%s sent bytes from %d when asked for those from %d", r.from.host(), c.start, offset)
+	case !whole:
+		return c.end, nil
+	case c.size < 0 && c.etag == "" && c.modified.IsZero():
+		return 0, transient{error: errors.New(r.from.host() + " sent a page that it does not identify as the file")}
+	case o.servesRanges && offset > 0: // Reading up to each range would fetch the file many times over.
+		return 0, transient{error: errors.New(r.from.host() + " has stopped serving ranges")}
+	}
+	_, err = io.CopyN(io.Discard, r, offset)
+	return o.size, err
+}

@@ -1,0 +1,81 @@
+package httpfs
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+)
+
+// longestWait bounds what a server can ask for with Retry-After.
+const longestWait = 5 * time.Minute
+
+// transient is a failure that another try may not meet.
+type transient struct {
+	error
+	wait time.Duration // what the server asked for, if anything
+}
+
+func (e transient) Unwrap() []error {
+	if e.wait > 0 {
+		return []error{e.error, &backoff.RetryAfterError{Duration: e.wait}}
+	}
+	return []error{e.error}
+}
+
+func (c *client) retry(ctx context.Context, try func() error) error {
+	delays := backoff.NewExponentialBackOff()
+	delays.InitialInterval, delays.Multiplier = c.firstDelay, 2
+	tries := 0
+	_, err := backoff.Retry(ctx, func() (struct{}, error) {
+		tries++
+		err := try()
+		if _, ok := errors.AsType[transient](err); !ok {
+			err = backoff.Permanent(err)
+		}
+		return struct{}{}, err
+	}, backoff.WithBackOff(delays), backoff.WithMaxTries(uint(c.retries)+1), backoff.WithMaxElapsedTime(0))
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return ctx.Err()
+	case err != nil && tries > 1:
+		return fmt.Errorf("after %d tries: %w", tries, err)
+	}
+	return err
+}
+
+// isLasting reports whether a failure to connect is the user's to mend: a bad certificate, or a wrong address.
+func (c *client) isLasting(err error) bool {
+	_, badCertificate := errors.AsType[*tls.CertificateVerificationError](err)
+	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
+	if lookup, ok := errors.AsType[*net.DNSError](err); ok {
+		return lookup.IsNotFound && !c.reached.Load()
+	}
+	op, ok := errors.AsType[*net.OpError](err)
+	return badCertificate || notTLS || ok && op.Op == "dial" && !op.Timeout() && !c.reached.Load()
+}
+
+// tryLater is the error for a server that is busy or failing.
+func (r *reply) tryLater(text string) error {
+	var wait time.Duration
+	value := r.Header.Get("Retry-After")
+	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil || errors.Is(err, strconv.ErrRange) {
+		wait = time.Duration(seconds) * time.Second
+	} else if date, err := http.ParseTime(value); err == nil {
+		now, err := http.ParseTime(r.Header.Get("Date")) // The server's clock may differ from ours.
+		if err != nil {
+			now = time.Now()
+		}
+		wait = date.Sub(now)
+	}
+	if wait > longestWait {
+		return fmt.Errorf("%s, and asks for a wait of %v; try again then", text, wait.Round(time.Second))
+	}
+	return transient{errors.New(text), wait}
+}

@@ -1,0 +1,55 @@
+// Package modelsource opens a model from a path or a URL, for the command and the C library.
+package modelsource
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"regexp"
+	"strings"
+
+	"github.com/gpumem/gpumem/httpfs"
+	"github.com/gpumem/gpumem/safetensors"
+)
+
+// Model is an open model, with the connections that it reads through.
+type Model struct {
+	*safetensors.Model
+	// Name is the path, or the URL without its secrets.
+	Name   string
+	server *httpfs.FS
+}
+
+// Any scheme counts, so that s3://bucket is refused for what it is rather than looked for on the disk.
+var scheme = regexp.MustCompile(`^[a-zA-Z][a-zA-Z0-9+.-]+://`)
+
+// Open opens location. The options apply if it is a URL.
+func Open(ctx context.Context, location, variant string, opts ...httpfs.Option) (*Model, error) {
+	if !scheme.MatchString(location) {
+		model, err := safetensors.OpenWith(location, safetensors.WithVariant(variant))
+		if err != nil {
+			return nil, err
+		}
+		return &Model{Model: model, Name: location}, nil
+	}
+	server, name, err := httpfs.New(ctx, location, opts...)
+	if err != nil {
+		return nil, err
+	}
+	model, err := safetensors.OpenFS(server, name, safetensors.WithVariant(variant))
+	if err != nil {
+		server.Close()
+		if name != "." && !strings.HasSuffix(name, ".json") && !strings.HasSuffix(name, ".safetensors") && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, safetensors.ErrMalformed)) {
+			err = fmt.Errorf("%w. If it is a folder, end its URL with a slash", err)
+		}
+		return nil, err
+	}
+	if name == "." {
+		name = ""
+	}
+	return &Model{model, server.String() + name, server}, nil
+}
+
+// Close closes the model and its connections. Closing again does nothing.
+func (m *Model) Close() error { return errors.Join(m.Model.Close(), m.server.Close()) }
