@@ -20,18 +20,19 @@ type loadCommand struct {
 	Device   string `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
 	Checksum bool   `help:"Read each tensor back from the device and print its SHA-256."`
 	JSON     bool   `help:"Print JSON."`
-	Path     string `arg:"" help:"A .safetensors file, a model's folder, or its index."`
+	Path     string `arg:"" help:"A .safetensors file, a model's folder, or its index: a path, or an http(s) URL. A folder's URL ends in a slash."`
 	modelFlags
 }
 
 type loadReport struct {
 	tensorsReport
-	Notes []string `json:"notes,omitempty"`
+	Notes []string     `json:"notes,omitempty"`
+	Reads []readReport `json:"reads,omitempty"`
 }
 
 func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
 	// Open the model first, so that a bad file fails before the slow start of CUDA.
-	model, err := c.openModel(c.Path, cli.Stderr)
+	model, err := c.openModel(ctx, c.Path, cli.Stderr)
 	if err != nil {
 		return err
 	}
@@ -40,24 +41,24 @@ func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context)
 	if err != nil {
 		return err
 	}
-	report, err := c.load(ctx, model, dev, cli.Stderr)
+	report, err := c.load(ctx, model.Model, dev, cli.Stderr)
 	if err := errors.Join(err, dev.Close()); err != nil {
 		return err
 	}
 	if c.JSON {
-		return printJSON(out, loadReport{report, model.Notes()})
+		return printJSON(out, report)
 	}
-	return report.print(out, false)
+	return report.printTable(out, summarizeReads(report.Reads))
 }
 
-func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) (tensorsReport, error) {
+func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) (loadReport, error) {
 	s, err := dev.NewStream()
 	if err != nil {
-		return tensorsReport{}, err
+		return loadReport{}, err
 	}
-	tensors, elapsed, err := loadModel(ctx, model, s, dev.Allocator(gpumem.GPU), stderr)
+	tensors, elapsed, reads, err := c.loadModel(ctx, model, s, dev.Allocator(gpumem.GPU), stderr)
 	if err != nil {
-		return tensorsReport{}, err
+		return loadReport{}, err
 	}
 	defer tensors.Free()
 	report, err := describeTensors(ctx, s, slices.Sorted(maps.Keys(tensors)), tensors, c.Checksum)
@@ -67,11 +68,11 @@ func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *g
 		info, _ := model.Lookup(string(row.Name))
 		report.Tensors[i].Shape = info.Shape
 	}
-	return report, err
+	return loadReport{report, model.Notes(), reads}, err
 }
 
 // loadModel loads a whole model, with a progress bar if stderr is a terminal.
-func loadModel(ctx context.Context, model *safetensors.Model, s *gpumem.Stream, a *gpumem.Allocator, stderr io.Writer) (safetensors.Tensors, time.Duration, error) {
+func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *gpumem.Stream, a *gpumem.Allocator, stderr io.Writer) (safetensors.Tensors, time.Duration, []readReport, error) {
 	// mpb draws only on a terminal.
 	display := mpb.New(mpb.WithOutput(stderr), mpb.WithWidth(60))
 	bar := display.AddBar(int64(model.Size()), mpb.BarRemoveOnComplete(),
@@ -80,13 +81,19 @@ func loadModel(ctx context.Context, model *safetensors.Model, s *gpumem.Stream, 
 	defer display.Wait()
 	defer bar.Abort(true)
 	var shown time.Time
+	var reads []readReport
+	keepReads := safetensors.WithReads(func(all []safetensors.Read) {
+		for _, r := range all {
+			reads = append(reads, readReport{escapedText(r.File), string(r.Method), r.Reason, r.Bytes})
+		}
+	})
 	start := time.Now()
-	tensors, err := model.Load(ctx, s, a, safetensors.WithProgress(func(done, _ int) {
+	tensors, err := model.Load(ctx, s, a, append(f.loadOptions(), keepReads, safetensors.WithProgress(func(done, _ int) {
 		// The bar has a goroutine of its own, and the load would wait for it at every piece.
 		if time.Since(shown) > 50*time.Millisecond {
 			shown = time.Now()
 			bar.SetCurrent(int64(done))
 		}
-	}))
-	return tensors, time.Since(start), err
+	}))...)
+	return tensors, time.Since(start), reads, err
 }

@@ -5,9 +5,11 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 
 	"github.com/alecthomas/kong"
 )
@@ -17,6 +19,9 @@ const (
 	exitFailure = 1
 	exitUsage   = 2
 )
+
+// urlTail is left out of usage errors, which quote arguments: it may hold a password or a signature.
+var urlTail = regexp.MustCompile(`://[^\s"]*`)
 
 type commands struct {
 	Info    infoCommand   `cmd:"" help:"List the devices, their memory and their features."`
@@ -66,7 +71,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	case err == nil:
 		err = command.Run()
 	default:
-		printError(stderr, err)
+		printError(stderr, errors.New(urlTail.ReplaceAllString(err.Error(), "://…")))
 		fmt.Fprintln(stderr, `Run "gpumem --help" or "gpumem COMMAND --help" for usage.`)
 		return exitUsage
 	}

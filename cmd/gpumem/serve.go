@@ -22,15 +22,18 @@ type serveCommand struct {
 	Device    string `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
 	Socket    string `required:"" placeholder:"PATH" help:"The Unix socket to make."`
 	AllowUser []int  `placeholder:"UID" help:"Let these users attach too."`
-	Model     string `arg:"" help:"A .safetensors file, a model's folder, or its index."`
+	Model     string `arg:"" help:"A .safetensors file, a model's folder, or its index: a path, or an http(s) URL. A folder's URL ends in a slash."`
 	modelFlags
 }
 
 func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	model, err := c.openModel(c.Model, cli.Stderr)
+	model, err := c.openModel(ctx, c.Model, cli.Stderr)
 	if err != nil {
+		if ctx.Err() != nil {
+			return nil // interrupted
+		}
 		return err
 	}
 	defer model.Close()
@@ -38,7 +41,7 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	if err != nil {
 		return err
 	}
-	if err = c.startServer(ctx, model, dev, cli.Stderr); err == nil {
+	if err = c.startServer(ctx, model.Model, dev, cli.Stderr); err == nil {
 		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", display.Count(model.Len(), "tensor"), bytesize.Format(model.Size()), dev.Info().Name, display.Printable(c.Socket))
 		model.Close()
 		<-ctx.Done()
@@ -66,11 +69,14 @@ func (c *serveCommand) startServer(ctx context.Context, model *safetensors.Model
 	if err != nil {
 		return err
 	}
-	tensors, _, err := loadModel(ctx, model, s, pool, stderr)
+	tensors, _, reads, err := c.loadModel(ctx, model, s, pool, stderr)
 	if err != nil {
 		return err
 	}
 	defer tensors.Free()
+	if len(reads) > 0 {
+		fmt.Fprintln(stderr, "gpumem: reads:", summarizeReads(reads))
+	}
 	for info := range model.All() {
 		if err := server.Publish(ctx, info.Name, tensors[info.Name]); err != nil {
 			return err

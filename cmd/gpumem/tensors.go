@@ -26,17 +26,17 @@ type tensorsReport struct {
 }
 
 type tensorReport struct {
-	Name   tensorName `json:"name"`
-	DType  string     `json:"dtype"`
-	Shape  []int      `json:"shape"`
-	SHA256 string     `json:"sha256,omitempty"`
+	Name   escapedText `json:"name"`
+	DType  string      `json:"dtype"`
+	Shape  []int       `json:"shape"`
+	SHA256 string      `json:"sha256,omitempty"`
 }
 
-// tensorName is a string whose JSON escapes every unprintable character. encoding/json leaves most of those above
+// escapedText is a string whose JSON escapes every unprintable character. encoding/json leaves most of those above
 // U+001F as they are, and a terminal may act on them.
-type tensorName string
+type escapedText string
 
-func (n tensorName) MarshalJSON() ([]byte, error) {
+func (n escapedText) MarshalJSON() ([]byte, error) {
 	text := []byte{'"'}
 	for _, r := range string(n) {
 		if unicode.IsGraphic(r) && r != '"' && r != '\\' {
@@ -59,7 +59,7 @@ func describeTensors(ctx context.Context, s *gpumem.Stream, names []string, tens
 	}
 	for _, name := range names {
 		t := tensors[name]
-		row := tensorReport{Name: tensorName(name), DType: elemtext.SafetensorsName(t.DType()), Shape: t.Shape()}
+		row := tensorReport{Name: escapedText(name), DType: elemtext.SafetensorsName(t.DType()), Shape: t.Shape()}
 		if row.DType == "" {
 			row.DType = t.DType().String()
 		}
@@ -80,6 +80,14 @@ func (r tensorsReport) print(out io.Writer, asJSON bool) error {
 	if asJSON {
 		return printJSON(out, r)
 	}
+	return r.printTable(out, "")
+}
+
+// printTable ends with how the tensors were read, unless that is "".
+func (r tensorsReport) printTable(out io.Writer, reads string) error {
+	if reads != "" {
+		reads = "; reads: " + reads
+	}
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	for _, t := range r.Tensors {
 		cells := []string{display.Printable(string(t.Name)), t.DType, strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", ")}
@@ -88,6 +96,6 @@ func (r tensorsReport) print(out io.Writer, asJSON bool) error {
 		}
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
-	fmt.Fprintf(table, "%s, %s, on %s in %.3f s\n", display.Count(len(r.Tensors), "tensor"), bytesize.Format(r.Bytes), r.Device, r.Seconds)
+	fmt.Fprintf(table, "%s, %s, on %s in %.3f s%s\n", display.Count(len(r.Tensors), "tensor"), bytesize.Format(r.Bytes), r.Device, r.Seconds, reads)
 	return table.Flush()
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -43,6 +44,15 @@ func TestFromC(t *testing.T) {
 	header := `{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[0],"data_offsets":[0,0]},` +
 		`"b\u0000c":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]}}`
 	must.Do(os.WriteFile("model.safetensors", append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"twelve bytes"...), 0o600))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != "Bearer hush" || r.Header.Get("X-Team") != "blue" {
+			w.WriteHeader(http.StatusUnauthorized)
+			return
+		}
+		http.ServeFile(w, r, "model.safetensors")
+	}))
+	defer server.Close()
+	t.Setenv("MODEL_URL", server.URL+"/model.safetensors?signature=1")
 
 	for _, name := range []string{"limits", "sleep_and_graphs", "struct_sizes", "threads", "interrupt", "lost_signal_stack", "load"} {
 		t.Run(name, func(t *testing.T) {

@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 #define GPUMEM_ABI_MAJOR 1
-#define GPUMEM_ABI_MINOR 1
+#define GPUMEM_ABI_MINOR 2
 
 /* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
 uint32_t gpumem_abi_version(void);
@@ -244,8 +244,26 @@ gpumem_status gpumem_graph_pool_close(gpumem_graph_pool graph_pool);
 
 /* Models */
 
-/* Reads the headers of a safetensors file, an index or a model's folder. variant, such as "fp16", may be NULL. */
+/* Reads the headers of a safetensors file, an index or a model's folder. path may be an http or https URL, which for a folder
+ * ends in a slash. variant, such as "fp16", may be NULL. */
 gpumem_status gpumem_model_open(const char *path, const char *variant, gpumem_model *model);
+
+/* Whether loads read around the page cache. */
+#define GPUMEM_DIRECT_IO_AUTO 0 /* for files that are not cached, where the file system allows it */
+#define GPUMEM_DIRECT_IO_ON 1   /* or fail with GPUMEM_UNSUPPORTED */
+#define GPUMEM_DIRECT_IO_OFF 2
+
+/* Each text may be NULL. The token and headers are for a URL. They are never printed, or sent on to another host. */
+typedef struct gpumem_model_config {
+    size_t struct_size;
+    const char *variant;
+    const char *token;   /* a bearer token */
+    const char *headers; /* lines of "Name: value" */
+    int32_t direct_io;
+} gpumem_model_config;
+
+/* gpumem_model_open with more settings. */
+gpumem_status gpumem_model_open_with(const char *path, const gpumem_model_config *config, gpumem_model *model);
 
 /* Loaded tensors stay valid. The texts and shapes that the model has given do not. */
 gpumem_status gpumem_model_close(gpumem_model model);
@@ -255,6 +273,8 @@ typedef struct gpumem_model_info {
     size_t tensors;
     const char *metadata; /* a JSON object of strings */
     const char *notes;    /* lines that say why the model may not be all that its path stands for; usually "" */
+    const char *name;     /* the path, or the URL without its password and query */
+    const char *reads;    /* how the last load that succeeded read each file: a JSON array of {file, method, reason, bytes} */
 } gpumem_model_info;
 
 gpumem_status gpumem_model_describe(gpumem_model model, gpumem_model_info *info);

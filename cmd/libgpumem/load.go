@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sort"
 
 	"github.com/gpumem/gpumem"
@@ -69,7 +70,7 @@ func (m *model) load(a *gpumem.Allocator, chosen []safetensors.Info) (safetensor
 	for i, t := range chosen {
 		names[i] = t.Name
 	}
-	return m.Load(context.Background(), s, a, safetensors.WithNames(names...))
+	return m.Load(context.Background(), s, a, append(slices.Clip(m.options), safetensors.WithNames(names...))...)
 }
 
 // handOver makes blocks of the tensors, or frees them all.
@@ -124,7 +125,7 @@ func gpumem_go_model_load_into(handle C.gpumem_model, on C.gpumem_device, stream
 			return err
 		}
 		defer s.Close()
-		return m.LoadInto(context.Background(), s, wrapped)
+		return m.LoadInto(context.Background(), s, wrapped, m.options...)
 	})
 }
 

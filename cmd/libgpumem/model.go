@@ -7,6 +7,7 @@ package main
 import "C"
 
 import (
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -15,18 +16,23 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/gpumem/gpumem/httpfs"
+	"github.com/gpumem/gpumem/internal/modelsource"
 	"github.com/gpumem/gpumem/safetensors"
 )
 
 // model is an open model, with the C copies of what it has been asked about.
 type model struct {
-	*safetensors.Model
+	*modelsource.Model
+	options []safetensors.LoadOption
 	tensors []safetensors.Info
 
-	mu        sync.Mutex
-	info      C.gpumem_model_info
-	described map[C.size_t]C.gpumem_tensor_info
-	copies    []unsafe.Pointer
+	mu         sync.Mutex
+	info       C.gpumem_model_info
+	described  map[C.size_t]C.gpumem_tensor_info
+	reads      []safetensors.Read
+	readsTexts map[string]*C.char // so that asking again takes no more memory
+	copies     []unsafe.Pointer
 }
 
 var models = handles[model]{noun: "model"}
@@ -43,29 +49,54 @@ func (m *model) keepText(text string) *C.char { return (*C.char)(m.keep([]byte(t
 
 //export gpumem_go_model_open
 func gpumem_go_model_open(path, variant *C.const_char, out *C.gpumem_model) C.gpumem_status {
+	return call(func() error { return openModel(path, C.gpumem_model_config{variant: variant}, out) })
+}
+
+//export gpumem_go_model_open_with
+func gpumem_go_model_open_with(path *C.const_char, in *C.const_model_config, out *C.gpumem_model) C.gpumem_status {
 	return call(func() error {
-		if err := errors.Join(required("path", path), required("model", out)); err != nil {
-			return err
-		}
-		var opts []safetensors.OpenOption
-		if variant != nil {
-			opts = append(opts, safetensors.WithVariant(textOf(variant)))
-		}
-		opened, err := safetensors.OpenWith(textOf(path), opts...)
+		config, err := readSized("config", in)
 		if err != nil {
 			return err
 		}
-		m := &model{Model: opened, tensors: slices.Collect(opened.All()), described: map[C.size_t]C.gpumem_tensor_info{}}
-		metadata := []byte("{}")
-		if texts := m.Metadata(); len(texts) > 0 {
-			metadata, _ = json.Marshal(texts) // Strings always encode.
-		}
-		m.info = C.gpumem_model_info{
-			tensors: C.size_t(m.Len()), metadata: (*C.char)(m.keep(metadata)), notes: m.keepText(strings.Join(m.Notes(), "\n")),
-		}
-		*out = models.add(m)
-		return nil
+		return openModel(path, config, out)
 	})
+}
+
+func openModel(path *C.const_char, config C.gpumem_model_config, out *C.gpumem_model) error {
+	if err := errors.Join(required("path", path), required("model", out)); err != nil {
+		return err
+	}
+	m := &model{described: map[C.size_t]C.gpumem_tensor_info{}, readsTexts: map[string]*C.char{}, reads: []safetensors.Read{}}
+	m.options = []safetensors.LoadOption{safetensors.WithReads(m.noteReads)}
+	switch config.direct_io {
+	case C.GPUMEM_DIRECT_IO_AUTO:
+	case C.GPUMEM_DIRECT_IO_ON, C.GPUMEM_DIRECT_IO_OFF:
+		m.options = append(m.options, safetensors.WithDirectIO(config.direct_io == C.GPUMEM_DIRECT_IO_ON))
+	default:
+		return invalid("config->direct_io is %d, which is no GPUMEM_DIRECT_IO value", config.direct_io)
+	}
+	headers, err := modelsource.ParseHeaders(textOf(config.headers))
+	if err != nil {
+		return invalid("%w", err)
+	}
+	headers = slices.Insert(headers, 0, httpfs.WithToken(textOf(config.token)))
+	if m.Model, err = modelsource.Open(context.Background(), textOf(path), textOf(config.variant), headers...); err != nil {
+		return err
+	}
+	m.tensors = slices.Collect(m.All())
+	metadata, _ := json.Marshal(m.Metadata()) // Strings always encode.
+	m.info = C.gpumem_model_info{
+		tensors: C.size_t(m.Len()), metadata: (*C.char)(m.keep(metadata)), notes: m.keepText(strings.Join(m.Notes(), "\n")), name: m.keepText(m.Name),
+	}
+	*out = models.add(m)
+	return nil
+}
+
+func (m *model) noteReads(reads []safetensors.Read) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.reads = reads
 }
 
 //export gpumem_go_model_close
@@ -84,7 +115,16 @@ func gpumem_go_model_close(handle C.gpumem_model) C.gpumem_status {
 
 //export gpumem_go_model_describe
 func gpumem_go_model_describe(handle C.gpumem_model, out *C.gpumem_model_info) C.gpumem_status {
-	return models.with(handle, func(m *model) error { return writeSized("info", out, m.info) })
+	return models.with(handle, func(m *model) error {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		reads, _ := json.Marshal(m.reads) // Strings and numbers always encode.
+		if m.readsTexts[string(reads)] == nil {
+			m.readsTexts[string(reads)] = m.keepText(string(reads))
+		}
+		m.info.reads = m.readsTexts[string(reads)]
+		return writeSized("info", out, m.info)
+	})
 }
 
 func (m *model) tensor(index C.size_t) (safetensors.Info, error) {

@@ -301,6 +301,25 @@ static void load(void) {
     OK(gpumem_free(block));
     OK(gpumem_model_close(model));
     FAILS(gpumem_model_describe(model, &info), GPUMEM_INVALID, "open model");
+
+    SIZED(gpumem_model_config, config);
+    const char *url = getenv("MODEL_URL");
+    FAILS(gpumem_model_open(url, NULL, &model), GPUMEM_ERROR, "401");
+    FAILS(gpumem_model_open_with(url, NULL, &model), GPUMEM_INVALID, "NULL");
+    config.direct_io = 3;
+    FAILS(gpumem_model_open_with(url, &config, &model), GPUMEM_INVALID, "direct_io is 3");
+    config.direct_io = GPUMEM_DIRECT_IO_AUTO;
+    config.headers = "no colon";
+    FAILS(gpumem_model_open_with(url, &config, &model), GPUMEM_INVALID, "line 1");
+    config.headers = "X-Team: blue";
+    config.token = "hush";
+    OK(gpumem_model_open_with(url, &config, &model));
+    OK(gpumem_model_describe(model, &info));
+    CHECK(!strcmp(info.reads, "[]") && strstr(url, info.name) == url && !strchr(info.name, '?'));
+    OK(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){own}));
+    OK(gpumem_model_describe(model, &info));
+    CHECK(!memcmp(own, "twelve bytes", 12) && strstr(info.reads, "\"method\":\"ranges\""));
+    OK(gpumem_model_close(model));
 }
 
 // It prints the page's URL, and ends when its input does.

@@ -15,11 +15,12 @@ from ctypes import (
 )
 from typing import Any
 
-MAJOR, MINOR = 1, 1
+MAJOR, MINOR = 1, 2
 
 OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND, GROUP_FAILED = 2, 3, 6, 8, 11
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
 KIND_GPU, KIND_HOST = 0, 1
+DIRECT_IO_AUTO, DIRECT_IO_ON, DIRECT_IO_OFF = 0, 1, 2
 STREAM_PRIVATE = 1
 GROUP_NO_DEVICE_FAULT = 1
 ALL_RANKS = -1
@@ -51,8 +52,20 @@ class PoolStats(Structure):
     )
 
 
+class ModelConfig(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *((name, c_char_p) for name in ("variant", "token", "headers")),
+        ("direct_io", c_int32),
+    )
+
+
 class ModelInfo(Structure):
-    _fields_ = (("struct_size", c_size_t), ("tensors", c_size_t), ("metadata", c_char_p), ("notes", c_char_p))
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("tensors", c_size_t),
+        *((name, c_char_p) for name in ("metadata", "notes", "name", "reads")),
+    )
 
 
 class TensorInfo(Structure):
@@ -129,7 +142,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "graph_pool_end": (Handle,),
     "graph_alloc": (Handle, Handle, c_size_t, c_size_t, c_void_p, POINTER(c_void_p)),
     "graph_pool_close": (Handle,),
-    "model_open": (c_char_p, c_char_p, POINTER(Handle)),
+    "model_open_with": (c_char_p, POINTER(ModelConfig), POINTER(Handle)),
     "model_close": (Handle,),
     "model_describe": (Handle, POINTER(ModelInfo)),
     "model_tensor": (Handle, c_size_t, POINTER(TensorInfo)),

@@ -10,7 +10,7 @@ from ._cuda import GPU, gpu_at
 from ._exports import registry
 from ._host import HOST, Host
 from ._library import call, library
-from ._model import Entry, Model, numbers_of
+from ._model import Entry, Model, Read, numbers_of
 from ._pools import Pool
 from ._reaper import Chore, get_reaper
 from ._tensor import Tensor
@@ -22,10 +22,12 @@ class Weights(dict[str, Tensor]):
     Attributes:
         device: "host" or "cuda:N".
         metadata: The strings of the model's header.
+        reads: How each file was read, and why.
     """
 
     device: str
     metadata: Mapping[str, str]
+    reads: list[Read]
 
     def __repr__(self) -> str:
         return f"<gpumem.Weights: {len(self)} tensors on {self.device}>"
@@ -37,14 +39,20 @@ def load(
     *,
     names: Iterable[str] | None = None,
     variant: str | None = None,
+    token: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    direct_io: bool | None = None,
 ) -> Weights:
     """Load a safetensors file, an index or a model's folder: all its tensors, or those named.
 
     device is "cuda:N", N, "host", "cpu" or a torch.device. None takes $GPUMEM_DEVICE, else cuda:0, else the host device
     if there is no GPU. variant chooses other weights in a folder, such as "fp16". A warning says so if the model may
     not be all that the path stands for, as when that is one shard of several.
+
+    path may be an http or https URL, which for a folder ends in a slash. token, a bearer token, and headers go to that
+    server alone. direct_io requires or forbids reading around the page cache; None does so for files that it lacks.
     """
-    with Model(path, variant) as model:
+    with Model(path, variant, token=token, headers=headers, direct_io=direct_io) as model:
         entries = model.entries(names)
         model.warn_of_notes()
         registry.sweep()  # Arrays that have only just been dropped then make room for these.
@@ -53,6 +61,7 @@ def load(
         weights.device, weights.metadata = pool.device.name, model.metadata()
         for entry, block in zip(entries, pool.fill(model, entries), strict=True):
             weights[entry.name] = Tensor(entry.name, entry.dtype, entry.shape, entry.size, True, block.address, block)
+        weights.reads = model.reads()
         return weights
 
 

@@ -3,13 +3,15 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from ctypes import Array, c_size_t, string_at
 from typing import NamedTuple
 
 from . import _abi
 from ._errors import NotFoundError
 from ._library import c_text, call, sized
+
+_DIRECT_IO = {None: _abi.DIRECT_IO_AUTO, True: _abi.DIRECT_IO_ON, False: _abi.DIRECT_IO_OFF}
 
 
 class Entry(NamedTuple):
@@ -20,15 +22,39 @@ class Entry(NamedTuple):
     size: int
 
 
+class Read(NamedTuple):
+    """How a load read a file. The method is "buffered", "direct", "ranges" or "sequential"."""
+
+    file: str
+    method: str
+    reason: str
+    bytes: int
+
+
 class Model:
     """The headers of a safetensors file, an index or a folder. Use it in a with statement."""
 
-    def __init__(self, path: str | os.PathLike[str], variant: str | None = None) -> None:
-        self.path, self.handle = os.fsdecode(path), _abi.Handle()
-        wanted = None if variant is None else c_text("the variant", variant)
-        call("model_open", c_text("the path", path), wanted, self.handle)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        variant: str | None = None,
+        *,
+        token: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        direct_io: bool | None = None,
+    ) -> None:
+        if direct_io not in _DIRECT_IO:
+            raise ValueError(f"direct_io is {direct_io!r}; it must be True, False or None")
+        config = sized(_abi.ModelConfig)
+        config.variant = None if variant is None else c_text("the variant", variant)
+        config.token = None if token is None else _secret("the token", token)
+        config.headers = b"\n".join(_header_line(name, value) for name, value in (headers or {}).items())
+        config.direct_io = _DIRECT_IO[direct_io]
+        self.handle = _abi.Handle()
+        call("model_open_with", _secret("the path", path), config, self.handle)
         self._info = sized(_abi.ModelInfo)
         call("model_describe", self.handle, self._info)
+        self.path = os.fsdecode(self._info.name)  # without the secrets of a URL
 
     def __enter__(self) -> "Model":
         return self
@@ -38,6 +64,11 @@ class Model:
 
     def metadata(self) -> dict[str, str]:
         return dict(json.loads(self._info.metadata))
+
+    def reads(self) -> list[Read]:
+        """How the last load read each file."""
+        call("model_describe", self.handle, self._info)
+        return [Read(*(read[field] for field in Read._fields)) for read in json.loads(self._info.reads)]
 
     def warn_of_notes(self) -> None:
         """Tell the caller's caller why the model may not be all that its path stands for."""
@@ -58,6 +89,21 @@ class Model:
             if name not in by_name:
                 raise NotFoundError(f"{self.path!r} has no tensor named {name!r}")
         return [by_name[name] for name in wanted]
+
+
+def _secret(what: str, text: str | os.PathLike[str]) -> bytes:
+    """Like c_text, but its error does not quote the text."""
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise ValueError(f"{what} holds a NUL")
+    return encoded
+
+
+def _header_line(name: str, value: str) -> bytes:
+    line = _secret("a header", name) + b": " + _secret("a header", value).strip()
+    if b"\n" in line or b"\r" in line or ":" in name or name.lstrip().startswith("#"):
+        raise ValueError("a header has a line break, or a name that HTTP forbids")
+    return line
 
 
 def numbers_of(entries: list[Entry]) -> Array[c_size_t]:

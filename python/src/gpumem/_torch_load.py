@@ -27,7 +27,7 @@ def load_file(filename: str | os.PathLike[str], device: str | int | torch.device
     stream = torch.cuda.current_stream(target).cuda_stream if on_gpu else None
     with Model(filename) as model, ThreadPoolExecutor(1, "gpumem load") as loader:
         # Whoever names a file asks for that alone, and callers of safetensors' function go from shard to shard.
-        if os.path.isdir(model.path) or model.path.endswith(".json"):
+        if os.path.isdir(model.path) or model.path.endswith((".json", "/")):
             model.warn_of_notes()
         entries = model.entries()
         layouts = [_layout(entry) for entry in entries]
