@@ -7,7 +7,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 	"github.com/gpumem/gpumem/internal/sys/pagecache"
 )
 
@@ -52,7 +54,14 @@ func (r plainReader) read(path string, size int) (nanoseconds float64, err error
 	pieces := (size + r.size - 1) / r.size
 	buffers := make([][]byte, min(r.threads, pieces))
 	for i := range buffers {
-		buffers[i] = pagecache.AlignedBytes(min(r.size, bytesize.RoundUp(size, pagecache.Block)))
+		// Huge pages, as staging has on a GPU, let the system give the disk fewer and longer segments.
+		length := bytesize.RoundUp(min(r.size, size), hostmem.HugePage)
+		addr, err := hostmem.AllocPinnable(length, os.Getpagesize(), -1)
+		if err != nil {
+			return 0, err
+		}
+		defer hostmem.Free(addr, length) //nolint:errcheck // It cannot fail on a whole allocation.
+		buffers[i] = driver.Bytes(addr, length)
 		for at := 0; at < len(buffers[i]); at += pagecache.Block {
 			buffers[i][at] = 1 // Its page faults are not the disk's time.
 		}

@@ -34,7 +34,8 @@ func (l *Loader) submit(r request) {
 }
 
 func (l *Loader) fetchAll() {
-	var scratch []byte
+	scratch := windowScratch{size: l.planner.windowSize}
+	defer scratch.free()
 	for r := range l.requests {
 		if !l.Failed() {
 			if err := l.fetch(r, &scratch); err != nil {
@@ -49,7 +50,7 @@ func (l *Loader) fetchAll() {
 	}
 }
 
-func (l *Loader) fetch(r request, scratch *[]byte) error {
+func (l *Loader) fetch(r request, scratch *windowScratch) error {
 	position, align := r.offset(), int64(r.file.alignment())
 	body, err := r.file.Open(l.ctx, position, (r.last().end-position+align-1)/align*align)
 	if err != nil {
@@ -85,36 +86,39 @@ func (w *window) wanted() (bytes int) {
 }
 
 // moveWindow reads w from body, and copies its spans to their targets.
-func (l *Loader) moveWindow(file *File, w *window, body io.Reader, scratch *[]byte) error {
+func (l *Loader) moveWindow(file *File, w *window, body io.Reader, scratch *windowScratch) error {
 	need := int(w.end - w.offset)
 	size := bytesize.RoundUp(need, file.alignment())
 	stage, err := l.borrowSlot(file, w)
 	if err != nil {
 		return err
 	}
-	have := 0
+	var head []byte // what reached the slot before it was refused
 	if stage.slot != nil {
-		have, err = io.ReadAtLeast(body, stage.bytes()[:size], need)
-		switch {
-		case err == nil:
-			err = l.sendSpans(w, stage)
-		case errors.Is(err, syscall.EFAULT): // Direct I/O cannot reach memory that the driver has mapped itself.
-			file.refusedStaging.Store(true)
-			copy(alignedBytes(scratch, size, file.alignment()), stage.bytes()[:have])
+		n, err := io.ReadAtLeast(body, stage.bytes()[:size], need)
+		if !errors.Is(err, syscall.EFAULT) {
+			defer l.engine.pinned.release(stage)
+			if err != nil {
+				return err
+			}
+			return l.sendSpans(w, stage)
 		}
+		file.refusedStaging.Store(true) // Direct I/O cannot reach memory that the driver has mapped itself.
+		head = slices.Clone(stage.bytes()[:n])
 		l.engine.pinned.release(stage)
-		if have >= need || !errors.Is(err, syscall.EFAULT) {
-			return err
-		}
 	}
-	data := alignedBytes(scratch, size, file.alignment())
-	if _, err := io.ReadAtLeast(body, data[have:], need-have); err != nil {
+	data, err := scratch.bytes(file)
+	if err != nil {
+		return err
+	}
+	have := copy(data, head)
+	if _, err := io.ReadAtLeast(body, data[have:size], need-have); err != nil {
 		return err
 	}
 	return l.copySpans(w, data)
 }
 
-// borrowSlot returns a whole slot to read w into, or the zero buffer if w has to go through Go memory.
+// borrowSlot returns a whole slot to read w into, or the zero buffer if w has to go through scratch memory.
 func (l *Loader) borrowSlot(file *File, w *window) (stagingBuffer, error) {
 	onCPU := func(sp span) bool { return sp.job.dst.Kind != driver.GPU }
 	if file.RefusedStaging() || len(w.spans) > slotCopies || slices.ContainsFunc(w.spans, onCPU) {
@@ -124,6 +128,11 @@ func (l *Loader) borrowSlot(file *File, w *window) (stagingBuffer, error) {
 	stage, err := ring.acquire(l.ctx, w.spans[0].job.dst.Timeline, l.planner.windowSize)
 	if err != nil || !ring.lend(stage) {
 		return stagingBuffer{}, err
+	}
+	if stage.addr%uintptr(file.alignment()) != 0 { // The driver's own allocator promises less than a page.
+		file.refusedStaging.Store(true)
+		ring.release(stage)
+		return stagingBuffer{}, nil
 	}
 	return stage, nil
 }
@@ -141,7 +150,7 @@ func (l *Loader) sendSpans(w *window, stage stagingBuffer) error {
 	return nil
 }
 
-// copySpans delivers a window that is in Go memory.
+// copySpans delivers a window that is in scratch memory.
 func (l *Loader) copySpans(w *window, data []byte) (err error) {
 	for _, sp := range w.spans {
 		dst, src := sp.job.dst.plus(sp.at), sp.pack(w, data)
@@ -155,12 +164,4 @@ func (l *Loader) copySpans(w *window, data []byte) (err error) {
 		}
 	}
 	return nil
-}
-
-// alignedBytes returns size bytes of scratch, which it replaces if that is too short.
-func alignedBytes(scratch *[]byte, size, align int) []byte {
-	if len(*scratch) < size+align-1 {
-		*scratch = make([]byte, bytesize.RoundUp(size, 256*bytesize.KiB)+align-1)
-	}
-	return (*scratch)[-addrOf(*scratch)%uintptr(align):][:size]
 }

@@ -10,7 +10,7 @@ import (
 // in the order of their offsets are read together, in these stages:
 //
 //  1. The planner cuts them into spans, gathers neighbouring spans into windows, and neighbouring windows into requests.
-//  2. A worker opens a request, and reads each of its windows into a staging slot or else into Go memory.
+//  2. A worker opens a request, and reads each of its windows into a staging slot or else into scratch memory.
 //  3. The spans of a strided source are packed where they lie, so that each span is one run of bytes.
 //  4. Each span is copied to its target.
 type File struct {

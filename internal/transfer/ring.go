@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/mem/hostmem"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
@@ -138,6 +139,7 @@ func (r *ring) allocate(s *slot) error {
 		if err != nil {
 			return err
 		}
+		hostmem.PreferHugePages(addr, r.slabSize()) // for direct reads on the host device; a GPU's pinned memory has its pages already
 		slab.addr = addr
 	}
 	s.addr = slab.addr + uintptr(s.index%slabSlots*r.cfg.SlotSize)

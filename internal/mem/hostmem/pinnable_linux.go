@@ -37,12 +37,18 @@ func AllocPinnable(size, align, node int) (uintptr, error) {
 	memory := driver.Bytes(addr, size)
 	_ = unix.Madvise(memory, unix.MADV_DONTFORK)
 	if size >= HugePage {
-		_ = unix.Madvise(memory, unix.MADV_HUGEPAGE)
+		PreferHugePages(addr, size)
 	}
 	if node >= 0 && severalNodes() {
 		preferNode(addr, size, node)
 	}
 	return addr, nil
+}
+
+// PreferHugePages is a hint for pages that have not been touched. Direct reads into huge pages can be several times
+// as fast, since a disk takes only so many separate pieces of memory in a request.
+func PreferHugePages(addr uintptr, size int) {
+	_ = unix.Madvise(driver.Bytes(addr, size), unix.MADV_HUGEPAGE)
 }
 
 var severalNodes = sync.OnceValue(func() bool {
