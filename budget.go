@@ -22,7 +22,7 @@ func NewBudget(limit int) (*Budget, error) {
 	return b, nil
 }
 
-// Limit is 0 if there is none.
+// Limit is 0 if there is none. Under a budget that processes share, it is at most what the others' guarantees leave.
 func (b *Budget) Limit() int { return b.core().Meter().Limit() }
 
 // Reserved is the bytes that the budget's allocators have reserved.

@@ -33,6 +33,16 @@ func (a *Allocator) Sleep(ctx context.Context, opts ...SleepOption) error {
 	return a.fail("sleep", err)
 }
 
+// SetUnchanged promises that no work queued from now on writes to the allocator's buffers, as suits weights. The next
+// sleep copies the contents out and keeps that copy, and later ones copy nothing. A write that breaks the promise is
+// lost at such a sleep.
+//
+// The promise ends with SetUnchanged(false), and when a buffer is allocated or grown there; a free does not end it. After
+// writing, promise again, and the next sleep makes a new copy.
+func (a *Allocator) SetUnchanged(unchanged bool) error {
+	return a.fail("declare the contents of", a.core().SetUnchanged(unchanged))
+}
+
 // Wake restores every buffer at its old address, and returns when the contents are back. If they do not fit, it fails
 // with [ErrOutOfMemory]. A Wake that fails changes nothing and can be tried again, and one of an allocator that is
 // awake does nothing.

@@ -66,6 +66,8 @@ type AllocatorStats struct {
 	LastFailure *OutOfMemoryError
 	// Asleep is set between Sleep and Wake.
 	Asleep bool
+	// Unchanged is set while the promise of [Allocator.SetUnchanged] holds.
+	Unchanged bool
 	// SleepCopy is the pinned bytes that hold, or are kept to hold, the contents during a sleep.
 	SleepCopy int
 	Usage
@@ -76,7 +78,7 @@ type AllocatorStats struct {
 func allocatorStatsOf(s core.AllocatorStats) AllocatorStats {
 	return AllocatorStats{
 		Name: s.Name, Kind: Kind(s.Kind), Strategy: Strategy(s.Strategy), Path: s.Path, Reason: s.Reason, Limit: s.Limit,
-		Usage: usageOf(s.Usage), Asleep: s.Asleep, SleepCopy: s.SleepCopy,
+		Usage: usageOf(s.Usage), Asleep: s.Asleep, Unchanged: s.Unchanged, SleepCopy: s.SleepCopy,
 		BudgetLimit: s.Budget.Meter().Limit(), BudgetReserved: s.Budget.Meter().Used(), LastFailure: outOfMemoryOf(s.LastFailure),
 	}
 }

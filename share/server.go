@@ -26,6 +26,7 @@ type Server struct {
 	life     context.Context
 	workers  sync.WaitGroup
 	close    func() error
+	keeper   *keeper // nil with no budget
 
 	mu        sync.Mutex
 	published map[string]*publication // nil once closed
@@ -37,6 +38,7 @@ type Server struct {
 type ListenOption func(*listenSettings)
 
 type listenSettings struct {
+	budget   *budgetSettings
 	users    []int
 	metadata map[string]string
 	ready    <-chan struct{}
@@ -88,6 +90,9 @@ func listen(dev *gpumem.Device, path string, settings listenSettings) (*Server, 
 	if _, err := encodeFrame(s.greeting()); err != nil {
 		return nil, fmt.Errorf("the metadata is too large: %w", err)
 	}
+	if err := settings.budget.check(d); err != nil {
+		return nil, err
+	}
 	var mode os.FileMode = 0o600
 	if len(settings.users) > 0 {
 		mode = 0o666 // A mode cannot name users, so their credentials decide.
@@ -98,7 +103,7 @@ func listen(dev *gpumem.Device, path string, settings listenSettings) (*Server, 
 	}
 	s.channels.dev = d
 	life, end := context.WithCancel(context.Background())
-	s.life = life
+	s.life, s.keeper = life, newKeeper(life, settings.budget, s.socket.path, d.Logger())
 	s.workers.Go(s.acceptClients)
 	s.close = closeWithDevice(d, func() error {
 		end()

@@ -86,6 +86,8 @@ func (c *session) answer() error {
 		return c.release(r.Leases)
 	case opChannel:
 		return c.openChannel(r.Name)
+	case opJoin:
+		return c.joinBudget()
 	}
 	return c.refuse(codeUnknownOp, fmt.Errorf("the owner does not know the request %.64q; it may be an older release", r.Op))
 }

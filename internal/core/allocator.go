@@ -71,7 +71,7 @@ func (d *Device) NewAllocator(cfg Config) (*Allocator, error) {
 		return nil, err
 	}
 	defer d.Exit()
-	if err := errors.Join(cfg.check(), d.latch.Err()); err != nil {
+	if err := errors.Join(cfg.check(), cfg.Budget.admit(d, &cfg), d.latch.Err()); err != nil {
 		return nil, err
 	}
 	if cfg.Kind == driver.Managed && cfg.Resource == nil {

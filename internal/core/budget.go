@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/mem/quota"
 	"github.com/gpumem/gpumem/internal/sys/lockrank"
@@ -13,6 +14,9 @@ import (
 type Budget struct {
 	meter quota.Meter
 	queue waitQueue
+
+	sharing atomic.Pointer[sharing] // nil unless another process keeps the budget
+	catchUp func()                  // see SetEngineBudget; may be nil
 
 	mu      lockrank.Mutex[lockrank.Budget]
 	members []*Allocator
@@ -93,11 +97,15 @@ func (b *Budget) leave(a *Allocator) {
 	b.mu.Lock()
 	b.members = slices.DeleteFunc(slices.Clone(b.members), func(member *Allocator) bool { return member == a })
 	b.mu.Unlock()
-	b.notify()
+	b.Notify()
 }
 
-// notify wakes the members' waiters after memory has gone back other than through a free.
-func (b *Budget) notify() {
+// Notify wakes the members' waiters after memory has gone back other than through a free.
+func (b *Budget) Notify() {
+	if b.Shared() {
+		b.sharing.Load().dev.freed.Notify() // A turn may be waiting with no allocator.
+		return
+	}
 	for _, a := range b.allocators() {
 		a.dev.freed.Notify()
 	}

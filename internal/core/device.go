@@ -37,6 +37,8 @@ type Device struct {
 	checker   *streamrace.Checker // nil unless an observer asks for races
 	copied    copyCounts
 
+	engineBudget *Budget // nil unless an engine has put all its pools under one
+
 	gate      gate
 	releases  backlog.Backlog
 	addresses atomic.Int64

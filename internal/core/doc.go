@@ -23,6 +23,8 @@
 //     work, and is pending until they are reached.
 //   - A shortage is a strategy's answer when memory is all that a request lacks. Its forecast says what to wait for.
 //   - Freed memory is retired while another process, which never released it, has a [Claim] on it.
+//   - A shared budget is a member's part of one that a [Keeper] in another process has. Its allocators reserve only what is
+//     granted. A [Want] is a request's place in the keeper's queue. Between turns the allocators may rest, which is to sleep.
 //   - A gate counts the calls under way on a device or an allocator, so that Close can wait for them.
 //   - An [Observer] is told of allocations and frees. It is how every diagnostic attaches.
 //
@@ -34,8 +36,8 @@
 //     refuse.
 //  3. The strategy tries once, without waiting for any stream. Before that, a large request that has outgrown the chunks
 //     which its own stream is still using waits a moment for them.
-//  4. After a shortage a retrier takes idle memory from other allocators, waits for pending memory, and calls the user's
-//     evictor. Then it fails or, for AllocWait, waits for a free.
+//  4. After a shortage a retrier takes idle memory from other allocators, waits for pending memory, asks the keeper, and
+//     calls the user's evictor. Then it fails or, for AllocWait, waits for a free.
 //  5. The shard starts an entry for the memory, and observers see it.
 //
 // # A use
@@ -71,6 +73,8 @@
 //
 // These locks have no rank, because nothing ranked is taken under them: a backlog's, launchOrder.mu, the race checker's, those of an
 // observer's See, and those of package ops' modules, which Graph.mu reaches through [Resident].
+//
+// A grant is asked for under Pool.mu too. The keeper answers at once, and what reads its answer takes no lock before Budget.mu.
 //
 // Event.queueing and launchOrder.turn are held across whole calls, and come before all but the first three.
 //

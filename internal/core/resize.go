@@ -53,6 +53,9 @@ func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	if size > b.size {
+		base.shard.alloc.sleep.promised.Store(nil)
+	}
 	if base.detail.memory.span != nil && !b.partial() {
 		return true, b.resizeSpanAndUnlock(base, size)
 	}

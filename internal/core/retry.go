@@ -26,8 +26,9 @@ const (
 //
 //  1. takes idle memory back from other allocators,
 //  2. waits for pending memory, if that could be enough,
-//  3. lets the user evict something, and then
-//  4. fails or, if it is blocking, waits for a free.
+//  3. asks the keeper of a shared budget,
+//  4. lets the user evict something, and then
+//  5. fails or, if it is blocking, waits for a free.
 type retrier struct {
 	request demands
 	// try takes everything or nothing. With a *pool.Shortage, it says which allocator was short.
@@ -37,11 +38,17 @@ type retrier struct {
 	allocatorQueues, budgetQueues waitQueues
 	wake                          chan struct{}
 	waited                        bool
+	started                       time.Time
 	deadline                      time.Time // for waits, unless blocking
 	tries                         int       // since the last wait or eviction
 	idleEvictions                 int       // evictions in a row that freed nothing
 	emptySince                    time.Time
 	probed                        time.Time
+
+	want    Want    // at the keeper of a shared budget; may be nil
+	wantOf  *Budget // that budget
+	granted int     // by that keeper, before the last try
+	answer  Answer  // after the last try
 }
 
 // retry repeats a try that has met a shortage. It waits at most MaxWait for streams, because their work may itself be
@@ -69,6 +76,7 @@ func (r *retrier) run(ctx context.Context) (err error) {
 	for _, dev := range r.request.devices() {
 		defer dev.freed.Watch(r.wake)() //nolint:gocritic // Each lasts for the whole call.
 	}
+	defer r.closeWant()
 	return r.loop(ctx)
 }
 
@@ -87,12 +95,13 @@ func (r *retrier) joinQueues(ctx context.Context) (err error) {
 }
 
 func (r *retrier) loop(ctx context.Context) error {
-	r.deadline = r.request[0].from.waitDeadline()
+	r.started, r.deadline = time.Now(), r.request[0].from.waitDeadline()
 	for round := 0; ; round++ {
 		queued, err := r.budgetQueues.enter(ctx)
 		if r.waited = r.waited || queued; err != nil {
 			return err
 		}
+		r.noteGrant()
 		a, err := r.try()
 		short, ok := errors.AsType[*pool.Shortage](err)
 		if !ok {
@@ -104,7 +113,7 @@ func (r *retrier) loop(ctx context.Context) error {
 		}
 		switch r.decide(a, short) {
 		case giveUp:
-			return a.outOfMemory(size, short)
+			return r.answer.explain(a.outOfMemory(size, short))
 		case awaitWork:
 			err = r.wait(ctx, round, a, short, short.Marks)
 		case awaitFree:
@@ -141,12 +150,17 @@ func (r *retrier) decide(a *Allocator, short *pool.Shortage) step {
 	r.tries++
 	inTime := r.blocking || time.Now().Before(r.deadline)
 	fits := a.couldFit(r.request, short)
-	switch {
-	case fits && a.reclaim(r.request, short) && r.tries < maxTries:
+	if fits && a.reclaim(r.request, short) && r.tries < maxTries {
+		return tryAgain
+	}
+	switch r.answer = r.askKeeper(a, short); {
+	case r.answer == Met && r.tries < maxTries:
 		return tryAgain
 	case fits && short.WorthWaiting() && inTime:
 		r.emptySince = time.Time{}
 		return awaitWork
+	case (r.answer == Searching || r.answer == Met) && inTime:
+		return awaitFree
 	case (fits || !r.blocking) && inTime && r.mayHaveRaced():
 		return tryAgain
 	case r.request.refuseImpossible() != nil, a.exceedsHostMemory(r.request.of(a), short), a.dev.latch.Err() != nil:
@@ -154,7 +168,9 @@ func (r *retrier) decide(a *Allocator, short *pool.Shortage) step {
 	case r.evict(a, short):
 		r.deadline, r.tries = a.waitDeadline(), 0
 		return tryAgain
-	case !r.blocking || r.failsWhenEmpty(a, short):
+	case (r.answer == Stalled || r.answer == Unreachable) && inTime:
+		return awaitFree
+	case r.answer >= Deadlocked, !r.blocking || r.failsWhenEmpty(a, short):
 		return giveUp
 	}
 	return awaitFree

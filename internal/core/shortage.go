@@ -161,13 +161,17 @@ func (a *Allocator) outOfMemory(size int, short *pool.Shortage) error {
 		return err
 	}
 	usage, budget := a.usage(), a.cfg.Budget.Meter()
-	return &OutOfMemory{
+	e := &OutOfMemory{
 		Allocator: a.cfg.Name, never: a.adviseIfImpossible(size, short),
 		Requested: size, InUse: usage.InUse, Reserved: usage.Reserved, Limit: a.meter.Limit(), Pending: short.Pending,
 		DeviceFree: a.deviceFree(), Refusal: short.Refusal, PageSize: a.cfg.PageSize,
 		BudgetLimit: budget.Limit(), BudgetReserved: budget.Used(), holders: a.holders(a.competitors(short)),
 		Bound: a.boundOf(size, short), Breakdown: a.breakdown(usage.Reserved), serial: a.serial, asleep: a.asleep.Load(),
 	}
+	if e.Bound == BoundBudget && a.cfg.Budget.Shared() {
+		e.holders += "; " + a.cfg.Budget.Holders()
+	}
+	return e
 }
 
 func (a *Allocator) boundOf(size int, short *pool.Shortage) Bound {

@@ -32,13 +32,19 @@ type sleepState struct {
 	keepCopy bool
 	saved    []savedExtent // by address; empty if the contents were discarded
 	freeing  sync.WaitGroup
+
+	promised    atomic.Pointer[promise]
+	copiedUnder *promise    // the one that held when the copy was made, if any did
+	resting     atomic.Bool // it sleeps between turns
 }
 
 // savedExtent says where in the copy the pages from addr on are.
 type savedExtent struct {
-	addr   uintptr
-	offset int
+	addr         uintptr
+	offset, size int
 }
+
+func (e savedExtent) end() uintptr { return e.addr + uintptr(e.size) }
 
 // withSleepLock runs change with the device and the allocator open, and no other Sleep or Wake under way.
 func (a *Allocator) withSleepLock(ctx context.Context, change func(context.Context) error) error {
@@ -81,10 +87,11 @@ func (a *Allocator) Sleep(ctx context.Context, opts SleepOptions) error {
 			return err
 		}
 		a.pages().Freeze()
+		holding := a.promise() // Read before the drain, which thus covers the work from before the promise.
 		err := a.drain(ctx)
 		if err == nil {
 			a.noteDrained()
-			err = a.saveAndDrop(a.pages().Live(), opts)
+			err = a.saveAndDrop(a.pages().Live(), opts, holding)
 		}
 		if err != nil {
 			a.pages().Thaw()
@@ -110,7 +117,7 @@ func (a *Allocator) awaitCopies() error { return AwaitAll([]timeline.Mark{a.page
 
 func (a *Allocator) notifyWaiters() {
 	a.dev.freed.Notify()
-	a.cfg.Budget.notify()
+	a.cfg.Budget.Notify()
 }
 
 func (a *Allocator) refuseNewUses() error {
@@ -168,9 +175,13 @@ func (sh *shard) marksIfQuiet() (marks []timeline.Mark, quiet bool) {
 
 // saveAndDrop copies the live pages out, and drops each extent while the later ones are still being copied. It fails
 // only while every page is still there.
-func (a *Allocator) saveAndDrop(live []pool.Extent, opts SleepOptions) error {
+func (a *Allocator) saveAndDrop(live []pool.Extent, opts SleepOptions, holding *promise) error {
 	z := &a.sleep
-	z.saved, z.keepCopy = nil, opts.KeepCopy
+	if !opts.Discard && z.hasCopyOf(live, holding) {
+		a.dropInOrder(live, nil)
+		return nil
+	}
+	z.saved, z.copiedUnder, z.keepCopy = nil, nil, opts.KeepCopy || holding != nil && !opts.Discard
 	if opts.Discard || len(live) == 0 {
 		a.dropCopyUnlessKept()
 		return nil
@@ -182,12 +193,18 @@ func (a *Allocator) saveAndDrop(live []pool.Extent, opts SleepOptions) error {
 		return err
 	}
 	defer done()
+	z.copiedUnder = holding
+	a.dropInOrder(live, copied)
+	return nil
+}
+
+// dropInOrder drops each extent once its mark, if there are any, is reached. A waiter can have its room at once.
+func (a *Allocator) dropInOrder(live []pool.Extent, copied []timeline.Mark) {
 	for i, extent := range live {
-		if AwaitAll(copied[i:i+1]) != nil || a.pages().Drop(extent) != nil {
-			break // dropPages tries again.
+		if copied != nil && AwaitAll(copied[i:i+1]) != nil || a.pages().Drop(extent) != nil {
+			return // dropPages tries again.
 		}
 	}
-	return nil
 }
 
 // save queues the copies, and returns a mark after each.
@@ -195,7 +212,7 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 	z, size := &a.sleep, 0
 	byAddress := slices.SortedFunc(slices.Values(live), func(x, y pool.Extent) int { return int(x.Addr - y.Addr) }) //nolint:gosec // The difference is signed.
 	for _, extent := range byAddress {
-		z.saved = append(z.saved, savedExtent{extent.Addr, size})
+		z.saved = append(z.saved, savedExtent{extent.Addr, size, extent.Size})
 		size += extent.Size
 	}
 	if err := a.fitCopy(size); err != nil {
@@ -221,11 +238,17 @@ func (a *Allocator) save(live []pool.Extent) (copied []timeline.Mark, done func(
 
 // copyOf is where the copy has a saved address. Neighbouring pages are neighbours there too.
 func (z *sleepState) copyOf(addr uintptr) uintptr {
+	e := z.saved[z.savedAt(addr)]
+	return z.copy + uintptr(e.offset) + addr - e.addr
+}
+
+// savedAt is the index of the last extent that starts no later than addr, or -1.
+func (z *sleepState) savedAt(addr uintptr) int {
 	at, exact := slices.BinarySearchFunc(z.saved, addr, func(e savedExtent, addr uintptr) int { return int(e.addr - addr) }) //nolint:gosec // The difference is signed.
 	if !exact {
 		at--
 	}
-	return z.copy + uintptr(z.saved[at].offset) + addr - z.saved[at].addr
+	return at
 }
 
 // newCopyStream makes a stream for the copies of a sleep or a wake. done closes it, and waits for them if it can.

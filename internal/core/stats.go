@@ -32,6 +32,7 @@ type AllocatorStats struct {
 	Reason    string
 	Limit     int
 	Asleep    bool
+	Unchanged bool
 	SleepCopy int
 
 	Budget      *Budget      // may be nil
@@ -84,7 +85,7 @@ func (a *Allocator) Stats() AllocatorStats {
 	usage.Breakdown = a.breakdown(usage.Reserved)
 	return AllocatorStats{
 		Usage: usage, Name: a.cfg.Name, Kind: a.cfg.Kind, Strategy: a.cfg.Strategy, Path: a.path, Reason: a.reason,
-		Limit: a.meter.Limit(), Asleep: a.asleep.Load(), SleepCopy: int(a.sleep.copySize.Load()),
+		Limit: a.meter.Limit(), Asleep: a.asleep.Load(), Unchanged: a.Unchanged(), SleepCopy: int(a.sleep.copySize.Load()),
 		Budget: a.cfg.Budget, LastFailure: a.lastFailure.Load(),
 	}
 }

@@ -87,6 +87,7 @@ type pager interface {
 	Drop(pool.Extent) error
 	DropAll() error
 	Refill(mapped func(pool.Extent) error) error
+	RefillExtent(pool.Extent) error
 	Thaw()
 	SetCopying(end timeline.Mark)
 	Copying() timeline.Mark

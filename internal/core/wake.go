@@ -21,21 +21,27 @@ func (a *Allocator) Wake(ctx context.Context, blocking bool) error {
 	// The sleep lock is taken for each try only. Held through a wait, it would block an evictor that puts this allocator to sleep.
 	r.try = func() (*Allocator, error) {
 		r.request[0].size = a.liveSize() // Buffers can be freed during the wait.
-		return a, a.withSleepLock(ctx, func(context.Context) error { return a.wakeIfAsleep() })
+		return a, a.withSleepLock(ctx, func(context.Context) error { return a.wakeIfAsleep(a.pages().Refill) })
 	}
 	return r.run(ctx)
 }
 
-func (a *Allocator) wakeIfAsleep() error {
+// refiller is pool.Pool.Refill, or does the same in another way.
+type refiller func(mapped func(pool.Extent) error) error
+
+func (a *Allocator) wakeIfAsleep(refill refiller) error {
 	if !a.asleep.Load() {
 		return nil
 	}
-	if err := a.restore(); err != nil {
+	if err := a.restore(refill); err != nil {
 		return err
 	}
-	a.sleep.saved = nil
+	if a.sleep.copiedUnder == nil {
+		a.sleep.saved = nil
+	}
 	a.dropCopyUnlessKept()
 	a.pages().Thaw()
+	a.sleep.resting.Store(false)
 	a.asleep.Store(false)
 	return nil
 }
@@ -48,7 +54,7 @@ func (a *Allocator) liveSize() (size int) {
 }
 
 // restore copies each extent back while the next is being mapped.
-func (a *Allocator) restore() error {
+func (a *Allocator) restore(refill refiller) error {
 	copyBack, done := func(pool.Extent) error { return nil }, func() {}
 	if len(a.sleep.saved) > 0 {
 		s, finish, err := a.newCopyStream()
@@ -59,7 +65,7 @@ func (a *Allocator) restore() error {
 			return s.copyBytes(extent.Addr, a.sleep.copyOf(extent.Addr), extent.Size, HostToDevice)
 		}
 	}
-	err := a.pages().Refill(copyBack)
+	err := refill(copyBack)
 	done()
 	if err == nil {
 		err = errors.Join(a.awaitCopies(), a.dev.latch.Err())

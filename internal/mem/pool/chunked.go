@@ -97,7 +97,7 @@ func (p *Pool) Outrun(stream *timeline.Timeline, size int) timeline.Mark {
 	shared.Mu.Lock()
 	defer shared.Mu.Unlock()
 	h := shared.heaps[large]
-	if h == nil || h.Find(size) != nil || p.cfg.Account.Room() < size {
+	if h == nil || h.Find(size) != nil || p.cfg.Account.Prospect() < size {
 		return timeline.Mark{}
 	}
 	first, waiting, fits := uint64(math.MaxUint64), 0, false
@@ -163,7 +163,7 @@ func (c *chunked) obtain(wanted, least int) (*region, error) {
 	source := c.cfg.Source
 	least, wanted = Round(source.Round(least)), Round(source.Round(wanted))
 	// Near the limit, leave some of the room to other sizes.
-	for wanted > max(c.cfg.Account.Room(), least) {
+	for wanted > max(c.cfg.Account.Prospect(), least) {
 		half := Round(source.Round(wanted / 2))
 		if half >= wanted {
 			break
@@ -257,9 +257,8 @@ func (c *chunked) releaseInBackground(chunks []*region) (done <-chan struct{}) {
 	c.releasers.Go(func() {
 		defer close(released)
 		for _, r := range chunks {
-			c.cfg.Releases.Do(r.release)
+			c.cfg.Account.Release(r.size, r.release, c.cfg.Releases)
 			c.releasing.Add(-int64(r.size))
-			c.cfg.Account.Refund(r.size)
 			c.finishCall()
 		}
 	})
@@ -274,8 +273,7 @@ func (c *chunked) close() {
 	}
 	c.mu.Unlock()
 	for _, r := range owned {
-		c.cfg.Releases.Do(r.release)
-		c.cfg.Account.Refund(r.size)
+		c.cfg.Account.Release(r.size, r.release, c.cfg.Releases)
 	}
 	c.releasers.Wait()
 }

@@ -59,7 +59,7 @@ func (p *paged) lack(w window, stream *timeline.Timeline) int {
 // request from filling it.
 func (p *paged) roomFor(count int) (room int, refusal error) {
 	const worthAsking = 16
-	room = min(count, max(p.cfg.Account.Room(), 0)/p.cfg.PageSize)
+	room = min(count, max(p.cfg.Account.RoomFor(count*p.cfg.PageSize), 0)/p.cfg.PageSize)
 	if room < worthAsking {
 		return room, nil
 	}

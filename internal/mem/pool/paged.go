@@ -70,7 +70,7 @@ func (p *paged) grow(r *request) (Piece, error) {
 	case small:
 		p.reclaimFrontier()
 	}
-	if p.stale.Load() > 0 || p.cfg.Account.Room()+p.spare.Len()*p.cfg.PageSize < r.size {
+	if p.stale.Load() > 0 || p.cfg.Account.Prospect()+p.spare.Len()*p.cfg.PageSize < r.size {
 		if err := p.limitStale(); err != nil {
 			return Piece{}, err
 		}

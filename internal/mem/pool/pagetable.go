@@ -253,8 +253,7 @@ func (p *paged) releasePages(pages []*page) error {
 }
 
 func (p *paged) destroyPage(pg *page) {
-	p.cfg.Releases.Do(func() error { return p.vm.ReleasePage(pg.handle) })
-	p.cfg.Account.Refund(pg.slots() * p.cfg.PageSize)
+	p.cfg.Account.Release(pg.slots()*p.cfg.PageSize, func() error { return p.vm.ReleasePage(pg.handle) }, p.cfg.Releases)
 }
 
 // finishedSpares picks spare pages with no work on them, newest first, until they fill count slots.

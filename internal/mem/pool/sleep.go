@@ -150,17 +150,40 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 	if room < unmade || !p.cfg.Account.Charge(unmade*p.cfg.PageSize) {
 		return &Shortage{Lack: max(unmade-room, 1) * p.cfg.PageSize, Refusal: refusal}
 	}
+	return pages.fill(extents, unmade, mapped)
+}
+
+// RefillExtent is Refill for one of the Live extents. It is for an owner who gets the room piece by piece, and has made
+// sure of it all in another way. After a *Shortage it can be called again.
+func (p *Pool) RefillExtent(e Extent) error {
+	pages := p.pages()
+	p.mu.Lock()
+	defer pages.unlock()
+	pages.reattach(e.window, nil)
+	unmade := e.window.missing()
+	if !p.cfg.Account.Charge(unmade * p.cfg.PageSize) {
+		return &Shortage{Lack: unmade * p.cfg.PageSize}
+	}
+	err := pages.fill([]Extent{e}, unmade, func(Extent) error { return nil })
+	if err != nil {
+		_ = pages.releaseAllSpares() // The first error says more.
+	}
+	return err
+}
+
+// fill makes and maps the pages that the extents lack, whose memory the caller has charged.
+func (p *paged) fill(extents []Extent, unmade int, mapped func(Extent) error) error {
 	defer func() { p.cfg.Account.Refund(unmade * p.cfg.PageSize) }()
 	for _, e := range extents {
 		// A span's pages must be able to go one by one.
 		if e.window.First != nil && !p.cfg.Account.Limited() {
-			filled, err := pages.mapWide(e.window, unmade)
+			filled, err := p.mapWide(e.window, unmade)
 			if unmade -= filled; err != nil {
 				return err
 			}
 		}
 		for range e.window.missing() {
-			_, err := pages.createPage(false)
+			_, err := p.createPage(false)
 			if errors.Is(err, driver.ErrOutOfMemory) {
 				return &Shortage{Lack: unmade * p.cfg.PageSize, Refusal: err}
 			}
@@ -169,7 +192,7 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 			}
 			unmade--
 		}
-		if err := pages.populate(e.window, nil); err != nil {
+		if err := p.populate(e.window, nil); err != nil {
 			return err
 		}
 		if err := mapped(e); err != nil {

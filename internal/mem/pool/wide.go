@@ -8,13 +8,14 @@ import (
 
 // The driver takes as long to make and map a large page as a small one. So where memory is plentiful, a block gets
 // wide pages, each filling several slots. Since they lie under the block they reserve nothing extra, but later one
-// small block can keep a whole one from moving, which is why a pool with a limit has none.
+// small block can keep a whole one from moving, which is why a pool with a limit has none. Under a shared budget it gets
+// none while that is nearly used up, but a wake always has them, or mapping would take longer than copying.
 const wideSlots = 4
 
 // growWide fills empty slots with new wide pages, as far as the spare pages would not cover them.
 func (p *paged) growWide(w window) error {
 	need := w.missing() - p.spare.Len()
-	if need < wideSlots || p.cfg.Account.Limited() {
+	if need < wideSlots || p.cfg.Account.Limited() || p.cfg.Account.Prospect() < 2*need*p.cfg.PageSize {
 		return nil
 	}
 	if room, _ := p.roomFor(need); room < need || !p.cfg.Account.Charge(need*p.cfg.PageSize) {

@@ -3,16 +3,29 @@ package quota
 
 import (
 	"math"
+	"slices"
 	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/sys/backlog"
 )
 
 // Meter counts bytes against one limit. The zero value has no limit.
 type Meter struct {
 	limit, used, peak atomic.Int64
+	grant             atomic.Pointer[Grant] // nil unless another process keeps the budget
 }
 
-// Limit is 0 when there is none.
-func (m *Meter) Limit() int { return int(m.limit.Load()) }
+// Limit is the most that could ever be charged, or 0 when there is no such bound.
+func (m *Meter) Limit() int {
+	limit := m.OwnLimit()
+	if g := m.grant.Load(); g != nil && (limit == 0 || int64(limit) > g.ceiling.Load()) {
+		return int(g.ceiling.Load())
+	}
+	return limit
+}
+
+// OwnLimit is what SetLimit has set.
+func (m *Meter) OwnLimit() int { return int(m.limit.Load()) }
 
 // SetLimit may leave more in use than it allows; charges fail until enough has been refunded.
 func (m *Meter) SetLimit(limit int) { m.limit.Store(int64(limit)) }
@@ -23,15 +36,44 @@ func (m *Meter) Used() int { return int(m.used.Load()) }
 // Peak is the most bytes that were ever confirmed.
 func (m *Meter) Peak() int { return int(m.peak.Load()) }
 
-// Room is how much more can be charged. It is negative above a lowered limit.
+// Room is how much more can be charged with no further grant. It is negative above a lowered limit.
 func (m *Meter) Room() int {
-	if limit := m.Limit(); limit > 0 {
+	if g := m.grant.Load(); g != nil {
+		return min(m.ownRoom(), g.room())
+	}
+	return m.ownRoom()
+}
+
+// prospect is Room with the grants that are likely to be had.
+func (m *Meter) prospect() int {
+	if g := m.grant.Load(); g != nil {
+		return min(m.ownRoom(), g.room()+int(g.prospect.Load()))
+	}
+	return m.ownRoom()
+}
+
+func (m *Meter) ownRoom() int {
+	if limit := m.OwnLimit(); limit > 0 {
 		return limit - m.Used()
 	}
 	return math.MaxInt / 2
 }
 
-func (m *Meter) charge(n int64) bool {
+func (m *Meter) charge(n int) bool {
+	if g := m.grant.Load(); g != nil {
+		return g.charge(n)
+	}
+	return m.chargeWithinLimit(int64(n))
+}
+
+func (m *Meter) refund(n int) {
+	m.used.Add(-int64(n))
+	if g := m.grant.Load(); g != nil {
+		g.lender.Refunded()
+	}
+}
+
+func (m *Meter) chargeWithinLimit(n int64) bool {
 	for {
 		used, limit := m.used.Load(), m.limit.Load()
 		if limit > 0 && n > max(limit-used, 0) {
@@ -60,8 +102,10 @@ func (a Account) Limit() int {
 	return least
 }
 
-// Limited reports whether any meter has a limit.
-func (a Account) Limited() bool { return a.Limit() < math.MaxInt }
+// Limited reports whether any meter has a limit of its own. A grant is none, since it can grow.
+func (a Account) Limited() bool {
+	return slices.ContainsFunc(a, func(m *Meter) bool { return m.OwnLimit() > 0 })
+}
 
 // Room is the least room of any meter.
 func (a Account) Room() int {
@@ -72,11 +116,30 @@ func (a Account) Room() int {
 	return room
 }
 
+// Prospect is Room with the grants that are likely to be had. It asks nobody.
+func (a Account) Prospect() int {
+	room := math.MaxInt
+	for _, m := range a {
+		room = min(room, m.prospect())
+	}
+	return room
+}
+
+// RoomFor is Room after asking for any grant that n bytes need. Like Charge, it is not for use under a spin lock.
+func (a Account) RoomFor(n int) int {
+	for _, m := range a {
+		if g := m.grant.Load(); g != nil {
+			g.seek(min(n, a[0].Room()))
+		}
+	}
+	return a.Room()
+}
+
 // Charge adds n bytes to every meter, or to none if one lacks the room. It comes before the memory is taken, so
 // that no limit is passed even for a moment.
 func (a Account) Charge(n int) bool {
 	for i, m := range a {
-		if !m.charge(int64(n)) {
+		if !m.charge(n) {
 			a[:i].Refund(n)
 			return false
 		}
@@ -96,6 +159,30 @@ func (a Account) Confirm() {
 // Refund takes n bytes off every meter.
 func (a Account) Refund(n int) {
 	for _, m := range a {
-		m.used.Add(-int64(n))
+		m.refund(n)
 	}
+}
+
+// Release gives n bytes back by release, and refunds them. After a failure, which later keeps, a grant stays charged until
+// the memory has really gone, or another process would be promised it.
+func (a Account) Release(n int, release func() error, later *backlog.Backlog) {
+	if release() == nil {
+		a.Refund(n)
+		return
+	}
+	var granted Account
+	for _, m := range a {
+		if m.grant.Load() != nil {
+			granted = append(granted, m)
+		} else {
+			m.refund(n)
+		}
+	}
+	later.Add(func() error {
+		err := release()
+		if err == nil {
+			granted.Refund(n)
+		}
+		return err
+	})
 }

@@ -49,6 +49,13 @@ func (e *Events) EngineCapturing() bool {
 	return e.engines.announced > 0
 }
 
+// HasEngines reports whether any engine's stream may have work.
+func (e *Events) HasEngines() bool {
+	e.engines.mu.RLock()
+	defer e.engines.mu.RUnlock()
+	return len(e.engines.streams) > 0
+}
+
 // beginCapture waits for a drain that is under way, which would break the capture.
 func (e *engines) beginCapture(announced bool) {
 	e.mu.Lock()

@@ -21,3 +21,15 @@ func (*Process) Exited() bool { return false }
 
 // Close has nothing to release.
 func (*Process) Close() {}
+
+// PeerPID needs Linux.
+func PeerPID(*net.UnixConn) int { return 0 }
+
+// FindProcess needs Linux.
+func FindProcess(int, string) *Process { return nil }
+
+// Birth is never known.
+func (*Process) Birth() string { return "" }
+
+// Stopped is never known.
+func (*Process) Stopped() bool { return false }

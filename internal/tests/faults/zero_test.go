@@ -28,7 +28,7 @@ func TestMethodsOfNilAndZeroValuesDoNotPanic(t *testing.T) {
 		new(gpumem.OutOfMemoryError), new(gpumem.UnsupportedError), new(group.Group), group.Layout{},
 		new(hostmap.Allocator), new(hostmap.Block), new(multicast.Memory), new(nccl.Comm), new(nccl.Registration),
 		new(observe.History), new(observe.Log), new(httpfs.FS), new(safetensors.Model), safetensors.Tensors{},
-		new(share.Channel), new(share.Client), new(share.Server), new(trace.ParseError), new(trace.Result), new(userbuf.Pool),
+		new(share.Channel), new(share.Client), new(share.Member), new(share.Server), new(trace.ParseError), new(trace.Result), new(userbuf.Pool),
 	} {
 		of := reflect.TypeOf(zero)
 		for method := range of.Methods() {

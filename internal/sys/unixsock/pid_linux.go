@@ -1,0 +1,55 @@
+package unixsock
+
+import (
+	"bytes"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// PeerPID is 0 if the other process is in a PID namespace that this one does not see.
+func PeerPID(conn *net.UnixConn) (pid int) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // It fails only on a closed connection, which leaves 0.
+			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				pid = int(peer.Pid)
+			}
+		})
+	}
+	return pid
+}
+
+// FindProcess is nil unless the process with this number is the one whose Birth is given.
+func FindProcess(pid int, birth string) *Process {
+	if p := (&Process{pid: pid}); birth != "" && p.Birth() == birth {
+		return p
+	}
+	return nil
+}
+
+// Birth tells the process from others that have had its number. It is "" if that cannot be seen.
+func (p *Process) Birth() string {
+	const startTime = 22
+	return p.statField(startTime)
+}
+
+// Stopped reports whether a signal or a debugger has stopped the process.
+func (p *Process) Stopped() bool {
+	const state = 3
+	now := p.statField(state)
+	return now == "T" || now == "t"
+}
+
+// statField counts as proc(5) does. The second field is a name in brackets, which may hold anything.
+func (p *Process) statField(number int) string {
+	if p == nil || p.pid <= 0 {
+		return ""
+	}
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.pid)) // A failure leaves no fields.
+	if fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]); number-3 < len(fields) {
+		return string(fields[number-3])
+	}
+	return ""
+}

@@ -1,0 +1,189 @@
+package ledger
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// want is a request in the queue.
+type want struct {
+	from    *Member
+	id      uint64
+	total   int
+	gradual bool // it can use its grant piece by piece
+
+	least   int       // of its totals so far
+	since   time.Time // when it came, or last needed less than ever
+	step    step
+	resumes time.Time // when its next round may begin
+	rounds  int
+	stalled bool // it has been told so
+}
+
+func (w *want) need() int { return w.total - w.from.Held }
+
+// classOf orders the queue.
+func classOf(m *Member, total int) int {
+	switch {
+	case total <= m.Guarantee:
+		return 0
+	case m.State == InTurn:
+		return 1
+	}
+	return 2
+}
+
+func (w *want) class() int { return classOf(w.from, w.total) }
+
+// Take grants m enough to hold total bytes and, as far as that is free, up to extra more. It grants nothing if that is not
+// free, or is being kept for a want.
+func (l *Ledger) Take(m *Member, total, extra int) {
+	need, free := max(total-m.Held, 0), 0
+	if l.mayTake(m) {
+		free = max(min(l.Free(), l.Ceiling(m)-m.Held), 0)
+	}
+	if need > free {
+		m.refused, m.prospect = true, 0
+		if l.mayTake(m) {
+			m.prospect = l.Free()
+		}
+		l.tell(Notice{To: m, Kind: Taken, Refused: true, Prospect: free})
+		return
+	}
+	bytes := min(need+extra, free)
+	m.Held += bytes
+	l.tell(Notice{To: m, Kind: Taken, Bytes: bytes})
+}
+
+func (l *Ledger) mayTake(m *Member) bool {
+	passes := func(w *want) bool { return w == nil || classOf(m, m.Guarantee+1) < w.class() }
+	return l.open && passes(l.head) && (passes(l.first) || m.inTheWay())
+}
+
+// Want puts a request in the queue, or changes its total and leaves it in its place. A total of 0 withdraws it.
+func (l *Ledger) Want(m *Member, id uint64, total int, gradual bool, now time.Time) error {
+	if total == 0 {
+		l.dequeue(func(w *want) bool { return w.from == m && w.id == id })
+		return nil
+	}
+	count := 0
+	for _, w := range l.queue {
+		if w.from == m && w.id == id {
+			if w.total = total; total < w.least {
+				w.least, w.since = total, now
+			}
+			return nil
+		}
+		if w.from == m {
+			count++
+		}
+	}
+	if count >= MaxWants {
+		return fmt.Errorf("it has more than %d wants", MaxWants)
+	}
+	l.queue = append(l.queue, &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now})
+	return nil
+}
+
+// Waiting gives the most that any want of m lacks, and the most that any would have it hold.
+func (l *Ledger) Waiting(m *Member) (lack, total int) {
+	for _, w := range l.queue {
+		if w.from == m {
+			lack, total = max(lack, w.need()), max(total, w.total)
+		}
+	}
+	return lack, total
+}
+
+// dequeue also calls off the sleeps that were ordered for the wants that go.
+func (l *Ledger) dequeue(gone func(*want) bool) {
+	for _, m := range l.members {
+		if m.sleepFor != nil && gone(m.sleepFor) {
+			m.sleepFor = nil
+			l.tell(Notice{To: m, Kind: Stay})
+		}
+	}
+	l.queue = slices.DeleteFunc(l.queue, gone)
+}
+
+// ordered leaves out the wants of silent members, to whom a grant would be lost until they go on.
+func (l *Ledger) ordered() []*want {
+	wants := slices.DeleteFunc(slices.Clone(l.queue), func(w *want) bool { return w.from.Silent })
+	slices.SortStableFunc(wants, func(a, b *want) int { return a.class() - b.class() })
+	return wants
+}
+
+// waiters is the members with a want that is not met.
+func (l *Ledger) waiters() map[*Member]bool {
+	waiters := map[*Member]bool{}
+	for _, w := range l.queue {
+		if w.need() > 0 {
+			waiters[w.from] = true
+		}
+	}
+	return waiters
+}
+
+// serve meets wants up to the first that has to wait and can hope to be met, which becomes the head.
+func (l *Ledger) serve() {
+	for l.serveOne() {
+	}
+}
+
+func (l *Ledger) serveOne() bool {
+	l.head, l.first = nil, nil
+	free, waiters := l.Free(), l.waiters()
+	for _, w := range l.ordered() {
+		switch mayGo := l.head == nil && (l.first == nil || w.from.inTheWay()); {
+		case w.need() <= 0, mayGo && l.fits(w, free):
+			l.meet(w)
+			return true
+		case mayGo && l.hasHope(w, free, waiters):
+			l.head = w
+		}
+		if l.first == nil && w.total <= l.Ceiling(w.from) {
+			l.first = w
+		}
+	}
+	return false
+}
+
+func (l *Ledger) fits(w *want, free int) bool {
+	return w.need() <= free && w.total <= l.Ceiling(w.from)
+}
+
+func (l *Ledger) meet(w *want) {
+	bytes := max(w.need(), 0)
+	w.from.Held += bytes
+	l.tell(Notice{To: w.from, Kind: Granted, Bytes: bytes, Want: w.id, Last: true})
+	l.dequeue(func(other *want) bool { return other == w })
+}
+
+// hasHope reports whether w would fit if the members that are not waiting gave up all that they may be asked for.
+func (l *Ledger) hasHope(w *want, free int, waiters map[*Member]bool) bool {
+	for _, m := range l.members {
+		switch {
+		case m.Lost:
+			free += m.Held
+		case m == w.from:
+		case waiters[m]:
+			free += m.trimmable()
+		default:
+			free += m.above()
+		}
+	}
+	return l.fits(w, free)
+}
+
+// handOver gives a gradual head what is free, once sleeps that are under way will bring the rest. No other want gets
+// a part of what it needs, so two of them cannot each get half.
+func (l *Ledger) handOver() {
+	w, free := l.head, l.Free()
+	if w == nil || !w.gradual || free <= 0 || w.need() > free+l.coming(w) {
+		return
+	}
+	w.from.Held += free
+	w.stalled = false
+	l.tell(Notice{To: w.from, Kind: Granted, Bytes: free, Want: w.id})
+}
