@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/rival"
+	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
@@ -26,6 +28,8 @@ func TestTorchAllocatorOnTheStandIn(t *testing.T) {
 	}
 	readSources()
 	env := append(standInEnv(t), "GPUMEM_TEST_TORCH_STANDIN=1", "GPUMEM_LIBRARY="+testdev.Library(t))
+	gpu := testdev.OpenNamed(t, "cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
+	env = append(env, "GPUMEM_TEST_BUDGET="+rival.Start(t, gpu, 128<<20))
 	pytest(t, python, env, "-o", "faulthandler_timeout=90", "tests/test_torch_pool.py")
 }
 
@@ -44,7 +48,7 @@ func TestTorchAllocator(t *testing.T) {
 	python := testdev.Python(t, "torch")
 	env := append(os.Environ(), "GPUMEM_LIBRARY="+must.Get(filepath.Abs(testdev.Library(t))), "GPUMEM_CACHE="+t.TempDir(),
 		"PYTHONPATH="+must.Get(filepath.Abs("src")), "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo",
-		"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1")
+		"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "GPUMEM_TEST_BUDGET="+rival.Start(t, testdev.Open(t), 1<<30))
 
 	for _, path := range must.Get(filepath.Glob("tests/torch_pool/*.py")) {
 		for _, match := range scenarioPattern.FindAllStringSubmatch(string(must.Get(os.ReadFile(path))), -1) {

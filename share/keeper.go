@@ -128,7 +128,10 @@ func (k *keeper) change(edit func(now time.Time)) {
 func (k *keeper) tick(now time.Time) {
 	k.due = time.Time{}
 	k.removeTheGone(now)
-	k.tightenRoll()
+	if now.Sub(k.roll.tightened) >= k.timing.Heartbeat {
+		k.roll.tightened = now
+		k.tightenRoll()
+	}
 }
 
 // removeTheGone looks at the processes themselves. The device has a killed one's memory back only once it has exited, and

@@ -19,9 +19,10 @@ import (
 // roll is the file that tells the next keeper how much to keep back for members that have not reported yet, as a stopped one
 // cannot. It need not reach the disk, since no member outlives the machine.
 type roll struct {
-	path    string
-	stale   bool // it lists too much
-	failing bool
+	path      string
+	stale     bool // it lists too much
+	failing   bool
+	tightened time.Time
 }
 
 type rollEntry struct {

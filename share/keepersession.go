@@ -140,7 +140,11 @@ func (k *keeper) part(a *account, cause error, now time.Time) {
 	if a.Lost {
 		return
 	}
-	k.note(slog.LevelWarn, "lost a member", a, "error", cause)
+	if errors.Is(cause, io.EOF) {
+		k.note(slog.LevelInfo, "a member has hung up", a)
+	} else {
+		k.note(slog.LevelWarn, "lost a member", a, "error", cause)
+	}
 	if a.process == nil || a.Held == 0 {
 		k.remove(a)
 		return

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -63,7 +64,9 @@ func beMember(ctx context.Context, path string) {
 			var calls atomic.Int32
 			driver.FailWhen(func(method string) error {
 				if method == words[1] && strconv.Itoa(int(calls.Add(1))) == words[2] {
-					must.Do(syscall.Kill(os.Getpid(), syscall.SIGSTOP))
+					runtime.LockOSThread() // Another thread would take the signal too late.
+					defer runtime.UnlockOSThread()
+					must.Do(syscall.Tgkill(os.Getpid(), syscall.Gettid(), syscall.SIGSTOP))
 				}
 				return nil
 			})
@@ -181,6 +184,7 @@ func TestAMemberIsStoppedOrKilledAtEveryStep(t *testing.T) {
 				if testdev.OnGPU && (fate == "continued" || step != "waking" && step != "before its first piece") {
 					t.Skip("a process is slow to start on a GPU, and the host device has all the steps")
 				}
+				t.Parallel()
 				r := newBudgetRig(t, oneModel, impatient)
 				survivor := r.tenant(MemberConfig{Name: "survivor"})
 				model := survivor.fillInTurn(5)

@@ -9,6 +9,8 @@
 //	with gpumem.attach("/run/model.sock") as shared:
 //	    weights = torch.from_dlpack(shared["weights"])
 //
+// A server can also keep one budget for the processes on its GPU: see [WithBudget] and [Join].
+//
 // A client can read beyond its tensors, in the memory of the same allocator. Use one allocator and socket for each set
 // of clients that may see the same data.
 //

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/rival"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
@@ -61,6 +62,10 @@ func TestFromC(t *testing.T) {
 			}
 		})
 	}
+	t.Run("turns", func(t *testing.T) {
+		t.Setenv("BUDGET_SOCKET", rival.Start(t, testdev.Open(t), 32<<20))
+		run(t, "turns")
+	})
 	t.Run("bad_input", func(t *testing.T) {
 		if got := run(t, "bad_input").Stderr; strings.Count(got, "\n") != 10 || strings.Count(got, "gpumem: free 0x1230") != 10 {
 			t.Errorf("a thousand bad frees printed\n%s", got)

@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"os"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/gpumem/gpumem"
@@ -21,6 +22,7 @@ import (
 	"github.com/gpumem/gpumem/internal/engine"
 	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/ops"
+	"github.com/gpumem/gpumem/share"
 )
 
 // device is open until the process ends.
@@ -30,6 +32,7 @@ type device struct {
 	budget gpumem.Budget // of its GPU pools
 
 	foreign engine.Foreign
+	member  atomic.Pointer[share.Member] // nil until it joins a budget
 
 	mu              sync.Mutex
 	failures, waits int64 // at the last reset
@@ -89,6 +92,7 @@ func openDevice(name string) (*device, error) {
 		return nil, err
 	}
 	d := &device{Device: table.NewDevice(opened), public: (*gpumem.Device)(opened)}
+	opened.SetEngineBudget((*core.Budget)(&d.budget), completeFrees)
 	byName[drv.Info().Name()] = d
 	devices.add(d)
 	C.watch_exit()
@@ -172,7 +176,7 @@ func gpumem_go_device_get_stats(handle C.gpumem_device, out *C.gpumem_device_sta
 		return writeSized("stats", out, C.gpumem_device_stats{
 			blocks: counterOf(counts.Blocks), allocated: counterOf(counts.Allocated),
 			requested: counterOf(counts.Requested), reserved: counterOf(counts.Reserved),
-			limit: C.size_t(d.budget.Limit()), idle: C.size_t(usage.Breakdown.Free), pending: C.size_t(usage.Breakdown.Pending),
+			limit: C.size_t((*core.Budget)(&d.budget).Meter().OwnLimit()), idle: C.size_t(usage.Breakdown.Free), pending: C.size_t(usage.Breakdown.Pending),
 			failures: C.int64_t(max(usage.Failures-d.failures, 0)), waits: C.int64_t(max(usage.Waits-d.waits, 0)),
 		})
 	})

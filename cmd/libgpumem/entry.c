@@ -42,6 +42,7 @@ static void note_exit(int status, void *unused) {
     (void)unused;
     if (!may_enter_go()) return;
     gpumem_go_leave_groups(status);
+    gpumem_go_leave_budgets();
     gpumem_go_complete_frees(); // so that a recording has them
     unavailable = "gpumem: the process is exiting";
 }
@@ -113,6 +114,11 @@ FORWARD(pool_set_limit, (gpumem_pool pool, size_t limit), pool, limit)
 FORWARD(pool_trim, (gpumem_pool pool, size_t keep), pool, keep)
 FORWARD(pool_sleep, (gpumem_pool pool, uint32_t flags), pool, flags)
 FORWARD(pool_wake, (gpumem_pool pool), pool)
+FORWARD(pool_set_unchanged, (gpumem_pool pool, int32_t unchanged), pool, unchanged)
+FORWARD(device_join_budget, (gpumem_device device, const char *socket, const gpumem_member_config *config), device, socket, config)
+FORWARD(turn_request, (gpumem_device device, gpumem_turn outer, gpumem_turn *turn), device, outer, turn)
+FORWARD(turn_wait, (gpumem_turn turn, uint32_t timeout_ms), turn, timeout_ms)
+FORWARD(turn_end, (gpumem_turn turn), turn)
 FORWARD(pool_get_stats, (gpumem_pool pool, gpumem_pool_stats *stats), pool, stats)
 FORWARD_ALLOC(alloc, (gpumem_pool pool, size_t size, size_t alignment, gpumem_stream stream, void **ptr),
         pool, size, alignment, (uintptr_t)stream)

@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 #define GPUMEM_ABI_MAJOR 1
-#define GPUMEM_ABI_MINOR 2
+#define GPUMEM_ABI_MINOR 3
 
 /* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
 uint32_t gpumem_abi_version(void);
@@ -51,6 +51,7 @@ typedef uint64_t gpumem_graph_pool;
 typedef uint64_t gpumem_model;
 typedef uint64_t gpumem_group;
 typedef uint64_t gpumem_multicast;
+typedef uint64_t gpumem_turn;
 
 /* A CUstream or cudaStream_t of the device's primary context. NULL is the default stream. */
 typedef void *gpumem_stream;
@@ -147,15 +148,47 @@ gpumem_status gpumem_pool_sleep(gpumem_pool pool, uint32_t flags);
 /* Restores every block at its old address, so that graphs still run. If they do not fit, the pool stays asleep. */
 gpumem_status gpumem_pool_wake(gpumem_pool pool);
 
+/* Unless unchanged is 0, promises that no work queued from now on writes to the pool's blocks. The next sleep keeps its copy,
+ * and later ones copy nothing. An allocation in the pool ends the promise, and a free does not. After writing, promise again. */
+gpumem_status gpumem_pool_set_unchanged(gpumem_pool pool, int32_t unchanged);
+
 typedef struct gpumem_pool_stats {
     size_t struct_size;
     size_t limit, reserved, peak_reserved;
     size_t in_use, graphs, pending, rounding, idle; /* these add up to reserved */
     int64_t failures;
     int32_t asleep;
+    int64_t unchanged; /* not 0 while that promise holds */
 } gpumem_pool_stats;
 
 gpumem_status gpumem_pool_get_stats(gpumem_pool pool, gpumem_pool_stats *stats);
+
+/* A budget that processes share */
+
+typedef struct gpumem_member_config {
+    size_t struct_size;
+    const char *name;    /* for the server's status, and other members' errors; NULL is the program's */
+    size_t guarantee;    /* bytes that the member always holds */
+    size_t turn_size;    /* bytes in all that a turn waits for before it begins, and keeps to its end */
+    uint32_t timeout_ms; /* for the server's answer and the guarantee; 0 is a minute */
+} gpumem_member_config;
+
+/* Puts all the device's GPU pools under the budget of the server at a Unix socket, until the process ends. config may be NULL.
+ * It returns GPUMEM_BUSY if the device has joined already, or its pools have GPU memory. From then on, an allocation that does
+ * not fit waits for up to a minute for the other members. */
+gpumem_status gpumem_device_join_budget(gpumem_device device, const char *socket, const gpumem_member_config *config);
+
+/* Asks for a turn, which has begun once gpumem_turn_wait returns GPUMEM_OK. After its first request, the device's pools may be put
+ * to sleep whenever no turn is open, and work that then touches a block is a fatal CUDA error. Turns may overlap. While another
+ * member waits for this one, a new turn waits too, unless outer is an open turn of which it is a part. outer may be 0. */
+gpumem_status gpumem_turn_request(gpumem_device device, gpumem_turn outer, gpumem_turn *turn);
+
+/* Waits until every block is back at its address. After timeout_ms, unless that is 0, it returns GPUMEM_BUSY, and the request keeps
+ * its place. */
+gpumem_status gpumem_turn_wait(gpumem_turn turn, uint32_t timeout_ms);
+
+/* Ends a turn, or withdraws the request; each needs one call. It does not wait for queued work, but a sleep does. */
+gpumem_status gpumem_turn_end(gpumem_turn turn);
 
 /* Blocks */
 

@@ -8,6 +8,7 @@ typedef const size_t const_size;
 typedef const gpumem_block const_block;
 typedef const gpumem_pool_config const_pool_config;
 typedef const gpumem_model_config const_model_config;
+typedef const gpumem_member_config const_member_config;
 typedef const gpumem_group_config const_group_config;
 typedef const gpumem_multicast_config const_multicast_config;
 typedef const gpumem_userbuf_config const_userbuf_config;

@@ -112,6 +112,11 @@ func gpumem_go_pool_wake(handle C.gpumem_pool) C.gpumem_status {
 	return pools.with(handle, func(p *engine.Pool) error { return allocatorOf(p).Wake(context.Background()) })
 }
 
+//export gpumem_go_pool_set_unchanged
+func gpumem_go_pool_set_unchanged(handle C.gpumem_pool, unchanged C.int32_t) C.gpumem_status {
+	return pools.with(handle, func(p *engine.Pool) error { return allocatorOf(p).SetUnchanged(unchanged != 0) })
+}
+
 //export gpumem_go_pool_get_stats
 func gpumem_go_pool_get_stats(handle C.gpumem_pool, out *C.gpumem_pool_stats) C.gpumem_status {
 	return pools.with(handle, func(p *engine.Pool) error {
@@ -124,6 +129,9 @@ func gpumem_go_pool_get_stats(handle C.gpumem_pool, out *C.gpumem_pool_stats) C.
 		}
 		if from.Asleep {
 			stats.asleep = 1
+		}
+		if from.Unchanged {
+			stats.unchanged = 1
 		}
 		return writeSized("stats", out, stats)
 	})

@@ -163,7 +163,7 @@ func (r *retrier) askKeeper(a *Allocator, short *pool.Shortage) Answer {
 	case own > 0 && total > own:
 		r.closeWant()
 		return NotAsked
-	case r.granted != granted: // The shortage is out of date.
+	case r.granted != r.request.granted(): // The shortage is out of date.
 		return Met
 	case live <= granted && short.WorthWaiting() && time.Since(r.started) < min(ownWorkPatience, a.cfg.MaxWait/2):
 		return NotAsked
@@ -184,13 +184,14 @@ func (r *retrier) askKeeper(a *Allocator, short *pool.Shortage) Answer {
 	return NotAsked
 }
 
-// noteGrant comes before a try.
-func (r *retrier) noteGrant() {
-	for _, d := range r.request {
+// granted changes when a grant that the request draws on does.
+func (request demands) granted() (sum int) {
+	for _, d := range request {
 		if b := d.from.cfg.Budget; b.Shared() {
-			r.granted = b.sharing.Load().grant.Bytes()
+			sum += b.sharing.Load().grant.Bytes()
 		}
 	}
+	return sum
 }
 
 func (r *retrier) closeWant() {

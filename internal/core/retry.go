@@ -47,7 +47,7 @@ type retrier struct {
 
 	want    Want    // at the keeper of a shared budget; may be nil
 	wantOf  *Budget // that budget
-	granted int     // by that keeper, before the last try
+	granted int     // before the last try
 	answer  Answer  // after the last try
 }
 
@@ -101,7 +101,7 @@ func (r *retrier) loop(ctx context.Context) error {
 		if r.waited = r.waited || queued; err != nil {
 			return err
 		}
-		r.noteGrant()
+		r.granted = r.request.granted()
 		a, err := r.try()
 		short, ok := errors.AsType[*pool.Shortage](err)
 		if !ok {

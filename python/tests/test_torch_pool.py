@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from rig import eventually
 
 if "GPUMEM_TEST_TORCH_STANDIN" not in os.environ:
     pytest.skip("TestTorchAllocatorOnTheStandIn runs these", allow_module_level=True)
@@ -185,6 +186,57 @@ def test_shared_state_stays_out_of_a_named_pool(rig):
         assert pool.stats().reserved == 0
 
     in_child(check)
+
+
+def test_turns(rig):
+    socket = os.environ["GPUMEM_TEST_BUDGET"]
+
+    def check():
+        gpumem.torch.install(budget=socket, name="worker", turn_size="64MiB")
+        gpumem.torch.install()
+        with pytest.raises(gpumem.Error, match="installed already"):
+            gpumem.torch.install(budget=socket, name="another")
+        address = ctypes.c_void_p()
+        with gpumem.torch.turn(device=0):
+            with gpumem.torch.Pool("model", device=0) as pool:
+                rig.cases.run_a_model()
+            _library.call("alloc", pool._handle, MIB, 0, None, address)
+            ctypes.memset(address, 1, MIB)  # The CPU can touch the stand-in's memory.
+            pool.set_unchanged()
+        for _ in range(2):
+            eventually(lambda: pool.stats().asleep)
+            with gpumem.torch.turn(device=0), gpumem.torch.turn(device=0):
+                assert ctypes.string_at(address, MIB) == b"\1" * MIB and pool.stats().unchanged
+                ctypes.memset(address, 2, MIB)  # This breaks the promise, and so shows that no copy is made.
+        with gpumem.torch.turn(device=0):
+            with pytest.raises(gpumem.OutOfMemoryError, match='"worker" holds'):
+                _library.call("alloc", pool._handle, 127 * MIB, 0, None, address)
+            (hold := Path(socket + ".hold")).touch()
+        eventually(lambda: pool.stats().asleep)
+        with pytest.raises(TimeoutError, match="has not begun"), gpumem.torch.turn(0.02, 0):
+            pass
+        hold.unlink()
+        with pytest.raises(KeyError), gpumem.torch.turn(device=0):
+            raise KeyError
+        eventually(lambda: pool.stats().asleep)
+
+    in_child(check)
+
+
+def test_bad_budgets(rig, tmp_path):
+    for settings in ({"budget": ""}, {"guarantee": "1GiB"}, {"name": "a"}, {"budget": "s", "turn_size": -1}):
+        with pytest.raises(ValueError, match=r"budget|turn_size"):
+            gpumem.torch.install(**settings)
+    with pytest.raises(TypeError, match="give a size as limit"):
+        gpumem.torch.install(budget=1 << 30)
+
+    def check(budget, words):
+        gpumem.torch.install(budget=budget)
+        with pytest.raises(gpumem.Error, match=words), gpumem.torch.turn(device=0):
+            pass
+
+    in_child(lambda: check(None, "turns are for a shared budget"))
+    in_child(lambda: check(tmp_path / "nobody", "nothing is listening"))
 
 
 def test_one_process_compiles_and_the_cache_needs_no_compiler(rig, monkeypatch):

@@ -350,6 +350,54 @@ static void lost_signal_stack(void) {
     pthread_join(other, NULL);
 }
 
+static void await_sleep(gpumem_pool pool) {
+    SIZED(gpumem_pool_stats, stats);
+    while (OK(gpumem_pool_get_stats(pool, &stats)), !stats.asleep) usleep(1000);
+}
+
+// The budget's other member always wants all of it.
+static void turns(void) {
+    const char *socket = getenv("BUDGET_SOCKET");
+    gpumem_pool pool;
+    gpumem_turn turn, inner;
+    void *block, *scratch;
+    OK(gpumem_pool_create(device, NULL, &pool));
+    FAILS(gpumem_turn_request(device, 0, &turn), GPUMEM_INVALID, "joined no budget");
+    OK(gpumem_alloc(pool, MIB, 0, NULL, &block));
+    FAILS(gpumem_device_join_budget(device, socket, NULL), GPUMEM_BUSY, "before the first allocation");
+    OK(gpumem_free(block));
+    OK(gpumem_device_trim(device));
+    FAILS(gpumem_device_join_budget(device, NULL, NULL), GPUMEM_INVALID, "socket is NULL");
+    FAILS(gpumem_device_join_budget(device, "nobody", NULL), GPUMEM_NOT_FOUND, "nothing is listening");
+    SIZED(gpumem_member_config, config);
+    config.name = "client";
+    OK(gpumem_device_join_budget(device, socket, &config));
+    FAILS(gpumem_device_join_budget(device, socket, NULL), GPUMEM_BUSY, "already");
+
+    OK(gpumem_turn_request(device, 0, &turn));
+    OK(gpumem_turn_wait(turn, 0));
+    OK(gpumem_alloc(pool, 8 * MIB, 0, NULL, &block));
+    OK(gpumem_alloc(pool, 8 * MIB, 0, NULL, &scratch));
+    FAILS(gpumem_alloc(pool, 20 * MIB, 0, NULL, &(void *){0}), GPUMEM_OUT_OF_MEMORY, "\"client\" holds");
+    if (on_host) memset(block, 7, 8 * MIB);
+    OK(gpumem_pool_set_unchanged(pool, 1));
+    gpumem_free_later(scratch, device, NULL);
+    OK(gpumem_turn_request(device, turn, &inner));
+    OK(gpumem_turn_wait(inner, 0));
+    OK(gpumem_turn_end(inner));
+    OK(gpumem_turn_end(turn));
+    FAILS(gpumem_turn_end(turn), GPUMEM_INVALID, "open turn");
+    await_sleep(pool);
+
+    OK(gpumem_turn_request(device, 0, &turn));
+    OK(gpumem_turn_wait(turn, 0));
+    SIZED(gpumem_pool_stats, stats);
+    OK(gpumem_pool_get_stats(pool, &stats));
+    CHECK(stats.unchanged && !stats.asleep && stats.reserved == 8 * MIB);
+    CHECK(!on_host || ((char *)block)[8 * MIB - 1] == 7);
+    OK(gpumem_turn_end(turn)); // It exits while it falls asleep.
+}
+
 int main(int count, char **arguments) {
     atexit(use_during_exit); // before the library's own, and so run after it
     CHECK(gpumem_abi_version() == GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR);
@@ -371,5 +419,6 @@ int main(int count, char **arguments) {
     CASE(lost_signal_stack);
     CASE(load);
     CASE(page);
+    CASE(turns);
     return 2;
 }

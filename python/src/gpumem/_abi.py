@@ -15,7 +15,7 @@ from ctypes import (
 )
 from typing import Any
 
-MAJOR, MINOR = 1, 2
+MAJOR, MINOR = 1, 3
 
 OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND, GROUP_FAILED = 2, 3, 6, 8, 11
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
@@ -49,6 +49,7 @@ class PoolStats(Structure):
         *((name, c_size_t) for name in ("in_use", "graphs", "pending", "rounding", "idle")),
         ("failures", c_int64),
         ("asleep", c_int32),
+        ("unchanged", c_int64),
     )
 
 
@@ -133,6 +134,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "pool_trim": (Handle, c_size_t),
     "pool_sleep": (Handle, c_uint32),
     "pool_wake": (Handle,),
+    "pool_set_unchanged": (Handle, c_int32),
+    "turn_request": (Handle, Handle, POINTER(Handle)),
+    "turn_wait": (Handle, c_uint32),
+    "turn_end": (Handle,),
     "pool_get_stats": (Handle, POINTER(PoolStats)),
     "alloc": (Handle, c_size_t, c_size_t, c_void_p, POINTER(c_void_p)),
     "free": (c_void_p,),

@@ -73,6 +73,7 @@ class PoolStats:
     idle: int
     failures: int
     asleep: bool
+    unchanged: bool = False
 
 
 class Pool:
@@ -101,7 +102,7 @@ class Pool:
         stats = sized(_abi.PoolStats)
         call("pool_get_stats", self._handle, stats)
         values = {field.name: getattr(stats, field.name) for field in fields(PoolStats)}
-        return PoolStats(**{**values, "asleep": bool(stats.asleep)})
+        return PoolStats(**{**values, "asleep": bool(stats.asleep), "unchanged": bool(stats.unchanged)})
 
     def trim(self) -> None:
         """Wait for the device, and give the pool's idle memory back."""
@@ -119,6 +120,14 @@ class Pool:
     def wake(self) -> None:
         """Restore every tensor at its old address, so that graphs still replay. If they do not fit, it stays asleep."""
         call("pool_wake", self._handle)
+
+    def set_unchanged(self, unchanged: bool = True) -> None:
+        """Promise that nothing writes to the pool's tensors from now on, so that only its next sleep copies them out.
+
+        A write that breaks the promise is lost at a later sleep. A new tensor in the pool ends the promise, and a freed
+        one does not. After writing, promise again.
+        """
+        call("pool_set_unchanged", self._handle, bool(unchanged))
 
     def close(self) -> None:
         """Give the pool up. It raises BusyError while a tensor or a graph has some of its memory."""

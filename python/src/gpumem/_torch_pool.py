@@ -28,7 +28,7 @@ class Pool(_pools.Pool):
 
     def __init__(self, name: str, limit: int | str | None = None, device: object = None) -> None:
         self._allocator = installed()
-        super().__init__(name, limit, _ordinal_of(device))
+        super().__init__(name, limit, ordinal_of(device))
         try:
             self._allocator.call("check_shared_state")
         except Error as danger:
@@ -51,7 +51,7 @@ class Pool(_pools.Pool):
         self._allocator.call("use_pool", self._device.ordinal, outer[-1] if outer else 0)
 
 
-def _ordinal_of(device: object) -> int:
+def ordinal_of(device: object) -> int:
     named = torch.device(device) if isinstance(device, str) else device
     if isinstance(named, torch.device) and named.type == "cuda":
         named = named.index

@@ -19,6 +19,8 @@ struct Settings {
     std::string library;
     size_t limit = 0; // 0 leaves a device's own alone
     uint32_t stream_flags = 0;
+    std::string budget, member; // the socket, or "" for none, and the name there
+    size_t guarantee = 0, turn_size = 0;
 };
 
 class Device {
@@ -94,9 +96,16 @@ class Device {
         memory = describe().memory;
         if (settings.limit) check(lib.device_set_limit(handle, settings.limit));
         check(lib.stream_adopt(handle, nullptr, settings.stream_flags));
+        if (!settings.budget.empty()) join_budget(settings);
         auto config = sized<gpumem_pool_config>();
         config.name = "torch";
         check(lib.pool_create(handle, &config, &default_pool));
+    }
+
+    void join_budget(const Settings &settings) {
+        auto config = sized<gpumem_member_config>();
+        config.name = settings.member.c_str(), config.guarantee = settings.guarantee, config.turn_size = settings.turn_size;
+        check(lib.device_join_budget(handle, settings.budget.c_str(), &config));
     }
 
     C10_NOINLINE static Device &open_first(Ordinal ordinal) {

@@ -19,12 +19,13 @@ template <typename Body> static const char *failure_of(Body body) {
 }
 
 // It calls neither CUDA nor libgpumem.
-EXPORT gpumem_torch_install(const char *library, size_t limit, bool share_streams) {
+EXPORT gpumem_torch_install(const char *library, size_t limit, bool share_streams, const char *budget, const char *member,
+                            size_t guarantee, size_t turn_size) {
     return failure_of([&] {
         caching::CUDAAllocator *present = caching::get();
         TORCH_CHECK(!present || !present->initialized(), "PyTorch has started to use its \"", present->name(), "\" allocator; call "
                     "gpumem.torch.install before anything uses CUDA, and install no other allocator");
-        immortal<Settings>() = {library, limit, share_streams ? 0 : GPUMEM_STREAM_PRIVATE};
+        immortal<Settings>() = {library, limit, share_streams ? 0 : GPUMEM_STREAM_PRIVATE, budget, member, guarantee, turn_size};
         caching::allocator = &immortal<Allocator>();
         // torch.accelerator looks here instead, and PyTorch's own way of changing the allocator leaves it out.
         c10::SetAllocator(c10::kCUDA, &immortal<Allocator>(), UINT8_MAX);

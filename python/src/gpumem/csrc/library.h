@@ -16,7 +16,7 @@ namespace gpumem_torch {
     X(abi_version) X(last_error) X(device_open) X(device_describe) X(device_set_limit) X(device_allow_peer) X(device_trim) \
     X(device_get_stats) X(device_reset_stats) X(pool_create) X(pool_get_stats) X(alloc) X(free_later) X(record_stream) \
     X(find_block) X(list_blocks) X(stream_adopt) X(stream_link) X(graph_pool_create) X(graph_pool_begin) X(graph_pool_end) \
-    X(graph_alloc) X(graph_pool_restore) X(graph_pool_close)
+    X(graph_alloc) X(graph_pool_restore) X(graph_pool_close) X(device_join_budget)
 
 struct Library {
 #define GPUMEM_DECLARE(name) decltype(&gpumem_##name) name;
