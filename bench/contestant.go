@@ -46,6 +46,7 @@ type fields map[string]any
 // reply has whichever fields its request gives.
 type reply struct {
 	Nanoseconds  float64 `json:"nanoseconds"`
+	Waited       float64 `json:"waited"`  // of those, for a turn
 	Results      string  `json:"results"` // a hash
 	PeakLive     int     `json:"peak_live"`
 	PeakReserved int     `json:"peak_reserved"`

@@ -73,6 +73,7 @@ func main() {
 	beSecondRank()
 	beTwin()
 	beJobProcess()
+	beVictim()
 	if err := run(os.Args[1:], os.Stdout, os.Stderr); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)

@@ -6,5 +6,6 @@ func TestMain(m *testing.M) {
 	beSecondRank()
 	beTwin()
 	beJobProcess()
+	beVictim()
 	m.Run()
 }

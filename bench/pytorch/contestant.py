@@ -132,9 +132,14 @@ class Contestant:
 
 
 def main(allocator: str, device: str, scale: str) -> None:
+    serve(lambda: Contestant(allocator, Setting(device, float(scale))))
+
+
+def serve(make: Callable[[], object]) -> None:
+    """Answer requests with the methods of what make returns."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what libraries print must not reach the replies
-    contestant = Contestant(allocator, Setting(device, float(scale)))
+    contestant = make()
     for line in sys.stdin:
         request = json.loads(line)
         faulthandler.dump_traceback_later(request.pop("seconds") * 0.95)  # shows where it hung, before it is killed

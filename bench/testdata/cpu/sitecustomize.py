@@ -27,7 +27,15 @@ class Graph:
         pass
 
 
-def install(limit=None):
+class Pool(contextlib.nullcontext):
+    def set_unchanged(self, unchanged=True):
+        self.unchanged = unchanged
+
+    def stats(self):
+        return self
+
+
+def install(limit=None, budget=None, name=None):
     global installed
     installed = planted != "no effect"
     if planted == "other results":
@@ -80,4 +88,6 @@ for name, stand_in in {
     mock.patch.object(torch.cuda, name, stand_in).start()  # fails if PyTorch has no such name
 torch._C._cuda_clearCublasWorkspaces = lambda: None
 torch.set_num_threads(1)
-sys.modules["gpumem.torch"] = types.SimpleNamespace(install=install, load_file=safetensors.torch.load_file)
+sys.modules["gpumem.torch"] = types.SimpleNamespace(
+    install=install, load_file=safetensors.torch.load_file, Pool=Pool, turn=contextlib.nullcontext
+)
