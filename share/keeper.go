@@ -115,14 +115,13 @@ func (k *keeper) change(edit func(now time.Time)) {
 			k.deliver(a, n)
 		}
 	}
-	if k.timer == nil {
-		k.timer = time.AfterFunc(next.Sub(now), func() { k.change(k.tick) })
-	} else if k.due.IsZero() || next.Before(k.due) {
+	switch {
+	case k.timer == nil:
+		k.due, k.timer = next, time.AfterFunc(next.Sub(now), func() { k.change(k.tick) })
+	case k.due.IsZero() || next.Before(k.due):
+		k.due = next
 		k.timer.Reset(next.Sub(now))
-	} else {
-		return
 	}
-	k.due = next
 }
 
 func (k *keeper) tick(now time.Time) {

@@ -210,7 +210,7 @@ func TestAClosedMemberIsCountedUntilItsMemoryHasGone(t *testing.T) {
 	b.alloc(10 * mib)
 	ended := a.allocLater(r.Ctx, 20*mib)
 	r.awaitWaiting("a")
-	r.OK(a.Member.Close(), a.Member.Close())
+	r.OK(a.Close(), a.Close())
 	r.Fails(<-ended, gpumem.ErrClosed)
 	r.Fails(<-a.turnLater(r.Ctx), gpumem.ErrClosed)
 	waiter := b.allocLater(r.Ctx, 40*mib)

@@ -257,7 +257,7 @@ func TestTheKeeperIsKilledAndTheNextKeepsAStoppedMembersShare(t *testing.T) {
 	stopped.do("check").kill()
 	r.OK(<-waiter)
 	end()
-	r.OK(a.pool.Close(), a.Member.Close())
+	r.OK(a.pool.Close(), a.Close())
 	testkit.Eventually(t, "the roll is gone", func() bool { return len(must.Get(os.ReadDir(filepath.Dir(r.path)))) == 1 })
 }
 

@@ -159,13 +159,19 @@ func (r *retrier) askKeeper(a *Allocator, short *pool.Shortage) Answer {
 	}
 	granted := shared.grant.Bytes()
 	total := max(granted+short.Lack, live)
+	if short.WorthWaiting() && time.Since(r.started) < min(ownWorkPatience, a.cfg.MaxWait/2) {
+		total = live // The member's own pending memory may do for the rest.
+	}
 	switch own := b.meter.OwnLimit(); {
 	case own > 0 && total > own:
 		r.closeWant()
 		return NotAsked
 	case r.granted != r.request.granted(): // The shortage is out of date.
 		return Met
-	case live <= granted && short.WorthWaiting() && time.Since(r.started) < min(ownWorkPatience, a.cfg.MaxWait/2):
+	case total <= granted:
+		if r.wantOf == b {
+			r.want.Ask(total)
+		}
 		return NotAsked
 	}
 	if r.wantOf != b {
