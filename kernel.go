@@ -25,9 +25,9 @@ func (d *Device) LoadModule(image []byte) (*Module, error) {
 	return (*Module)(m), fail("load module", err)
 }
 
-// Preload loads the library's own kernels, which [Stream.CopyBatch] and [Stream.CopyRows] otherwise do when they first
-// need them. Loading takes time, and may wait for all the work on the device: if a stream is waiting for the caller by
-// then, such as in a function given to [Stream.Run], that is a deadlock.
+// Preload loads the library's own kernels, which [Stream.CopyBatch], [Stream.CopyRows] and a model's load that converts
+// otherwise do when they first need them. Loading takes time, and may wait for all the work on the device: if a stream is
+// waiting for the caller by then, such as in a function given to [Stream.Run], that is a deadlock.
 func (d *Device) Preload() error {
 	return fail("preload kernels", ops.LoadBuiltin(d.core(), kernels.Lazy()...))
 }

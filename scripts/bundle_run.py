@@ -178,7 +178,7 @@ class Inspection:
 # These tests launch one kernel at a time and wait for it, so the tool's serialising cannot deadlock them.
 BOUNDS = "|".join(
     f"BoundsOf{kernel}"
-    for kernel in ["CopyBatch", "CopyRows", "Sums", "Spread", "Norm", "Barrier", "Failure", "Signals"]
+    for kernel in ["CopyBatch", "CopyRows", "Convert", "Sums", "Spread", "Norm", "Barrier", "Failure", "Signals"]
 )
 # They all run at once, and the tool has ports for 10.
 INSPECTIONS = [

@@ -33,7 +33,7 @@ type Kernel struct {
 type source struct{ name, ptx string }
 
 // mostKernels bounds the calls of define.
-const mostKernels = 32
+const mostKernels = 48
 
 var defined atomic.Int32
 
@@ -42,4 +42,4 @@ func (s *source) define(name string, params int, twin func(*driver.Args)) *Kerne
 }
 
 // Lazy lists the kernels that load at their first use. The others are loaded by their feature's set-up.
-func Lazy() []*Kernel { return []*Kernel{CopyBatch, CopyRows} }
+func Lazy() []*Kernel { return []*Kernel{CopyBatch, CopyRows, Convert} }

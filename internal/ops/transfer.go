@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 	"github.com/gpumem/gpumem/internal/transfer"
 )
@@ -61,17 +62,20 @@ func target(s *core.Stream, ref core.Ref) transfer.Target {
 }
 
 // LoadItem is one buffer of a Load: Dst is filled from File if there is one, or else from Src, starting at Offset. With a
-// Width, it takes runs of that many bytes that start Pitch apart.
+// Width, it takes runs of that many bytes that start Pitch apart. With a Conversion, it takes Stored bytes, and the caller
+// has checked that Dst has room for what they become.
 type LoadItem struct {
 	Dst          core.Buffer
 	Src          io.ReaderAt
 	File         *transfer.File
 	Offset       int64
 	Width, Pitch int
+	Conversion   *kernels.Conversion
+	Stored       int
 }
 
 // Load fills buffers that do not overlap, in stream order. It pulls loads on the calling goroutine while others read
-// the earlier ones, and is done with every Src on return. progress, which may be nil, is given the bytes filled since
+// the earlier ones, and is done with every Src on return. progress, which may be nil, is given the bytes read since
 // its last call, on any goroutine but never on two at once.
 func Load(ctx context.Context, s *core.Stream, loads iter.Seq2[LoadItem, error], progress func(bytes int)) (err error) {
 	if err := enterTransfer(ctx, s); err != nil {
@@ -103,6 +107,13 @@ func startLoad(s *core.Stream, loader *transfer.Loader, l LoadItem) error {
 		return err
 	}
 	src := transfer.Source{Reader: l.Src, File: l.File, Offset: l.Offset, Size: ref.Size, Width: l.Width, Pitch: l.Pitch}
+	if l.Conversion != nil {
+		src.Size = l.Stored
+		if src.Converter, err = newConverter(s, ref, l.Conversion); err != nil {
+			ref.Release()
+			return err
+		}
+	}
 	loader.Add(target(s, ref), src, noteLoad(s, loader, l.Dst, ref.Release))
-	return s.Device().CountCopy(core.DirectionOf(ref.Kind, driver.Host), ref.Size, nil)
+	return s.Device().CountCopy(core.DirectionOf(ref.Kind, driver.Host), src.Size, nil)
 }

@@ -140,8 +140,7 @@ func (l *Loader) borrowSlot(file *File, w *window) (stagingBuffer, error) {
 // sendSpans queues the copies of a window that is in a slot.
 func (l *Loader) sendSpans(w *window, stage stagingBuffer) error {
 	for _, sp := range w.spans {
-		dst := sp.job.dst.plus(sp.at)
-		err := l.engine.queueCopy(dst.Timeline, dst.Addr, addrOf(sp.pack(w, stage.bytes())), sp.size)
+		err := l.queueStaged(sp.job, sp.at, sp.pack(w, stage.bytes()))
 		if stage.noteCopy(); err != nil {
 			return err
 		}
@@ -151,15 +150,9 @@ func (l *Loader) sendSpans(w *window, stage stagingBuffer) error {
 }
 
 // copySpans delivers a window that is in scratch memory.
-func (l *Loader) copySpans(w *window, data []byte) (err error) {
+func (l *Loader) copySpans(w *window, data []byte) error {
 	for _, sp := range w.spans {
-		dst, src := sp.job.dst.plus(sp.at), sp.pack(w, data)
-		if dst.Kind == driver.GPU {
-			err = l.engine.uploadPiece(l.ctx, dst, src, copyThroughCache)
-		} else if err = sp.job.ready.Await(l.ctx); err == nil {
-			copy(driver.Bytes(dst.Addr, sp.size), src)
-		}
-		if err != nil {
+		if err := l.deliver(sp.job, sp.at, sp.pack(w, data)); err != nil {
 			return err
 		}
 	}

@@ -12,7 +12,7 @@ import (
 //  1. The planner cuts them into spans, gathers neighbouring spans into windows, and neighbouring windows into requests.
 //  2. A worker opens a request, and reads each of its windows into a staging slot or else into scratch memory.
 //  3. The spans of a strided source are packed where they lie, so that each span is one run of bytes.
-//  4. Each span is copied to its target.
+//  4. Each span is copied to its target, or given to its source's [Converter].
 type File struct {
 	// Open starts to read size bytes. With an Align, the last of them may lie beyond the end of the file.
 	Open func(ctx context.Context, offset, size int64) (io.ReadCloser, error)

@@ -106,7 +106,7 @@ func (l *Loader) Wait() error {
 // workerScratch is one worker's Go memory, made when it is first needed.
 type workerScratch struct {
 	span  []byte // runs and the gaps between them
-	piece []byte // a piece for which no slot could be lent
+	piece []byte // a piece for which no slot could be lent, or that the CPU converts
 }
 
 func (l *Loader) work() {
@@ -149,30 +149,36 @@ func (l *Loader) nextPiece() (job *load, at, size int) {
 }
 
 func (l *Loader) move(job *load, at, size int, scratch *workerScratch) error {
-	dst := job.dst.plus(at)
-	if dst.Kind != driver.GPU {
+	if job.dst.Kind != driver.GPU {
+		if job.src.Converter != nil {
+			return l.moveThroughScratch(job, at, size, scratch)
+		}
 		if err := job.ready.Await(l.ctx); err != nil {
 			return err
 		}
-		return job.src.read(driver.Bytes(dst.Addr, size), at, &scratch.span)
+		return job.src.read(driver.Bytes(job.dst.plus(at).Addr, size), at, &scratch.span)
 	}
 	ring := &l.engine.pinned
-	stage, err := ring.acquire(l.ctx, dst.Timeline, size)
+	stage, err := ring.acquire(l.ctx, job.dst.Timeline, size)
 	if err != nil {
 		return err
 	}
 	if !ring.lend(stage) {
-		scratch.piece = slices.Grow(scratch.piece[:0], size)[:size]
-		if err := job.src.read(scratch.piece, at, &scratch.span); err != nil {
-			return err
-		}
-		return l.engine.uploadPiece(l.ctx, dst, scratch.piece, copyThroughCache)
+		return l.moveThroughScratch(job, at, size, scratch)
 	}
 	defer ring.release(stage)
 	if err := job.src.read(stage.bytes(), at, &scratch.span); err != nil {
 		return err
 	}
-	return l.engine.send(dst, stage)
+	return l.send(job, at, stage)
+}
+
+func (l *Loader) moveThroughScratch(job *load, at, size int, scratch *workerScratch) error {
+	scratch.piece = slices.Grow(scratch.piece[:0], size)[:size]
+	if err := job.src.read(scratch.piece, at, &scratch.span); err != nil {
+		return err
+	}
+	return l.deliver(job, at, scratch.piece)
 }
 
 func (l *Loader) report(bytes int) {

@@ -26,6 +26,8 @@ type Source struct {
 	Offset       int64
 	Size         int
 	Width, Pitch int
+	// Converter, unless nil, takes the place of the copy to the target. Sizes and places count the bytes that it is given.
+	Converter Converter
 }
 
 func (s *Source) check() error {

@@ -67,12 +67,11 @@ func (e *Engine) uploadPiece(ctx context.Context, dst Target, src []byte, stage 
 	}
 	defer e.pinned.release(buf)
 	stage(buf.bytes(), src)
-	return e.send(dst, buf)
+	return e.noteSent(buf, e.queueCopy(dst.Timeline, dst.Addr, buf.addr, buf.size))
 }
 
-// send queues the copy of a staging buffer that has been filled.
-func (e *Engine) send(dst Target, buf stagingBuffer) error {
-	err := e.queueCopy(dst.Timeline, dst.Addr, buf.addr, buf.size)
+// noteSent follows the queueing of the work that reads buf, and passes on its error.
+func (e *Engine) noteSent(buf stagingBuffer, err error) error {
 	mark := buf.noteCopy()
 	if err == nil {
 		e.fenceIfDue(buf, mark)
