@@ -15,7 +15,7 @@ import (
 func (p *plan) checkFit(a *gpumem.Allocator) error {
 	need := 0
 	for i := range p.items {
-		need += pool.Round(p.items[i].runs.size())
+		need += pool.Round(p.items[i].loadedSize())
 	}
 	err := (*core.Allocator)(a).CheckFit(need)
 	if errors.Is(err, gpumem.ErrOutOfMemory) {
@@ -25,7 +25,7 @@ func (p *plan) checkFit(a *gpumem.Allocator) error {
 }
 
 // checkDestinations checks that dst has a writable tensor of the right type and shape for each item, and that no two
-// overlap.
+// overlap. It sets each item's conversion to suit its destination.
 func (p *plan) checkDestinations(s *core.Stream, dst map[string]gpumem.Tensor) error {
 	if err := s.Check(); err != nil {
 		return err
@@ -35,17 +35,18 @@ func (p *plan) checkDestinations(s *core.Stream, dst map[string]gpumem.Tensor) e
 		begin, end uintptr
 	}
 	var spans []span
-	for _, it := range p.items {
-		t, given := dst[it.name()]
-		if !given {
+	for i := range p.items {
+		it := &p.items[i]
+		t, found := dst[it.name()]
+		if !found {
 			return fmt.Errorf("tensor %s has no destination", quote(it.name()))
 		}
 		if err := checkUsable(s, t, core.Write); err != nil {
 			return fmt.Errorf("the destination of %s: %w", quote(it.name()), err)
 		}
-		if t.DType() != it.dtype || !slices.Equal(t.Shape(), it.dims) {
-			return fmt.Errorf("%s gives %v %v, and its destination is %v %v; a load does not convert or reshape",
-				quote(it.name()), it.dtype, it.dims, t.DType(), t.Shape())
+		given := it.conversion.To
+		if err := cmp.Or(p.matchType(it, t.DType()), p.matchShape(it, t.Shape())); err != nil {
+			return fmt.Errorf("%s gives %v %v, and its destination is %v %v; %w", quote(it.name()), given, it.dims, t.DType(), t.Shape(), err)
 		}
 		if addr, err := coreBuffer(t).Addr(); err == nil && t.Len() > 0 {
 			spans = append(spans, span{it.name(), addr, addr + uintptr(t.Buffer().Len())})

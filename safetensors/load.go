@@ -54,7 +54,7 @@ func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator,
 	}()
 	// Tensors are allocated one by one, so that the pages of the later ones are mapped while the earlier ones are copied.
 	err = m.fill(ctx, s, p, func(it *item) (gpumem.Tensor, error) {
-		t, err := a.NewTensor(s, it.dtype, it.dims...)
+		t, err := a.NewTensor(s, it.conversion.To, it.dims...)
 		if err == nil {
 			tensors[it.name()] = t
 		}
@@ -68,8 +68,9 @@ func (m *Model) Load(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator,
 }
 
 // LoadInto fills tensors or views that exist already, in the order of s, and waits until that is done. Each must have
-// the type and shape of the model's tensor of its name, or of the chosen part, and none may overlap another. The
-// model's other tensors are left out; [WithNames] and [WithFilter] leave out some of dst too.
+// the type and shape of the model's tensor of its name, or of the chosen part, unless [WithConversion] or
+// [WithCorners] allows another. None may overlap another. The model's other tensors are left out; [WithNames] and
+// [WithFilter] leave out some of dst too.
 //
 // All of that is checked before anything is written. After a later error, dst may hold some of the new values.
 func (m *Model) LoadInto(ctx context.Context, s *gpumem.Stream, dst map[string]gpumem.Tensor, opts ...LoadOption) error {
@@ -109,7 +110,9 @@ func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination
 			it := &p.items[i]
 			t, err := destination(it)
 			src := tensorReader{ctx, it.route, it.name()}
-			if !yield(it.runs.load(coreBuffer(t), src, it.route.file, int64(it.begin)), inTensor(it.name(), err)) {
+			load := it.runs.load(coreBuffer(t), src, it.route.file, int64(it.begin))
+			load.Conversion, load.Stored = &it.conversion, it.runs.size()
+			if !yield(load, inTensor(it.name(), err)) {
 				return
 			}
 		}

@@ -40,7 +40,7 @@ func TestCasesLoadIntoEveryKind(t *testing.T) {
 			wantError(t, err, name)
 			continue
 		}
-		for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Host, gpumem.Pinned, gpumem.Managed} {
+		for _, kind := range everyKind {
 			if got := digestsOf(t, s, a.Device().Allocator(kind), open(t, path)); !reflect.DeepEqual(got, want) {
 				t.Errorf("%s in %v memory: got %v, want %v", name, kind, got, want)
 			}

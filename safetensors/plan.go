@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/kernels"
 )
 
 // LoadOption is a setting of [Model.Load] and [Model.LoadInto].
@@ -19,6 +20,7 @@ type loadSettings struct {
 	part     func(Info) Part
 	progress func(done, total int)
 	reading
+	converting
 }
 
 // WithNames loads only these tensors. A name that the model lacks is an error. Given twice it adds names, and given
@@ -35,7 +37,8 @@ func WithFilter(keep func(Info) bool) LoadOption { return func(s *loadSettings) 
 func WithParts(choose func(Info) Part) LoadOption { return func(s *loadSettings) { s.part = choose } }
 
 // WithProgress has report called with the bytes read so far and the bytes to read: first with none done, once the
-// checks have passed, and last with all. Calls come one at a time, on any goroutine, and hold up the load.
+// checks have passed, and last with all. The bytes are those of the stored types. Calls come one at a time, on any
+// goroutine, and hold up the load.
 func WithProgress(report func(done, total int)) LoadOption {
 	return func(s *loadSettings) { s.progress = report }
 }
@@ -43,10 +46,11 @@ func WithProgress(report func(done, total int)) LoadOption {
 // plan is what a load will read, in the order of the files.
 type plan struct {
 	items    []item
-	size     int
+	size     int      // as stored
 	shards   []*shard // those that the items are in
 	progress func(done, total int)
 	reading
+	converting
 }
 
 // item is a tensor, or a part of one, to load.
@@ -55,17 +59,22 @@ type item struct {
 	dims  []int
 	runs  runs
 	route *route
+
+	conversion kernels.Conversion
 }
 
 func (m *Model) plan(settings loadSettings) (*plan, error) {
 	if m.files.isClosed() {
 		return nil, errModelClosed
 	}
+	if err := settings.checkType(); err != nil {
+		return nil, err
+	}
 	entries, err := m.choose(settings)
 	if err != nil {
 		return nil, err
 	}
-	p := &plan{items: make([]item, len(entries)), progress: settings.progress, reading: settings.reading}
+	p := &plan{items: make([]item, len(entries)), progress: settings.progress, reading: settings.reading, converting: settings.converting}
 	for i, e := range entries {
 		var part Part
 		if settings.part != nil {
@@ -75,7 +84,7 @@ func (m *Model) plan(settings loadSettings) (*plan, error) {
 		if err != nil {
 			return nil, inTensor(e.name(), err)
 		}
-		p.items[i] = item{entry: e, dims: clampEmptyShape(dims), runs: runs}
+		p.items[i] = item{entry: e, dims: clampEmptyShape(dims), runs: runs, conversion: settings.conversionOf(e.dtype)}
 		p.size += runs.size()
 		p.shards = append(p.shards, m.shards[e.origin])
 	}
