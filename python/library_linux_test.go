@@ -33,7 +33,7 @@ func TestLibrary(t *testing.T) {
 	}
 
 	t.Run("Load", func(t *testing.T) { run(t, nil, nil, "abi", "load", "sources") })
-	t.Run("LoadFile", func(t *testing.T) { run(t, []string{"torch", "safetensors"}, nil, "load_file") })
+	t.Run("LoadFile", func(t *testing.T) { run(t, []string{"torch", "safetensors"}, nil, "load_file", "convert") })
 	t.Run("Transformers", func(t *testing.T) {
 		run(t, []string{"torch", "safetensors", "transformers", "accelerate"}, []string{"HF_HUB_OFFLINE=1"}, "transformers")
 	})

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -13,11 +14,14 @@ import (
 	"github.com/vbauerster/mpb/v8/decor"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/modelsource"
 	"github.com/gpumem/gpumem/safetensors"
 )
 
 type loadCommand struct {
 	Device   string `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
+	DType    string `name:"dtype" placeholder:"T" help:"Convert the float32, float16 and bfloat16 tensors to T, which is one of those."`
 	Checksum bool   `help:"Read each tensor back from the device and print its SHA-256."`
 	JSON     bool   `help:"Print JSON."`
 	Path     string `arg:"" help:"A .safetensors file, a model's folder, or its index: a path, or an http(s) URL. A folder's URL ends in a slash."`
@@ -31,6 +35,10 @@ type loadReport struct {
 }
 
 func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
+	floatType, err := modelsource.ParseDType(c.DType)
+	if err != nil {
+		return fmt.Errorf("--dtype: %w", err)
+	}
 	// Open the model first, so that a bad file fails before the slow start of CUDA.
 	model, err := c.openModel(ctx, c.Path, cli.Stderr)
 	if err != nil {
@@ -41,7 +49,7 @@ func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context)
 	if err != nil {
 		return err
 	}
-	report, err := c.load(ctx, model.Model, dev, cli.Stderr)
+	report, err := c.load(ctx, model.Model, dev, floatType, cli.Stderr)
 	if err := errors.Join(err, dev.Close()); err != nil {
 		return err
 	}
@@ -51,12 +59,12 @@ func (c *loadCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context)
 	return report.printTable(out, summarizeReads(report.Reads))
 }
 
-func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) (loadReport, error) {
+func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, floatType dtype.Type, stderr io.Writer) (loadReport, error) {
 	s, err := dev.NewStream()
 	if err != nil {
 		return loadReport{}, err
 	}
-	tensors, elapsed, reads, err := c.loadModel(ctx, model, s, dev.Allocator(gpumem.GPU), stderr)
+	tensors, elapsed, reads, err := c.loadModel(ctx, model, s, dev.Allocator(gpumem.GPU), stderr, safetensors.WithDType(floatType))
 	if err != nil {
 		return loadReport{}, err
 	}
@@ -72,7 +80,7 @@ func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *g
 }
 
 // loadModel loads a whole model, with a progress bar if stderr is a terminal.
-func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *gpumem.Stream, a *gpumem.Allocator, stderr io.Writer) (safetensors.Tensors, time.Duration, []readReport, error) {
+func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *gpumem.Stream, a *gpumem.Allocator, stderr io.Writer, opts ...safetensors.LoadOption) (safetensors.Tensors, time.Duration, []readReport, error) {
 	// mpb draws only on a terminal.
 	display := mpb.New(mpb.WithOutput(stderr), mpb.WithWidth(60))
 	bar := display.AddBar(int64(model.Size()), mpb.BarRemoveOnComplete(),
@@ -88,7 +96,7 @@ func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *
 		}
 	})
 	start := time.Now()
-	tensors, err := model.Load(ctx, s, a, append(f.loadOptions(), keepReads, safetensors.WithProgress(func(done, _ int) {
+	tensors, err := model.Load(ctx, s, a, append(slices.Concat(f.loadOptions(), opts), keepReads, safetensors.WithProgress(func(done, _ int) {
 		// The bar has a goroutine of its own, and the load would wait for it at every piece.
 		if time.Since(shown) > 50*time.Millisecond {
 			shown = time.Now()

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -84,5 +86,23 @@ func TestLoadSaysThatAShardIsAPart(t *testing.T) {
 	must.Pass(t, json.Unmarshal([]byte(stdout), &report))
 	if status != 0 || len(report.Notes) != 1 || stderr != "gpumem: note: "+report.Notes[0]+"\n" || !strings.Contains(stderr, "only part of a model") {
 		t.Errorf("status %d, %q and %q", status, stdout, stderr)
+	}
+}
+
+func TestDTypeFlag(t *testing.T) {
+	const header = `{"ids":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},"w":{"dtype":"F32","shape":[2],"data_offsets":[1,9]}}`
+	path := filepath.Join(t.TempDir(), "w.safetensors")
+	file := append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"\x07\x00\x00\x80\x3f\xff\xff\x7f\xc0"...)
+	must.Pass(t, os.WriteFile(path, file, 0o600))
+	hash := func(data string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(data))) }
+	want := []tensorReport{{"ids", "U8", []int{1}, hash("\x07")}, {"w", "BF16", []int{2}, hash("\x80\x3f\x80\xc0")}}
+	got := callJSON[loadReport](t, "load", "--dtype", "bfloat16", "--checksum", path)
+	if !reflect.DeepEqual(got.Tensors, want) || got.Bytes != 5 || got.Reads[0].Bytes != 9 {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	for _, name := range []string{"int8", "bfloat"} {
+		if status, _, stderr := call(t, "load", "--dtype", name, path); status != 1 || !strings.Contains(stderr, name+`"; use float32, float16 or bfloat16`) {
+			t.Errorf("%s: status %d and %q", name, status, stderr)
+		}
 	}
 }

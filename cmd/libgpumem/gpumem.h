@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 #define GPUMEM_ABI_MAJOR 1
-#define GPUMEM_ABI_MINOR 2
+#define GPUMEM_ABI_MINOR 3
 
 /* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
 uint32_t gpumem_abi_version(void);
@@ -260,6 +260,7 @@ typedef struct gpumem_model_config {
     const char *token;   /* a bearer token */
     const char *headers; /* lines of "Name: value" */
     int32_t direct_io;
+    const char *dtype; /* "float32", "float16" or "bfloat16": tensors of those three types are described and loaded as this one */
 } gpumem_model_config;
 
 /* gpumem_model_open with more settings. */

@@ -17,6 +17,7 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/httpfs"
+	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/modelsource"
 	"github.com/gpumem/gpumem/safetensors"
 )
@@ -25,7 +26,7 @@ import (
 type model struct {
 	*modelsource.Model
 	options []safetensors.LoadOption
-	tensors []safetensors.Info
+	tensors []safetensors.Info // with the types and sizes that a load gives
 
 	mu         sync.Mutex
 	info       C.gpumem_model_info
@@ -68,7 +69,11 @@ func openModel(path *C.const_char, config C.gpumem_model_config, out *C.gpumem_m
 		return err
 	}
 	m := &model{described: map[C.size_t]C.gpumem_tensor_info{}, readsTexts: map[string]*C.char{}, reads: []safetensors.Read{}}
-	m.options = []safetensors.LoadOption{safetensors.WithReads(m.noteReads)}
+	floatType, err := modelsource.ParseDType(textOf(config.dtype))
+	if err != nil {
+		return invalid("%w", err)
+	}
+	m.options = []safetensors.LoadOption{safetensors.WithReads(m.noteReads), safetensors.WithDType(floatType)}
 	switch config.direct_io {
 	case C.GPUMEM_DIRECT_IO_AUTO:
 	case C.GPUMEM_DIRECT_IO_ON, C.GPUMEM_DIRECT_IO_OFF:
@@ -84,7 +89,11 @@ func openModel(path *C.const_char, config C.gpumem_model_config, out *C.gpumem_m
 	if m.Model, err = modelsource.Open(context.Background(), textOf(path), textOf(config.variant), headers...); err != nil {
 		return err
 	}
-	m.tensors = slices.Collect(m.All())
+	for t := range m.All() {
+		loaded := kernels.Conversion{From: t.DType, To: kernels.ConvertedType(t.DType, floatType)}
+		t.DType, t.Size = loaded.To, loaded.Written(t.Size)
+		m.tensors = append(m.tensors, t)
+	}
 	metadata, _ := json.Marshal(m.Metadata()) // Strings always encode.
 	m.info = C.gpumem_model_info{
 		tensors: C.size_t(m.Len()), metadata: (*C.char)(m.keep(metadata)), notes: m.keepText(strings.Join(m.Notes(), "\n")), name: m.keepText(m.Name),

@@ -15,7 +15,7 @@ from ctypes import (
 )
 from typing import Any
 
-MAJOR, MINOR = 1, 2
+MAJOR, MINOR = 1, 3
 
 OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND, GROUP_FAILED = 2, 3, 6, 8, 11
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
@@ -57,6 +57,7 @@ class ModelConfig(Structure):
         ("struct_size", c_size_t),
         *((name, c_char_p) for name in ("variant", "token", "headers")),
         ("direct_io", c_int32),
+        ("dtype", c_char_p),
     )
 
 

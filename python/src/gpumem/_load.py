@@ -38,6 +38,7 @@ def load(
     device: object = None,
     *,
     names: Iterable[str] | None = None,
+    dtype: object = None,
     variant: str | None = None,
     token: str | None = None,
     headers: Mapping[str, str] | None = None,
@@ -49,10 +50,13 @@ def load(
     if there is no GPU. variant chooses other weights in a folder, such as "fp16". A warning says so if the model may
     not be all that the path stands for, as when that is one shard of several.
 
+    dtype is float32, float16 or bfloat16, by name or as PyTorch's or NumPy's type. Tensors of those three types are
+    converted to it as they load, and the others stay as they are.
+
     path may be an http or https URL, which for a folder ends in a slash. token, a bearer token, and headers go to that
     server alone. direct_io requires or forbids reading around the page cache; None does so for files that it lacks.
     """
-    with Model(path, variant, token=token, headers=headers, direct_io=direct_io) as model:
+    with Model(path, variant, token=token, headers=headers, direct_io=direct_io, dtype=dtype) as model:
         entries = model.entries(names)
         model.warn_of_notes()
         registry.sweep()  # Arrays that have only just been dropped then make room for these.

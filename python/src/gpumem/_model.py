@@ -42,6 +42,7 @@ class Model:
         token: str | None = None,
         headers: Mapping[str, str] | None = None,
         direct_io: bool | None = None,
+        dtype: object = None,
     ) -> None:
         if direct_io not in _DIRECT_IO:
             raise ValueError(f"direct_io is {direct_io!r}; it must be True, False or None")
@@ -50,6 +51,7 @@ class Model:
         config.token = None if token is None else _secret("the token", token)
         config.headers = b"\n".join(_header_line(name, value) for name, value in (headers or {}).items())
         config.direct_io = _DIRECT_IO[direct_io]
+        config.dtype = None if dtype is None else c_text("the dtype", getattr(dtype, "__name__", str(dtype)))
         self.handle = _abi.Handle()
         call("model_open_with", _secret("the path", path), config, self.handle)
         self._info = sized(_abi.ModelInfo)
