@@ -10,21 +10,27 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+
+	"github.com/gpumem/gpumem/dtype"
+	"github.com/gpumem/gpumem/internal/format/elemtext"
 )
 
-// llamaFile is a generated safetensors file of bfloat16 weights, in the shapes of a Llama of 2 billion parameters.
+// llamaFile is a generated safetensors file of weights, in the shapes of a Llama of 2 billion parameters.
 type llamaFile struct {
 	path string
 	size int // of the tensors together
 }
 
 // writeLlama writes 4 GB, times scale, to a new temporary folder. That leaves it in the page cache. Call remove.
-func writeLlama(scale float64) (llamaFile, error) {
+func writeLlama(scale float64) (llamaFile, error) { return writeLlamaOf(dtype.BFloat16, scale) }
+
+// writeLlamaOf also takes float32, which doubles the size. Two of llamaWeights then make one weight.
+func writeLlamaOf(elem dtype.Type, scale float64) (llamaFile, error) {
 	folder, err := os.MkdirTemp("", "gpumem-bench-")
 	if err != nil {
 		return llamaFile{}, err
 	}
-	header, size := llamaHeader(scale)
+	header, size := llamaHeader(elem, scale)
 	f := llamaFile{filepath.Join(folder, "model.safetensors"), size}
 	if err := f.write(header); err != nil {
 		f.remove()
@@ -61,17 +67,17 @@ var llamaWeights = sync.OnceValue(func() (weights []byte) {
 	return weights
 })
 
-func llamaHeader(scale float64) (header []byte, size int) {
+func llamaHeader(elem dtype.Type, scale float64) (header []byte, size int) {
 	const layers = 18
 	extent := func(n float64) int { return 8 * max(1, int(n*math.Sqrt(scale)/8)) }
 	vocabulary, hidden, kv, inner := extent(32000), extent(3072), extent(1024), extent(8192)
 	members := map[string]any{"__metadata__": map[string]string{"format": "pt"}}
 	add := func(name string, shape ...int) {
-		bytes := 2
+		bytes := elem.Bits() / 8
 		for _, n := range shape {
 			bytes *= n
 		}
-		members[name+".weight"] = map[string]any{"dtype": "BF16", "shape": shape, "data_offsets": []int{size, size + bytes}}
+		members[name+".weight"] = map[string]any{"dtype": elemtext.SafetensorsName(elem), "shape": shape, "data_offsets": []int{size, size + bytes}}
 		size += bytes
 	}
 	add("lm_head", vocabulary, hidden)

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
@@ -110,7 +111,7 @@ func benchTorchGraphs(b *bench, l *lineup) error {
 }
 
 func benchTorchLoad(b *bench, l *lineup) error {
-	_, usualSize := llamaHeader(1)
+	_, usualSize := llamaHeader(dtype.BFloat16, 1)
 	file, err := writeLlama(b.Scale * 8 * bytesize.GiB / float64(usualSize))
 	if err != nil {
 		return err
