@@ -41,7 +41,7 @@ func benchConvert(b *bench) error {
 	defer pool.Close()
 	c := convertRig{modelLoader{context.Background(), s, file.path, b.Runs}, model, pool}
 	b.add(c.compare(fmt.Sprintf("Load a cached float32 %v as bfloat16, allocation included", file), c.timeLoad))
-	b.add(c.compare("The same into tensors that exist already", c.timeLoadInto))
+	b.add(c.compare("The same conversion into tensors that exist already", c.timeLoadInto))
 	if b.onGPU() {
 		b.add(atMost("GPU memory that the conversion takes besides its tensors", 64, c.extraMemory()))
 	}
