@@ -22,6 +22,7 @@ type client struct {
 	*settings                 // behind a pointer of its own, where no verb of package fmt reaches
 	own       *http.Transport // nil if the transport is the user's
 	reached   atomic.Bool     // some server has answered
+	arrivals  atomic.Int64    // counts the reads that have brought bytes of a file
 }
 
 func newClient(s settings, user *url.Userinfo) (*client, error) {
@@ -61,22 +62,38 @@ type location struct {
 	trusted bool
 }
 
-// get asks for a range, and returns the first reply that is no redirect. conditions go only with the first request,
-// since a server that redirects may have other validators than the one that has the file.
-func (c *client) get(ctx context.Context, at location, offset, size int64, conditions http.Header) (*reply, error) {
+// question is what a request asks for.
+type question struct {
+	offset, size int64
+	// conditions go only with the first request, since a server that redirects may have other validators than the one
+	// that has the file.
+	conditions http.Header
+	// expectsRedirect keeps the range from the user's own server. Hugging Face would sign it into the redirect, whose
+	// target would then serve no other.
+	expectsRedirect bool
+}
+
+// get returns the first reply that is no redirect.
+func (c *client) get(ctx context.Context, at location, q question) (*reply, error) {
 	for range 1 + mostRedirects {
-		header := http.Header{"User-Agent": {"gpumem"}}
+		header := http.Header{"User-Agent": {"gpumem"}, "Accept-Encoding": {"identity"}}
 		if at.trusted {
 			maps.Copy(header, c.header)
 		}
-		maps.Copy(header, conditions)
-		header.Set("Range", fmt.Sprintf("bytes=%d-%d", offset, offset+size-1))
-		header.Set("Accept-Encoding", "identity")
+		maps.Copy(header, q.conditions)
+		whole := q.expectsRedirect && at.trusted
+		if !whole {
+			header.Set("Range", fmt.Sprintf("bytes=%d-%d", q.offset, q.offset+q.size-1))
+		}
 		r, err := c.send(ctx, at, header)
 		if err != nil {
 			return nil, err
 		}
 		c.reached.Store(true)
+		if whole && r.StatusCode == http.StatusOK {
+			r.discard()
+			return c.get(ctx, at, question{offset: q.offset, size: q.size})
+		}
 		if !r.isRedirect() {
 			return r, nil
 		}
@@ -84,7 +101,7 @@ func (c *client) get(ctx context.Context, at location, offset, size int64, condi
 		if at, err = at.follow(r.Header.Get("Location")); err != nil {
 			return nil, err
 		}
-		conditions = nil
+		q.conditions = nil
 	}
 	return nil, fmt.Errorf("the server redirected more than %d times", mostRedirects)
 }

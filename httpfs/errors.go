@@ -43,6 +43,8 @@ func (r *reply) refusal() error {
 		return redactedError{text, fs.ErrNotExist}
 	case status == http.StatusUnauthorized, status == http.StatusForbidden:
 		return redactedError{text + "; " + r.adviseOnAccess(), fs.ErrPermission}
+	case status == http.StatusBadRequest && r.from.trusted && r.from.url.RawQuery != "" && r.client.header.Get("Authorization") != "":
+		text += "; a signed URL may need to go without a token" // S3 refuses the two together.
 	case status == http.StatusRequestTimeout, status == http.StatusTooManyRequests, status >= 500 && status != http.StatusNotImplemented:
 		return r.tryLater(text)
 	}

@@ -16,13 +16,14 @@ type object struct {
 	address *url.URL
 	version
 	servesRanges bool
+	elsewhere    bool                     // the first request was redirected to another origin
 	resolved     atomic.Pointer[location] // where the redirects last led; nil once that has failed
 }
 
 // probe learns the version. It uses GET, since a signed URL is valid for one method.
 func (o *object) probe(ctx context.Context) error {
 	return o.client.retry(ctx, func() error {
-		r, err := o.client.get(ctx, location{o.address, true}, 0, 1, nil)
+		r, err := o.client.get(ctx, location{o.address, true}, question{size: 1})
 		if err != nil {
 			return err
 		}
@@ -35,6 +36,7 @@ func (o *object) probe(ctx context.Context) error {
 			return fmt.Errorf("%s does not say how long the file is; check that the URL is that of the file, and not of a page about it", r.from.host())
 		}
 		o.version, o.servesRanges = c.version, r.Header.Get("Content-Range") != "" || c.size <= 1
+		o.elsewhere = !r.from.trusted
 		o.resolved.Store(new(r.from))
 		return err
 	})
@@ -58,7 +60,7 @@ func (o *object) request(ctx context.Context, offset, size int64) (*reply, int64
 // get goes straight to where the redirects last led, and follows them anew if that fails, as a signed URL will in time.
 func (o *object) get(ctx context.Context, offset, size int64) (*reply, error) {
 	if at := o.resolved.Load(); at != nil {
-		r, err := o.client.get(ctx, *at, offset, size, o.conditions())
+		r, err := o.client.get(ctx, *at, question{offset: offset, size: size, conditions: o.conditions()})
 		if at.url == o.address || err == nil && (r.StatusCode < 400 || r.StatusCode == http.StatusPreconditionFailed) {
 			return r, err
 		}
@@ -68,7 +70,7 @@ func (o *object) get(ctx context.Context, offset, size int64) (*reply, error) {
 		}
 		r.discard()
 	}
-	return o.client.get(ctx, location{o.address, true}, offset, size, nil)
+	return o.client.get(ctx, location{o.address, true}, question{offset: offset, size: size, expectsRedirect: o.elsewhere})
 }
 
 // accept checks that r has the byte at offset of this version, reads up to there, and returns where its bytes end.
@@ -82,12 +84,12 @@ func (o *object) accept(r *reply, offset int64) (end int64, err error) {
 		return 0, err
 	case !o.matches(c.version):
 		return 0, ErrChanged
+	case !o.comparesWith(c.version):
+		return 0, transient{error: errors.New(r.from.host() + " sent something that it does not identify as the file")}
 	case !whole && c.start != offset:
 		return 0, fmt.Errorf("%s sent bytes from %d when asked for those from %d", r.from.host(), c.start, offset)
 	case !whole:
 		return c.end, nil
-	case c.size < 0 && c.etag == "" && c.modified.IsZero():
-		return 0, transient{error: errors.New(r.from.host() + " sent a page that it does not identify as the file")}
 	case o.servesRanges && offset > 0: // Reading up to each range would fetch the file many times over.
 		return 0, transient{error: errors.New(r.from.host() + " has stopped serving ranges")}
 	}

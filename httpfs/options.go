@@ -46,7 +46,8 @@ func WithHeader(name, value string) Option {
 func WithConnections(count int) Option { return func(s *settings) { s.connections = count } }
 
 // WithRetries sets how often a request that brings no bytes is tried again, and about how long the first wait is. Each
-// wait is twice the last, unless the server sets it with Retry-After. The default is 5 times, from half a second.
+// wait is twice the last, up to 16 times the first, unless the server sets it with Retry-After. The default is 5 times,
+// from half a second. Status 429 and 503 do not count while other requests are bringing bytes.
 func WithRetries(count int, firstDelay time.Duration) Option {
 	return func(s *settings) { s.retries, s.firstDelay = count, firstDelay }
 }

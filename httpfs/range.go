@@ -43,7 +43,9 @@ func (r *rangeReader) Read(p []byte) (n int, err error) {
 // readReply returns some bytes or an error. It drops a reply that has failed or has no more to give.
 func (r *rangeReader) readReply(p []byte) (int, error) {
 	n, err := io.ReadAtLeast(r.reply, p[:min(int64(len(p)), r.left)], 1)
-	r.offset, r.left = r.offset+int64(n), r.left-int64(n)
+	if r.offset, r.left = r.offset+int64(n), r.left-int64(n); n > 0 {
+		r.object.client.arrivals.Add(1)
+	}
 	if err != nil || r.left == 0 {
 		r.reply.discard()
 		r.reply = nil

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"regexp"
 	"strconv"
 	"time"
 
@@ -20,6 +21,7 @@ const longestWait = 5 * time.Minute
 type transient struct {
 	error
 	wait time.Duration // what the server asked for, if anything
+	busy bool          // it answered 429 or 503
 }
 
 func (e transient) Unwrap() []error {
@@ -31,16 +33,22 @@ func (e transient) Unwrap() []error {
 
 func (c *client) retry(ctx context.Context, try func() error) error {
 	delays := backoff.NewExponentialBackOff()
-	delays.InitialInterval, delays.Multiplier = c.firstDelay, 2
-	tries := 0
+	delays.InitialInterval, delays.Multiplier, delays.MaxInterval = c.firstDelay, 2, 16*c.firstDelay
+	tries, left, arrivals := 0, c.retries, c.arrivals.Load()
 	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		tries++
 		err := try()
-		if _, ok := errors.AsType[transient](err); !ok {
+		failure, mayPass := errors.AsType[transient](err)
+		// A server that takes few requests at once refuses the rest for as long as it is serving those.
+		before := arrivals
+		if arrivals = c.arrivals.Load(); !failure.busy || arrivals == before {
+			left--
+		}
+		if !mayPass || left < 0 {
 			err = backoff.Permanent(err)
 		}
 		return struct{}{}, err
-	}, backoff.WithBackOff(delays), backoff.WithMaxTries(uint(c.retries)+1), backoff.WithMaxElapsedTime(0))
+	}, backoff.WithBackOff(delays), backoff.WithMaxElapsedTime(0))
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return ctx.Err()
@@ -63,19 +71,31 @@ func (c *client) isLasting(err error) bool {
 
 // tryLater is the error for a server that is busy or failing.
 func (r *reply) tryLater(text string) error {
-	var wait time.Duration
-	value := r.Header.Get("Retry-After")
-	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil || errors.Is(err, strconv.ErrRange) {
-		wait = time.Duration(seconds) * time.Second
-	} else if date, err := http.ParseTime(value); err == nil {
-		now, err := http.ParseTime(r.Header.Get("Date")) // The server's clock may differ from ours.
-		if err != nil {
-			now = time.Now()
-		}
-		wait = date.Sub(now)
-	}
+	wait := r.askedWait()
 	if wait > longestWait {
 		return fmt.Errorf("%s, and asks for a wait of %v; try again then", text, wait.Round(time.Second))
 	}
-	return transient{errors.New(text), wait}
+	return transient{errors.New(text), wait, r.StatusCode == http.StatusTooManyRequests || r.StatusCode == http.StatusServiceUnavailable}
+}
+
+// quotaReset finds the seconds until a spent quota returns in a RateLimit header, which Hugging Face sends.
+var quotaReset = regexp.MustCompile(`;\s*r=0;\s*t=(\d+)`)
+
+func (r *reply) askedWait() time.Duration {
+	value := r.Header.Get("Retry-After")
+	if reset := quotaReset.FindStringSubmatch(r.Header.Get("RateLimit")); value == "" && reset != nil {
+		value = reset[1]
+	}
+	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil || errors.Is(err, strconv.ErrRange) {
+		return time.Duration(seconds) * time.Second
+	}
+	date, err := http.ParseTime(value)
+	if err != nil {
+		return 0
+	}
+	now, err := http.ParseTime(r.Header.Get("Date")) // The server's clock may differ from ours.
+	if err != nil {
+		now = time.Now()
+	}
+	return date.Sub(now)
 }

@@ -93,6 +93,10 @@ func TestFaultsThatPassGiveTheRightBytes(t *testing.T) {
 			r.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", first, first+500_000))
 			sendModel(w, r)
 		}),
+		"an encoding left from the upload": func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Encoding", "aws-chunked")
+			sendModel(w, r)
+		},
 		"weak tag": func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("ETag", `W/"1"`)
 			send(w, r, modelFile)
@@ -128,10 +132,12 @@ func TestFaultsThatLastGiveClearErrors(t *testing.T) {
 		{answer(401), "401 Unauthorized; check that the token", fs.ErrPermission},
 		{answer(403), "403 Forbidden", fs.ErrPermission},
 		{answer(404), "404 Not Found", fs.ErrNotExist},
-		{answer(400), "400 Bad Request", nil},
+		{answer(400), "400 Bad Request; a signed URL may need to go without a token", nil},
 		{answer(429), "429 Too Many Requests", nil},
 		{answer(429, "Retry-After", "3600"), "a wait of 1h0m0s", nil},
 		{answer(503, "Retry-After", "99999999999999999999"), "asks for a wait", nil},
+		{answer(429, "RateLimit", `"pages";r=9;t=7200, "resolvers";r=0;t=3600`), "a wait of 1h0m0s", nil},
+		{answer(503, "RateLimit", `"resolvers";r=20;t=3600`), "after 3 tries", nil},
 		{answer(502), "after 3 tries", nil},
 		{hangUp, "ended early", nil},
 		{cutAfter(0), "ended early", nil},
@@ -139,6 +145,7 @@ func TestFaultsThatLastGiveClearErrors(t *testing.T) {
 		{answer(206, "Content-Range", "\u009bBearer "+secret), "Content-Range", nil},
 		{answer(206, "Content-Range", "bytes 0-99/100"), "does not fit", nil},
 		{answer(206), "Content-Range", nil},
+		{answer(206, "Content-Type", "multipart/byteranges; boundary=x"), "without a Content-Range", nil},
 		{answer(302, "Location", "/again?"+secret), "more than 10 times", nil},
 		{answer(302, "Location", "file:///"+secret), "no http or https URL", nil},
 		{answer(302, "Location", "http://%zz/?"+secret), "no http or https URL", nil},

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -26,6 +27,11 @@ func (v version) matches(other version) bool {
 	return v.modified.IsZero() || other.modified.IsZero() || v.modified.Equal(other.modified)
 }
 
+// comparesWith reports whether matches has anything to go by.
+func (v version) comparesWith(other version) bool {
+	return other.size >= 0 || v.etag != "" && other.etag != "" || !v.modified.IsZero() && !other.modified.IsZero()
+}
+
 // conditions have the server refuse another version, which also covers replies that do not name theirs.
 func (v version) conditions() http.Header {
 	switch {
@@ -45,12 +51,15 @@ type content struct {
 
 var contentRange = regexp.MustCompile(`(?i)^bytes[ =](\d{1,18})-(\d{1,18})/(\d{1,18}|\*)$`)
 
+// plainEncodings leave the bytes as they are. Some stores repeat the aws-chunked of an upload, which they have decoded.
+var plainEncodings = []string{"", "identity", "aws-chunked"}
+
 func (r *reply) content() (c content, err error) {
 	if r.StatusCode != http.StatusOK && r.StatusCode != http.StatusPartialContent {
 		return c, r.refusal()
 	}
 	for _, encoding := range r.Header.Values("Content-Encoding") {
-		if encoding != "" && !strings.EqualFold(encoding, "identity") {
+		if !slices.Contains(plainEncodings, strings.ToLower(encoding)) {
 			return c, fmt.Errorf("%s sent the file encoded as %q, though asked not to; store and serve it uncompressed", r.from.host(), r.client.redact(encoding))
 		}
 	}
@@ -60,6 +69,9 @@ func (r *reply) content() (c content, err error) {
 	if r.StatusCode == http.StatusOK && stated == "" {
 		c.size, c.end = r.ContentLength, r.ContentLength
 		return c, nil
+	}
+	if stated == "" {
+		return c, fmt.Errorf("%s sent part of the file without a Content-Range, perhaps as a multipart reply, though one range was asked for", r.from.host())
 	}
 	if parts := contentRange.FindStringSubmatch(stated); parts != nil {
 		c.start, c.end, c.size = number(parts[1]), number(parts[2])+1, number(parts[3])
