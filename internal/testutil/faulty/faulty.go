@@ -26,6 +26,7 @@ type Device struct {
 	calls      int
 	failAt     int
 	fired      bool
+	polled     map[need]bool // since the last call that was no poll; nil unless CountPollsOnce
 	failWhen   func(method string) error
 	hidden     map[driver.Feature]bool
 	capturing  map[driver.Stream]bool // by SetCapturing
@@ -70,6 +71,25 @@ func (d *Device) Calls() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.calls
+}
+
+// CountPollsOnce leaves out of Calls and FailNth each EventDone and StreamIdle that only repeats a question. A wait makes
+// anything from one to thousands of those, as the scheduler has it.
+func (d *Device) CountPollsOnce() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.polled = map[need]bool{}
+}
+
+// repeatsPoll needs d.mu.
+func (d *Device) repeatsPoll(method string, needs []need) bool {
+	if d.polled == nil || method != "EventDone" && method != "StreamIdle" {
+		clear(d.polled)
+		return false
+	}
+	repeats := d.polled[needs[0]]
+	d.polled[needs[0]] = true
+	return repeats
 }
 
 // FailNth makes the nth fallible call from now, counted from 1, fail with ErrInjected. Zero fails none.
@@ -153,7 +173,10 @@ func (d *Device) enter(method string, needs ...need) error {
 func (d *Device) admit(method string, needs []need) (choose func(string) error, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.calls++
+	counts := !d.repeatsPoll(method, needs)
+	if counts {
+		d.calls++
+	}
 	if d.closed {
 		return nil, d.violate(method, "after Close")
 	}
@@ -162,7 +185,7 @@ func (d *Device) admit(method string, needs []need) (choose func(string) error, 
 			return nil, d.violate(method, problem)
 		}
 	}
-	if d.calls == d.failAt {
+	if counts && d.calls == d.failAt {
 		d.fired = true
 		return nil, fmt.Errorf("%s: %w", method, ErrInjected)
 	}

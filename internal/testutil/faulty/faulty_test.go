@@ -39,6 +39,23 @@ func TestContract(t *testing.T) {
 	})
 }
 
+func TestRepeatedPollsCountOnce(t *testing.T) {
+	d := open(t)
+	first, second := must.Get(d.NewEvent(false)), must.Get(d.NewEvent(false))
+	d.CountPollsOnce()
+	before := d.Calls()
+	for range 2 {
+		for range 5 {
+			must.Get(d.EventDone(first))
+			must.Get(d.EventDone(second))
+		}
+		must.Get(d.Available())
+	}
+	if got := d.Calls() - before; got != 6 {
+		t.Errorf("%d calls were counted, want 6", got)
+	}
+}
+
 func TestFailNth(t *testing.T) {
 	d := open(t)
 	must.Get(d.Available())

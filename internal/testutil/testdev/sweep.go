@@ -48,6 +48,7 @@ func sweep(t *testing.T, name string, opts Options, prepare func(*faulty.Device)
 		if err != nil {
 			return false, err
 		}
+		drv.CountPollsOnce()
 		drv.FailNth(nth)
 		err = errors.Join(unlessInjected(scenario(dev), drv), unlessInjected(dev.Close(), drv))
 		if left := drv.Outstanding(); len(left) > 0 {
