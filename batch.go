@@ -20,8 +20,8 @@ var _ [unsafe.Sizeof(ops.Copy{})]byte = [unsafe.Sizeof(Copy{})]byte{}
 // sources may overlap, and a copy of a buffer onto itself is left out. Nothing is queued unless every copy passes
 // its checks.
 //
-// A batch of long copies to or from the GPU goes to its copy engines. Others use a kernel, which is loaded at its first
-// use. See [Device.Preload].
+// A short batch of long copies to or from the GPU goes to its copy engines. Others use a kernel, which is loaded at its
+// first use. See [Device.Preload].
 func (s *Stream) CopyBatch(copies []Copy) error { return s.CopyBatchWith(copies) }
 
 // CopyBatchWith is [Stream.CopyBatch] with options.

@@ -249,6 +249,15 @@ func TestBatchTakesTheCheaperWay(t *testing.T) {
 	}
 }
 
+func TestALongBatchDoesNotFillTheDriversQueue(t *testing.T) {
+	const count, size = 256, 128 << 10
+	r, counted := countingPair(t, standin.New(t, standin.Config{Version: 13000}))
+	dst, src := r.Alloc(gpumem.GPU, count*size), r.Alloc(gpumem.Pinned, count*size)
+	copies := blockCopies(t, dst, src, size)
+	r.equal("half of it", counted(func() { r.OK(r.S.CopyBatch(copies[:count/2])) }), copyCounts{lists: 1})
+	r.equal("all of it", counted(func() { r.OK(r.S.CopyBatch(copies)) }), copyCounts{launches: 1})
+}
+
 func TestBatchByEnginesIsRefusedWhereAGraphNeedsAKernel(t *testing.T) {
 	withGraphs(t, func(r streamPair) {
 		gpu, dst, src := r.zeroed(gpumem.GPU, 8), r.Alloc(gpumem.Pinned, 8), r.Alloc(gpumem.Pinned, 8)

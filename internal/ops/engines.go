@@ -22,6 +22,9 @@ const (
 	// payoffSize is the bytes on the link that make up for one loopedCopyTime: an idle GPU then loses a little to the
 	// kernel, and a busy one gains many times that.
 	payoffSize = 256 * bytesize.KiB
+	// mostEngineTime is the most CPU time that a call spends on the engines unless it is told to. That also keeps it from
+	// filling the driver's queue, where it would wait for a stream that may be waiting for its caller.
+	mostEngineTime = 200 * time.Microsecond
 )
 
 // longestList bounds a driver's batch. Tens of thousands of copies in one have been reported to crash it.
@@ -47,7 +50,7 @@ func (t *traffic) listTime(s *core.Stream, copies int) time.Duration {
 
 // allowance is the highest price at which the engines are preferred. It starts from the price of a launch.
 func (t *traffic) allowance() time.Duration {
-	return time.Duration((fewRanges + float64(t.overLink())/payoffSize) * float64(loopedCopyTime))
+	return min(mostEngineTime, time.Duration((fewRanges+float64(t.overLink())/payoffSize)*float64(loopedCopyTime)))
 }
 
 // count adds the bytes to the device's counters unless the call failed, and returns err.

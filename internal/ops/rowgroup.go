@@ -17,8 +17,6 @@ const (
 	blocksPerMultiprocessor = 4
 	// fullRow is the bytes that a warp has in flight. Shorter rows need more warps to keep the link busy.
 	fullRow = 2048
-	// mostEngineTime is the most CPU time that a copy of rows spends on the engines unless it is told to.
-	mostEngineTime = 200 * time.Microsecond
 	// leastStack is the layers from which one 2-D copy costs less than a copy for each in a driver's batch.
 	leastStack = 4
 )
@@ -77,7 +75,7 @@ func (g rowGroup) suitsEngines(s *core.Stream, bytes *traffic) bool {
 	if !bytes.mayUseEngines() {
 		return false
 	}
-	allowance, runs := min(bytes.allowance(), mostEngineTime), 0
+	allowance, runs := bytes.allowance(), 0
 	for i := 0; i < g.Count; i += g.Run(i) {
 		if runs++; time.Duration(runs)*batchedCopyTime > allowance {
 			return false
