@@ -59,6 +59,8 @@ func TestBadURLsAndHeadersShowNoSecret(t *testing.T) {
 		"HTTP forbids":             {"load", writeHeaders(t, "Bearer hush: x"), url + "/"},
 		"no server takes":          {"load", writeHeaders(t, strings.Repeat("hush", 1<<15)), url + "/"},
 		`scheme is "s3"`:           {"load", "s3://me:hush@bucket/model"},
+		"has lost a slash":         {"load", strings.Replace(url, "//", "/me:hush@", 1) + "/?signature=hush"},
+		"a quote before it":        {"load", ` "` + url + `/?signature=hush"`},
 		"unexpected argument":      {"load", "x", url + "/?signature=hush"},
 	} {
 		if status, stdout, stderr := call(t, args...); status == 0 || !strings.Contains(stderr, want) || strings.Contains(stdout+stderr, "hush") {

@@ -24,10 +24,16 @@ type Model struct {
 // Any scheme counts, so that s3://bucket is refused for what it is rather than looked for on the disk.
 var scheme = regexp.MustCompile(`^[a-zA-Z][a-zA-Z0-9+.-]+://`)
 
+// damagedURL matches what Python's pathlib, a configuration file or a careless paste makes of a URL.
+var damagedURL = regexp.MustCompile(`(?i)^[\s"'<]*https?:[/\\]`)
+
 // Open opens location. The options apply if it is a URL.
 func Open(ctx context.Context, location, variant string, opts ...httpfs.Option) (*Model, error) {
 	if !scheme.MatchString(location) {
 		model, err := safetensors.OpenWith(location, safetensors.WithVariant(variant))
+		if err != nil && damagedURL.MatchString(location) { // That error quotes it, secrets and all.
+			err = fmt.Errorf("gpumem: open a URL: %w: it has lost a slash, or has a space or a quote before it; give it as plain text, not as a path", fs.ErrInvalid)
+		}
 		if err != nil {
 			return nil, err
 		}
