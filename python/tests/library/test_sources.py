@@ -53,7 +53,7 @@ def test_secrets_are_not_shown(url):
         (gpumem.Error, "401", shard, {}),
         (FileNotFoundError, "404", url + "absent?signature=hush", ACCESS),
         (gpumem.NotFoundError, "no tensor", shard, ACCESS | {"names": ["absent"]}),
-        (ValueError, "lost a slash", Path(shard), {}),
+        (gpumem.Error, "lost a slash", Path(shard), {}),
         (ValueError, "NUL", shard, {"token": "hush\0"}),
         (ValueError, "line break", shard, {"headers": {"A": "hush\nB: c"}}),
         (ValueError, "True, False or None", shard, {"direct_io": "on"}),
