@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"sync"
@@ -19,6 +20,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/httpfs"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/safetensors"
 )
 
@@ -231,6 +233,24 @@ func TestCancellingEndsALoadThatWaits(t *testing.T) {
 		}
 		model.Close()
 	}
+}
+
+func TestAFailedLoadLeavesNoConnection(t *testing.T) {
+	var connections, requests atomic.Int64
+	server := newServer(t, duringLoad(always, func(w http.ResponseWriter, r *http.Request) {
+		[]http.HandlerFunc{answer(404), hang, stallAfter(1000)}[requests.Add(1)%3](w, r)
+	}))
+	server.Config.ConnState = func(_ net.Conn, state http.ConnState) {
+		connections.Add(map[http.ConnState]int64{http.StateNew: 1, http.StateClosed: -1}[state])
+	}
+	server.Start()
+	l := newLoader(t)
+	fsys, name := newFS(t, server.URL+"/m", httpfs.WithStallTimeout(time.Hour))
+	model := must.Get(safetensors.OpenFS(fsys, name))
+	_, err := model.Load(t.Context(), l.s, l.s.Device().Allocator(gpumem.GPU))
+	wantError(t, err, "404")
+	must.Pass(t, errors.Join(model.Close(), fsys.Close()))
+	testkit.Eventually(t, "the connections have closed", func() bool { return connections.Load() == 0 })
 }
 
 func TestRangesTakeAConnectionEachWhereHTTP2IsOffered(t *testing.T) {
