@@ -67,6 +67,27 @@ func TestDirectIOIsForColdFiles(t *testing.T) {
 	wantError(t, err, "direct I/O is required", "no such file")
 }
 
+func TestDirectReadsCloseNoFileThatTheModelKeptOpen(t *testing.T) {
+	s, a := newStream(t)
+	directFile(t, noise(1))
+	const shards = 8
+	files, want := map[string][]byte{}, map[string][]byte{}
+	for i := range shards {
+		name := fmt.Sprint(i)
+		want[name] = []byte(name)
+		files[fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, shards)] = encode(rawBytes(name, want[name]))
+	}
+	folder := folderOf(t, files)
+	m := open(t, folder)
+	remove := safetensors.WithProgress(func(done, _ int) {
+		if done == 0 {
+			must.Pass(t, os.RemoveAll(folder))
+		}
+	})
+	must.Pass(t, must.Get(m.Load(t.Context(), s, a, safetensors.WithDirectIO(true), remove)).Free())
+	loadAndCompare(t, s, m, want)
+}
+
 func TestDirectReadsOfAPartAreLittleMoreThanIt(t *testing.T) {
 	s, _ := newStream(t)
 	const size, ranks = 8 << 20, 4

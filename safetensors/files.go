@@ -13,7 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/sys/pagecache"
 )
 
-// maxOpenFiles bounds a model's descriptors, however many shards it has.
+// maxOpenFiles bounds a model's ordinary descriptors, and those for direct reads, however many shards it has.
 const maxOpenFiles = 8
 
 var (
@@ -73,7 +73,7 @@ func (f *cachedFile) acquire() (readerAtFile, error) {
 	c := f.cache
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for !c.closed && f.file == nil && !c.makeRoom() {
+	for !c.closed && f.file == nil && !c.makeRoom(f.direct) {
 		if c.idle.L == nil {
 			c.idle.L = &c.mu
 		}
@@ -118,12 +118,19 @@ func (f *cachedFile) release() {
 	}
 }
 
-// makeRoom reports whether one more file may be opened, after closing an idle one if need be.
-func (c *fileCache) makeRoom() bool {
-	if len(c.open) < maxOpenFiles {
+// makeRoom reports whether one more file may be opened, after closing an idle one if need be. Direct descriptors have
+// room of their own, since an ordinary one may be all that is left of a file that has been removed.
+func (c *fileCache) makeRoom(direct bool) bool {
+	alike := 0
+	for _, f := range c.open {
+		if f.direct == direct {
+			alike++
+		}
+	}
+	if alike < maxOpenFiles {
 		return true
 	}
-	i := slices.IndexFunc(c.open, func(f *cachedFile) bool { return f.readers == 0 })
+	i := slices.IndexFunc(c.open, func(f *cachedFile) bool { return f.direct == direct && f.readers == 0 })
 	if i >= 0 {
 		c.open[i].file.Close()
 		c.open[i].file = nil
