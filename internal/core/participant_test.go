@@ -72,7 +72,7 @@ func TestParticipantsAreCalledInOrder(t *testing.T) {
 
 			parts[0].after = errors.New("late")
 			must.Fail(t, g.Launch(s), parts[0].after)
-			expect("a.before(true) b.before(false) a.launched(<nil>) b.launched(<nil>) a.after")
+			expect("a.before(true) b.before(false) a.launched(<nil>) b.launched(<nil>) a.after b.after")
 
 			parts[1].before = errors.New("refused")
 			must.Fail(t, g.Launch(s), parts[1].before)

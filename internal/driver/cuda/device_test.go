@@ -81,7 +81,7 @@ func TestDevicesCreatesNoContext(t *testing.T) {
 	want := driver.Info{
 		Backend: "cuda", Ordinal: 1, Model: "Stand-in 1 (not a GPU)", UUID: "GPU-10111213-1415-1617-1819-1a1b1c1d1e1f", Bus: "ffff:f1:00.0",
 		Memory: 16 * bytesize.GiB, PageSize: 2 * bytesize.MiB, Driver: "12.8", NUMANode: -1, ComputeMajor: 9, Multiprocessors: 132,
-		Traits: driver.Traits{CUDA: true},
+		Traits: driver.Traits{CUDA: true, BatchedCopies: true},
 	}
 	if err != nil || len(infos) != 2 || infos[1] != want {
 		t.Errorf("devices = %+v, %v; want the second to be %+v", infos, err, want)

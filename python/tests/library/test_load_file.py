@@ -56,10 +56,10 @@ def test_batches(tmp_path, monkeypatch, device):
     path, call, counts = write_rows(tmp_path / "x.safetensors", 50, 4001), _torch_load.call, []
     monkeypatch.setattr(_torch_load, "call", lambda *arguments: (counts.append(arguments[-2]), call(*arguments)))
     assert described(load_file(path, device)) == described(safetensors.torch.load_file(path, device))
-    assert counts == [2, 7, 32, 9]
+    assert counts == [2, 3, 5, 10, 20, 10]
 
     def fail_once(*arguments):
-        if arguments[-2] == 32:
+        if arguments[-2] == 20:
             raise gpumem.Error("planted")
 
     monkeypatch.setattr(_torch_load, "call", fail_once)
