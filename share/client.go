@@ -29,16 +29,33 @@ type Client struct {
 
 // Attach connects to the owner at path, whose memory must be on the same physical device as dev; [FindDevice] names
 // that. If nothing listens at path yet, it fails at once with [ErrPeerGone]. The client closes with its device.
+//
+// The client gets what the owner gave to [Server.Publish]. If the owner has only models, it gets the one named "default",
+// or else the only one.
 func Attach(ctx context.Context, dev *gpumem.Device, path string) (*Client, error) {
-	c, err := attach(ctx, dev, path)
+	return AttachWith(ctx, dev, path)
+}
+
+// AttachOption is a setting of [AttachWith].
+type AttachOption func(*attachSettings)
+
+type attachSettings struct{ model string }
+
+// WithModel chooses the model that the client lists and takes from. If the owner lacks it, attaching fails with
+// [ErrNotFound]. "" chooses none.
+func WithModel(name string) AttachOption { return func(s *attachSettings) { s.model = name } }
+
+// AttachWith is [Attach] with options.
+func AttachWith(ctx context.Context, dev *gpumem.Device, path string, opts ...AttachOption) (*Client, error) {
+	c, err := attach(ctx, dev, path, callargs.Apply(attachSettings{}, opts))
 	return c, fail(err, "attach to %q", path)
 }
 
-func attach(ctx context.Context, dev *gpumem.Device, path string) (*Client, error) {
-	if err := dev.Require(gpumem.FeatureSharing); err != nil {
+func attach(ctx context.Context, dev *gpumem.Device, path string, settings attachSettings) (*Client, error) {
+	if err := cmp.Or(dev.Require(gpumem.FeatureSharing), checkName(settings.model)); err != nil {
 		return nil, err
 	}
-	l, greeting, err := connect(ctx, path)
+	l, greeting, err := connectToModel(ctx, path, settings.model)
 	if err != nil {
 		return nil, err
 	}
@@ -89,7 +106,37 @@ func findDevice(ctx context.Context, path string) (string, error) {
 		"CUDA_VISIBLE_DEVICES and which GPUs the container has", greeting.Device.UUID), err)
 }
 
+// WaitForOwner returns once an owner answers at path. Call it before [FindDevice] or [Attach] if the owner may not have
+// started yet.
+func WaitForOwner(ctx context.Context, path string) error {
+	return fail(waitForOwner(ctx, path), "wait for an owner at %q", path)
+}
+
+func waitForOwner(ctx context.Context, path string) error {
+	if err := checkPlatform(); err != nil {
+		return err
+	}
+	for pause := time.Millisecond; ; pause = min(2*pause, slowestPoll) {
+		l, _, err := connect(ctx, path)
+		if err == nil {
+			return l.Close()
+		}
+		if !errors.Is(err, ErrPeerGone) {
+			return err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", ctx.Err(), err)
+		}
+	}
+}
+
 func connect(ctx context.Context, path string) (link, reply, error) {
+	return connectToModel(ctx, path, "")
+}
+
+func connectToModel(ctx context.Context, path, model string) (link, reply, error) {
 	if err := callargs.CheckContext(ctx); err != nil {
 		return link{}, reply{}, err
 	}
@@ -98,7 +145,7 @@ func connect(ctx context.Context, path string) (link, reply, error) {
 		return link{}, reply{}, err
 	}
 	stop := context.AfterFunc(ctx, func() { l.Close() })
-	greeting, err := sayHello(l)
+	greeting, err := sayHello(l, model)
 	if !stop() {
 		err = fmt.Errorf("the owner has not answered: %w", ctx.Err())
 	}
@@ -108,8 +155,8 @@ func connect(ctx context.Context, path string) (link, reply, error) {
 	return l, greeting, err
 }
 
-func sayHello(l link) (reply, error) {
-	if err := l.send(request{Op: opHello, Version: version}); err != nil {
+func sayHello(l link, model string) (reply, error) {
+	if err := l.send(request{Op: opHello, Version: version, Model: model}); err != nil {
 		return reply{}, fmt.Errorf("%w: %w", ErrPeerGone, err)
 	}
 	f, err := l.receiveReply()
@@ -122,6 +169,8 @@ func sayHello(l link) (reply, error) {
 		return reply{}, f.Error
 	case f.Version != version:
 		return reply{}, fmt.Errorf("%w: the owner speaks protocol version %d, and this release %d", errors.ErrUnsupported, f.Version, version)
+	case model != "" && f.Model != model:
+		return reply{}, fmt.Errorf("%w: the owner is an older release, whose model has no name; name none, or upgrade it", errors.ErrUnsupported)
 	}
 	return f.reply, nil
 }
@@ -198,7 +247,7 @@ func (c *Client) markBroken(cause error) error {
 	return c.broken
 }
 
-// Metadata is what the owner gave to [WithMetadata].
+// Metadata is what the owner gave to [WithMetadata], with that of the client's model as it was when it attached.
 func (c *Client) Metadata() map[string]string {
 	if c == nil {
 		return nil

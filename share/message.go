@@ -5,6 +5,8 @@ import (
 	"io/fs"
 	"time"
 
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 )
 
@@ -17,6 +19,9 @@ const (
 	maxName         = 4096
 	filesPerFrame   = 16
 	tensorsPerFrame = 512 // fits maxFrame even if every byte of every name is escaped
+	maxModelPath    = 16 * bytesize.KiB
+	modelsPerFrame  = 64 // fits maxFrame likewise
+	heartbeat       = 250 * time.Millisecond
 	maxLeases       = 1 << 20
 	maxChannels     = 64
 	ioTimeout       = 10 * time.Second
@@ -26,11 +31,13 @@ const (
 	opTake    = "take"
 	opRelease = "release"
 	opChannel = "channel"
+	opWatch   = "watch"
 
 	codeDenied    = "denied"
 	codeVersion   = "version"
 	codeNotFound  = "not-found"
 	codeUnknownOp = "unknown-op"
+	codeNoRoom    = "no-room"
 	codeFailed    = "failed"
 )
 
@@ -41,18 +48,33 @@ type request struct {
 	Names   []string `json:"names,omitempty"`
 	All     bool     `json:"all,omitempty"`
 	Leases  []uint64 `json:"leases,omitempty"`
+
+	Model      string `json:"model,omitempty"`
+	Describe   bool   `json:"describe,omitempty"`
+	Generation uint64 `json:"generation,omitempty"`
+	Path       string `json:"path,omitempty"`
 }
 
 // reply is one frame of an answer.
 type reply struct {
-	Error    *refusal          `json:"error,omitempty"`
-	More     bool              `json:"more,omitempty"`
-	Version  int               `json:"version,omitempty"`
-	Device   deviceID          `json:"device,omitzero"`
-	Metadata map[string]string `json:"metadata,omitempty"`
-	Chunks   []chunkInfo       `json:"chunks,omitempty"`
-	Tensors  []tensorInfo      `json:"tensors,omitempty"`
-	Channel  pageLayout        `json:"channel,omitzero"`
+	Error   *refusal     `json:"error,omitempty"`
+	More    bool         `json:"more,omitempty"`
+	Version int          `json:"version,omitempty"`
+	Device  deviceID     `json:"device,omitzero"`
+	Chunks  []chunkInfo  `json:"chunks,omitempty"`
+	Tensors []tensorInfo `json:"tensors,omitempty"`
+	Channel pageLayout   `json:"channel,omitzero"`
+
+	Model  string          `json:"model,omitempty"`
+	Status *control.Status `json:"status,omitempty"`
+	description
+}
+
+// description is what a model has besides its tensors.
+type description struct {
+	Generation uint64            `json:"generation,omitempty"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
+	Config     []byte            `json:"config,omitempty"`
 }
 
 type deviceID struct {
@@ -107,6 +129,8 @@ func (r *refusal) Unwrap() error {
 		return fs.ErrPermission
 	case codeNotFound:
 		return ErrNotFound
+	case codeNoRoom:
+		return gpumem.ErrOutOfMemory
 	case codeVersion, codeUnknownOp:
 		return errors.ErrUnsupported
 	}

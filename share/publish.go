@@ -49,22 +49,31 @@ func (s *Server) Publish(ctx context.Context, name string, t gpumem.Tensor, opts
 }
 
 func (s *Server) publish(ctx context.Context, name string, t gpumem.Tensor, opts []PublishOption) error {
-	settings := callargs.Apply(publishSettings{}, opts)
-	b := t.Buffer()
-	info := tensorInfo{Name: name, DType: t.DType().String(), Shape: t.Shape(), Size: b.Len(), Writable: settings.writable}
-	if err := cmp.Or(callargs.CheckContext(ctx), s.checkOffer(info, b)); err != nil {
-		return err
-	}
-	export, err := core.Handle(b).Buffer().Export(ctx)
+	p, err := s.newPublication(ctx, name, t, opts)
 	if err != nil {
 		return err
 	}
-	p := &publication{info: info, export: export}
-	p.refs.Store(1)
 	if err = s.add(p); err != nil {
 		p.unref()
 	}
 	return err
+}
+
+// newPublication holds t's memory, with one reference.
+func (s *Server) newPublication(ctx context.Context, name string, t gpumem.Tensor, opts []PublishOption) (*publication, error) {
+	settings := callargs.Apply(publishSettings{}, opts)
+	b := t.Buffer()
+	info := tensorInfo{Name: name, DType: t.DType().String(), Shape: t.Shape(), Size: b.Len(), Writable: settings.writable}
+	if err := cmp.Or(callargs.CheckContext(ctx), s.checkOffer(info, b)); err != nil {
+		return nil, err
+	}
+	export, err := core.Handle(b).Buffer().Export(ctx)
+	if err != nil {
+		return nil, err
+	}
+	p := &publication{info: info, export: export}
+	p.refs.Store(1)
+	return p, nil
 }
 
 func (s *Server) checkOffer(info tensorInfo, b gpumem.Buffer) error {
@@ -127,25 +136,37 @@ func (s *Server) remove(name string) (*publication, error) {
 	}
 }
 
-// refPublications finds the named publications, or all, as they are at one moment. The caller unrefs each.
-func (s *Server) refPublications(names []string, all bool) (found []*publication, refused *refusal) {
+// refPublications finds the named publications of a model, or all, as they are at one moment. The model "" is the tensors
+// that are published one by one. The caller unrefs each.
+func (s *Server) refPublications(model string, names []string, all bool) (found []*publication, _ description, refused *refusal) {
 	s.mu.Lock()
+	g := s.models[model]
+	if g == nil && model != "" {
+		s.mu.Unlock()
+		return nil, description{}, s.noSuchModel(model)
+	}
 	defer s.mu.Unlock()
-	if all {
-		names = nil
-		found = slices.SortedFunc(maps.Values(s.published), func(a, b *publication) int { return cmp.Compare(a.serial, b.serial) })
+	byName, about := s.published, description{Metadata: s.settings.metadata}
+	if g != nil {
+		byName, about = g.byName, g.description
+	}
+	switch {
+	case all && g != nil:
+		names, found = nil, g.sorted
+	case all:
+		names, found = nil, slices.SortedFunc(maps.Values(byName), func(a, b *publication) int { return cmp.Compare(a.serial, b.serial) })
 	}
 	for _, name := range names {
-		p := s.published[name]
+		p := byName[name]
 		if p == nil {
-			return nil, &refusal{codeNotFound, fmt.Sprintf("%.200q is not published", name)}
+			return nil, about, &refusal{codeNotFound, fmt.Sprintf("%.200q is not published", name)}
 		}
 		found = append(found, p)
 	}
 	for _, p := range found {
 		p.refs.Add(1)
 	}
-	return found, nil
+	return found, about, nil
 }
 
 func unrefAll(list []*publication) {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
@@ -20,6 +21,7 @@ import (
 type Server struct {
 	dev      *core.Device
 	settings listenSettings
+	catalog  control.Catalog
 	socket   *socketFile
 	channels channelSet
 	offers   chan *Channel
@@ -31,6 +33,9 @@ type Server struct {
 	published map[string]*publication // nil once closed
 	serial    uint64
 	stats     Stats
+
+	models         map[string]*generation // under mu; nil once closed
+	lastGeneration uint64                 // under mu
 }
 
 // ListenOption is a setting of [Listen].
@@ -41,6 +46,7 @@ type listenSettings struct {
 	metadata map[string]string
 	ready    <-chan struct{}
 	timeout  time.Duration
+	catalog  control.Catalog // only gpumem serve has one
 }
 
 // WithUsers lets other users attach too, by their numeric IDs as this process sees them.
@@ -60,7 +66,7 @@ func WithReady(ready <-chan struct{}) ListenOption {
 
 // Stats counts what a server has at one moment.
 type Stats struct {
-	Published int // names
+	Published int // names, not counting those in models
 	Clients   int // connections
 	Leases    int // tensors that clients have taken and not released
 	Channels  int // that are open, accepted or not
@@ -85,6 +91,9 @@ func listen(dev *gpumem.Device, path string, settings listenSettings) (*Server, 
 	}
 	d := (*core.Device)(dev)
 	s := &Server{dev: d, settings: settings, offers: make(chan *Channel), published: map[string]*publication{}}
+	if s.models, s.catalog = map[string]*generation{}, settings.catalog; s.catalog == nil {
+		s.catalog = ownersCatalog{s, map[string]int{}}
+	}
 	if _, err := encodeFrame(s.greeting()); err != nil {
 		return nil, fmt.Errorf("the metadata is too large: %w", err)
 	}
@@ -123,7 +132,7 @@ func closeWithDevice(dev *core.Device, shutDown func() error) func() error {
 
 func (s *Server) greeting() reply {
 	info := s.dev.Info()
-	return reply{Version: version, Device: deviceID{info.Backend, info.UUID}, Metadata: s.settings.metadata}
+	return reply{Version: version, Device: deviceID{info.Backend, info.UUID}, description: description{Metadata: s.settings.metadata}}
 }
 
 func (s *Server) acceptClients() {
@@ -185,8 +194,8 @@ func (s *Server) count(counter *int, change int) {
 	*counter += change
 }
 
-// Close removes the socket, ends every channel and withdraws every name. Clients keep what they have taken and not
-// released, and that memory is retired, as if they had been lost: see [gpumem.Breakdown.Retired].
+// Close removes the socket, ends every channel and withdraws every name and model. Clients keep what they have taken
+// and not released, and that memory is retired, as if they had been lost: see [gpumem.Breakdown.Retired].
 func (s *Server) Close() error {
 	if s == nil || s.dev == nil {
 		return nil
@@ -200,8 +209,12 @@ func (s *Server) shutDown() error {
 	s.channels.close()
 	s.mu.Lock()
 	published := slices.Collect(maps.Values(s.published))
-	s.published = nil
+	models := s.models
+	s.published, s.models = nil, nil
 	s.mu.Unlock()
+	for _, g := range models {
+		g.drop()
+	}
 	for _, p := range published {
 		p.unref()
 	}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/sys/shm"
 	"github.com/gpumem/gpumem/internal/sys/unixsock"
 )
@@ -20,6 +21,11 @@ type session struct {
 	leases    map[uint64]*publication
 	lastLease uint64
 	channels  []*Channel
+
+	user       int
+	model      string // "" for the tensors that are published one by one
+	leaveModel func() // ends the connection's count as a client of the model
+	watch      *watch
 }
 
 func (s *Server) serve(l link) {
@@ -27,6 +33,7 @@ func (s *Server) serve(l link) {
 	defer s.count(&s.stats.Clients, -1)
 	defer context.AfterFunc(s.life, func() { l.Close() })()
 	c := &session{server: s, link: l, process: unixsock.PeerProcess(l.UnixConn), leases: map[uint64]*publication{}}
+	c.leaveModel = func() {}
 	err := c.greet()
 	for err == nil {
 		err = c.answer()
@@ -49,6 +56,8 @@ func (c *session) abandon() {
 	}
 	c.retireLeases()
 	c.server.count(&c.server.stats.Leases, -len(c.leases))
+	c.watch.close()
+	c.leaveModel() // last, so that a model with no client has no lease either
 }
 
 func (c *session) greet() error {
@@ -66,7 +75,11 @@ func (c *session) greet() error {
 	case hello.Op != opHello || hello.Version < version:
 		refused = &refusal{codeVersion, fmt.Sprintf("the owner expects a hello of protocol version %d or later", version)}
 	default:
-		return c.link.send(c.server.greeting())
+		var greeting reply
+		if greeting, refused = c.chooseModel(hello.Model); refused == nil {
+			c.user = uid
+			return c.link.send(greeting)
+		}
 	}
 	return errors.Join(refused, c.link.send(reply{Error: refused}))
 }
@@ -79,9 +92,15 @@ func (c *session) answer() error {
 	}
 	switch r.Op {
 	case opList:
-		return c.list()
+		return c.withModel(c.list)
 	case opTake:
-		return c.take(r)
+		return c.withModel(func() error { return c.take(r) })
+	case opWatch:
+		return c.withModel(func() error { return c.watchModel(r.Generation) })
+	case control.OpStatus:
+		return c.sendStatus()
+	case control.OpAdd, control.OpRemove, control.OpReload:
+		return c.changeModels(r)
 	case opRelease:
 		return c.release(r.Leases)
 	case opChannel:
@@ -95,7 +114,10 @@ func (c *session) refuse(code string, cause error) error {
 }
 
 func (c *session) list() error {
-	found, _ := c.server.refPublications(nil, true)
+	found, _, refused := c.server.refPublications(c.model, nil, true)
+	if refused != nil {
+		return c.link.send(reply{Error: refused})
+	}
 	infos := make([]tensorInfo, len(found))
 	for i, p := range found {
 		infos[i] = p.info
@@ -110,13 +132,18 @@ func (c *session) list() error {
 }
 
 func (c *session) take(r request) error {
-	rest, refused := c.server.refPublications(r.Names, r.All)
+	rest, about, refused := c.server.refPublications(c.model, r.Names, r.All)
 	if refused != nil {
 		return c.link.send(reply{Error: refused})
 	}
 	defer func() { unrefAll(rest) }()
 	if len(c.leases)+len(rest) > maxLeases {
 		return c.refuse(codeFailed, fmt.Errorf("a client may have %d tensors at once; release some", maxLeases))
+	}
+	if r.Describe {
+		if err := c.link.send(reply{description: about, More: true}); err != nil {
+			return err
+		}
 	}
 	for listed, more := map[uint64]bool{}, true; more; {
 		f, err := pack(rest, listed)

@@ -4,6 +4,9 @@
 // under names. A client calls [Attach] and takes them. A [Channel] lets streams of the two processes wait for each
 // other. Either side may die at any time: the other keeps its memory, and its waiting streams report [ErrPeerGone].
 //
+// Tensors that belong together are a [Model]. [Server.PublishModel] replaces one in a single step, and clients choose one
+// with [WithModel].
+//
 // A client can also be a Python program. The package in this module's python folder needs only the standard library:
 //
 //	with gpumem.attach("/run/model.sock") as shared:

@@ -28,6 +28,7 @@ func TestMethodsOfNilAndZeroValuesDoNotPanic(t *testing.T) {
 		new(hostmap.Allocator), new(hostmap.Block), new(multicast.Memory), new(nccl.Comm), new(nccl.Registration),
 		new(observe.History), new(observe.Log), new(safetensors.Model), safetensors.Tensors{},
 		new(share.Channel), new(share.Client), new(share.Server), new(trace.ParseError), new(trace.Result), new(userbuf.Pool),
+		share.Model{},
 	} {
 		of := reflect.TypeOf(zero)
 		for method := range of.Methods() {
