@@ -66,6 +66,10 @@ func (o *owner) do(ctx context.Context, c command) any {
 		o.publish(ctx, c)
 	case "publish_rows":
 		o.publishRows(ctx, c.Count)
+	case "publish_model":
+		return o.publishModel(ctx, c)
+	case "withdraw_model":
+		must.Do(o.server.WithdrawModel(c.Name))
 	case "withdraw":
 		must.Do(errors.Join(o.server.Withdraw(c.Name), o.tensors[c.Name].Free()))
 		delete(o.tensors, c.Name)
@@ -98,6 +102,17 @@ func (o *owner) publish(ctx context.Context, c command) {
 	} else {
 		must.Do(o.server.Publish(ctx, c.Name, t))
 	}
+}
+
+// publishModel publishes the tensors x and y, which both hold c.Count.
+func (o *owner) publishModel(ctx context.Context, c command) (generation uint64) {
+	m := share.Model{Tensors: map[string]gpumem.Tensor{}, Config: c.Data, Metadata: map[string]string{"value": fmt.Sprint(c.Count)}}
+	defer m.Free()
+	for _, name := range []string{"x", "y"} {
+		m.Tensors[name] = must.Get(o.pool.NewTensor(o.stream, dtype.Int32, 1))
+		must.Do(gpumem.Fill(o.stream, m.Tensors[name], int32(c.Count)))
+	}
+	return must.Get(o.server.PublishModel(ctx, c.Name, m))
 }
 
 // publishRows publishes count separate tensors, of which the nth holds n.

@@ -1,6 +1,7 @@
 """The names that a process has taken from an owner."""
 
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -9,19 +10,30 @@ from ._errors import Error
 from ._memory import Session
 from ._take import take
 from ._tensor import Tensor
+from ._waits import connect, wait_for_newer
 
 
 def attach(
-    socket_path: str | os.PathLike[str], names: Iterable[str] | None = None, *, timeout: float | None = 30.0
+    socket_path: str | os.PathLike[str],
+    names: Iterable[str] | None = None,
+    *,
+    model: str | None = None,
+    wait: float = 0.0,
+    timeout: float | None = 30.0,
 ) -> "Attachment":
     """Map the tensors that an owner publishes: all of them, or those named.
 
-    timeout is the seconds for which the owner may be silent, in this request and later ones. If nothing listens
-    at socket_path, or the owner stays silent, the error is an OSError.
+    model chooses among an owner's models. wait is the seconds that the owner may take to start. timeout is the seconds
+    for which it may be silent after that, in this request and later ones. If nothing listens at socket_path, or the
+    owner stays silent, the error is an OSError.
     """
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout is {timeout!r}; give seconds above 0, or None for no limit")
-    attachment = Attachment(Session(os.fsdecode(socket_path), timeout))
+    if isinstance(wait, bool) or not wait >= 0:
+        raise ValueError(f"wait is {wait!r}; give seconds, or math.inf for no limit")
+    if model is not None and not isinstance(model, str):
+        raise TypeError(f"a model's name is a str, not {model!r}")
+    attachment = Attachment(connect(os.fsdecode(socket_path), timeout, model, wait))
     attachment.take(names)
     return attachment
 
@@ -31,15 +43,20 @@ class Attachment(Mapping[str, Tensor]):
 
     Attributes:
         device: "host", or "cuda:N" as this process numbers the owner's GPU.
-        metadata: The strings that the owner gives to every client.
+        metadata: The strings that the owner gives to every client, with the model's own.
+        generation: That of the model which the tensors belong to, or 0 if they belong to none.
+        config: The bytes of that generation's config.json, or None.
     """
 
     def __init__(self, session: Session) -> None:
         self._session: Session | None = session
         self._tensors: dict[str, Tensor] = {}
+        self._updating = threading.Lock()
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self.device: str = session.device.name
         self.metadata: Mapping[str, str] = session.metadata
+        self.generation: int = 0
+        self.config: bytes | None = None
 
     def __getitem__(self, name: str) -> Tensor:
         try:
@@ -68,16 +85,34 @@ class Attachment(Mapping[str, Tensor]):
     def take(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Add what the names stand for now, or everything that is published, and return those tensors.
 
-        If a name is not published, nothing is taken and the error is NotFoundError.
+        If a name is not published, nothing is taken and the error is NotFoundError. If the model has been replaced,
+        the names of the old generation are forgotten, so that the attachment never holds a mix.
         """
         session = self._open()
         wanted = None if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
         for name in wanted or []:
             if not isinstance(name, str):
                 raise TypeError(f"a tensor's name is a str, not {name!r}")
-        tensors = {} if wanted == [] else take(session, wanted)
-        self._tensors.update(tensors)
+        if wanted == []:
+            return {}
+        tensors, description = take(session, wanted)
+        with self._updating:
+            if description.generation == self.generation:
+                self._tensors.update(tensors)
+            else:
+                self._tensors = dict(tensors)
+                self.generation, self.metadata, self.config = description
         return tensors
+
+    def wait_for_newer(self, timeout: float | None = None) -> int:
+        """Wait until the owner has a generation above this attachment's, and return it. take() then gets it.
+
+        Other threads can use the attachment meanwhile. The error is TimeoutError after timeout seconds, NotFoundError
+        if the model is withdrawn, and PeerGoneError if the owner ends.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout is {timeout!r}; give seconds, or None for no limit")
+        return wait_for_newer(self._open, self.generation, timeout)
 
     def release(self, name: str) -> None:
         """Forget a name. The owner gets the memory back once nothing here uses it."""

@@ -17,9 +17,11 @@ _LEASES_PER_RELEASE = 100_000
 class Session:
     """A connection that has said hello."""
 
-    def __init__(self, path: str, timeout: float | None) -> None:
+    def __init__(self, path: str, timeout: float | None, model: str | None) -> None:
         self.connection = Connection(path, timeout)
-        self.connection.ask({"op": "hello", "version": _VERSION}, self._greet)
+        self.connection.ask({"op": "hello", "version": _VERSION, "model": model or ""}, self._greet)
+        if model and self.model != model:
+            raise Error("the owner is an older release, whose model has no name; name none, or upgrade it")
         self.reaper = get_reaper()
         self.chunks: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
         self._finished: list[int] = []
@@ -30,6 +32,7 @@ class Session:
             raise Error(f"the owner speaks version {version!r} for a {backend!r} device; upgrade this package")
         self.device: GPU | Host = find_gpu(frame["device"]["uuid"]) if backend == "cuda" else HOST
         self.metadata: dict[str, str] = dict(frame.get("metadata") or {})
+        self.model: str | None = frame.get("model")
 
     def finish(self, lease: int, keep: object) -> None:
         """On the reaper's thread, add a lease to the next release message."""

@@ -1,6 +1,8 @@
 """Turning the frames of a take into tensors."""
 
+import base64
 import math
+from typing import NamedTuple
 
 from ._dtypes import DTYPES
 from ._memory import Lease, Region, Session
@@ -8,12 +10,25 @@ from ._tensor import Tensor
 from ._wire import Frame
 
 
-def take(session: Session, names: list[str] | None) -> dict[str, Tensor]:
+class Description(NamedTuple):
+    """What belongs to the tensors of one take."""
+
+    generation: int
+    metadata: dict[str, str]
+    config: bytes | None
+
+
+def take(session: Session, names: list[str] | None) -> tuple[dict[str, Tensor], Description]:
     """Take the names, or given None, everything. After a failure the leases are released, like any unused ones."""
     tensors: dict[str, Tensor] = {}
     chunks: dict[int, Region | None] = {}
+    description = Description(0, session.metadata, None)
 
     def accept(frame: Frame, fds: list[int]) -> None:
+        nonlocal description
+        if generation := int(frame.get("generation", 0)):
+            config = base64.b64decode(frame.get("config", "")) or None
+            description = Description(generation, dict(frame.get("metadata") or {}), config)
         entries, offered = frame.get("tensors") or [], frame.get("chunks") or []
         leases = [Lease(session, entry.get("lease", 0)) for entry in entries]
         if len(fds) < len(offered):
@@ -27,8 +42,8 @@ def take(session: Session, names: list[str] | None) -> dict[str, Tensor]:
                 tensors[tensor.name] = tensor
 
     try:
-        session.connection.ask({"op": "take", "all": names is None, "names": names or []}, accept)
-        return dict(tensors)
+        session.connection.ask({"op": "take", "all": names is None, "names": names or [], "describe": True}, accept)
+        return dict(tensors), description
     finally:
         tensors.clear()  # a traceback must not hold them
         chunks.clear()

@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ._errors import Error, NotFoundError, PeerGoneError, printable
+from ._errors import Error, NotFoundError, OutOfMemoryError, PeerGoneError, printable
 
 Frame = dict[str, Any]
 
 _MAX_FRAME = 16 << 20
 _MAX_PATH = 107
 _DESCRIPTOR_ROOM = socket.CMSG_SPACE(16 * 4)
+_REFUSALS: dict[str, type[Error]] = {"not-found": NotFoundError, "no-room": OutOfMemoryError}
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -106,7 +107,7 @@ class Connection:
                 more = frame.get("more", False)
                 try:
                     if refusal := frame.get("error"):
-                        kind = NotFoundError if refusal.get("code") == "not-found" else Error
+                        kind = _REFUSALS.get(refusal.get("code"), Error)
                         raise kind(f"the owner of {self._path!r} refused: {printable(refusal.get('message'))}")
                     accept(frame, fds)
                 except Error as error:
