@@ -14,10 +14,18 @@ import (
 )
 
 type attachCommand struct {
-	Checksum bool          `help:"Read each tensor from the device and print its SHA-256."`
+	Model    string        `placeholder:"NAME" help:"The model to take, if the owner has several."`
+	Wait     bool          `help:"Wait for the owner to start, for up to --timeout."`
+	Config   bool          `xor:"config-json,config-checksum" help:"Print the model's config.json instead of its tensors."`
+	Checksum bool          `xor:"config-checksum" help:"Read each tensor from the device and print its SHA-256."`
 	Timeout  time.Duration `default:"1m" help:"How long to wait for the owner, which does not answer while it loads its model."`
-	JSON     bool          `help:"Print JSON."`
+	JSON     bool          `xor:"config-json" help:"Print JSON."`
 	Path     string        `arg:"" help:"The owner's Unix socket."`
+}
+
+type attachReport struct {
+	tensorsReport
+	Generation uint64 `json:"generation,omitempty"`
 }
 
 // AfterApply runs once the flags have their values.
@@ -34,6 +42,11 @@ func (c *attachCommand) Run(ctx context.Context, out io.Writer) error {
 func (c *attachCommand) list(ctx context.Context, out io.Writer) error {
 	asking, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
+	if c.Wait {
+		if err := share.WaitForOwner(asking, c.Path); err != nil {
+			return err
+		}
+	}
 	name, err := share.FindDevice(asking, c.Path)
 	if err != nil {
 		return err
@@ -42,32 +55,41 @@ func (c *attachCommand) list(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	report, err := c.attach(ctx, dev)
+	report, config, err := c.attach(ctx, dev)
 	if err := errors.Join(err, dev.Close()); err != nil {
 		return err
 	}
-	return report.print(out, c.JSON)
+	switch {
+	case c.Config && len(config) == 0:
+		return errors.New("the owner has no config for this model")
+	case c.Config:
+		_, err := out.Write(config)
+		return err
+	case c.JSON:
+		return printJSON(out, report)
+	}
+	return report.print(out, false)
 }
 
-func (c *attachCommand) attach(ctx context.Context, dev *gpumem.Device) (tensorsReport, error) {
+func (c *attachCommand) attach(ctx context.Context, dev *gpumem.Device) (_ attachReport, config []byte, _ error) {
 	s, err := dev.NewStream()
 	if err != nil {
-		return tensorsReport{}, err
+		return attachReport{}, nil, err
 	}
 	start := time.Now()
 	asking, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
-	client, err := share.Attach(asking, dev, c.Path)
+	client, err := share.AttachWith(asking, dev, c.Path, share.WithModel(c.Model))
 	if err != nil {
-		return tensorsReport{}, err
+		return attachReport{}, nil, err
 	}
 	defer client.Close()
-	tensors, err := client.TakeAll(asking)
+	model, err := client.TakeModel(asking)
 	if err != nil {
-		return tensorsReport{}, err
+		return attachReport{}, nil, err
 	}
 	elapsed := time.Since(start)
-	report, err := describeTensors(ctx, s, slices.Sorted(maps.Keys(tensors)), tensors, c.Checksum)
+	report, err := describeTensors(ctx, s, slices.Sorted(maps.Keys(model.Tensors)), model.Tensors, c.Checksum)
 	report.Seconds = elapsed.Seconds()
-	return report, err
+	return attachReport{report, model.Generation}, model.Config, err
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/gpumem/gpumem/cmd/gpumem/internal/selfcheck"
+	"github.com/gpumem/gpumem/internal/control"
 )
 
 //go:embed testdata/released.txt
@@ -18,7 +19,7 @@ var released string
 
 var reports = map[string]any{
 	"info": infoReport{}, "check": selfcheck.Report{}, "bench": benchReport{}, "load": loadReport{},
-	"attach": tensorsReport{}, "replay": replayReport{},
+	"attach": attachReport{}, "status": control.Status{}, "replay": replayReport{},
 }
 
 // Scripts depend on each line of testdata/released.txt. Add a line for what is new, and change none.

@@ -1,17 +1,24 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"os/signal"
+	"path/filepath"
+	"slices"
 	"syscall"
+	"time"
 
 	"github.com/alecthomas/kong"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cmd/gpumem/internal/models"
+	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/safetensors"
@@ -19,69 +26,133 @@ import (
 )
 
 type serveCommand struct {
-	Device    string `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
-	Socket    string `required:"" placeholder:"PATH" help:"The Unix socket to make."`
-	AllowUser []int  `placeholder:"UID" help:"Let these users attach too."`
-	Model     string `arg:"" help:"A .safetensors file, a model's folder, or its index."`
+	Device    string        `placeholder:"D" help:"cuda:N or host. The default is $$GPUMEM_DEVICE, else cuda:0, else host."`
+	Socket    string        `required:"" placeholder:"PATH" help:"The Unix socket to make."`
+	AllowUser []int         `placeholder:"UID" help:"Let these users attach too."`
+	Limit     sizeFlag      `placeholder:"SIZE" help:"The most memory for all models, such as 60GiB. They then load on demand, and those with no client make room."`
+	MaxWait   time.Duration `default:"30s" help:"How long a model waits for room under --limit."`
+	Models    []string      `arg:"" optional:"" sep:"none" name:"model" help:"PATH or NAME=PATH, of a .safetensors file, a model's folder, or its index."`
 	modelFlags
+
+	names, paths []string
+}
+
+// AfterApply runs once the flags have their values.
+func (c *serveCommand) AfterApply() error {
+	if c.MaxWait < 0 {
+		return fmt.Errorf("--max-wait %v is negative", c.MaxWait)
+	}
+	for _, argument := range c.Models {
+		name, path := models.SplitArgument(argument)
+		if name = cmp.Or(name, control.DefaultModel); slices.Contains(c.names, name) {
+			return fmt.Errorf("two models have the name %q; give each its own, as in a=PATH b=PATH", name)
+		}
+		c.names, c.paths = append(c.names, name), append(c.paths, path)
+	}
+	return nil
 }
 
 func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context) error {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	model, err := c.openModel(c.Model, cli.Stderr)
+	defer context.AfterFunc(ctx, stop)() // A second signal ends the process at once.
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	defer signal.Stop(hangups)
+
+	// Open the models first, so that a bad file fails before the slow start of CUDA.
+	var sources []*models.Source
+	for _, path := range c.paths {
+		source, err := c.openSource(ctx, path, cli.Stderr)
+		if err != nil {
+			return err
+		}
+		defer source.Close()
+		sources = append(sources, source)
+	}
+	logOutput := newLogWriter(cli.Stderr)
+	defer logOutput.Close()
+	log := slog.New(slog.NewTextHandler(logOutput, nil))
+	dev, err := gpumem.Open(c.Device, gpumem.WithLogger(log))
 	if err != nil {
 		return err
 	}
-	defer model.Close()
-	dev, err := gpumem.Open(c.Device)
+	// Listen before loading, so that a socket that is in use fails before the long load.
+	ready := make(chan struct{})
+	catalog, err := c.listen(ctx, dev, log, logOutput, ready)
 	if err != nil {
-		return err
+		return errors.Join(err, dev.Close())
 	}
-	if err = c.startServer(ctx, model, dev, cli.Stderr); err == nil {
-		fmt.Fprintf(out, "serving %s, %s, on %s at %s\n", display.Count(model.Len(), "tensor"), bytesize.Format(model.Size()), dev.Info().Name, display.Printable(c.Socket))
-		model.Close()
-		<-ctx.Done()
+	for i, source := range sources {
+		if err == nil {
+			err = catalog.Add(ctx, c.names[i], source)
+		}
+		source.Close()
+	}
+	if err == nil {
+		close(ready)
+		fmt.Fprintf(out, "serving %s, on %s at %s\n", summarizeModels(sources), dev.Info().Name, display.Printable(c.Socket))
+		reloadAtHangups(ctx, catalog, hangups, log)
 	}
 	if ctx.Err() != nil {
 		err = nil // An interrupt is how this command ends, during the load too.
+		log.Info("stopping")
 	}
-	stop()
-	return errors.Join(err, dev.Close())
+	return errors.Join(err, catalog.Close(), dev.Close())
 }
 
-// startServer loads the model and publishes its tensors. The server runs until the device closes.
-func (c *serveCommand) startServer(ctx context.Context, model *safetensors.Model, dev *gpumem.Device, stderr io.Writer) error {
-	// Listen first, so that a socket that is in use fails before the long load.
-	ready := make(chan struct{})
-	server, err := share.Listen(dev, c.Socket, share.WithReady(ready), share.WithUsers(c.AllowUser...), share.WithMetadata(model.Metadata()))
+func (c *serveCommand) listen(ctx context.Context, dev *gpumem.Device, log *slog.Logger, notes io.Writer, ready <-chan struct{}) (*models.Catalog, error) {
+	budget, err := gpumem.NewBudget(int(c.Limit))
 	if err != nil {
-		return err
+		return nil, err
 	}
-	s, err := dev.NewStream()
+	return models.Listen(ctx, dev, c.Socket, models.Config{
+		Budget: budget, OnDemand: c.Limit > 0, MaxWait: c.MaxWait, Log: log,
+		Open: func(ctx context.Context, path string) (*models.Source, error) { return c.openSource(ctx, path, notes) },
+	}, share.WithReady(ready), share.WithUsers(c.AllowUser...))
+}
+
+// openSource opens a model and reads its config. Notes and the progress of its load go to stderr.
+func (c *serveCommand) openSource(_ context.Context, path string, stderr io.Writer) (*models.Source, error) {
+	model, err := c.openModel(path, stderr)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	pool, err := newModelPool(dev, model)
+	folder := path
+	if info, err := os.Stat(path); err != nil || !info.IsDir() {
+		folder, _ = filepath.Split(path)
+	}
+	config, err := models.ReadConfig(os.DirFS(cmp.Or(folder, ".")))
 	if err != nil {
-		return err
+		fmt.Fprintln(stderr, "gpumem: note:", display.Printable(fmt.Sprintf("clients of %s get no config: %v", path, err)))
 	}
-	tensors, _, err := loadModel(ctx, model, s, pool, stderr)
-	if err != nil {
-		return err
+	load := func(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator) (safetensors.Tensors, error) {
+		tensors, _, err := loadModel(ctx, model, s, a, stderr)
+		return tensors, err
 	}
-	defer tensors.Free()
-	for info := range model.All() {
-		if err := server.Publish(ctx, info.Name, tensors[info.Name]); err != nil {
-			return err
+	return &models.Source{Path: path, Label: path, Model: model, Config: config, Load: load, Closer: model}, nil
+}
+
+func summarizeModels(sources []*models.Source) string {
+	count, size := display.Count(len(sources), "model"), 0
+	if len(sources) == 1 {
+		count = display.Count(sources[0].Model.Len(), "tensor")
+	}
+	for _, source := range sources {
+		size += source.Model.Size()
+	}
+	return count + ", " + bytesize.Format(size)
+}
+
+// reloadAtHangups returns when ctx ends.
+func reloadAtHangups(ctx context.Context, catalog *models.Catalog, hangups <-chan os.Signal, log *slog.Logger) {
+	for {
+		select {
+		case <-hangups:
+			log.Info("reloading every model", "signal", "SIGHUP")
+			_ = catalog.Change(ctx, control.Request{Op: control.OpReload}) // The catalog logs each failure.
+		case <-ctx.Done():
+			return
 		}
 	}
-	close(ready)
-	return nil
-}
-
-// newModelPool reserves one chunk for the whole model, which a client then maps in one step.
-func newModelPool(dev *gpumem.Device, model *safetensors.Model) (*gpumem.Allocator, error) {
-	const alignment = 256
-	return dev.NewAllocator(gpumem.AllocatorConfig{Name: "model", Shareable: true, Reserve: model.Size() + alignment*model.Len()})
 }

@@ -1,0 +1,186 @@
+// Package models keeps the models of gpumem serve: it loads them, replaces them, and unloads idle ones to make room.
+//
+// Each generation of a model has an allocator of its own, so a client can read no other, and closing it returns all the
+// memory. Locks are taken in this order: a model's turn, Catalog.placing, Catalog.mu. Unload only tries for a turn.
+package models
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/control"
+	"github.com/gpumem/gpumem/share"
+)
+
+// Config is how a catalog gets and keeps models. Only MaxWait and OnDemand may be left out.
+type Config struct {
+	// Budget counts all the models' memory.
+	Budget *gpumem.Budget
+	// OnDemand loads a model at its first client, and unloads others if it needs their room. Otherwise a model loads when
+	// it is added, or fails.
+	OnDemand bool
+	// MaxWait is how long a request waits for room, with OnDemand.
+	MaxWait time.Duration
+	Open    func(ctx context.Context, path string) (*Source, error)
+	Log     *slog.Logger
+}
+
+// Catalog is a server and its models. Any goroutine may use it.
+type Catalog struct {
+	cfg      Config
+	dev      *gpumem.Device
+	server   *share.Server
+	life     context.Context
+	stop     context.CancelFunc
+	drainers sync.WaitGroup
+
+	placing sync.Mutex // held while room is made and taken
+	queue   []*waiter  // under placing, in order of arrival
+
+	mu       sync.Mutex
+	models   map[string]*model
+	memories map[*memory]struct{}
+	clock    uint64 // counts uses, to order them
+}
+
+type model struct {
+	name   string
+	turn   chan struct{}   // full while the model is being loaded, unloaded or removed
+	life   context.Context // ends when it is removed
+	remove context.CancelFunc
+
+	// These are under Catalog.mu. Only the holder of the turn changes the first two.
+	listing
+	current  *memory // nil if no generation is in service
+	clients  int     // including those that wait for it
+	lastUsed uint64
+	activity string // control.Waiting, control.Loading or ""
+	wanted   int    // bytes, while it is waiting
+	failure  error  // of the last load
+}
+
+var errStopping = fmt.Errorf("the server is %w", gpumem.ErrClosed)
+
+// Listen starts a server with no models. When ctx ends, loads and waits do; the catalog must still be closed.
+func Listen(ctx context.Context, dev *gpumem.Device, socket string, cfg Config, opts ...share.ListenOption) (*Catalog, error) {
+	c := &Catalog{cfg: cfg, dev: dev, models: map[string]*model{}, memories: map[*memory]struct{}{}}
+	c.life, c.stop = context.WithCancel(ctx)
+	c.mu.Lock() // so that no client gets in before the server is set
+	defer c.mu.Unlock()
+	var err error
+	if c.server, err = share.Listen(dev, socket, append(slices.Clip(opts), control.WithCatalog(c).(share.ListenOption))...); err != nil {
+		c.stop()
+		return nil, err
+	}
+	return c, nil
+}
+
+// Close ends the server and gives back the models' memory. Clients keep what they have taken. The caller's own calls
+// must have returned.
+func (c *Catalog) Close() error {
+	c.stop()
+	err := c.server.Close()
+	c.drainers.Wait()
+	c.mu.Lock()
+	memories := slices.Collect(maps.Keys(c.memories))
+	c.mu.Unlock()
+	for _, mem := range memories {
+		err = errors.Join(err, c.closeMemory(mem))
+	}
+	return err
+}
+
+// Names implements [control.Catalog].
+func (c *Catalog) Names() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Sorted(maps.Keys(c.models))
+}
+
+// Metadata implements [control.Catalog].
+func (c *Catalog) Metadata(name string) (metadata map[string]string, offered bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if m := c.models[name]; m != nil {
+		return m.metadata, true
+	}
+	return nil, false
+}
+
+func (c *Catalog) find(name string) (*model, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if m := c.models[name]; m != nil {
+		return m, nil
+	}
+	return nil, notFound(name)
+}
+
+func notFound(name string) error {
+	return fmt.Errorf("the model %.200q is %w; gpumem status lists those that are", name, share.ErrNotFound)
+}
+
+// Use implements [control.Catalog]. A model that is in service needs no turn, so a reload holds up none of its clients.
+func (c *Catalog) Use(ctx context.Context, name string) (done func(), err error) {
+	arrival := time.Now()
+	m, err := c.find(name)
+	if err != nil {
+		return nil, err
+	}
+	if inService := c.countClient(m, 1); !inService {
+		err = c.inTurn(ctx, m, func(ctx context.Context) error {
+			if m.current != nil {
+				return nil // An earlier client has loaded it.
+			}
+			return c.openAndLoad(ctx, m, m.path, arrival, true)
+		})
+	}
+	if err != nil {
+		c.countClient(m, -1)
+		return nil, fmt.Errorf("load the model %q: %w", name, err)
+	}
+	return func() { c.countClient(m, -1) }, nil
+}
+
+func (c *Catalog) countClient(m *model, change int) (inService bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.clock++
+	m.clients, m.lastUsed = m.clients+change, c.clock
+	return m.current != nil
+}
+
+// inTurn runs work with m's turn, and with a context that also ends if m is removed.
+func (c *Catalog) inTurn(ctx context.Context, m *model, work func(context.Context) error) error {
+	select {
+	case m.turn <- struct{}{}:
+		defer func() { <-m.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	return c.whileOffered(ctx, m, work)
+}
+
+func (c *Catalog) whileOffered(ctx context.Context, m *model, work func(context.Context) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(m.life, cancel)()
+	err := m.life.Err()
+	if err == nil {
+		err = work(ctx)
+	}
+	switch {
+	case err != nil && c.life.Err() != nil:
+		return errStopping
+	case err != nil && m.life.Err() != nil:
+		return fmt.Errorf("it was removed, and is %w", share.ErrNotFound)
+	}
+	return err
+}

@@ -1,0 +1,87 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"text/tabwriter"
+	"unicode"
+	"unicode/utf16"
+
+	"github.com/gpumem/gpumem/internal/control"
+	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
+)
+
+type statusCommand struct {
+	serverFlags
+	JSON bool `help:"Print JSON."`
+}
+
+// AfterApply runs once the flags have their values.
+func (c *statusCommand) AfterApply() error { return checkTimeout(c.Timeout) }
+
+func (c *statusCommand) Run(ctx context.Context, out io.Writer) error {
+	status, err := c.ask(ctx, control.Request{Op: control.OpStatus})
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		return printEscapedJSON(out, status)
+	}
+	line := display.Count(len(status.Models), "model") + " on " + display.Printable(status.Device)
+	if status.ReservedBytes > 0 {
+		line += ", " + bytesize.Format(status.ReservedBytes) + " reserved"
+	}
+	if status.LimitBytes > 0 {
+		line += ", limit " + bytesize.Format(status.LimitBytes)
+	}
+	fmt.Fprintln(out, line)
+	return printModels(out, status.Models)
+}
+
+func printModels(out io.Writer, models []control.ModelStatus) error {
+	if len(models) == 0 {
+		return nil
+	}
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "MODEL\tSTATE\tGENERATION\tCLIENTS\tSIZE\tRESERVED\tPATH")
+	for _, m := range models {
+		state, reserved := display.Printable(m.State), bytesize.Format(m.ReservedBytes)
+		if m.WantedBytes > 0 {
+			state += " for " + bytesize.Format(m.WantedBytes)
+		}
+		if m.OldBytes > 0 {
+			reserved += " (" + bytesize.Format(m.OldBytes) + " old)"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\t%s\t%s\n", display.Printable(m.Name), state, m.Generation, m.Clients,
+			bytesize.Format(m.Bytes), reserved, display.Printable(m.Path))
+	}
+	for _, m := range models {
+		if m.Error != "" {
+			fmt.Fprintln(table, display.Printable("the last load of "+m.Name+" failed: "+m.Error))
+		}
+	}
+	return table.Flush()
+}
+
+// printEscapedJSON is printJSON for a report that another process wrote, in any of whose strings may be characters that
+// a terminal acts on. encoding/json escapes only some of them.
+func printEscapedJSON(out io.Writer, report any) error {
+	var plain, escaped bytes.Buffer
+	if err := printJSON(&plain, report); err != nil {
+		return err
+	}
+	for _, r := range plain.String() {
+		if r == '\n' || unicode.IsGraphic(r) {
+			escaped.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&escaped, `\u%04x`, unit)
+		}
+	}
+	_, err := escaped.WriteTo(out)
+	return err
+}
