@@ -61,6 +61,9 @@ func (c *session) chooseModel(named string) (greeting reply, refused *refusal) {
 	switch {
 	case offered:
 		c.model, greeting.Model, greeting.Metadata = model, model, metadata
+		if _, err := encodeFrame(greeting); err != nil {
+			greeting.Metadata = nil // The model has not been loaded yet, and its first take will say why it cannot be.
+		}
 	case named != "":
 		refused = c.server.noSuchModel(named)
 	}

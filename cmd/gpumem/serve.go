@@ -59,6 +59,8 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	hangups := make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
 	defer signal.Stop(hangups)
+	logOutput := newLogWriter(cli.Stderr)
+	defer logOutput.Close()
 
 	// Open the models first, so that a bad file fails before the slow start of CUDA.
 	var sources []*models.Source
@@ -70,8 +72,6 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 		defer source.Close()
 		sources = append(sources, source)
 	}
-	logOutput := newLogWriter(cli.Stderr)
-	defer logOutput.Close()
 	log := slog.New(slog.NewTextHandler(logOutput, nil))
 	dev, err := gpumem.Open(c.Device, gpumem.WithLogger(log))
 	if err != nil {

@@ -11,9 +11,11 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testmodel"
+	"github.com/gpumem/gpumem/safetensors"
 	"github.com/gpumem/gpumem/share"
 )
 
@@ -205,6 +207,26 @@ func TestALoadKeepsItsRoomAndOutlivesItsClient(t *testing.T) {
 	r.reaches("a loaded 0 2, b unloaded 0 0")
 }
 
+func TestAModelOfAnyShapeFitsTheRoomThatItWasGiven(t *testing.T) {
+	r := newRig(t, 2, 0)
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 20 {
+		// Each size is one above a multiple of the alignment, which wastes the most, and together they fill the pages.
+		tensors := map[string]gpumem.Tensor{}
+		for left := 2*page - alignment; left > alignment; {
+			size := 1 + alignment*random.IntN(min(left/alignment, 1<<(8+random.IntN(6))))
+			tensors[fmt.Sprintf("%04d", random.IntN(100)*100+len(tensors))] = r.Tensor(gpumem.Host, dtype.Uint8, size)
+			left -= size + alignment
+		}
+		r.OK(safetensors.Save(r.Ctx, r.S, filepath.Join(r.folder, "model.safetensors"), tensors), r.change(control.OpAdd, "a", r.folder))
+		client := r.attach("a")
+		must.Get(client.TakeAll(r.Ctx))
+		r.reaches("a loaded 1 2")
+		r.OK(client.Close(), r.change(control.OpRemove, "a", ""))
+		r.reaches("")
+	}
+}
+
 func TestClientsAndChangesAtOnce(t *testing.T) {
 	r := newRig(t, 3, patient)
 	const count = 4
@@ -219,10 +241,10 @@ func TestClientsAndChangesAtOnce(t *testing.T) {
 				i := random.IntN(count)
 				name := fmt.Sprint(i)
 				var err error
-				switch {
-				case worker == 0:
+				switch worker {
+				case 0:
 					err = r.change(control.OpReload, name, "")
-				case worker == 1:
+				case 1:
 					err = errors.Join(r.change(control.OpRemove, name, ""), r.change(control.OpAdd, name, filepath.Join(r.folder, name)))
 				default:
 					var client *share.Client

@@ -1,0 +1,67 @@
+package released
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/must"
+)
+
+// commit is the last one before servers had named models. .ci/run names it too.
+const commit = "cc8f2101b9e257b2201b33fc1309d322268384c8"
+
+const root = "../../.."
+
+// release is a version of the command and of the Python package.
+type release struct{ command, pythonPath string }
+
+// buildOld builds commit from the git history. Without that the test is skipped, or fails if $GPUMEM_REQUIRE_HISTORY is set.
+func buildOld(t *testing.T) release {
+	if testing.Short() {
+		t.Skip("-short builds no old release")
+	}
+	git := func(args ...string) *exec.Cmd {
+		return exec.CommandContext(t.Context(), "git", append([]string{"-c", "safe.directory=" + must.Get(filepath.Abs(root)), "-C", root}, args...)...)
+	}
+	giveUp := t.Skipf
+	if os.Getenv("GPUMEM_REQUIRE_HISTORY") != "" {
+		giveUp = t.Fatalf
+	}
+	if output, err := git("cat-file", "-e", commit+"^{tree}").CombinedOutput(); err != nil {
+		giveUp("this test needs git and the commit %.7s; in a shallow clone, run git fetch --unshallow: %v %s", commit, err, output)
+	}
+
+	// Go's build cache goes by folder, so a folder that stays spares later runs the compiling.
+	cache, err := os.UserCacheDir()
+	if cache = filepath.Join(cache, "gpumem-test"); err != nil || os.MkdirAll(cache, 0o700) != nil {
+		cache = t.TempDir()
+	}
+	source := filepath.Join(cache, commit)
+	if _, err := os.Stat(source); err != nil {
+		stage, archive := must.Get(os.MkdirTemp(cache, "stage")), filepath.Join(t.TempDir(), "old.tar")
+		defer os.RemoveAll(stage)
+		mustRun(t, git("archive", "-o", archive, commit))
+		mustRun(t, exec.CommandContext(t.Context(), "tar", "-xf", archive, "-C", stage))
+		_ = os.Rename(stage, source) // Another run may have been quicker.
+	}
+	old := release{filepath.Join(t.TempDir(), "gpumem"), filepath.Join(source, "python", "src")}
+	inSource := func(args ...string) *exec.Cmd {
+		cmd := exec.CommandContext(t.Context(), "go", args...)
+		cmd.Dir, cmd.Env = source, append(os.Environ(), "GOWORK=off")
+		return cmd
+	}
+	if output, err := inSource("list", "-buildvcs=false", "-deps", "./cmd/gpumem").CombinedOutput(); err != nil {
+		giveUp("this test needs the modules that %.7s depends on: %v\n%s", commit, err, output)
+	}
+	mustRun(t, inSource("build", "-buildvcs=false", "-o", old.command, "./cmd/gpumem"))
+	return old
+}
+
+func mustRun(t *testing.T, cmd *exec.Cmd) {
+	t.Helper()
+	if output, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %v\n%s", cmd, err, output)
+	}
+}
