@@ -68,7 +68,7 @@ func checkModelArgument(argument string, needsPath bool) error {
 
 type addCommand struct {
 	serverFlags
-	Model string `arg:"" help:"NAME=PATH, of a .safetensors file, a model's folder, or its index."`
+	Model string `arg:"" help:"NAME=PATH, of a .safetensors file, a model's folder, or its index. PATH may be an http(s) URL."`
 }
 
 // AfterApply runs once the flags have their values.

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
@@ -31,7 +30,7 @@ type serveCommand struct {
 	AllowUser []int         `placeholder:"UID" help:"Let these users attach too."`
 	Limit     sizeFlag      `placeholder:"SIZE" help:"The most memory for all models, such as 60GiB. They then load on demand, and those with no client make room."`
 	MaxWait   time.Duration `default:"30s" help:"How long a model waits for room under --limit."`
-	Models    []string      `arg:"" optional:"" sep:"none" name:"model" help:"PATH or NAME=PATH, of a .safetensors file, a model's folder, or its index."`
+	Models    []string      `arg:"" optional:"" sep:"none" name:"model" help:"PATH or NAME=PATH, of a .safetensors file, a model's folder, or its index. PATH may be an http(s) URL, which for a folder ends in a slash."`
 	modelFlags
 
 	names, paths []string
@@ -65,7 +64,10 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	// Open the models first, so that a bad file fails before the slow start of CUDA.
 	var sources []*models.Source
 	for _, path := range c.paths {
-		source, err := c.openSource(ctx, path, cli.Stderr)
+		source, err := c.openSource(ctx, path, cli.Stderr, logOutput)
+		if err != nil && ctx.Err() != nil {
+			return nil // interrupted
+		}
 		if err != nil {
 			return err
 		}
@@ -101,36 +103,37 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	return errors.Join(err, catalog.Close(), dev.Close())
 }
 
-func (c *serveCommand) listen(ctx context.Context, dev *gpumem.Device, log *slog.Logger, notes io.Writer, ready <-chan struct{}) (*models.Catalog, error) {
+func (c *serveCommand) listen(ctx context.Context, dev *gpumem.Device, log *slog.Logger, logOutput io.Writer, ready <-chan struct{}) (*models.Catalog, error) {
 	budget, err := gpumem.NewBudget(int(c.Limit))
 	if err != nil {
 		return nil, err
 	}
 	return models.Listen(ctx, dev, c.Socket, models.Config{
 		Budget: budget, OnDemand: c.Limit > 0, MaxWait: c.MaxWait, Log: log,
-		Open: func(ctx context.Context, path string) (*models.Source, error) { return c.openSource(ctx, path, notes) },
+		Open: func(ctx context.Context, path string) (*models.Source, error) {
+			return c.openSource(ctx, path, logOutput, logOutput)
+		},
 	}, share.WithReady(ready), share.WithUsers(c.AllowUser...))
 }
 
-// openSource opens a model and reads its config. Notes and the progress of its load go to stderr.
-func (c *serveCommand) openSource(_ context.Context, path string, stderr io.Writer) (*models.Source, error) {
-	model, err := c.openModel(path, stderr)
+// openSource opens a model and reads its config. Notes and the progress of its load go to stderr, and how it was read to log.
+func (c *serveCommand) openSource(ctx context.Context, path string, stderr, log io.Writer) (*models.Source, error) {
+	model, err := c.openModel(ctx, path, stderr)
 	if err != nil {
 		return nil, err
 	}
-	folder := path
-	if info, err := os.Stat(path); err != nil || !info.IsDir() {
-		folder, _ = filepath.Split(path)
-	}
-	config, err := models.ReadConfig(os.DirFS(cmp.Or(folder, ".")))
+	config, err := models.ReadConfig(model.Folder())
 	if err != nil {
-		fmt.Fprintln(stderr, "gpumem: note:", display.Printable(fmt.Sprintf("clients of %s get no config: %v", path, err)))
+		fmt.Fprintln(stderr, "gpumem: note:", display.Printable(fmt.Sprintf("clients of %s get no config: %v", model.Name, err)))
 	}
 	load := func(ctx context.Context, s *gpumem.Stream, a *gpumem.Allocator) (safetensors.Tensors, error) {
-		tensors, _, err := loadModel(ctx, model, s, a, stderr)
+		tensors, _, reads, err := c.loadModel(ctx, model.Model, s, a, stderr)
+		if err == nil && len(reads) > 0 {
+			fmt.Fprintln(log, "gpumem: reads:", summarizeReads(reads))
+		}
 		return tensors, err
 	}
-	return &models.Source{Path: path, Label: path, Model: model, Config: config, Load: load, Closer: model}, nil
+	return &models.Source{Path: path, Label: model.Name, Model: model.Model, Config: config, Load: load, Closer: model}, nil
 }
 
 func summarizeModels(sources []*models.Source) string {

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"strings"
 	"syscall"
@@ -82,6 +84,25 @@ func TestServeTakesAPathWithAnEqualsSignAndOutlivesItsLog(t *testing.T) {
 	s.serves("", 2)
 	if status := server.end(syscall.SIGINT); status != 0 {
 		t.Errorf("the server ended with the status %d", status)
+	}
+}
+
+func TestServeFromURLsShowsNoSecret(t *testing.T) {
+	s := newServing(t)
+	files := httptest.NewServer(http.FileServer(http.Dir(must.Get(os.Getwd()))))
+	defer files.Close()
+	s.model("a", 1)
+	s.model("b", 2)
+	server := s.serve("--limit", "2MiB", "a="+files.URL+"/a/?signature=hush").expect("serving")
+	output := s.ask(0, "unloaded", "add", "b="+files.URL+"/b/model.safetensors?signature=hush")
+	s.serves("a", 1)
+	s.serves("b", 2)
+	output += s.ask(1, "404", "reload", "a="+files.URL+"/c.safetensors?signature=hush")
+	output += s.ask(2, "cannot name a model", "add", strings.Replace(files.URL, "//", "//me:hush@", 1)+"/a/?hush=1")
+	output += s.ask(0, files.URL+"/a/", "status")
+	server.end(syscall.SIGTERM)
+	if output += server.stderr.String(); strings.Contains(output, "hush") || !strings.Contains(output, "reads: ranges") {
+		t.Errorf("the output is %s", output)
 	}
 }
 

@@ -28,8 +28,9 @@ type Config struct {
 	OnDemand bool
 	// MaxWait is how long a request waits for room, with OnDemand.
 	MaxWait time.Duration
-	Open    func(ctx context.Context, path string) (*Source, error)
-	Log     *slog.Logger
+	// Open's context also covers the reads of the Source's load.
+	Open func(ctx context.Context, path string) (*Source, error)
+	Log  *slog.Logger
 }
 
 // Catalog is a server and its models. Any goroutine may use it.

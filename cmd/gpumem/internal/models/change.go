@@ -31,7 +31,7 @@ func (c *Catalog) openAndAdd(ctx context.Context, name, path string) error {
 	if err := CheckName(name); err != nil {
 		return err
 	}
-	source, err := c.cfg.Open(ctx, path)
+	source, err := c.cfg.Open(c.life, path)
 	if err != nil {
 		c.cfg.Log.Warn("could not add", "model", name, "error", err)
 		return fmt.Errorf("add the model %q: %w", name, err)
