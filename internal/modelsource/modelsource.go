@@ -2,10 +2,13 @@
 package modelsource
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 
@@ -55,6 +58,18 @@ func Open(ctx context.Context, location, variant string, opts ...httpfs.Option) 
 		name = ""
 	}
 	return &Model{model, server.String() + name, server}, nil
+}
+
+// Folder has the files that lie beside the model's, such as its config.json.
+func (m *Model) Folder() fs.FS {
+	if m.server != nil {
+		return m.server
+	}
+	if info, err := os.Stat(m.Name); err == nil && info.IsDir() {
+		return os.DirFS(m.Name)
+	}
+	folder, _ := filepath.Split(m.Name)
+	return os.DirFS(cmp.Or(folder, "."))
 }
 
 // Close closes the model and its connections. Closing again does nothing.
