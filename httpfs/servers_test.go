@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"sync"
@@ -19,6 +20,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/httpfs"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/safetensors"
 )
 
@@ -93,6 +95,10 @@ func TestFaultsThatPassGiveTheRightBytes(t *testing.T) {
 			r.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", first, first+500_000))
 			sendModel(w, r)
 		}),
+		"an encoding left from the upload": func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Encoding", "aws-chunked")
+			sendModel(w, r)
+		},
 		"weak tag": func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("ETag", `W/"1"`)
 			send(w, r, modelFile)
@@ -128,10 +134,12 @@ func TestFaultsThatLastGiveClearErrors(t *testing.T) {
 		{answer(401), "401 Unauthorized; check that the token", fs.ErrPermission},
 		{answer(403), "403 Forbidden", fs.ErrPermission},
 		{answer(404), "404 Not Found", fs.ErrNotExist},
-		{answer(400), "400 Bad Request", nil},
+		{answer(400), "400 Bad Request; a signed URL may need to go without a token", nil},
 		{answer(429), "429 Too Many Requests", nil},
 		{answer(429, "Retry-After", "3600"), "a wait of 1h0m0s", nil},
 		{answer(503, "Retry-After", "99999999999999999999"), "asks for a wait", nil},
+		{answer(429, "RateLimit", `"pages";r=9;t=7200, "resolvers";r=0;t=3600`), "a wait of 1h0m0s", nil},
+		{answer(503, "RateLimit", `"resolvers";r=20;t=3600`), "after 3 tries", nil},
 		{answer(502), "after 3 tries", nil},
 		{hangUp, "ended early", nil},
 		{cutAfter(0), "ended early", nil},
@@ -139,6 +147,7 @@ func TestFaultsThatLastGiveClearErrors(t *testing.T) {
 		{answer(206, "Content-Range", "\u009bBearer "+secret), "Content-Range", nil},
 		{answer(206, "Content-Range", "bytes 0-99/100"), "does not fit", nil},
 		{answer(206), "Content-Range", nil},
+		{answer(206, "Content-Type", "multipart/byteranges; boundary=x"), "without a Content-Range", nil},
 		{answer(302, "Location", "/again?"+secret), "more than 10 times", nil},
 		{answer(302, "Location", "file:///"+secret), "no http or https URL", nil},
 		{answer(302, "Location", "http://%zz/?"+secret), "no http or https URL", nil},
@@ -224,6 +233,24 @@ func TestCancellingEndsALoadThatWaits(t *testing.T) {
 		}
 		model.Close()
 	}
+}
+
+func TestAFailedLoadLeavesNoConnection(t *testing.T) {
+	var connections, requests atomic.Int64
+	server := newServer(t, duringLoad(always, func(w http.ResponseWriter, r *http.Request) {
+		[]http.HandlerFunc{answer(404), hang, stallAfter(1000)}[requests.Add(1)%3](w, r)
+	}))
+	server.Config.ConnState = func(_ net.Conn, state http.ConnState) {
+		connections.Add(map[http.ConnState]int64{http.StateNew: 1, http.StateClosed: -1}[state])
+	}
+	server.Start()
+	l := newLoader(t)
+	fsys, name := newFS(t, server.URL+"/m", httpfs.WithStallTimeout(time.Hour))
+	model := must.Get(safetensors.OpenFS(fsys, name))
+	_, err := model.Load(t.Context(), l.s, l.s.Device().Allocator(gpumem.GPU))
+	wantError(t, err, "404")
+	must.Pass(t, errors.Join(model.Close(), fsys.Close()))
+	testkit.Eventually(t, "the connections have closed", func() bool { return connections.Load() == 0 })
 }
 
 func TestRangesTakeAConnectionEachWhereHTTP2IsOffered(t *testing.T) {
