@@ -53,8 +53,8 @@ func (b Buffer) resizeInPlace(size int) (fits bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if size > b.size {
-		base.shard.alloc.sleep.promised.Store(nil)
+	if b.Offset()+size > b.entry.end { // b.size is out of date if the buffer has been resized since.
+		base.shard.alloc.EndPromise()
 	}
 	if base.detail.memory.span != nil && !b.partial() {
 		return true, b.resizeSpanAndUnlock(base, size)

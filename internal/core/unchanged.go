@@ -23,10 +23,13 @@ func (a *Allocator) SetUnchanged(unchanged bool) error {
 	if unchanged {
 		a.sleep.promised.Store(&promise{a.usage().Allocs})
 	} else {
-		a.sleep.promised.Store(nil)
+		a.EndPromise()
 	}
 	return nil
 }
+
+// EndPromise is for whatever hands out the allocator's memory with no new buffer.
+func (a *Allocator) EndPromise() { a.sleep.promised.Store(nil) }
 
 // Unchanged reports whether a promise holds.
 func (a *Allocator) Unchanged() bool { return a.promise() != nil }

@@ -314,3 +314,27 @@ func TestALaneOutgrowsItsFirstRegion(t *testing.T) {
 		t.Errorf("%d bytes are reserved", got)
 	}
 }
+
+func TestAGraphsBlockEndsThePromiseOfItsPool(t *testing.T) {
+	for how, take := range map[string]func(r *rig, g *GraphPool, s uintptr, earlier []Block) uintptr{
+		"alloc": func(r *rig, g *GraphPool, s uintptr, _ []Block) uintptr { return r.graphAlloc(g, s, mib) },
+		"restore": func(r *rig, g *GraphPool, _ uintptr, earlier []Block) uintptr {
+			r.OK(g.Restore(earlier))
+			return earlier[0].Addr
+		},
+	} {
+		t.Run(how, func(t *testing.T) {
+			r := newRig(t, gpumem.AllocatorConfig{})
+			g, s, a := r.graphPool(), r.adopted(), r.allocator()
+			first := r.graphAlloc(g, s, mib)
+			earlier := r.blocksOf(g)
+			r.free(first)
+			r.OK(a.SetUnchanged(true), a.Sleep(r.Ctx), a.Wake(r.Ctx))
+			addr := take(r, g, s, earlier)
+			r.fill(s, addr, mib, 7)
+			r.sync(s)
+			r.OK(a.Sleep(r.Ctx), a.Wake(r.Ctx))
+			r.holds(addr, mib, 7)
+		})
+	}
+}

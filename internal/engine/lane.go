@@ -71,6 +71,7 @@ func (l *lane) take(size, alignment int) (*piece, error) {
 
 // takeAt takes a range that lies inside a free block.
 func (l *lane) takeAt(r *region, free *tlsf.Block, addr uintptr, size int) *piece {
+	l.pool.alloc.EndPromise()
 	gap := int(addr - free.Addr)
 	l.heap.Take(free, gap+size)
 	taken := free
