@@ -55,7 +55,7 @@ func attach(ctx context.Context, dev *gpumem.Device, path string, settings attac
 	if err := cmp.Or(dev.Require(gpumem.FeatureSharing), checkName(settings.model)); err != nil {
 		return nil, err
 	}
-	l, greeting, err := connectToModel(ctx, path, settings.model)
+	l, greeting, err := connectWith(ctx, path, request{Model: settings.model})
 	if err != nil {
 		return nil, err
 	}
@@ -133,10 +133,11 @@ func waitForOwner(ctx context.Context, path string) error {
 }
 
 func connect(ctx context.Context, path string) (link, reply, error) {
-	return connectToModel(ctx, path, "")
+	return connectWith(ctx, path, request{})
 }
 
-func connectToModel(ctx context.Context, path, model string) (link, reply, error) {
+// connectWith takes the optional fields of the hello.
+func connectWith(ctx context.Context, path string, hello request) (link, reply, error) {
 	if err := callargs.CheckContext(ctx); err != nil {
 		return link{}, reply{}, err
 	}
@@ -145,7 +146,7 @@ func connectToModel(ctx context.Context, path, model string) (link, reply, error
 		return link{}, reply{}, err
 	}
 	stop := context.AfterFunc(ctx, func() { l.Close() })
-	greeting, err := sayHello(l, model)
+	greeting, err := sayHello(l, hello)
 	if !stop() {
 		err = fmt.Errorf("the owner has not answered: %w", ctx.Err())
 	}
@@ -155,8 +156,9 @@ func connectToModel(ctx context.Context, path, model string) (link, reply, error
 	return l, greeting, err
 }
 
-func sayHello(l link, model string) (reply, error) {
-	if err := l.send(request{Op: opHello, Version: version, Model: model}); err != nil {
+func sayHello(l link, hello request) (reply, error) {
+	hello.Op, hello.Version = opHello, version
+	if err := l.send(hello); err != nil {
 		return reply{}, fmt.Errorf("%w: %w", ErrPeerGone, err)
 	}
 	f, err := l.receiveReply()
@@ -169,7 +171,7 @@ func sayHello(l link, model string) (reply, error) {
 		return reply{}, f.Error
 	case f.Version != version:
 		return reply{}, fmt.Errorf("%w: the owner speaks protocol version %d, and this release %d", errors.ErrUnsupported, f.Version, version)
-	case model != "" && f.Model != model:
+	case hello.Model != "" && f.Model != hello.Model:
 		return reply{}, fmt.Errorf("%w: the owner is an older release, whose model has no name; name none, or upgrade it", errors.ErrUnsupported)
 	}
 	return f.reply, nil

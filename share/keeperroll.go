@@ -90,20 +90,18 @@ func (k *keeper) tightenRoll() {
 }
 
 func (r *roll) read() (entries []rollEntry, err error) {
-	switch info, err := os.Lstat(r.path); {
-	case errors.Is(err, fs.ErrNotExist):
+	file, err := openOwnFile(r.path)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
-	case err != nil:
-		return nil, err
-	case !info.Mode().IsRegular():
-		return nil, errors.New("it is not a regular file")
 	}
-	file, err := os.Open(r.path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	return entries, json.NewDecoder(io.LimitReader(file, maxFrame)).Decode(&entries)
+	if err := json.NewDecoder(io.LimitReader(file, maxFrame)).Decode(&entries); err != nil {
+		return nil, err
+	}
+	return entries, nil
 }
 
 // write replaces the file as a whole, or removes it if there are no entries.

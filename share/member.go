@@ -87,7 +87,7 @@ func joinAt(ctx context.Context, dev *gpumem.Device, path string, config MemberC
 	}
 	d := (*core.Device)(dev)
 	return newMember(ctx, d, config, func(ctx context.Context) (link, error) {
-		l, greeting, err := connect(ctx, path)
+		l, greeting, err := connectWith(ctx, path, request{Member: true})
 		if err != nil {
 			return link{}, err
 		}
@@ -103,8 +103,7 @@ func joinAt(ctx context.Context, dev *gpumem.Device, path string, config MemberC
 	})
 }
 
-// Join is [Join] for the server's own process and device. It does not wait for [WithReady]. Once the server has closed, the
-// member gets no more grants.
+// Join is [Join] for the server's own process and device. Once the server has closed, the member gets no more grants.
 func (s *Server) Join(ctx context.Context, config MemberConfig) (*Member, error) {
 	const op = "join the server's own budget"
 	if s == nil || s.dev == nil {

@@ -8,7 +8,9 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
@@ -285,4 +287,63 @@ func TestAMemberThatBreaksTheProtocolHarmsNoOther(t *testing.T) {
 		must.Get(a.pool.Trim(r.Ctx, 0))
 	}
 	r.awaitEvent("it returned 104857600 bytes")
+}
+
+func TestAMemberThatHasLeftCannotUseItsOldGrant(t *testing.T) {
+	r := newBudgetRig(t, 64*mib)
+	a, b := r.tenant(MemberConfig{Name: "a", Guarantee: 32 * mib}), r.tenant(MemberConfig{Name: "b"})
+	r.OK(a.Close())
+	r.awaitState("a", "")
+	testkit.Eventually(t, "the guarantee has ended", func() bool { return b.Budget().Limit() == 64*mib })
+	b.alloc(64 * mib)
+	_, err := a.pool.Alloc(a.S, 2*mib)
+	r.Fails(err, gpumem.ErrClosed)
+}
+
+func TestMembersReportToAServerThatIsNotReady(t *testing.T) {
+	r := newBudgetRig(t, 64*mib)
+	old := r.tenant(MemberConfig{Name: "old"})
+	weights := old.load(40*mib, 1)
+	r.OK(r.server.Close())
+	r.server = must.Get(Listen(r.Dev, r.path, withTestBudget(64*mib), WithReady(make(chan struct{}))))
+	r.awaitState("old", "idle")
+
+	own := must.Get(r.server.Join(r.Ctx, MemberConfig{Name: "models"}))
+	model := r.Own(r.NewAllocator(gpumem.AllocatorConfig{Budget: own.Budget()}).AllocWait(r.Ctx, r.S, 40*mib))
+	if sum := old.Budget().Reserved() + own.Budget().Reserved(); sum > 64*mib {
+		t.Errorf("%d bytes are reserved", sum)
+	}
+	r.Free(model)
+	old.checkInTurn(weights, 1)
+
+	_, err := Attach(r.Within(grace).Ctx, r.Dev, r.path)
+	r.Fails(err, context.DeadlineExceeded)
+	l, _, err := connectWith(r.Ctx, r.path, request{Member: true})
+	r.OK(err)
+	defer l.Close()
+	r.OK(l.send(request{Op: opList}), l.SetReadDeadline(time.Now().Add(grace)))
+	_, err = l.receiveReply()
+	r.Is(err, os.ErrDeadlineExceeded)
+}
+
+func TestOnlyTheOwnersListOfMembersIsBelieved(t *testing.T) {
+	const list = `[{"token": "t", "name": "planted", "bytes": 1048576}]`
+	write := func(path string) error { return os.WriteFile(path, []byte(list), 0o600) }
+	for kind, plant := range map[string]func(path string) error{
+		"own":      write,
+		"link":     func(path string) error { return errors.Join(write(path+"2"), os.Symlink(path+"2", path)) },
+		"pipe":     func(path string) error { return syscall.Mkfifo(path, 0o600) },
+		"writable": func(path string) error { return errors.Join(write(path), os.Chmod(path, 0o666)) },
+		"foreign":  func(path string) error { return errors.Join(write(path), os.Chown(path, nobody, nobody)) },
+	} {
+		if kind == "foreign" && os.Geteuid() != 0 {
+			continue
+		}
+		r := newIdleBudgetRig(t)
+		r.OK(plant(r.path + ".members"))
+		r.listen(64 * mib)
+		if believed := r.statusOf("planted").Held > 0; believed != (kind == "own") {
+			t.Errorf("with the %s file, the status is %+v", kind, r.server.BudgetStatus())
+		}
+	}
 }

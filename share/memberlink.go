@@ -30,6 +30,7 @@ type keeperLink struct {
 	filed      map[uint64]bool // the wants that the keeper may have
 	returnAll  bool
 	borrowing  bool
+	leaving    bool      // the keeper takes back a grant that is still on its way
 	holdersDue time.Time // zero unless that question is open
 	holders    string
 	inProgress map[string]bool // the keeper's orders
@@ -93,7 +94,20 @@ func (m *Member) stayJoined(k *keeperLink) {
 	}
 }
 
-func (m *Member) finished() bool { return m.life.Err() != nil && m.reserved() == 0 }
+// finished is for a member with no connection, which need not report what it returns.
+func (m *Member) finished() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.life.Err() != nil {
+		m.grant.Lower(0)
+	}
+	return m.mayLeave()
+}
+
+// mayLeave waits for the grant to be empty, since an open allocator could still reserve what is left of it. It needs the lock.
+func (m *Member) mayLeave() bool {
+	return m.life.Err() != nil && (!m.shared.Load() || m.grant.Bytes() == 0)
+}
 
 // rejoin is nil if the member has finished meanwhile.
 func (m *Member) rejoin() *keeperLink {
@@ -155,6 +169,9 @@ func (m *Member) converse(k *keeperLink) error {
 func (m *Member) obey(k *keeperLink, message budgetMessage) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if k.leaving {
+		return
+	}
 	switch message.Op {
 	case opBorrow:
 		m.grant.Raise(message.Bytes)
@@ -223,10 +240,11 @@ func (m *Member) write(k *keeperLink, ended <-chan struct{}) error {
 func (m *Member) takeNews(k *keeperLink, returnDue bool) (news []budgetMessage) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.finished() {
+	bytes := m.lowerGrant(k, returnDue)
+	if k.leaving = m.mayLeave(); k.leaving {
 		return []budgetMessage{{Op: opLeave}}
 	}
-	if bytes := m.lowerGrant(k, returnDue); bytes > 0 {
+	if bytes > 0 {
 		news = append(news, budgetMessage{Op: opReturn, Bytes: bytes})
 	}
 	if k.stateSent != m.changes {

@@ -32,9 +32,9 @@ type turns struct {
 // turnKey finds in a context whether a turn of the member has ended.
 type turnKey struct{ m *Member }
 
-// BeginTurn returns when the member's memory is on the device, where it stays until end is called. After a member's first
-// turn, its pools may be put to sleep whenever no turn is open, so touch their memory only in one. Work that is still
-// queued at the end is waited for. Buffers keep their addresses, and graphs stay valid.
+// BeginTurn returns when the member's memory is on the device, where it stays until end is called. From a member's first
+// call on, even one that fails, its pools may be put to sleep whenever no turn is open, so touch their memory only in one.
+// Work that is still queued at the end is waited for. Buffers keep their addresses, and graphs stay valid.
 //
 // Turns may overlap. While another member waits for this one to sleep, a new turn waits too, unless ctx is, or comes
 // from, the inside of an open one. Inside ends with ctx. Calling end again does nothing.

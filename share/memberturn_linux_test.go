@@ -170,6 +170,8 @@ func TestAnUnchangedPoolIsCopiedOnce(t *testing.T) {
 	var cache gpumem.Buffer
 	writeAndSwitch(func() { cache = a.Own(a.pool.Alloc(a.S, 256, gpumem.WithMaxSize(mib))); promise() }, 8, 8)
 	writeAndSwitch(func() { must.Get(cache.Resize(a.S, 512)) }, 9, 9)
+	writeAndSwitch(func() { cache = must.Get(cache.Resize(a.S, 1024)); must.Get(cache.Resize(a.S, 256)); promise() }, 12, 12)
+	writeAndSwitch(func() { must.Get(cache.Resize(a.S, 1024)) }, 13, 13) // by a handle that has this length already
 	writeAndSwitch(promise, 10, 10)
 	writeAndSwitch(func() { r.OK(a.pool.SetUnchanged(false)) }, 11, 11)
 	r.Is(a.Dev.Allocator(gpumem.Pinned).SetUnchanged(true), errors.ErrUnsupported)
@@ -273,4 +275,42 @@ func TestManyMembersAndGoroutinesTakeTurns(t *testing.T) {
 		})
 	}
 	workers.Wait()
+}
+
+func TestAWakeTakesTheMembersOwnIdleMemory(t *testing.T) {
+	r := newBudgetRig(t, 32*mib)
+	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
+	weights := a.load(20*mib, 1)
+	r.OK(<-b.allocLater(r.Ctx, 30*mib), b.pool.Close())
+	r.awaitState("a", "asleep")
+	sleepless := a.NewAllocator(gpumem.AllocatorConfig{Budget: a.Budget(), ChunkSize: 16 * mib, MaxWait: timeout})
+	a.Free(a.Own(sleepless.Alloc(a.S, 16*mib)))
+	a.checkInTurn(weights, 1)
+}
+
+func TestAWaiterThatCannotSleepDoesNotKeepTrying(t *testing.T) {
+	r := newBudgetRig(t, 32*mib)
+	dev, driver, err := testdev.OpenWrapped("")
+	r.OK(err)
+	t.Cleanup(func() { r.OK(dev.Close()) })
+	a, b := r.tenantOn(dev, MemberConfig{Name: "a", TurnSize: 24 * mib}), r.tenant(MemberConfig{Name: "b"})
+	weights := a.load(4*mib, 1)
+	held := b.alloc(20 * mib)
+	var tries atomic.Int32
+	driver.FailWhen(func(method string) error {
+		if method != "Alloc" {
+			return nil
+		}
+		tries.Add(1)
+		return errors.New("no memory can be pinned")
+	})
+	waiter := a.turnLater(r.Ctx)
+	testkit.Eventually(t, "a sleep has failed", func() bool { return tries.Load() > 0 })
+	r.stillWaiting(waiter)
+	if tries.Load() > 1 {
+		t.Errorf("it tried %d times", tries.Load())
+	}
+	driver.FailWhen(nil)
+	r.OK(held.Free(), <-waiter)
+	a.checkInTurn(weights, 1)
 }

@@ -50,6 +50,7 @@ type request struct {
 	Leases  []uint64 `json:"leases,omitempty"`
 
 	Model      string `json:"model,omitempty"`
+	Member     bool   `json:"member,omitempty"`
 	Describe   bool   `json:"describe,omitempty"`
 	Generation uint64 `json:"generation,omitempty"`
 	Path       string `json:"path,omitempty"`

@@ -61,7 +61,8 @@ func WithMetadata(metadata map[string]string) ListenOption {
 	return func(s *listenSettings) { s.metadata = maps.Clone(metadata) }
 }
 
-// WithReady keeps clients waiting until ready is closed, so that none sees half of what is being published.
+// WithReady keeps clients waiting until ready is closed, so that none sees half of what is being published. The members
+// of a budget do not wait.
 func WithReady(ready <-chan struct{}) ListenOption {
 	return func(s *listenSettings) { s.ready = ready }
 }
@@ -140,12 +141,21 @@ func (s *Server) greeting() reply {
 	return reply{Version: version, Device: deviceID{info.Backend, info.UUID}, description: description{Metadata: s.settings.metadata}}
 }
 
-func (s *Server) acceptClients() {
+func (s *Server) awaitReady() error {
 	if s.settings.ready != nil {
 		select {
 		case <-s.settings.ready:
 		case <-s.life.Done():
+			return errServerClosed
 		}
+	}
+	return nil
+}
+
+func (s *Server) acceptClients() {
+	// A keeper must hear at once from the last one's members, or it would give their memory to the owner's loads.
+	if s.keeper == nil && s.awaitReady() != nil {
+		return
 	}
 	for s.life.Err() == nil {
 		conn, err := s.socket.Accept()

@@ -74,6 +74,11 @@ func (c *session) greet() error {
 		refused = &refusal{codeDenied, fmt.Sprintf("the owner does not let user %d attach", uid)}
 	case hello.Op != opHello || hello.Version < version:
 		refused = &refusal{codeVersion, fmt.Sprintf("the owner expects a hello of protocol version %d or later", version)}
+	case hello.Member:
+		c.user = uid
+		return c.link.send(c.server.greeting())
+	case c.server.awaitReady() != nil:
+		return errServerClosed
 	default:
 		var greeting reply
 		if greeting, refused = c.chooseModel(hello.Model); refused == nil {
@@ -89,6 +94,9 @@ func (c *session) answer() error {
 	r, err := c.link.receiveRequest()
 	if err != nil {
 		return err
+	}
+	if r.Op != opJoin && c.server.awaitReady() != nil {
+		return errServerClosed
 	}
 	switch r.Op {
 	case opList:

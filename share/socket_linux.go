@@ -71,6 +71,24 @@ func openForNaming(dir string) (*os.File, error) {
 	return os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
 }
 
+// openOwnFile refuses what another user could have put in a folder such as /tmp.
+func openOwnFile(path string) (*os.File, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	var stat unix.Stat_t
+	err = os.NewSyscallError("fstat", unix.Fstat(int(file.Fd()), &stat))
+	if err == nil && (stat.Mode&unix.S_IFMT != unix.S_IFREG || int(stat.Uid) != os.Geteuid() || stat.Mode&0o022 != 0) {
+		err = errors.New("it is not a regular file that only this user can write")
+	}
+	if err != nil {
+		file.Close()
+		return nil, err
+	}
+	return file, nil
+}
+
 // lockFolder keeps other servers from looking at a socket there while this one replaces it.
 func lockFolder(path string) (unlock func(), err error) {
 	folder, err := os.Open(path)

@@ -25,3 +25,4 @@ func socketPair() ([]*os.File, error)                          { return nil, err
 func listenWithMode(string, os.FileMode) (net.Listener, error) { return nil, errors.ErrUnsupported }
 func lockFolder(string) (func(), error)                        { return nil, errors.ErrUnsupported }
 func openForNaming(string) (*os.File, error)                   { return nil, errors.ErrUnsupported }
+func openOwnFile(string) (*os.File, error)                     { return nil, errors.ErrUnsupported }

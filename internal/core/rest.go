@@ -79,6 +79,8 @@ type resumer struct {
 	least   int
 	missing int // the bytes that are still to be mapped
 	changed chan struct{}
+	// A try to sleep wakes the waiters, this one too. So one that has failed is not repeated until more has been mapped.
+	restFailed bool
 }
 
 // Resume wakes what Rest has put to sleep, and returns once that is done and at least least bytes are granted. It maps and
@@ -86,11 +88,12 @@ type resumer struct {
 func (b *Budget) Resume(ctx context.Context, want Want, least int) error {
 	r := resumer{Budget: b, want: want, least: least, changed: make(chan struct{}, 1)}
 	defer b.sharing.Load().dev.freed.Watch(r.changed)()
+	r.shedForSleepers(ctx)
 	for {
 		err := r.wakeAll(ctx)
 		if errors.Is(err, errStalled) {
 			// Two members that each waited with half of their memory would wait for ever.
-			_ = b.Rest(ctx) // What stays awake is for the keeper to judge.
+			r.restFailed = r.restFailed || b.Rest(ctx) != nil // What stays awake is for the keeper to judge.
 			if err = r.awaitChange(ctx); err == nil {
 				continue
 			}
@@ -104,16 +107,32 @@ func (b *Budget) Resume(ctx context.Context, want Want, least int) error {
 
 func (r *resumer) total() int { return max(r.meter.Used()+r.missing, r.least) }
 
-func (r *resumer) wakeAll(ctx context.Context) error {
-	r.completeFrees()
-	sleepers := r.resting()
-	r.missing = 0
+// shedForSleepers gives up the idle memory of the allocators that are awake. A keeper asks only other members for theirs.
+func (r *resumer) shedForSleepers(ctx context.Context) {
+	if r.meter.Used() == 0 {
+		return
+	}
+	if missing := liveSizeOf(r.resting()); missing > max(r.meter.Room(), 0) {
+		ctx, cancel := context.WithTimeout(ctx, ownWorkPatience)
+		defer cancel()
+		r.Shed(ctx, max(r.meter.Used()+r.meter.Room()-missing, 0))
+	}
+}
+
+func liveSizeOf(sleepers []*Allocator) (size int) {
 	for _, a := range sleepers {
 		if a.gate.enter() {
-			r.missing += a.liveSize()
+			size += a.liveSize()
 			a.exit()
 		}
 	}
+	return size
+}
+
+func (r *resumer) wakeAll(ctx context.Context) error {
+	r.completeFrees()
+	sleepers := r.resting()
+	r.missing = liveSizeOf(sleepers)
 	if err := r.awaitRoom(ctx, 0); err != nil {
 		return err
 	}
@@ -134,7 +153,7 @@ func (r *resumer) refill(ctx context.Context, a *Allocator, mapped func(pool.Ext
 		if err := r.refillExtent(ctx, a, extent); err != nil {
 			return err
 		}
-		r.missing = max(r.missing-extent.Size, 0)
+		r.missing, r.restFailed = max(r.missing-extent.Size, 0), false
 		if err := mapped(extent); err != nil {
 			return err
 		}

@@ -34,7 +34,7 @@ def _device_handle(ordinal: int) -> int:
 def turn(timeout: float | None = None, device: object = None) -> Iterator[None]:
     """Keep this process's GPU memory on the GPU for a "with" block, and first wake it if it sleeps.
 
-    After its first turn, the process may be put to sleep for another whenever no turn is open. Work on one of its
+    Once it has asked for a turn, the process may be put to sleep for another whenever none is open. Work on one of its
     tensors is then a fatal CUDA error, so use them only inside turns. Turns may nest, and overlap between threads.
 
     It raises TimeoutError after timeout seconds, and gpumem.OutOfMemoryError if the memory can never fit.
