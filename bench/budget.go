@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"github.com/gpumem/gpumem"
@@ -153,7 +154,10 @@ func (b *bench) killMember(ctx context.Context, k *keeper) (killed, freed, grant
 	if err != nil {
 		return 0, 0, 0, err
 	}
-	defer func() { _, _ = victim.Process.Kill(), victim.Wait() }()
+	// Where the system has no pidfd, the keeper sees a process end only once its parent has waited for it.
+	var reaping sync.WaitGroup
+	reaping.Go(func() { _ = victim.Wait() })
+	defer func() { _ = victim.Process.Kill(); reaping.Wait() }()
 	// The waiter's turn reserves nothing, so the device's free memory shows only the victim's.
 	waiter, err := share.Join(ctx, b.dev, k.socket, share.MemberConfig{Name: "waiter", TurnSize: k.budget})
 	if err != nil {
