@@ -33,7 +33,7 @@ def test_released_names_remain():
     released = {
         gpumem: "attach defer_releases Attachment Channel Tensor Error NotFoundError PeerGoneError "
         "load set_limit serve_page Weights BusyError OutOfMemoryError GroupFailedError",
-        gpumem.Attachment: "published take wait_for_newer release open_channel close",
+        gpumem.Attachment: "published take wait_for_newer release open_channel close items values",
         gpumem.Channel: "wait signal check close",
         gpumem.Tensor: "device as_bytes",
     }

@@ -47,6 +47,16 @@ def test_an_attachment_never_holds_two_generations(owner):
     assert list(shared) == ["x", "y"]
 
 
+def test_a_loop_over_an_attachment_stays_in_its_generation(owner):
+    publish(owner, "a", 1)
+    shared = gpumem.attach(owner.path, model="a")
+    items, tensors = iter(shared.items()), iter(shared.values())
+    seen = [next(items)[1], next(tensors)]
+    publish(owner, "a", 2)
+    shared.take()
+    assert [values(tensor) for tensor in (*seen, next(items)[1], next(tensors))] == [[1]] * 4
+
+
 def test_waiting_for_a_generation_leaves_the_connection_free(owner, background):
     publish(owner, "a", 1)
     shared = gpumem.attach(owner.path, model="a")

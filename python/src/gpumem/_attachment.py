@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 
 from ._channel import Channel
 from ._errors import Error
@@ -70,6 +70,13 @@ class Attachment(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+    # Mapping's own look each name up again, and so would mix generations beside another thread's take.
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
 
     def __repr__(self) -> str:
         return f"<gpumem.Attachment: {len(self)} tensors on {self.device}>"
