@@ -140,6 +140,7 @@ FORWARD(graph_pool_restore, (gpumem_graph_pool graph_pool, const gpumem_block *b
 FORWARD(graph_pool_close, (gpumem_graph_pool graph_pool), graph_pool)
 FORWARD(model_open, (const char *path, const char *variant, gpumem_model *model), path, variant, model)
 FORWARD(model_open_with, (const char *path, const gpumem_model_config *config, gpumem_model *model), path, config, model)
+FORWARD(model_cancel, (gpumem_model model), model)
 FORWARD(model_close, (gpumem_model model), model)
 FORWARD(model_describe, (gpumem_model model, gpumem_model_info *info), model, info)
 FORWARD(model_tensor, (gpumem_model model, size_t index, gpumem_tensor_info *info), model, index, info)

@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 #define GPUMEM_ABI_MAJOR 1
-#define GPUMEM_ABI_MINOR 4
+#define GPUMEM_ABI_MINOR 5
 
 /* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
 uint32_t gpumem_abi_version(void);
@@ -334,6 +334,10 @@ gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size
 /* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */
 gpumem_status gpumem_model_load_into(gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes,
                                      size_t count, void *const *ptrs);
+
+/* Makes the model's loads fail soon, those under way on other threads and all later ones. It does not wait for them, so close the
+ * model only once they have returned. */
+gpumem_status gpumem_model_cancel(gpumem_model model);
 
 /* Groups
  *

@@ -6,7 +6,6 @@ package main
 import "C"
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -70,7 +69,7 @@ func (m *model) load(a *gpumem.Allocator, chosen []safetensors.Info) (safetensor
 	for i, t := range chosen {
 		names[i] = t.Name
 	}
-	return m.Load(context.Background(), s, a, append(slices.Clip(m.options), safetensors.WithNames(names...))...)
+	return m.Load(m.loads, s, a, append(slices.Clip(m.options), safetensors.WithNames(names...))...)
 }
 
 // handOver makes blocks of the tensors, or frees them all.
@@ -125,7 +124,7 @@ func gpumem_go_model_load_into(handle C.gpumem_model, on C.gpumem_device, stream
 			return err
 		}
 		defer s.Close()
-		return m.LoadInto(context.Background(), s, wrapped, m.options...)
+		return m.LoadInto(m.loads, s, wrapped, m.options...)
 	})
 }
 

@@ -28,6 +28,9 @@ type model struct {
 	options []safetensors.LoadOption
 	tensors []safetensors.Info // with the types and sizes that a load gives
 
+	loads       context.Context
+	cancelLoads context.CancelFunc
+
 	mu         sync.Mutex
 	info       C.gpumem_model_info
 	described  map[C.size_t]C.gpumem_tensor_info
@@ -98,6 +101,7 @@ func openModel(path *C.const_char, config C.gpumem_model_config, out *C.gpumem_m
 	m.info = C.gpumem_model_info{
 		tensors: C.size_t(m.Len()), metadata: (*C.char)(m.keep(metadata)), notes: m.keepText(strings.Join(m.Notes(), "\n")), name: m.keepText(m.Name),
 	}
+	m.loads, m.cancelLoads = context.WithCancel(context.Background())
 	*out = models.add(m)
 	return nil
 }
@@ -106,6 +110,14 @@ func (m *model) noteReads(reads []safetensors.Read) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.reads = reads
+}
+
+//export gpumem_go_model_cancel
+func gpumem_go_model_cancel(handle C.gpumem_model) C.gpumem_status {
+	return models.with(handle, func(m *model) error {
+		m.cancelLoads()
+		return nil
+	})
 }
 
 //export gpumem_go_model_close

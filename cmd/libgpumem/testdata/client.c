@@ -298,6 +298,9 @@ static void load(void) {
     OK(gpumem_pool_sleep(gpu, 0));
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block}), GPUMEM_ASLEEP, "asleep");
     OK(gpumem_pool_wake(gpu));
+    OK(gpumem_model_cancel(model));
+    FAILS(gpumem_model_load(model, gpu, both, 2, ptrs), GPUMEM_ERROR, "canceled");
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block}), GPUMEM_ERROR, "canceled");
     OK(gpumem_free(block));
     OK(gpumem_model_close(model));
     FAILS(gpumem_model_describe(model, &info), GPUMEM_INVALID, "open model");

@@ -15,7 +15,7 @@ from ctypes import (
 )
 from typing import Any
 
-MAJOR, MINOR = 1, 4
+MAJOR, MINOR = 1, 5
 
 OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND, GROUP_FAILED = 2, 3, 6, 8, 11
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
@@ -152,6 +152,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "model_close": (Handle,),
     "model_describe": (Handle, POINTER(ModelInfo)),
     "model_tensor": (Handle, c_size_t, POINTER(TensorInfo)),
+    "model_cancel": (Handle,),
     "model_load": (Handle, Handle, POINTER(c_size_t), c_size_t, POINTER(c_void_p)),
     "model_load_into": (Handle, Handle, c_void_p, POINTER(c_size_t), c_size_t, POINTER(c_void_p)),
     "group_join": (POINTER(GroupConfig), POINTER(Handle)),

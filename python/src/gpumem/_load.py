@@ -88,9 +88,11 @@ class _LoadPool(Pool):
     def fill(self, model: Model, entries: list[Entry]) -> list["_Block"]:
         addresses = (c_void_p * len(entries))()
         try:
-            call("model_load", model.handle, self._handle, numbers_of(entries), len(entries), addresses)
+            model.interruptibly(
+                lambda: call("model_load", model.handle, self._handle, numbers_of(entries), len(entries), addresses)
+            )
         except BaseException:
-            for address in filter(None, addresses):  # A Ctrl-C is raised only once the load has succeeded.
+            for address in filter(None, addresses):  # A Ctrl-C may come too late to cancel the load.
                 self._free(address)
             raise
         else:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, wait
 from ctypes import Array, c_size_t, string_at
 from typing import NamedTuple
 
@@ -12,6 +14,9 @@ from ._errors import NotFoundError
 from ._library import c_text, call, sized
 
 _DIRECT_IO = {None: _abi.DIRECT_IO_AUTO, True: _abi.DIRECT_IO_ON, False: _abi.DIRECT_IO_OFF}
+
+# A signal that another thread has received does not end the main one's wait, so that looks up this often.
+_SIGNAL_SECONDS = 0.1
 
 
 class Entry(NamedTuple):
@@ -63,6 +68,34 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         call("model_close", self.handle)
+
+    def interruptibly(self, load: Callable[[], None]) -> None:
+        """Run a load so that a signal's exception, such as Ctrl-C's, cancels it. It has ended when this returns."""
+        if threading.current_thread() is not threading.main_thread():
+            return load()  # No other thread runs a signal's handler.
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    load()
+                    outcome.set_result(None)
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        try:
+            try:
+                threading.Thread(target=run, name="gpumem load").start()
+            except RuntimeError:  # Python is exiting, or out of threads.
+                run()
+            while not wait([outcome], _SIGNAL_SECONDS).done:
+                pass
+        except BaseException:
+            if not outcome.cancel():
+                call("model_cancel", self.handle)
+                outcome.exception()
+            raise
+        return outcome.result()
 
     def metadata(self) -> dict[str, str]:
         return dict(json.loads(self._info.metadata))
