@@ -31,7 +31,9 @@ func (m *Member) startErrand(k *keeperLink, order budgetMessage) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		delete(k.inProgress, order.Op)
-		k.returnAll = k.returnAll || order.Op != opSurvey
+		if order.Op != opSurvey {
+			m.returnUnused(k)
+		}
 		m.post(k, answer)
 	})
 }

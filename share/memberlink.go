@@ -28,7 +28,7 @@ type keeperLink struct {
 	outbox     []budgetMessage // questions and answers, of which each kind has one open at a time
 	stateSent  uint64          // turns.changes
 	filed      map[uint64]bool // the wants that the keeper may have
-	returnAll  bool
+	returned   int             // bytes that the grant has lost, and that the keeper has yet to hear of
 	borrowing  bool
 	leaving    bool      // the keeper takes back a grant that is still on its way
 	holdersDue time.Time // zero unless that question is open
@@ -240,7 +240,8 @@ func (m *Member) write(k *keeperLink, ended <-chan struct{}) error {
 func (m *Member) takeNews(k *keeperLink, returnDue bool) (news []budgetMessage) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	bytes := m.lowerGrant(k, returnDue)
+	bytes := k.returned + m.lowerGrant(k, returnDue)
+	k.returned = 0
 	if k.leaving = m.mayLeave(); k.leaving {
 		return []budgetMessage{{Op: opLeave}}
 	}
@@ -255,12 +256,18 @@ func (m *Member) takeNews(k *keeperLink, returnDue bool) (news []budgetMessage) 
 	return news
 }
 
-// lowerGrant returns all that is unused after an order, step by step during a sleep, and otherwise what has been unused for a while.
+// returnUnused follows an order of k's. The next keeper would never learn of it, if k has gone. It needs the lock.
+func (m *Member) returnUnused(k *keeperLink) {
+	if k == m.keeper {
+		k.returned += m.grant.Lower(m.promised())
+	}
+}
+
+// lowerGrant returns all that is unused after a Close, step by step during a sleep, and otherwise what has been unused for a while.
 func (m *Member) lowerGrant(k *keeperLink, returnDue bool) int {
 	keep, used := m.promised(), m.budget.Meter().Used()
 	switch {
-	case k.returnAll, m.life.Err() != nil:
-		k.returnAll = false
+	case m.life.Err() != nil:
 	case m.moving && m.grant.Bytes()-used >= k.step:
 	case returnDue && m.state == ledger.Idle:
 		keep = max(keep, bytesize.RoundUp(used, k.step), m.config.TurnSize)

@@ -181,7 +181,7 @@ func (m *Member) sleepIfOrdered() {
 		err := m.budget.Rest(m.life)
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		k.returnAll = true
+		m.returnUnused(k) // before the next turn can claim it
 		m.answerSleep(k, err)
 		m.settle()
 	})

@@ -314,3 +314,31 @@ func TestAWaiterThatCannotSleepDoesNotKeepTrying(t *testing.T) {
 	r.OK(held.Free(), <-waiter)
 	a.checkInTurn(weights, 1)
 }
+
+func TestAHeldBackTurnCannotKeepWhatTheSleepHasFreed(t *testing.T) {
+	r := newBudgetRig(t, 32*mib)
+	a, b := r.tenant(MemberConfig{Name: "a", TurnSize: 24 * mib}), r.tenant(MemberConfig{Name: "b", TurnSize: 24 * mib})
+	for range 20 {
+		end := a.begin()
+		var served atomic.Bool
+		waiter := outcomeOf(func() error {
+			_, end, err := b.BeginTurn(r.Ctx)
+			served.Store(true)
+			end()
+			return err
+		})
+		testkit.Eventually(t, "a has the order to sleep", func() bool {
+			a.mu.Lock()
+			defer a.mu.Unlock()
+			a.holdBack = timeout
+			return a.sleepFor != nil
+		})
+		end()
+		end = a.begin()
+		if !served.Load() {
+			t.Error("the next turn came before the member that was waiting")
+		}
+		end()
+		r.OK(<-waiter)
+	}
+}
