@@ -112,11 +112,16 @@ func (r *resumer) shedForSleepers(ctx context.Context) {
 	if r.meter.Used() == 0 {
 		return
 	}
-	if missing := liveSizeOf(r.resting()); missing > max(r.meter.Room(), 0) {
-		ctx, cancel := context.WithTimeout(ctx, ownWorkPatience)
-		defer cancel()
-		r.Shed(ctx, max(r.meter.Used()+r.meter.Room()-missing, 0))
+	missing := liveSizeOf(r.resting())
+	if missing <= max(r.meter.Room(), 0) {
+		return
 	}
+	if r.meter.Used()+missing <= r.meter.Limit() { // The keeper may have room, so pending memory is not worth a long wait.
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, ownWorkPatience)
+		defer cancel()
+	}
+	r.Shed(ctx, max(r.meter.Used()+r.meter.Room()-missing, 0))
 }
 
 func liveSizeOf(sleepers []*Allocator) (size int) {
