@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/diag/report"
+	"github.com/gpumem/gpumem/share"
 )
 
 // HandlerConfig holds the settings of [NewHandler]. With neither source the page has the totals and the map alone.
@@ -18,6 +19,8 @@ type HandlerConfig struct {
 	// History gives the chart over time, the sizes, and the snapshot and the log to download. Without a Profile it also
 	// gives the call sites. It was started on the handler's device.
 	History *History
+	// Server adds its models, and the members of its budget.
+	Server *share.Server
 
 	_ [0]func()
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/diag/callsite"
 	"github.com/gpumem/gpumem/internal/diag/report"
@@ -28,6 +29,8 @@ func (h *handler) page() *report.Page {
 		Device: h.dev.Info(), Figures: figures(stats), Maps: h.maps(), Sites: h.sites(events), LiveLabel: "In use",
 		Failures: h.failures(), Accounts: accounts(stats), Budgets: h.budgets(),
 	}
+	server := control.StatusOf(h.Server)
+	page.Members, page.Models = memberRows(server), modelRows(server)
 	for _, d := range h.downloads() {
 		if d.available {
 			page.Links = append(page.Links, report.Link{Label: d.label, URL: "?download=" + d.name})

@@ -15,6 +15,7 @@ func init() {
 	control.WithCatalog = func(catalog control.Catalog) any {
 		return ListenOption(func(s *listenSettings) { s.catalog = catalog })
 	}
+	control.StatusOf = func(server any) control.Status { return server.(*Server).status() }
 	control.Ask = func(ctx context.Context, path string, r control.Request, patience time.Duration) (control.Status, error) {
 		status, err := askOwner(ctx, path, r, patience)
 		return status, fail(err, "%s at %q", r.Op, path)
@@ -22,8 +23,16 @@ func init() {
 }
 
 func (s *Server) status() control.Status {
-	status := s.catalog.Status()
-	status.Device = s.dev.Info().Name()
+	if s == nil || s.dev == nil {
+		return control.Status{}
+	}
+	status, budget := s.catalog.Status(), s.BudgetStatus()
+	status.Device, status.BudgetBytes, status.HeldBytes = s.dev.Info().Name(), budget.Limit, budget.Held
+	for _, m := range budget.Members {
+		status.Members = append(status.Members, control.MemberStatus{
+			Name: m.Name, PID: m.PID, State: m.State, HeldBytes: m.Held, GuaranteeBytes: m.Guarantee, WantedBytes: m.WaitsFor,
+		})
+	}
 	return status
 }
 
@@ -87,6 +96,6 @@ func exchangeForStatus(l link, r request, onFrame func()) (status control.Status
 		status, more = *cmp.Or(f.Status, new(control.Status)), f.More
 		models = append(models, status.Models...)
 	}
-	status.Models = models
+	status.Models, status.Members = models, append([]control.MemberStatus{}, status.Members...) // JSON then has no null
 	return status, nil
 }

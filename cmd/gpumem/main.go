@@ -28,11 +28,11 @@ type commands struct {
 	Check   checkCommand  `cmd:"" help:"Run each feature on this machine, and verify the bytes."`
 	Bench   benchCommand  `cmd:"" help:"Time allocation, pinning and copies beside the plain driver calls."`
 	Load    loadCommand   `cmd:"" help:"Load a safetensors model onto a device, and list its tensors."`
-	Serve   serveCommand  `cmd:"" help:"Keep safetensors models on a device for other processes, until interrupted."`
+	Serve   serveCommand  `cmd:"" help:"Keep safetensors models on a device for other processes, and one memory budget for them all."`
 	Add     addCommand    `cmd:"" help:"Give a running server another model."`
 	Remove  removeCommand `cmd:"" help:"Take a model from a running server."`
 	Reload  reloadCommand `cmd:"" help:"Have a running server read its models again, and replace each in one step."`
-	Status  statusCommand `cmd:"" help:"Show a running server's models, and what each holds."`
+	Status  statusCommand `cmd:"" help:"Show a running server's models and members, and what each holds."`
 	Attach  attachCommand `cmd:"" help:"List the tensors that another process offers on a socket."`
 	Replay  replayCommand `cmd:"" help:"Run an allocation log through an allocator, and report memory and speed."`
 	Launch  runCommand    `cmd:"" name:"run" help:"Run a program as the ranks of a job on this machine."`

@@ -29,7 +29,10 @@ type serveCommand struct {
 	Socket    string        `required:"" placeholder:"PATH" help:"The Unix socket to make."`
 	AllowUser []int         `placeholder:"UID" help:"Let these users attach too."`
 	Limit     sizeFlag      `placeholder:"SIZE" help:"The most memory for all models, such as 60GiB. They then load on demand, and those with no client make room."`
-	MaxWait   time.Duration `default:"30s" help:"How long a model waits for room under --limit."`
+	Budget    *sizeFlag     `placeholder:"SIZE" help:"Keep one budget, such as 60GiB, for the models and the processes that join it. Models then load on demand."`
+	MaxWait   time.Duration `default:"30s" help:"How long a model waits for room under --limit or --budget."`
+	HTTP      string        `name:"http" placeholder:"HOST:PORT" help:"Serve the memory page there, and Prometheus metrics at /metrics, with no password."`
+	Verbose   bool          `help:"Also log each request to a member for its idle memory."`
 	Models    []string      `arg:"" optional:"" sep:"none" name:"model" help:"PATH or NAME=PATH, of a .safetensors file, a model's folder, or its index. PATH may be an http(s) URL, which for a folder ends in a slash."`
 	modelFlags
 
@@ -40,6 +43,9 @@ type serveCommand struct {
 func (c *serveCommand) AfterApply() error {
 	if c.MaxWait < 0 {
 		return fmt.Errorf("--max-wait %v is negative", c.MaxWait)
+	}
+	if c.Budget != nil && *c.Budget == 0 {
+		return errors.New("--budget is 0; give a size such as 60GiB, or leave the flag out")
 	}
 	for _, argument := range c.Models {
 		name, path := models.SplitArgument(argument)
@@ -61,6 +67,12 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	logOutput := newLogWriter(cli.Stderr)
 	defer logOutput.Close()
 
+	web, err := listenForHTTP(ctx, c.HTTP)
+	if err != nil {
+		return err
+	}
+	defer web.Close()
+
 	// Open the models first, so that a bad file fails before the slow start of CUDA.
 	var sources []*models.Source
 	for _, path := range c.paths {
@@ -74,17 +86,23 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 		defer source.Close()
 		sources = append(sources, source)
 	}
-	log := slog.New(slog.NewTextHandler(logOutput, nil))
+	level := slog.LevelInfo
+	if c.Verbose {
+		level = slog.LevelDebug
+	}
+	log := slog.New(slog.NewTextHandler(logOutput, &slog.HandlerOptions{Level: level}))
 	dev, err := gpumem.Open(c.Device, gpumem.WithLogger(log))
 	if err != nil {
 		return err
 	}
-	// Listen before loading, so that a socket that is in use fails before the long load.
+	// Listen before loading, so that a socket that is in use fails before the long load. Under a budget nothing
+	// loads before ready, which would keep the last server's members from reporting what they hold.
 	ready := make(chan struct{})
 	catalog, err := c.listen(ctx, dev, log, logOutput, ready)
 	if err != nil {
 		return errors.Join(err, dev.Close())
 	}
+	err = web.Serve(dev, catalog.Server(), log)
 	for i, source := range sources {
 		if err == nil {
 			err = catalog.Add(ctx, c.names[i], source)
@@ -93,23 +111,21 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 	}
 	if err == nil {
 		close(ready)
-		fmt.Fprintf(out, "serving %s, on %s at %s\n", summarizeModels(sources), dev.Info().Name, display.Printable(c.Socket))
+		fmt.Fprintf(out, "serving %s, on %s at %s\n", c.summarize(sources), dev.Info().Name, display.Printable(c.Socket))
+		web.Announce(out)
 		reloadAtHangups(ctx, catalog, hangups, log)
 	}
 	if ctx.Err() != nil {
 		err = nil // An interrupt is how this command ends, during the load too.
 		log.Info("stopping")
 	}
+	web.Close()
 	return errors.Join(err, catalog.Close(), dev.Close())
 }
 
 func (c *serveCommand) listen(ctx context.Context, dev *gpumem.Device, log *slog.Logger, logOutput io.Writer, ready <-chan struct{}) (*models.Catalog, error) {
-	budget, err := gpumem.NewBudget(int(c.Limit))
-	if err != nil {
-		return nil, err
-	}
 	return models.Listen(ctx, dev, c.Socket, models.Config{
-		Budget: budget, OnDemand: c.Limit > 0, MaxWait: c.MaxWait, Log: log,
+		Limit: int(c.Limit), SharedBudget: c.budget(), MaxWait: c.MaxWait, Log: log,
 		Open: func(ctx context.Context, path string) (*models.Source, error) {
 			return c.openSource(ctx, path, logOutput, logOutput)
 		},
@@ -134,6 +150,25 @@ func (c *serveCommand) openSource(ctx context.Context, path string, stderr, log 
 		return tensors, err
 	}
 	return &models.Source{Path: path, Label: model.Name, Model: model.Model, Config: config, Load: load, Closer: model}, nil
+}
+
+// budget is 0 for none.
+func (c *serveCommand) budget() int {
+	if c.Budget == nil {
+		return 0
+	}
+	return int(*c.Budget)
+}
+
+func (c *serveCommand) summarize(sources []*models.Source) string {
+	budget := "a budget of " + bytesize.Format(c.budget())
+	switch {
+	case c.Budget == nil:
+		return summarizeModels(sources)
+	case len(sources) == 0:
+		return budget
+	}
+	return summarizeModels(sources) + ", and " + budget
 }
 
 func summarizeModels(sources []*models.Source) string {

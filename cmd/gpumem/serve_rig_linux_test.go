@@ -23,13 +23,15 @@ import (
 
 const roleVariable = "GPUMEM_TEST_ROLE"
 
-// TestMain lets the test binary be the command or a client in another process, so the race detector covers those too.
+// TestMain lets the test binary be the command, a client or a member in another process, so the race detector covers those too.
 func TestMain(m *testing.M) {
 	switch os.Getenv(roleVariable) {
 	case "command":
 		main()
 	case "client":
 		beAClient(os.Args[1], os.Args[2], os.Args[3])
+	case "member":
+		beAMember(os.Args[1], os.Args[2], os.Args[3])
 	default:
 		os.Exit(m.Run())
 	}
@@ -70,13 +72,16 @@ func newServing(t *testing.T) serving {
 }
 
 // model writes a model of one page, and returns NAME=PATH.
-func (s serving) model(name string, value byte) string {
-	return name + "=" + must.Get(filepath.Abs(testmodel.Write(name, 1, value)))
+func (s serving) model(name string, value byte) string { return s.modelOf(name, 1, value) }
+
+func (s serving) modelOf(name string, pages int, value byte) string {
+	return name + "=" + must.Get(filepath.Abs(testmodel.Write(name, pages, value)))
 }
 
 type process struct {
 	*exec.Cmd
 	t      *testing.T
+	stdin  io.Writer
 	stdout *bufio.Reader
 	stderr strings.Builder
 }
@@ -84,7 +89,7 @@ type process struct {
 func (s serving) prepare(role string, args ...string) *process {
 	p := &process{Cmd: exec.CommandContext(s.Ctx, "/proc/self/exe", args...), t: s.t}
 	p.Env, p.Stderr, p.Dir = append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0"), &p.stderr, "/"
-	must.Get(p.StdinPipe())
+	p.stdin = must.Get(p.StdinPipe())
 	p.stdout = bufio.NewReader(must.Get(p.StdoutPipe()))
 	return p
 }

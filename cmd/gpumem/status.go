@@ -38,7 +38,29 @@ func (c *statusCommand) Run(ctx context.Context, out io.Writer) error {
 		line += ", limit " + bytesize.Format(status.LimitBytes)
 	}
 	fmt.Fprintln(out, line)
-	return printModels(out, status.Models)
+	if err := printModels(out, status.Models); err != nil || status.BudgetBytes == 0 {
+		return err
+	}
+	fmt.Fprintf(out, "\n%s, holding %s of a budget of %s\n", display.Count(len(status.Members), "member"),
+		bytesize.Format(status.HeldBytes), bytesize.Format(status.BudgetBytes))
+	return printMembers(out, status.Members)
+}
+
+func printMembers(out io.Writer, members []control.MemberStatus) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "MEMBER\tPID\tSTATE\tHOLDS\tGUARANTEE\tWAITS FOR")
+	for _, m := range members {
+		fmt.Fprintf(table, "%s\t%d\t%s\t%s\t%s\t%s\n", display.Printable(m.Name), m.PID, display.Printable(m.State),
+			bytesize.Format(m.HeldBytes), sizeOrDash(m.GuaranteeBytes), sizeOrDash(m.WantedBytes))
+	}
+	return table.Flush()
+}
+
+func sizeOrDash(size int) string {
+	if size == 0 {
+		return "-"
+	}
+	return bytesize.Format(size)
 }
 
 func printModels(out io.Writer, models []control.ModelStatus) error {

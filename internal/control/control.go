@@ -1,5 +1,5 @@
-// Package control is what the gpumem command needs from package share beyond its API: models that load on demand,
-// requests that change them, and a server's status. Package share sets the two functions, which keeps them out of its API.
+// Package control is what the gpumem command and package observe need from package share beyond its API: models that load on
+// demand, requests that change them, and a server's status. Package share sets the functions, which keeps them out of its API.
 package control
 
 import (
@@ -34,13 +34,15 @@ type Catalog interface {
 	Use(ctx context.Context, model string) (done func(), err error)
 	// Change carries out a request from the owner's user.
 	Change(ctx context.Context, r Request) error
-	// Status leaves the device out.
+	// Status leaves out the device and the shared budget.
 	Status() Status
 }
 
 var (
 	// WithCatalog returns a share.ListenOption.
 	WithCatalog func(Catalog) any
+	// StatusOf takes a *share.Server. The status of a nil or zero one is empty.
+	StatusOf func(server any) Status
 	// Ask sends one request to the server at socket, and returns its status afterwards. It gives up with
 	// [context.DeadlineExceeded] if the server is silent for patience.
 	Ask func(ctx context.Context, socket string, r Request, patience time.Duration) (Status, error)

@@ -6,6 +6,20 @@ type Status struct {
 	LimitBytes    int           `json:"limit_bytes"`
 	ReservedBytes int           `json:"reserved_bytes"`
 	Models        []ModelStatus `json:"models"`
+
+	BudgetBytes int            `json:"budget_bytes"` // 0 if the server keeps no budget
+	HeldBytes   int            `json:"held_bytes"`
+	Members     []MemberStatus `json:"members"`
+}
+
+// MemberStatus is share.MemberStatus, with the names that the protocol gives its fields.
+type MemberStatus struct {
+	Name           string `json:"name"`
+	PID            int    `json:"pid"`
+	State          string `json:"state"`
+	HeldBytes      int    `json:"held_bytes"`
+	GuaranteeBytes int    `json:"guarantee_bytes"`
+	WantedBytes    int    `json:"wanted_bytes"`
 }
 
 // ModelStatus is one model of a server.

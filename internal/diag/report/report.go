@@ -26,7 +26,9 @@ type Page struct {
 	Figures []Figure
 	Notes   []string
 
-	// These three are left out when they have no content.
+	// These five are left out when they have no content.
+	Members  Section[[]Member]
+	Models   Section[[]Model]
 	Failures Section[[]Failure]
 	Accounts Section[[]Account]
 	Budgets  Section[[]Budget]

@@ -19,25 +19,30 @@ import (
 	"github.com/gpumem/gpumem/share"
 )
 
-// Config is how a catalog gets and keeps models. Only MaxWait and OnDemand may be left out.
+// Config is how a catalog gets and keeps models. It needs Open and Log.
 type Config struct {
-	// Budget counts all the models' memory.
-	Budget *gpumem.Budget
-	// OnDemand loads a model at its first client, and unloads others if it needs their room. Otherwise a model loads when
-	// it is added, or fails.
-	OnDemand bool
-	// MaxWait is how long a request waits for room, with OnDemand.
+	// Limit is the most bytes for all the models, or 0.
+	Limit int
+	// SharedBudget, unless it is 0, makes the server the keeper of so many bytes, with the models as one member.
+	SharedBudget int
+	// MaxWait is how long a request waits for room.
 	MaxWait time.Duration
 	// Open's context also covers the reads of the Source's load.
 	Open func(ctx context.Context, path string) (*Source, error)
 	Log  *slog.Logger
 }
 
+// onDemand reports whether a model loads at its first client, and others are unloaded if it needs their room. Otherwise a
+// model loads when it is added, or fails.
+func (cfg Config) onDemand() bool { return cfg.Limit > 0 || cfg.SharedBudget > 0 }
+
 // Catalog is a server and its models. Any goroutine may use it.
 type Catalog struct {
 	cfg      Config
 	dev      *gpumem.Device
 	server   *share.Server
+	budget   *gpumem.Budget // counts all the models' memory
+	member   *share.Member  // nil with no shared budget
 	life     context.Context
 	stop     context.CancelFunc
 	drainers sync.WaitGroup
@@ -71,23 +76,40 @@ var errStopping = fmt.Errorf("the server is %w", gpumem.ErrClosed)
 
 // Listen starts a server with no models. When ctx ends, loads and waits do; the catalog must still be closed.
 func Listen(ctx context.Context, dev *gpumem.Device, socket string, cfg Config, opts ...share.ListenOption) (*Catalog, error) {
-	c := &Catalog{cfg: cfg, dev: dev, models: map[string]*model{}, memories: map[*memory]struct{}{}}
+	c := &Catalog{cfg: cfg, dev: dev, budget: new(gpumem.Budget), models: map[string]*model{}, memories: map[*memory]struct{}{}}
 	c.life, c.stop = context.WithCancel(ctx)
-	c.mu.Lock() // so that no client gets in before the server is set
-	defer c.mu.Unlock()
-	var err error
-	if c.server, err = share.Listen(dev, socket, append(slices.Clip(opts), control.WithCatalog(c).(share.ListenOption))...); err != nil {
-		c.stop()
-		return nil, err
+	if err := c.listen(socket, append(slices.Clip(opts), control.WithCatalog(c).(share.ListenOption))); err != nil {
+		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
 }
+
+func (c *Catalog) listen(socket string, opts []share.ListenOption) (err error) {
+	c.mu.Lock() // so that no client gets in before the server and the budget are set
+	defer c.mu.Unlock()
+	if c.cfg.SharedBudget > 0 {
+		opts = append(opts, share.WithBudget(c.cfg.SharedBudget))
+	}
+	if c.server, err = share.Listen(c.dev, socket, opts...); err != nil {
+		return err
+	}
+	if c.cfg.SharedBudget > 0 {
+		if c.member, err = c.server.Join(c.life, share.MemberConfig{Name: memberName, Evict: func(lack int) { c.Unload(lack) }}); err != nil {
+			return err
+		}
+		c.budget = c.member.Budget()
+	}
+	return c.budget.SetLimit(c.cfg.Limit)
+}
+
+// Server is for reading the status. It closes with the catalog.
+func (c *Catalog) Server() *share.Server { return c.server }
 
 // Close ends the server and gives back the models' memory. Clients keep what they have taken. The caller's own calls
 // must have returned.
 func (c *Catalog) Close() error {
 	c.stop()
-	err := c.server.Close()
+	err := errors.Join(c.leaveBudget(), c.server.Close())
 	c.drainers.Wait()
 	c.mu.Lock()
 	memories := slices.Collect(maps.Keys(c.memories))

@@ -37,7 +37,7 @@ func (c *Catalog) adopt(ctx context.Context, m *model, source *Source, arrival t
 		return err
 	}
 	var mem *memory
-	if needed || !c.cfg.OnDemand {
+	if needed || !c.cfg.onDemand() {
 		defer c.setActivity(m, "", 0)
 		var err error
 		if mem, err = c.reserve(ctx, m, size, arrival); err != nil {

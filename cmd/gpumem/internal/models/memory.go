@@ -34,7 +34,7 @@ func (c *Catalog) newMemory(model string, size int) (*memory, error) {
 		return nil, err
 	}
 	defer s.Close()
-	pool, err := c.dev.NewAllocator(gpumem.AllocatorConfig{Name: "model " + model, Shareable: true, Budget: c.cfg.Budget, Reserve: size})
+	pool, err := c.dev.NewAllocator(gpumem.AllocatorConfig{Name: "model " + model, Shareable: true, Budget: c.budget, Reserve: size})
 	if err != nil {
 		return nil, err
 	}
@@ -42,11 +42,15 @@ func (c *Catalog) newMemory(model string, size int) (*memory, error) {
 	if err != nil {
 		return nil, errors.Join(err, pool.Close())
 	}
-	mem := &memory{model: model, size: size, pool: pool, anchor: anchor}
+	return c.track(&memory{model: model, size: size, pool: pool, anchor: anchor}), nil
+}
+
+// track needs c.placing.
+func (c *Catalog) track(mem *memory) *memory {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.memories[mem] = struct{}{}
-	return mem, nil
+	return mem
 }
 
 // closeMemory fails with [gpumem.ErrBusy], and changes nothing, while a client has a lease in it.

@@ -35,10 +35,16 @@ type rig struct {
 
 // newRig takes the limit in pages. 0 is none.
 func newRig(t *testing.T, limit int, maxWait time.Duration) *rig {
-	r := &rig{Rig: testdev.NewRig(t), budget: must.Get(gpumem.NewBudget(limit * page)), folder: t.TempDir()}
+	return newSharedRig(t, 0, limit, maxWait)
+}
+
+// newSharedRig also keeps a budget of so many pages, unless that is 0.
+func newSharedRig(t *testing.T, budget, limit int, maxWait time.Duration) *rig {
+	r := &rig{Rig: testdev.NewRig(t), folder: t.TempDir()}
 	r.socket = filepath.Join(r.folder, "s")
-	cfg := Config{Budget: r.budget, OnDemand: limit > 0, MaxWait: maxWait, Open: r.open, Log: slog.New(slog.DiscardHandler)}
+	cfg := Config{Limit: limit * page, SharedBudget: budget * page, MaxWait: maxWait, Open: r.open, Log: slog.New(slog.DiscardHandler)}
 	r.catalog = must.Get(Listen(context.Background(), testdev.Open(t), r.socket, cfg))
+	r.budget = r.catalog.budget
 	t.Cleanup(func() {
 		r.OK(r.catalog.Close())
 		if r.budget.Reserved() != 0 || limit > 0 && r.budget.PeakReserved() > limit*page {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/control"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/display"
 )
@@ -25,19 +26,26 @@ type waiter struct {
 	arrival time.Time
 	mem     *memory
 	err     error
+	// admitted means that it has room within the limit, and goes on to ask the keeper of the shared budget.
+	admitted bool
 }
 
-func (w *waiter) served() bool { return w.mem != nil || w.err != nil }
+func (w *waiter) served() bool { return w.mem != nil || w.err != nil || w.admitted }
 
 // checkCanEverFit needs m's turn.
 func (c *Catalog) checkCanEverFit(m *model, size int) error {
-	switch limit := c.cfg.Budget.Limit(); {
+	limit := c.budget.Limit()
+	bound := "the limit is " + bytesize.Format(limit) + "; raise the limit"
+	if limit != c.cfg.Limit {
+		bound = c.describeBudget(limit) + "; raise the budget"
+	}
+	switch {
 	case limit == 0:
 	case size > limit:
-		return fmt.Errorf("%w: it needs %s, and the limit is %s; raise the limit", gpumem.ErrOutOfMemory, bytesize.Format(size), bytesize.Format(limit))
+		return fmt.Errorf("%w: it needs %s, and %s", gpumem.ErrOutOfMemory, bytesize.Format(size), bound)
 	case m.current != nil && size+m.current.size > limit:
-		return fmt.Errorf("%w: it needs %s beside the %s of the generation that it replaces, and the limit is %s; raise the limit, or "+
-			"remove the model and add it again", gpumem.ErrOutOfMemory, bytesize.Format(size), bytesize.Format(m.current.size), bytesize.Format(limit))
+		return fmt.Errorf("%w: it needs %s beside the %s of the generation that it replaces, and %s, or remove the model and add it again",
+			gpumem.ErrOutOfMemory, bytesize.Format(size), bytesize.Format(m.current.size), bound)
 	}
 	return nil
 }
@@ -46,7 +54,7 @@ func (c *Catalog) checkCanEverFit(m *model, size int) error {
 func (c *Catalog) reserve(ctx context.Context, m *model, size int, arrival time.Time) (*memory, error) {
 	c.placing.Lock()
 	defer c.placing.Unlock()
-	if !c.cfg.OnDemand {
+	if !c.cfg.onDemand() {
 		return c.newMemory(m.name, size)
 	}
 	w := &waiter{model: m.name, size: size, arrival: arrival}
@@ -70,6 +78,9 @@ func (c *Catalog) reserve(ctx context.Context, m *model, size int, arrival time.
 		time.Sleep(pollInterval)
 		c.placing.Lock()
 	}
+	if w.admitted {
+		return c.reserveShared(ctx, m, w)
+	}
 	return w.mem, w.err
 }
 
@@ -85,6 +96,9 @@ func (c *Catalog) serveQueue() {
 			continue
 		}
 		c.Unload(w.size - room)
+		if w.admitted = c.member != nil; w.admitted {
+			continue
+		}
 		for {
 			mem, err := c.newMemory(w.model, w.size)
 			if !errors.Is(err, gpumem.ErrOutOfMemory) {
@@ -98,11 +112,14 @@ func (c *Catalog) serveQueue() {
 	}
 }
 
-// room is the bytes that both the budget and the device have free.
+// room is the bytes that both the budget and the device have free. It needs c.placing.
 func (c *Catalog) room() (int, error) {
+	if c.member != nil {
+		return c.roomToAskFor(), nil
+	}
 	room, err := c.dev.Available()
-	if limit := c.cfg.Budget.Limit(); limit > 0 {
-		room = min(room, limit-c.cfg.Budget.Reserved())
+	if limit := c.budget.Limit(); limit > 0 {
+		room = min(room, limit-c.budget.Reserved())
 	}
 	return room, err
 }
@@ -123,13 +140,15 @@ func (c *Catalog) idleBytes() (bytes int) {
 
 // Unload unloads models that have no client, least recently used first, until it has freed at least that many bytes or
 // there are no more. It waits for no client and no load. A model that was unloaded loads again at its next client.
-func (c *Catalog) Unload(bytes int) (freed int) {
+func (c *Catalog) Unload(bytes int) (freed int) { return c.unload(bytes, "unloading to make room") }
+
+func (c *Catalog) unload(bytes int, event string) (freed int) {
 	for freed < bytes {
 		m, mem := c.takeLeastRecentlyUsed()
 		if m == nil {
 			break
 		}
-		c.cfg.Log.Info("unloading to make room", "model", m.name)
+		c.cfg.Log.Info(event, "model", m.name)
 		freed += c.withdraw(mem)
 		<-m.turn
 	}
@@ -177,6 +196,11 @@ func (c *Catalog) noRoom(size int) error {
 		}
 		facts = append(facts, fmt.Sprintf("%q holds %s %s", m.Name, bytesize.Format(m.ReservedBytes), who))
 	}
-	return fmt.Errorf("%w: it needs %s, and no room came within %v: %s; end some clients, or raise --limit or --max-wait",
-		gpumem.ErrOutOfMemory, bytesize.Format(size), c.cfg.MaxWait, strings.Join(facts, ", "))
+	advice := "end some clients, or raise --limit or --max-wait"
+	if c.member != nil {
+		facts = append(facts, (*core.Budget)(c.budget).Holders())
+		advice = "end some clients or members, or raise --budget, --limit or --max-wait"
+	}
+	return fmt.Errorf("%w: it needs %s, and no room came within %v: %s; %s",
+		gpumem.ErrOutOfMemory, bytesize.Format(size), c.cfg.MaxWait, strings.Join(facts, ", "), advice)
 }

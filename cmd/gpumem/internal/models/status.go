@@ -11,7 +11,7 @@ import (
 
 // Status implements [control.Catalog]. A model that was removed is listed while clients hold its memory.
 func (c *Catalog) Status() control.Status {
-	status := control.Status{LimitBytes: c.cfg.Budget.Limit()}
+	status := control.Status{LimitBytes: c.cfg.Limit}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	rows := map[string]control.ModelStatus{}
