@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
@@ -60,7 +61,8 @@ func TestOldAndNewWorkTogether(t *testing.T) {
 	named, _ := current.serve(t, "a="+one)
 	several, _ := current.serve(t, "a="+one, "b="+two)
 	limited, _ := current.serve(t, "--limit", "2MiB", one, "b="+two)
-	servingOne := []string{oldServer, plain, named, limited}
+	budgeted, _ := current.serve(t, "--budget", "8MiB", one)
+	servingOne := []string{oldServer, plain, named, limited, budgeted}
 
 	t.Run("Go", func(t *testing.T) {
 		want := old.says(t, "attach", "--checksum", "--json", oldServer)
@@ -82,6 +84,18 @@ func TestOldAndNewWorkTogether(t *testing.T) {
 		}
 		_, err := client.WaitForNewer(r.Ctx, 0)
 		r.Fails(err, errors.ErrUnsupported, "older release")
+		_, err = share.Join(r.Ctx, r.Dev, oldServer, share.MemberConfig{})
+		r.Fails(err, errors.ErrUnsupported, "older release, which keeps no budget")
+		wantIn(t, old.says(t, "attach", "--checksum", "--json", oldServer), want)
+
+		// The old client's model needs a member to fall asleep.
+		member := must.Get(share.Join(r.Ctx, r.Dev, budgeted, share.MemberConfig{Name: "new", TurnSize: 8 << 20}))
+		_, end, err := member.BeginTurn(r.Ctx)
+		r.OK(err)
+		r.Own(r.NewAllocator(gpumem.AllocatorConfig{Budget: member.Budget()}).Alloc(r.S, 8<<20))
+		end()
+		wantIn(t, old.says(t, "attach", "--checksum", "--json", budgeted), want)
+		wantIn(t, current.says(t, "status", "--socket", budgeted), "asleep")
 
 		afterAWait(t, current, limited, func() { wantIn(t, old.says(t, "attach", "--checksum", "--json", limited), want) })
 	})
@@ -94,6 +108,7 @@ func TestOldAndNewWorkTogether(t *testing.T) {
 		wantIn(t, current.pythonSays(t, python, several, "b"), "['x', 'y'] [2] {'value': '2'}\n")
 		wantIn(t, old.pythonSays(t, python, plain), want)
 		wantIn(t, old.pythonSays(t, python, named), want)
+		wantIn(t, old.pythonSays(t, python, budgeted), want)
 		wantIn(t, old.pythonSays(t, python, several), `the models "a", "b"; name one`)
 		afterAWait(t, current, limited, func() { wantIn(t, old.pythonSays(t, python, limited), want) })
 
