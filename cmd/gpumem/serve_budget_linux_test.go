@@ -214,15 +214,21 @@ func TestSIGTERMWithMembersIsClean(t *testing.T) {
 	})
 	s.reaches("big", control.Waiting, 1)
 
-	if status := server.end(syscall.SIGTERM); status != 0 || strings.Contains(server.stderr.String(), "level=WARN") {
-		t.Errorf("the exit status is %d", status)
+	if status := server.end(syscall.SIGTERM); status != 0 || strings.Contains(server.stderr.String(), "lost the budget's keeper") {
+		t.Errorf("the exit status is %d, or the models' member did not leave first", status)
 	}
 	if _, err := os.Lstat(s.socket); err == nil || outcome() == nil {
 		t.Error("the socket is still there, or the client got a model that had no room")
 	}
 	busy.endTurn().beginTurn().endTurn()
-	s.serve("--budget", "8MiB").expect("serving")
+	server = s.serve("--budget", "8MiB", s.model("a", 1)).expect("serving")
 	waiter.expect("in")
+
+	kept := must.Get(s.take(s.attach("a"), 1))
+	if status := server.end(syscall.SIGTERM); status != 0 {
+		t.Errorf("with a client that holds a model, the exit status is %d", status)
+	}
+	s.OK(testmodel.Check(s.Ctx, s.S, kept, 1))
 }
 
 func TestBadBudgetsAndAddresses(t *testing.T) {
