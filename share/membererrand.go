@@ -60,8 +60,10 @@ func (m *Member) evict(lack int) {
 		return
 	}
 	before, _ := m.budget.Survey()
+	reserved := m.reserved()
 	m.config.Evict(lack)
 	after, _ := m.budget.Survey()
+	after = min(after, before-(reserved-m.reserved())) // A chunk that has gone was larger than its buffers.
 	if after >= before {
 		return
 	}

@@ -89,7 +89,9 @@ func (m *Member) stayJoined(k *keeperLink) {
 		if m.finished() {
 			return
 		}
-		m.dev.Logger().Warn("lost the budget's keeper; going on within the grant", "grant", m.grant.Bytes(), "error", err)
+		if m.life.Err() == nil { // A member that has closed only waits for its memory to go.
+			m.dev.Logger().Warn("lost the budget's keeper; going on within the grant", "grant", m.grant.Bytes(), "error", err)
+		}
 		k = m.rejoin()
 	}
 }

@@ -57,13 +57,16 @@ func TestModelsMakeRoomByUnloadingAndBySleep(t *testing.T) {
 	member, pool := r.join(share.MemberConfig{})
 	held, data := r.Own(pool.AllocWait(r.Ctx, r.S, 2*page)), testkit.Noise(2*page, 1)
 	r.Write(held, data)
+	r.beginTurn(member)()
 
 	r.OK(r.use("a", 1).Close())
 	r.reaches("a loaded 0 2, b unloaded 0 0, c unloaded 0 0")
 	r.OK(r.use("b", 2).Close())
 	r.reaches("a unloaded 0 0, b loaded 0 2, c unloaded 0 0")
+	if pool.Stats().Reserved == 0 {
+		t.Error("the member was put to sleep, though unloading a model was enough")
+	}
 
-	r.beginTurn(member)()
 	r.OK(r.use("c", 3).Close())
 	if reserved := pool.Stats().Reserved; reserved != 0 {
 		t.Errorf("the member has %d bytes beside a model that fills the budget", reserved)
