@@ -64,7 +64,7 @@ func TestEverySectionRunsOnTheHost(t *testing.T) {
 	}
 	ran := map[string]bool{}
 	for _, r := range rows {
-		ran[r.Section] = r.Ours != nil
+		ran[r.Section] = ran[r.Section] || r.Ours != nil
 	}
 	for name := range sections {
 		if !ran[name] && name != "nccl" && !inTorchGroup(name) { // Those need a GPU, or stand-ins.

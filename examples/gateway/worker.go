@@ -13,10 +13,10 @@ import (
 	"sync"
 )
 
-//go:embed worker.py
+//go:embed model.py
 var script string
 
-// width is the most numbers in a request, as in worker.py.
+// width is the most numbers in a request, as in model.py.
 const width = 4096
 
 // worker is a Python process, which answers each line of JSON with another. Who has the GPU is settled between the workers

@@ -1,4 +1,4 @@
-"""Lets worker.py run on the host device, which is no GPU, with a PyTorch that has no CUDA.
+"""Lets model.py run on the host device, which is no GPU, with a PyTorch that has no CUDA.
 
 It replaces gpumem.torch's install and Pool, and Tensor.cuda. The library, the budget, the turns and the sleeps are
 real, and the weights lie in a pool's memory. PyTorch's allocator and every CUDA call are left untested.

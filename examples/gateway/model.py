@@ -1,4 +1,4 @@
-"""Answer each line of JSON in a turn on the GPU. usage: worker.py SOCKET NAME FACTOR"""
+"""Answer each line of JSON in a turn on the GPU. usage: model.py SOCKET NAME FACTOR"""
 
 import json
 import sys
