@@ -124,26 +124,9 @@ func (s *Server) replaceModel(name string, g *generation) (uint64, error) {
 // WithdrawModel ends the offer of a model, or fails with [ErrNotFound]. Clients keep what they have taken until they
 // release it.
 func (s *Server) WithdrawModel(name string) error {
-	g, err := s.removeModel(name)
+	g, err := remove(s, name, func() map[string]*generation { return s.models })
 	g.drop()
 	return fail(err, "withdraw the model %.200q", name)
-}
-
-func (s *Server) removeModel(name string) (*generation, error) {
-	if s == nil || s.dev == nil {
-		return nil, errNoServer
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch g := s.models[name]; {
-	case s.models == nil:
-		return nil, errServerClosed
-	case g == nil:
-		return nil, ErrNotFound
-	default:
-		delete(s.models, name)
-		return g, nil
-	}
 }
 
 // currentGeneration is nil if the model is not published.

@@ -112,27 +112,28 @@ func (s *Server) add(p *publication) error {
 // Withdraw ends the offer and frees the name, or fails with [ErrNotFound]. Clients that have taken the tensor keep it
 // until they release it.
 func (s *Server) Withdraw(name string) error {
-	p, err := s.remove(name)
+	p, err := remove(s, name, func() map[string]*publication { return s.published })
 	if err == nil {
 		p.unref()
 	}
 	return fail(err, "withdraw %.200q", name)
 }
 
-func (s *Server) remove(name string) (*publication, error) {
+// remove takes a name from one of the server's maps, which are nil once it has closed.
+func remove[T any](s *Server, name string, from func() map[string]*T) (*T, error) {
 	if s == nil || s.dev == nil {
 		return nil, errNoServer
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch p := s.published[name]; {
-	case s.published == nil:
+	switch offers := from(); {
+	case offers == nil:
 		return nil, errServerClosed
-	case p == nil:
+	case offers[name] == nil:
 		return nil, ErrNotFound
 	default:
-		delete(s.published, name)
-		return p, nil
+		defer delete(offers, name)
+		return offers[name], nil
 	}
 }
 
