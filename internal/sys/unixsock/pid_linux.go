@@ -5,20 +5,15 @@ import (
 	"fmt"
 	"net"
 	"os"
-
-	"golang.org/x/sys/unix"
 )
 
 // PeerPID is 0 if the other process is in a PID namespace that this one does not see.
-func PeerPID(conn *net.UnixConn) (pid int) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { // It fails only on a closed connection, which leaves 0.
-			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-				pid = int(peer.Pid)
-			}
-		})
+func PeerPID(conn *net.UnixConn) int {
+	peer, err := peerCredentials(conn)
+	if err != nil { // The connection is closed.
+		return 0
 	}
-	return pid
+	return int(peer.Pid)
 }
 
 // FindProcess is nil unless the process with this number is the one whose Birth is given.

@@ -10,16 +10,20 @@ import (
 
 // PeerUser is the effective user of the other process when it connected.
 func PeerUser(conn *net.UnixConn) (uid int, err error) {
-	raw, err := conn.SyscallConn()
+	peer, err := peerCredentials(conn)
 	if err != nil {
 		return 0, err
 	}
-	var peer *unix.Ucred
-	closed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err = errors.Join(closed, err); err != nil {
-		return 0, err
-	}
 	return int(peer.Uid), nil
+}
+
+func peerCredentials(conn *net.UnixConn) (peer *unix.Ucred, err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	closed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	return peer, errors.Join(closed, err)
 }
 
 // Read reads once, with room for mostFDs descriptors. They are close-on-exec, and the caller's to close. lost says
