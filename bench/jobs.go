@@ -12,7 +12,6 @@ import (
 	"os/exec"
 	"time"
 
-	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/ops"
 )
@@ -129,16 +128,12 @@ func exitWith(err error) {
 
 // serveJobs does not close the device, which could wait for ever for a failed job's kernels.
 func serveJobs(text string) error {
-	var o orders
-	if err := json.Unmarshal([]byte(text), &o); err != nil {
-		return err
-	}
-	dev, err := gpumem.Open(o.Device)
+	b, _, err := readOrders(text)
 	if err != nil {
 		return err
 	}
-	jobs := jobLists[o.Section](&bench{options: o.options, dev: dev, section: o.Section})
-	err = ops.LoadBuiltin((*core.Device)(dev), collectivesOf(dev).All()...) // Compiling them is not on a job's time.
+	jobs := jobLists[b.section](b)
+	err = ops.LoadBuiltin((*core.Device)(b.dev), collectivesOf(b.dev).All()...) // Compiling them is not on a job's time.
 	for requests := json.NewDecoder(os.Stdin); err == nil && requests.More(); {
 		var index int
 		if err = requests.Decode(&index); err == nil {

@@ -27,6 +27,19 @@ type orders struct {
 	Folder, Section string
 }
 
+// readOrders gives a child process its bench, with the device open.
+func readOrders(text string) (b *bench, folder string, err error) {
+	var o orders
+	if err := json.Unmarshal([]byte(text), &o); err != nil {
+		return nil, "", err
+	}
+	dev, err := gpumem.Open(o.Device)
+	if err != nil {
+		return nil, "", err
+	}
+	return &bench{options: o.options, dev: dev, section: o.Section}, o.Folder, nil
+}
+
 // pair is one of two processes that make the same calls on one device. Rank 0 keeps the rows.
 type pair struct {
 	*bench
@@ -91,18 +104,14 @@ func beSecondRank() {
 }
 
 func obey(text string) error {
-	var o orders
-	if err := json.Unmarshal([]byte(text), &o); err != nil {
-		return err
-	}
-	dev, err := gpumem.Open(o.Device)
+	b, folder, err := readOrders(text)
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), pairTimeout)
 	defer cancel()
-	_, err = (&bench{options: o.options, dev: dev, section: o.Section}).runRank(ctx, o.Folder, 1)
-	return errors.Join(err, dev.Close())
+	_, err = b.runRank(ctx, folder, 1)
+	return errors.Join(err, b.dev.Close())
 }
 
 func (b *bench) runRank(ctx context.Context, folder string, rank int) (rows []row, err error) {
