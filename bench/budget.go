@@ -81,8 +81,8 @@ func benchBudget(b *bench) error {
 	return b.addTorchMembers()
 }
 
-// addWarmMember times the two pools in turn, in many short runs, since the target is smaller than the machine's drift.
-func (b *bench) addWarmMember(ctx context.Context, k *keeper) (err error) {
+// addWarmMember gives the turn with the median ratio. Turns are short, since the machine drifts by more than the target.
+func (b *bench) addWarmMember(ctx context.Context, k *keeper) error {
 	member, err := share.Join(ctx, b.dev, k.socket, share.MemberConfig{Name: "warm"})
 	if err != nil {
 		return err
@@ -93,35 +93,43 @@ func (b *bench) addWarmMember(ctx context.Context, k *keeper) (err error) {
 		return err
 	}
 	defer s.Close()
-	var times [2][]float64
-	for round := range 8 * b.Runs {
-		for i := range times {
-			side := (i + round) % 2
-			took, err := b.timeWarmPairs(s, [...]*gpumem.Budget{member.Budget(), nil}[side])
-			if err != nil {
-				return err
-			}
-			times[side] = append(times[side], took)
+	var turns [][2]float64
+	for range 8 * b.Runs { // New pools, so that neither side keeps a luckier place in memory.
+		more, err := b.takeWarmTurns(s, [2]*gpumem.Budget{member.Budget(), nil})
+		if err != nil {
+			return err
 		}
+		turns = append(turns, more...)
 	}
+	middle := medianByRatio(turns, func(nanoseconds float64) float64 { return nanoseconds })
 	b.add(within("A member's warm Alloc and Free", 1.02,
-		figure{Who: us, Value: median(times[0]), Unit: "ns"}, figure{Who: "no budget", Value: median(times[1]), Unit: "ns"}))
+		figure{Who: us, Value: middle[0], Unit: "ns"}, figure{Who: "no budget", Value: middle[1], Unit: "ns"}))
 	return nil
 }
 
-// timeWarmPairs takes a new pool, so that neither side keeps a luckier place in memory.
-func (b *bench) timeWarmPairs(s *gpumem.Stream, budget *gpumem.Budget) (nanoseconds float64, err error) {
-	pool, err := b.dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Budget: budget})
-	if err != nil {
-		return 0, err
-	}
-	defer func() { err = errors.Join(err, pool.Close()) }()
-	const warmUp = 100
-	pairs, start := b.scaled(400_000), 0.0
-	for i := range warmUp + pairs {
-		if i == warmUp {
-			start = clock()
+func (b *bench) takeWarmTurns(s *gpumem.Stream, budgets [2]*gpumem.Budget) (turns [][2]float64, err error) {
+	var pools [2]*gpumem.Allocator
+	for i, budget := range budgets {
+		if pools[i], err = b.dev.NewAllocator(gpumem.AllocatorConfig{Name: "bench", Budget: budget}); err != nil {
+			return nil, err
 		}
+		defer pools[i].Close() //nolint:gocritic // Both last for the whole call.
+	}
+	turns = make([][2]float64, 1+turnsPerPool)
+	for turn := range turns {
+		for i := range pools {
+			side := (i + turn) % 2
+			if turns[turn][side], err = timePairs(s, pools[side], b.scaled(10_000)); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return turns[1:], nil // The first warms up.
+}
+
+func timePairs(s *gpumem.Stream, pool *gpumem.Allocator, pairs int) (nanoseconds float64, err error) {
+	start := clock()
+	for i := range pairs {
 		buffer, err := pool.Alloc(s, 256<<(i%14))
 		if err == nil {
 			err = buffer.Free()
