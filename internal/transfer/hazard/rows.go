@@ -38,7 +38,7 @@ type extent struct {
 // Check returns an error if an index is out of range in some layer, or if a destination row overlaps another or a
 // source row. The lists have one length, which is not zero.
 func (c *RowChecker) Check(layers []Layer, dstRows, srcRows []int) error {
-	lastDst, lastSrc := highest(dstRows), highest(srcRows)
+	lastDst, lastSrc := highest(dstRows, srcRows)
 	typical := -1 // a layer that has a conflict if the indices alone give any layer one
 	for i, l := range layers {
 		switch {
@@ -61,11 +61,12 @@ func (c *RowChecker) Check(layers []Layer, dstRows, srcRows []int) error {
 }
 
 // highest counts a negative index as higher than any other.
-func highest(rows []int) (last uint) {
-	for _, row := range rows {
-		last = max(last, uint(row))
+func highest(dstRows, srcRows []int) (lastDst, lastSrc uint) {
+	srcRows = srcRows[:len(dstRows)]
+	for i, row := range dstRows {
+		lastDst, lastSrc = max(lastDst, uint(row)), max(lastSrc, uint(srcRows[i]))
 	}
-	return last
+	return lastDst, lastSrc
 }
 
 func errOutOfRange(side string, rows []int, layer, count int) error {
