@@ -139,7 +139,7 @@ func TestAWakeOverlapsTheSleepAndUsesLargePages(t *testing.T) {
 		return nil
 	})
 	waker.checkInTurn(weights, 1)
-	if unmapped.Load() < 2 || created.Load() != size/(8*mib) {
+	if unmapped.Load() < 2 || created.Load() != 2 { // of 32 MiB and 8
 		t.Errorf("the sleep took %d unmappings, and the wake %d pages", unmapped.Load(), created.Load())
 	}
 }

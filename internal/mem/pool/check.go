@@ -77,10 +77,10 @@ func (a *Arena) checkHazards() error {
 func (p *paged) check() error {
 	slots, mappings := 0, 0
 	for pg := range p.allPages() {
-		if slots += pg.slots(); (pg.spare == nil) == (pg.home == window{}) {
+		if slots += pg.slots; (pg.spare == nil) == (pg.home == window{}) {
 			return fmt.Errorf("page %#x is both spare and serving, or neither", pg.handle)
 		}
-		mappings += len(pg.places) * pg.slots()
+		mappings += len(pg.places) * pg.slots
 	}
 	if charged := p.cfg.Account.Used(); charged != slots*p.cfg.PageSize {
 		return fmt.Errorf("the pool has %d bytes of pages, and %d are charged", slots*p.cfg.PageSize, charged)

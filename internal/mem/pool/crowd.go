@@ -39,7 +39,7 @@ func (p *paged) moveStranded(w window, stream *timeline.Timeline) (crowded bool,
 	}
 	idle, slots := p.findIdle(stream, []Class{large}), 0
 	for _, pg := range idle {
-		slots += pg.slots()
+		slots += pg.slots
 	}
 	p.fetch(w, stream, nil, 0)
 	now := p.shared.takes

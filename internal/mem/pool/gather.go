@@ -76,7 +76,7 @@ func (p *paged) create(pages []*page, count int) ([]*page, error) {
 		if !p.cfg.Account.Charge(p.cfg.PageSize) {
 			return pages, &Shortage{Lack: lack}
 		}
-		pg, err := p.createPage(false)
+		pg, err := p.createPage(1)
 		if err != nil {
 			p.cfg.Account.Refund(p.cfg.PageSize)
 			if errors.Is(err, driver.ErrOutOfMemory) {
@@ -90,9 +90,9 @@ func (p *paged) create(pages []*page, count int) ([]*page, error) {
 }
 
 // createPage makes a spare page, whose memory the caller has charged.
-func (p *paged) createPage(wide bool) (pg *page, err error) {
-	pg = &page{wide: wide}
-	if pg.handle, err = p.vm.CreatePage(pg.slots() * p.cfg.PageSize); err != nil {
+func (p *paged) createPage(slots int) (pg *page, err error) {
+	pg = &page{slots: slots}
+	if pg.handle, err = p.vm.CreatePage(pg.slots * p.cfg.PageSize); err != nil {
 		return nil, err
 	}
 	pg.spare = p.spare.PushBack(pg)

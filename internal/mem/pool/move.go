@@ -45,7 +45,7 @@ func (p *paged) findIdle(stream *timeline.Timeline, classes []Class) []*page {
 	}
 	// A wide page must be released to be of use elsewhere, so it cannot follow its stream's work.
 	p.scan.pages = slices.DeleteFunc(p.scan.pages, func(pg *page) bool {
-		if pg.wide && !pg.idle.lastUse.Known() {
+		if pg.wide() && !pg.idle.lastUse.Known() {
 			pg.idle.scan = 0
 		}
 		return pg.idle.scan == 0
@@ -105,7 +105,7 @@ func (p *paged) fetch(w window, stream *timeline.Timeline, idle []*page, room in
 		}
 		if p.isIdle(pg) {
 			p.detach(pg)
-			lack -= pg.slots()
+			lack -= pg.slots
 		}
 	}
 }
@@ -122,7 +122,7 @@ func (p *paged) move(w window, stream *timeline.Timeline, room int, refusal erro
 	p.shared.Mu.Lock()
 	idle, lack := p.findIdle(stream, allClasses), p.lack(w, stream)-room
 	for _, pg := range idle {
-		lack -= pg.slots()
+		lack -= pg.slots
 	}
 	if lack <= 0 {
 		p.fetch(w, stream, idle, room)

@@ -244,7 +244,7 @@ func (p *paged) trim(size int) (Forecast, error) {
 			break
 		}
 		p.detach(page)
-		victims, slots = append(victims, page), slots+page.slots()
+		victims, slots = append(victims, page), slots+page.slots
 	}
 	p.shared.Mu.Unlock()
 	err := p.releasePages(victims)

@@ -15,7 +15,7 @@ import (
 // page is device memory that the pool has reserved. It serves at one place at most, and may be mapped at others.
 type page struct {
 	handle driver.Page
-	wide   bool
+	slots  int           // that it fills
 	home   window        // where it serves; the zero value if it is spare
 	spare  *list.Element // in paged.spare
 	places []window      // where it is mapped
@@ -25,12 +25,7 @@ type page struct {
 	idle    idleState
 }
 
-func (pg *page) slots() int {
-	if pg.wide {
-		return wideSlots
-	}
-	return 1
-}
+func (pg *page) wide() bool { return pg.slots > 1 }
 
 // slot is the place for one page in a region.
 type slot struct {
@@ -139,7 +134,7 @@ func (p *paged) makeSpare(pg *page, lastUse timeline.Mark) {
 
 // placeAt is the mapping of a page that slot i of r is part of.
 func (r *region) placeAt(i int) window {
-	if i < len(r.slots) && r.slots[i].mapped() && r.slots[i].page.wide {
+	if i < len(r.slots) && r.slots[i].mapped() && r.slots[i].page.wide() {
 		return r.slots[i].page.places[0]
 	}
 	return window{r, i, i + 1}
@@ -212,7 +207,7 @@ func (p *paged) populate(w window, stream *timeline.Timeline) error {
 }
 
 // fits reports whether a spare page can fill a slot for stream now.
-func (pg *page) fits(stream *timeline.Timeline) bool { return !pg.wide && !stops(pg.lastUse, stream) }
+func (pg *page) fits(stream *timeline.Timeline) bool { return !pg.wide() && !stops(pg.lastUse, stream) }
 
 // unmap removes stale mappings whose work has finished, with one call for each run of neighbours.
 func (p *paged) unmap(places []window) error {
@@ -253,14 +248,14 @@ func (p *paged) releasePages(pages []*page) error {
 }
 
 func (p *paged) destroyPage(pg *page) {
-	p.cfg.Account.Release(pg.slots()*p.cfg.PageSize, func() error { return p.vm.ReleasePage(pg.handle) }, p.cfg.Releases)
+	p.cfg.Account.Release(pg.slots*p.cfg.PageSize, func() error { return p.vm.ReleasePage(pg.handle) }, p.cfg.Releases)
 }
 
 // finishedSpares picks spare pages with no work on them, newest first, until they fill count slots.
 func (p *paged) finishedSpares(count int) (pages []*page, slots int) {
 	for e := p.spare.Back(); e != nil && slots < count; e = e.Prev() {
 		if pg := e.Value.(*page); pg.lastUse.Known() {
-			pages, slots = append(pages, pg), slots+pg.slots()
+			pages, slots = append(pages, pg), slots+pg.slots
 		}
 	}
 	return pages, slots

@@ -74,3 +74,32 @@ func TestChunksDouble(t *testing.T) {
 		f.wantReserved(want * mib)
 	}
 }
+
+func TestAnExtentOfLargeBlocksWakesOnOnePage(t *testing.T) {
+	for size, wantKept := range map[int]int{8 * mib: 32 * mib, 4 * mib: 8 * mib} {
+		f := newFixture(t, onePage, 0)
+		a := f.arena()
+		var pieces []Piece
+		for range extentSize / size {
+			pieces = append(pieces, f.alloc(a, size))
+		}
+		f.Freeze()
+		must.Pass(t, f.DropAll())
+		for _, e := range f.Live() {
+			must.Pass(t, f.RefillExtent(e))
+		}
+		f.Thaw()
+		f.wantReserved(extentSize)
+
+		for _, piece := range pieces[1:] {
+			free(piece)
+		}
+		must.Get(f.Trim(extentSize))
+		f.wantReserved(wantKept)
+		free(pieces[0])
+		f.meter.SetLimit(extentSize)
+		f.alloc(a, onePage)
+		f.alloc(a, extentSize-onePage)
+		f.wantReserved(extentSize)
+	}
+}

@@ -24,7 +24,8 @@ type Extent struct {
 	Addr uintptr
 	Size int
 
-	window window
+	window      window
+	smallBlocks bool // some block in it is shorter than a wide page
 }
 
 // Freeze stops the pool handing out memory.
@@ -75,9 +76,11 @@ func (p *Pool) Live() []Extent {
 	return p.pages().liveExtents()
 }
 
+func (p *paged) extentSlots() int { return max(extentSize/p.cfg.PageSize, 1) }
+
 // liveExtents keeps each region's in the order of their addresses. It needs Pool.mu.
 func (p *paged) liveExtents() (extents []Extent) {
-	most := max(extentSize/p.cfg.PageSize, 1)
+	most := p.extentSlots()
 	add := func(w window) {
 		for i := w.first; i < w.end; i++ {
 			var last *Extent
@@ -91,7 +94,10 @@ func (p *paged) liveExtents() (extents []Extent) {
 			default:
 				one := window{w.region, i, i + 1}
 				addr, size := p.addresses(one)
-				extents = append(extents, Extent{addr, size, one})
+				extents = append(extents, Extent{Addr: addr, Size: size, window: one})
+			}
+			if w.end-w.first < wideSlots {
+				extents[len(extents)-1].smallBlocks = true
 			}
 		}
 	}
@@ -150,11 +156,14 @@ func (p *Pool) Refill(mapped func(Extent) error) error {
 	if room < unmade || !p.cfg.Account.Charge(unmade*p.cfg.PageSize) {
 		return &Shortage{Lack: max(unmade-room, 1) * p.cfg.PageSize, Refusal: refusal}
 	}
-	return pages.fill(extents, unmade, mapped)
+	return pages.fill(extents, unmade, []int{wideSlots}, mapped)
 }
 
 // RefillExtent is Refill for one of the Live extents. It is for an owner who gets the room piece by piece, and has made
 // sure of it all in another way. After a *Shortage it can be called again.
+//
+// The room comes from a process that is copying its own memory out, during which the driver takes a millisecond to map
+// each page, whatever its size. So an extent of large blocks gets a single page.
 func (p *Pool) RefillExtent(e Extent) error {
 	pages := p.pages()
 	p.mu.Lock()
@@ -164,26 +173,33 @@ func (p *Pool) RefillExtent(e Extent) error {
 	if !p.cfg.Account.Charge(unmade * p.cfg.PageSize) {
 		return &Shortage{Lack: unmade * p.cfg.PageSize}
 	}
-	err := pages.fill([]Extent{e}, unmade, func(Extent) error { return nil })
+	widths := []int{wideSlots}
+	if whole := pages.extentSlots(); whole > wideSlots && !e.smallBlocks {
+		widths = []int{whole, wideSlots}
+	}
+	err := pages.fill([]Extent{e}, unmade, widths, func(Extent) error { return nil })
 	if err != nil {
 		_ = pages.releaseAllSpares() // The first error says more.
 	}
 	return err
 }
 
-// fill makes and maps the pages that the extents lack, whose memory the caller has charged.
-func (p *paged) fill(extents []Extent, unmade int, mapped func(Extent) error) error {
+// fill makes and maps the pages that the extents lack, whose memory the caller has charged. It tries wide pages of each
+// of the widths first.
+func (p *paged) fill(extents []Extent, unmade int, widths []int, mapped func(Extent) error) error {
 	defer func() { p.cfg.Account.Refund(unmade * p.cfg.PageSize) }()
 	for _, e := range extents {
-		// A span's pages must be able to go one by one.
-		if e.window.First != nil && !p.cfg.Account.Limited() {
-			filled, err := p.mapWide(e.window, unmade)
+		for _, width := range widths {
+			if e.window.First == nil || p.cfg.Account.Limited() { // A span's pages must be able to go one by one.
+				break
+			}
+			filled, err := p.mapWide(e.window, width, unmade)
 			if unmade -= filled; err != nil {
 				return err
 			}
 		}
 		for range e.window.missing() {
-			_, err := p.createPage(false)
+			_, err := p.createPage(1)
 			if errors.Is(err, driver.ErrOutOfMemory) {
 				return &Shortage{Lack: unmade * p.cfg.PageSize, Refusal: err}
 			}

@@ -21,26 +21,27 @@ func (p *paged) growWide(w window) error {
 	if room, _ := p.roomFor(need); room < need || !p.cfg.Account.Charge(need*p.cfg.PageSize) {
 		return nil
 	}
-	filled, err := p.mapWide(w, need)
+	filled, err := p.mapWide(w, wideSlots, need)
 	p.cfg.Account.Refund((need - filled) * p.cfg.PageSize)
 	p.cfg.Account.Confirm()
 	return err
 }
 
-// mapWide fills up to most slots, whose memory the caller has charged. It leaves a full device to the caller too.
-func (p *paged) mapWide(w window, most int) (filled int, err error) {
+// mapWide fills up to most slots, whose memory the caller has charged, with pages of width slots. It leaves a full device
+// to the caller too.
+func (p *paged) mapWide(w window, width, most int) (filled int, err error) {
 	w.extend(w.end)
 	for first, end := range w.runs(w.first, w.end, func(s *slot) bool { return !s.mapped() }) {
-		for i := first; i+wideSlots <= end && filled+wideSlots <= most; i += wideSlots {
-			pg, err := p.createPage(true)
+		for i := first; i+width <= end && filled+width <= most; i += width {
+			pg, err := p.createPage(width)
 			if errors.Is(err, driver.ErrOutOfMemory) {
 				return filled, nil
 			}
 			if err != nil {
 				return filled, err
 			}
-			filled += wideSlots
-			if err := p.mapPage(pg, window{w.region, i, i + wideSlots}); err != nil {
+			filled += width
+			if err := p.mapPage(pg, window{w.region, i, i + width}); err != nil {
 				_ = p.releasePages([]*page{pg}) // This refunds it, and fails only to unmap.
 				return filled, err
 			}
@@ -53,10 +54,10 @@ func (p *paged) mapWide(w window, most int) (filled int, err error) {
 func (p *paged) releaseWideSpares() error {
 	var wide []*page
 	for e := p.spare.Front(); e != nil; e = e.Next() {
-		if pg := e.Value.(*page); pg.wide {
+		if pg := e.Value.(*page); pg.wide() {
 			wide = append(wide, pg)
+			p.pageMoves.Add(int64(pg.slots))
 		}
 	}
-	p.pageMoves.Add(int64(len(wide) * wideSlots))
 	return p.releasePages(wide)
 }
