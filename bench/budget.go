@@ -172,7 +172,7 @@ func (b *bench) killMember(ctx context.Context, k *keeper) (killed, freed, grant
 		end()
 		begun <- err
 	}()
-	for k.member("waiter").WaitsFor == 0 && ctx.Err() == nil {
+	for k.member("waiter").Wanted == 0 && ctx.Err() == nil {
 		time.Sleep(time.Millisecond)
 	}
 	before, err := b.dev.Available()

@@ -30,7 +30,7 @@ func (s *Server) status() control.Status {
 	status.Device, status.BudgetBytes, status.HeldBytes = s.dev.Info().Name(), budget.Limit, budget.Held
 	for _, m := range budget.Members {
 		status.Members = append(status.Members, control.MemberStatus{
-			Name: m.Name, PID: m.PID, State: m.State, HeldBytes: m.Held, GuaranteeBytes: m.Guarantee, WantedBytes: m.WaitsFor,
+			Name: m.Name, PID: m.PID, State: m.State, HeldBytes: m.Held, GuaranteeBytes: m.Guarantee, WantedBytes: m.Wanted,
 		})
 	}
 	return status

@@ -68,6 +68,7 @@ type keeper struct {
 	roll     roll
 	timer    *time.Timer
 	due      time.Time // when the timer fires; zero once it has
+	swept    time.Time // when it last looked at all the members
 }
 
 // account is what the keeper knows of a member.
@@ -101,13 +102,23 @@ func newKeeper(life context.Context, settings *budgetSettings, socket string, lo
 // change runs edit under the lock, and then does all that follows from it. Once the server has closed it does nothing,
 // so that the roll stays as it is for the next one.
 func (k *keeper) change(edit func(now time.Time)) {
+	k.settleIf(func(now time.Time) bool {
+		edit(now)
+		return true
+	})
+}
+
+// settleIf is change for an edit that reports whether anything can follow from it.
+func (k *keeper) settleIf(edit func(now time.Time) bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.life.Err() != nil {
 		return
 	}
 	now := time.Now()
-	edit(now)
+	if !edit(now) {
+		return
+	}
 	notices, next := k.ledger.Settle(now)
 	k.updateRoll() // before any grant is sent
 	for _, n := range notices {
@@ -126,23 +137,26 @@ func (k *keeper) change(edit func(now time.Time)) {
 
 func (k *keeper) tick(now time.Time) {
 	k.due = time.Time{}
-	k.removeTheGone(now)
-	if now.Sub(k.roll.tightened) >= k.timing.Heartbeat {
-		k.roll.tightened = now
+	sweep := now.Sub(k.swept) >= k.timing.Heartbeat
+	k.removeTheGone(now, func(a *account) bool { return sweep || a.Lost || a.Held > 0 })
+	if sweep {
+		k.swept = now
 		k.tightenRoll()
 	}
 }
 
-// removeTheGone looks at the processes themselves. The device has a killed one's memory back only once it has exited, and
-// a child of it may keep its connection open.
-func (k *keeper) removeTheGone(now time.Time) {
+// removeTheGone looks at the processes of the members that matter, which takes system calls for each. The device has a killed
+// one's memory back only once it has exited, and a child of it may keep its connection open.
+func (k *keeper) removeTheGone(now time.Time, matters func(*account) bool) {
 	for _, a := range slices.Clone(k.accounts) {
 		switch {
+		case !matters(a):
+			continue
 		case a.process != nil && a.process.Exited():
 			k.note(slog.LevelInfo, "a member's process has ended", a)
 		case !a.Lost:
 			continue
-		case a.process.Stopped():
+		case a.process.Stopped(), a.process != nil && isExiting(a.pid):
 			a.absentAt = now
 			continue
 		case now.Sub(a.absentAt) < k.absence:
@@ -189,17 +203,17 @@ func (k *keeper) deliver(a *account, n ledger.Notice) {
 		m.Op = opStay
 	case ledger.Trim:
 		m.Op = opTrim
-		k.note(slog.LevelDebug, "asked a member for its idle memory", a, "bytes", n.Bytes)
+		k.note(slog.LevelDebug, "asked a member for its idle memory", a, "size", bytesize.Format(n.Bytes))
 	case ledger.Evict:
 		m.Op = opEvict
-		k.note(slog.LevelDebug, "asked a member to evict", a, "bytes", n.Bytes)
+		k.note(slog.LevelDebug, "asked a member to evict", a, "size", bytesize.Format(n.Bytes))
 	case ledger.Sleep:
 		m.Op = opSleep
 		k.note(slog.LevelInfo, "asked a member to sleep", a)
 	case ledger.Stalled:
 		m.Op = opStall
-		lack, _ := k.ledger.Waiting(&a.Member)
-		k.note(slog.LevelInfo, "a member waits for memory", a, "bytes", lack)
+		lack, _ := a.Waiting()
+		k.note(slog.LevelInfo, "a member waits for memory", a, "wanted", bytesize.Format(lack))
 	case ledger.Deadlocked:
 		m.Op = opDeadlock
 		k.note(slog.LevelWarn, "refused a member, to end a deadlock", a)
@@ -212,6 +226,6 @@ func (k *keeper) deliver(a *account, n ledger.Notice) {
 
 func (k *keeper) note(level slog.Level, event string, a *account, more ...any) {
 	if k.log.Enabled(k.life, level) {
-		k.log.Log(k.life, level, event, append([]any{"member", display.Printable(a.name), "pid", a.pid, "held", a.Held}, more...)...)
+		k.log.Log(k.life, level, event, append([]any{"member", display.Printable(a.name), "pid", a.pid, "held", bytesize.Format(a.Held)}, more...)...)
 	}
 }

@@ -3,6 +3,7 @@ package share
 import (
 	"errors"
 	"fmt"
+	"io"
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/share/internal/ledger"
@@ -15,8 +16,7 @@ const (
 
 	opJoin = "join"
 
-	// From a member. The keeper answers the first three by the same name.
-	opEnrol   = "enrol"
+	// From a member. The keeper answers the first two by the same name.
 	opBorrow  = "borrow"
 	opHolders = "holders"
 	opWant    = "want"
@@ -45,12 +45,8 @@ type budgetMessage struct {
 	Op    string   `json:"op,omitempty"`
 	Error *refusal `json:"error,omitempty"`
 
-	Token     string `json:"token,omitempty"`
-	Name      string `json:"name,omitempty"`
-	Guarantee int    `json:"guarantee,omitempty"`
-	Evicts    bool   `json:"evicts,omitempty"`
-	Step      int    `json:"step,omitempty"`
-	Limit     int    `json:"limit,omitempty"`
+	Step  int `json:"step,omitempty"`
+	Limit int `json:"limit,omitempty"`
 
 	Bytes     int    `json:"bytes,omitempty"`
 	Total     int    `json:"total,omitempty"`
@@ -66,16 +62,20 @@ type budgetMessage struct {
 }
 
 // receiveBudgetMessage waits for as long as the connection's deadline allows. No size in the result can overflow a sum.
-func receiveBudgetMessage(l link) (m budgetMessage, err error) {
-	if err := readFrame(l, maxHello, &m); err != nil {
+func receiveBudgetMessage(from io.Reader) (m budgetMessage, err error) {
+	if err := readFrame(from, maxHello, &m); err != nil {
 		return m, err
 	}
-	for _, size := range [...]int{m.Guarantee, m.Step, m.Limit, m.Bytes, m.Total, m.Free, m.Spare, m.Sleepless} {
+	return m, checkSizes(m.Op, m.Step, m.Limit, m.Bytes, m.Total, m.Free, m.Spare, m.Sleepless)
+}
+
+func checkSizes(op string, sizes ...int) error {
+	for _, size := range sizes {
 		if size < 0 || size > 4*core.MaxSize {
-			return m, fmt.Errorf("%d is not a size, in a message %.64q", size, m.Op)
+			return fmt.Errorf("%d is not a size, in a message %.64q", size, op)
 		}
 	}
-	return m, nil
+	return nil
 }
 
 func checkMemberName(name string) error {

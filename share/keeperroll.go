@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"log/slog"
@@ -16,13 +17,15 @@ import (
 	"github.com/gpumem/gpumem/share/internal/ledger"
 )
 
+// maxRoll fits the most members, even if every byte of their names and tokens is escaped.
+const maxRoll = maxMembers * 2560
+
 // roll is the file that tells the next keeper how much to keep back for members that have not reported yet, as a stopped one
 // cannot. It need not reach the disk, since no member outlives the machine.
 type roll struct {
-	path      string
-	stale     bool // it lists too much
-	failing   bool
-	tightened time.Time
+	path    string
+	stale   bool // it lists too much
+	failing bool
 }
 
 type rollEntry struct {
@@ -76,7 +79,7 @@ func (k *keeper) updateRoll() {
 }
 
 func (k *keeper) mayComeToHold(a *account) int {
-	_, wanted := k.ledger.Waiting(&a.Member)
+	_, wanted := a.Waiting()
 	return max(a.Held, min(wanted, k.bytes))
 }
 
@@ -98,8 +101,11 @@ func (r *roll) read() (entries []rollEntry, err error) {
 		return nil, err
 	}
 	defer file.Close()
-	if err := json.NewDecoder(io.LimitReader(file, maxFrame)).Decode(&entries); err != nil {
+	if err := json.NewDecoder(io.LimitReader(file, maxRoll)).Decode(&entries); err != nil {
 		return nil, err
+	}
+	if len(entries) > maxMembers {
+		return nil, fmt.Errorf("it has %d entries, and a budget at most %d members", len(entries), maxMembers)
 	}
 	return entries, nil
 }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/sys/unixsock"
 	"github.com/gpumem/gpumem/share/internal/ledger"
@@ -24,21 +25,21 @@ const (
 var errMemberLeft = errors.New("the member has left")
 
 // joinBudget hands the connection to the keeper for good.
-func (c *session) joinBudget() error {
+func (c *session) joinBudget(r request) error {
 	if c.server.keeper == nil {
 		return c.refuse(codeFailed, errors.New("the server keeps no budget; start it with one"))
 	}
-	c.server.keeper.serve(c.link, false)
+	c.server.keeper.serve(c.link, r, false)
 	return io.EOF // The keeper has logged what there was to say.
 }
 
-// serve returns when the connection has ended.
-func (k *keeper) serve(l link, local bool) {
+// serve answers a request to join, and returns when the connection has ended.
+func (k *keeper) serve(l link, join request, local bool) {
 	defer l.Close()
 	defer context.AfterFunc(k.life, func() { l.Close() })()
-	a, outbox, err := k.enrol(l, local)
+	a, outbox, err := k.enrol(l, join, local)
 	if err != nil {
-		_ = l.send(budgetMessage{Op: opEnrol, Error: &refusal{codeFailed, err.Error()}}) // It may have gone.
+		_ = l.send(reply{Error: &refusal{codeFailed, err.Error()}}) // It may have gone.
 		return
 	}
 	go func() {
@@ -51,7 +52,13 @@ func (k *keeper) serve(l link, local bool) {
 	for err = l.SetReadDeadline(time.Time{}); err == nil; {
 		var m budgetMessage
 		if m, err = receiveBudgetMessage(l); err == nil {
-			k.change(func(now time.Time) { err = k.obey(a, m, now) })
+			k.settleIf(func(now time.Time) bool {
+				if m.Op == opSurvey && !a.Lost {
+					return k.noteSurvey(a, m)
+				}
+				err = k.obey(a, m, now)
+				return true
+			})
 		}
 	}
 	k.change(func(now time.Time) { k.part(a, err, now) })
@@ -62,31 +69,28 @@ func (k *keeper) serve(l link, local bool) {
 	}
 }
 
-func (k *keeper) enrol(l link, local bool) (a *account, outbox <-chan *budgetMessage, err error) {
-	if err := cmp.Or(l.send(budgetMessage{}), l.SetReadDeadline(time.Now().Add(l.timeout))); err != nil {
-		return nil, nil, err
+func (k *keeper) enrol(l link, r request, local bool) (a *account, outbox <-chan *budgetMessage, err error) {
+	if r.Token == "" || len(r.Token) > maxToken {
+		return nil, nil, fmt.Errorf("a member needs a token of 1 to %d bytes", maxToken)
 	}
-	m, err := receiveBudgetMessage(l)
-	if err == nil && (m.Op != opEnrol || m.Token == "" || len(m.Token) > maxToken) {
-		err = fmt.Errorf("the keeper expects %q, with a token of up to %d bytes", opEnrol, maxToken)
-	}
-	if err := cmp.Or(err, checkMemberName(m.Name)); err != nil {
+	if err := cmp.Or(checkMemberName(r.Name), checkSizes(r.Op, r.Guarantee, r.Total)); err != nil {
 		return nil, nil, err
 	}
 	a = &account{
-		Member: ledger.Member{Guarantee: m.Guarantee, Held: m.Total, Evicts: m.Evicts},
-		token:  m.Token, name: m.Name, local: local, link: l, outbox: make(chan *budgetMessage, outboxSize),
+		Member: ledger.Member{Guarantee: r.Guarantee, Held: r.Total, Evicts: r.Evicts},
+		token:  r.Token, name: r.Name, local: local, link: l, outbox: make(chan *budgetMessage, outboxSize),
 		pid: unixsock.PeerPID(l.UnixConn), process: unixsock.PeerProcess(l.UnixConn),
 	}
 	a.birth, outbox, err = a.process.Birth(), a.outbox, errServerClosed
 	k.change(func(now time.Time) {
-		k.removeTheGone(now) // A restarted worker may need its predecessor's guarantee.
+		// A restarted worker may need its predecessor's guarantee.
+		k.removeTheGone(now, func(old *account) bool { return a.Guarantee > 0 && old.Guarantee > 0 })
 		if at := slices.IndexFunc(k.accounts, func(old *account) bool { return old.token == a.token }); at >= 0 {
 			k.remove(k.accounts[at])
 		}
 		if err = k.add(a, now); err == nil {
-			k.note(slog.LevelInfo, "a member has joined", a, "guarantee", a.Guarantee)
-			a.send(budgetMessage{Op: opEnrol, Step: k.grantStep(), Limit: k.ledger.Ceiling(&a.Member)})
+			k.note(slog.LevelInfo, "a member has joined", a, "guarantee", bytesize.Format(a.Guarantee))
+			a.send(budgetMessage{Op: opJoin, Step: k.grantStep(), Limit: k.ledger.Ceiling(&a.Member)})
 		}
 	})
 	if err != nil {
@@ -95,7 +99,15 @@ func (k *keeper) enrol(l link, local bool) (a *account, outbox <-chan *budgetMes
 	return a, outbox, err
 }
 
-// obey deals with one message. An error ends the connection.
+// noteSurvey reports whether anything can follow from the answer.
+func (k *keeper) noteSurvey(a *account, answer budgetMessage) bool {
+	if a.Silent {
+		k.note(slog.LevelInfo, "a member answers again", a)
+	}
+	return k.ledger.Surveyed(&a.Member, answer.Spare, answer.Sleepless)
+}
+
+// obey deals with any other message. An error ends the connection.
 func (k *keeper) obey(a *account, m budgetMessage, now time.Time) error {
 	if a.Lost {
 		return errMemberLeft
@@ -112,11 +124,6 @@ func (k *keeper) obey(a *account, m budgetMessage, now time.Time) error {
 		if state := slices.Index(stateNames[:], m.State); state >= 0 {
 			k.ledger.SetState(member, ledger.State(state), now)
 		}
-	case opSurvey:
-		if a.Silent {
-			k.note(slog.LevelInfo, "a member answers again", a)
-		}
-		k.ledger.Surveyed(member, m.Spare, m.Sleepless)
 	case opTrim, opEvict:
 		k.ledger.ErrandDone(member)
 	case opSleep:
@@ -152,7 +159,7 @@ func (k *keeper) part(a *account, cause error, now time.Time) {
 	a.absentAt = now
 	a.disconnect()
 	k.ledger.Lose(&a.Member)
-	k.removeTheGone(now)
+	k.removeTheGone(now, func(other *account) bool { return other == a })
 }
 
 // send never waits. It hangs up on a member that does not read, which can join again. It needs the keeper's lock.

@@ -30,8 +30,8 @@ type MemberStatus struct {
 	Guarantee int
 	// Held is its grant, which is at least what its allocators have reserved.
 	Held int
-	// WaitsFor is how much more it is waiting for, or 0.
-	WaitsFor int
+	// Wanted is how much more it is waiting for, or 0.
+	Wanted int
 	// State is "running" until its first turn, and then "idle", "waking" (waiting for a turn), "in-turn" or "asleep". It is
 	// "not-answering" for one that seems to be stopped, and "lost" for one that has no connection and may still have its
 	// memory. More may be added.
@@ -58,7 +58,7 @@ func (k *keeper) status() BudgetStatus {
 	status := BudgetStatus{Limit: k.bytes, Held: k.bytes - k.ledger.Free()}
 	for _, a := range k.accounts {
 		m := MemberStatus{Name: a.name, PID: a.pid, Guarantee: a.Guarantee, Held: a.Held, State: stateNames[a.State]}
-		m.WaitsFor, _ = k.ledger.Waiting(&a.Member)
+		m.Wanted, _ = a.Waiting()
 		if a.Silent {
 			m.State = "not-answering"
 		}

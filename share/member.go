@@ -50,7 +50,7 @@ type Member struct {
 	budget *core.Budget
 	grant  *quota.Grant
 	shared atomic.Bool                         // the budget has taken the grant
-	dial   func(context.Context) (link, error) // gives a connection on which the keeper speaks next
+	dial   func(context.Context) (link, error) // gives a connection that is ready for the request to join
 
 	life    context.Context // ends at Close, under mu
 	errands sync.WaitGroup  // whatever may call the driver or Evict; added to under mu, while life lasts
@@ -92,14 +92,10 @@ func joinAt(ctx context.Context, dev *gpumem.Device, path string, config MemberC
 			return link{}, err
 		}
 		if ours, theirs := d.Info(), greeting.Device; theirs != (deviceID{ours.Backend, ours.UUID}) {
-			err = fmt.Errorf("the server is on the device %.80q, and %s is %q; use the server's device", theirs.UUID, ours.Name(), ours.UUID)
-		} else if err = l.send(request{Op: opJoin}); err != nil {
-			err = fmt.Errorf("%w: %w", ErrPeerGone, err)
-		}
-		if err != nil {
 			l.Close()
+			return link{}, fmt.Errorf("the server is on the device %.80q, and %s is %q; use the server's device", theirs.UUID, ours.Name(), ours.UUID)
 		}
-		return l, err
+		return l, nil
 	})
 }
 
@@ -134,7 +130,12 @@ func (k *keeper) dialLocally(context.Context) (link, error) {
 		ours.Close()
 		return link{}, err
 	}
-	go k.serve(link{theirs.(*net.UnixConn), ioTimeout}, true)
+	go func(l link) {
+		defer l.Close()
+		if join, err := l.receiveRequest(); err == nil {
+			k.serve(l, join, true)
+		}
+	}(link{theirs.(*net.UnixConn), ioTimeout})
 	return link{ours.(*net.UnixConn), ioTimeout}, nil
 }
 

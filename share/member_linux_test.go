@@ -67,7 +67,7 @@ func TestErrorsSayWhoHoldsTheBudget(t *testing.T) {
 	_, err = b.pool.AllocWait(r.Ctx, b.S, 66*mib)
 	r.Fails(err, gpumem.ErrOutOfMemory, "never fit")
 	r.Fails(<-b.allocLater(r.Within(grace).Ctx, 32*mib), context.DeadlineExceeded)
-	testkit.Eventually(t, "the wants are withdrawn", func() bool { return r.statusOf("b").WaitsFor == 0 })
+	testkit.Eventually(t, "the wants are withdrawn", func() bool { return r.statusOf("b").Wanted == 0 })
 	if strings.Contains(r.events.String(), "\x1b") {
 		t.Error("a name reached the log as it was")
 	}
@@ -275,7 +275,7 @@ func TestAMemberThatBreaksTheProtocolHarmsNoOther(t *testing.T) {
 	} {
 		l, _, err := connect(r.Ctx, r.path)
 		r.OK(err)
-		for _, message := range []any{request{Op: opJoin}, budgetMessage{Op: opEnrol, Token: "t", Name: "raw"}, budgetMessage{Op: opBorrow, Total: 60 * mib}} {
+		for _, message := range []any{request{Op: opJoin, Token: "t", Name: "raw"}, budgetMessage{Op: opBorrow, Total: 60 * mib}} {
 			ask(l, message)
 		}
 		r.OK(l.send(budgetMessage{Op: "from a later release"}), l.send(bad))

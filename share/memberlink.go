@@ -61,14 +61,11 @@ func (m *Member) enrol(ctx context.Context) (*keeperLink, error) {
 	return k, nil
 }
 
-func (m *Member) introduce(l link) (budgetMessage, error) {
-	answer, err := receiveBudgetMessage(l)
-	if err == nil && answer.Error == nil {
-		c := &m.config
-		err = l.send(budgetMessage{Op: opEnrol, Token: m.token, Name: c.Name, Guarantee: c.Guarantee, Evicts: c.Evict != nil, Total: m.grant.Bytes()})
-		if err == nil {
-			answer, err = receiveBudgetMessage(l)
-		}
+func (m *Member) introduce(l link) (answer budgetMessage, err error) {
+	c := &m.config
+	err = l.send(request{Op: opJoin, Token: m.token, Name: c.Name, Guarantee: c.Guarantee, Evicts: c.Evict != nil, Total: m.grant.Bytes()})
+	if err == nil {
+		answer, err = receiveBudgetMessage(l)
 	}
 	switch {
 	case err != nil:

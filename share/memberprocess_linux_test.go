@@ -25,7 +25,27 @@ import (
 // Two of these models do not fit together.
 const modelSize, oneModel = 10 * mib, 16 * mib
 
-func init() { roles["member"], roles["keeper"], roles["joiner"] = beMember, beKeeper, tryToJoin }
+func init() {
+	roles["member"], roles["keeper"], roles["joiner"], roles["slow to exit"] = beMember, beKeeper, tryToJoin, exitSlowly
+	if os.Getenv(roleVariable) == "slow to exit" {
+		runtime.LockOSThread() // to the first thread
+	}
+}
+
+// exitSlowly looks like a killed process of which one thread is still in the GPU's driver.
+func exitSlowly(ctx context.Context, path string) {
+	l, _, err := connect(ctx, path)
+	must.Do(err)
+	ask(l, request{Op: opJoin, Token: "t", Name: "child", Total: modelSize})
+	go func() {
+		for !isExiting(os.Getpid()) {
+			time.Sleep(time.Millisecond)
+		}
+		l.Close()
+		awaitDeath()
+	}()
+	_, _, _ = syscall.Syscall(syscall.SYS_EXIT, 0, 0, 0) // It ends this thread alone.
+}
 
 func beKeeper(_ context.Context, path string) {
 	must.Get(Listen(must.Get(gpumem.Open("")), path, withTestBudget(oneModel)))
@@ -223,6 +243,20 @@ func TestAKilledMembersShareReturnsThoughItsChildHasTheConnection(t *testing.T) 
 	r.awaitWaiting("waiter")
 	p.kill()
 	r.OK(<-waiter)
+}
+
+func TestAMemberKeepsItsShareForAsLongAsItTakesToExit(t *testing.T) {
+	r := newBudgetRig(t, oneModel, func(s *budgetSettings) { s.absence = 0 })
+	p := r.puppet("slow to exit")
+	r.awaitState("child", "lost")
+	waiter := r.tenant(MemberConfig{Name: "waiter"}).allocLater(r.Ctx, modelSize)
+	r.awaitWaiting("waiter")
+	r.stillWaiting(waiter)
+	p.signal(syscall.SIGKILL)
+	r.OK(<-waiter)
+	if isExiting(p.cmd.Process.Pid) || isExiting(os.Getpid()) {
+		t.Error("a process that has ended, or one that runs, is taken to be exiting")
+	}
 }
 
 func TestTheKeeperIsKilledAndTheNextKeepsAStoppedMembersShare(t *testing.T) {

@@ -92,7 +92,7 @@ func (r *budgetRig) awaitState(name, state string) {
 
 func (r *budgetRig) awaitWaiting(name string) {
 	r.Helper()
-	testkit.Eventually(r, name+" waits", func() bool { return r.statusOf(name).WaitsFor > 0 })
+	testkit.Eventually(r, name+" waits", func() bool { return r.statusOf(name).Wanted > 0 })
 }
 
 func (r *budgetRig) awaitEvent(pattern string) {

@@ -54,6 +54,11 @@ type request struct {
 	Describe   bool   `json:"describe,omitempty"`
 	Generation uint64 `json:"generation,omitempty"`
 	Path       string `json:"path,omitempty"`
+
+	Token     string `json:"token,omitempty"`
+	Guarantee int    `json:"guarantee,omitempty"`
+	Evicts    bool   `json:"evicts,omitempty"`
+	Total     int    `json:"total,omitempty"`
 }
 
 // reply is one frame of an answer.

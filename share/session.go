@@ -114,7 +114,7 @@ func (c *session) answer() error {
 	case opChannel:
 		return c.openChannel(r.Name)
 	case opJoin:
-		return c.joinBudget()
+		return c.joinBudget(r)
 	}
 	return c.refuse(codeUnknownOp, fmt.Errorf("the owner does not know the request %.64q; it may be an older release", r.Op))
 }

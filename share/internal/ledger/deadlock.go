@@ -49,8 +49,11 @@ func (l *Ledger) breakDeadlock(now time.Time) bool {
 }
 
 // stuckWants lists, in order of arrival, those that have waited for a while and whose members use memory meanwhile.
-func (l *Ledger) stuckWants(now time.Time) []*want {
-	return slices.DeleteFunc(slices.Clone(l.queue), func(w *want) bool {
-		return !w.stalled || w.from.Silent || !w.from.inTheWay() || now.Sub(w.since) < l.timing.Patience
-	})
+func (l *Ledger) stuckWants(now time.Time) (stuck []*want) {
+	for _, w := range l.queue {
+		if w.stalled && !w.from.Silent && w.from.inTheWay() && now.Sub(w.since) >= l.timing.Patience {
+			stuck = append(stuck, w)
+		}
+	}
+	return stuck
 }

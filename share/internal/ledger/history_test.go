@@ -225,8 +225,12 @@ func (w *world) run(length, longestWait time.Duration) {
 				p.orders = append(p.orders, n)
 			}
 		}
-		if w.Free() < 0 {
-			w.Fatalf("the budget is passed by %d", -w.Free())
+		held := 0
+		for _, m := range w.members {
+			held += m.Held
+		}
+		if held > budget || held != budget-w.Free() {
+			w.Fatalf("the members hold %d, and %d is free", held, w.Free())
 		}
 		for _, p := range w.processes {
 			if p.used > p.Held {

@@ -17,7 +17,7 @@
 // Wants within a guarantee come first, then those from inside a turn, for whose end others may be waiting, and then the rest.
 // Each class is in order of arrival. For the head, rounds of these steps follow each other until it is met:
 //
-//  1. Survey the members.
+//  1. Survey the members that hold more than their guarantee.
 //  2. Trim those with idle memory.
 //  3. Have those that can evict do so.
 //  4. Put idle members to sleep, least recently used first, and then those in a turn, once that has ended.
@@ -40,7 +40,7 @@ const MaxWants = 16
 type Timing struct {
 	// Grace is how long a new ledger grants nothing, so that the members of an earlier one can report what they hold.
 	Grace time.Duration
-	// Poll is the pause between rounds for a want, and Heartbeat that between surveys while nobody waits.
+	// Poll is the pause between rounds for a want, and Heartbeat that between surveys of all the members.
 	Poll, Heartbeat time.Duration
 	// Patience is how long the answer to a survey or an errand is waited for.
 	Patience time.Duration
@@ -67,6 +67,7 @@ type Member struct {
 	State           State
 	Silent, Lost    bool
 
+	wants            []*want   // those of the queue that are its own
 	spare, sleepless int       // by its last survey
 	surveyed, sent   time.Time // of the survey and the errand that it has not answered; zero if there is none
 	lastTurn         time.Time // when its state last changed
@@ -87,7 +88,31 @@ func (m *Member) above() int { return max(m.Held-m.Guarantee, 0) }
 // inTheWay reports whether the member uses memory that others may be waiting for.
 func (m *Member) inTheWay() bool { return m.above() > m.trimmable() }
 
+// waits reports whether the member has a want that is not met.
+func (m *Member) waits() bool {
+	lack, _ := m.Waiting()
+	return lack > 0
+}
+
+// Waiting gives the most that any of the member's wants lacks, and the most that any would have it hold.
+func (m *Member) Waiting() (lack, total int) {
+	for _, w := range m.wants {
+		lack, total = max(lack, w.need()), max(total, w.total)
+	}
+	return lack, total
+}
+
 func (m *Member) responsive() bool { return !m.Silent && !m.Lost }
+
+func (m *Member) owesSurvey() bool { return m.responsive() && !m.surveyed.IsZero() }
+
+// activeGuarantee is what the member keeps from the others' ceilings.
+func (m *Member) activeGuarantee() int {
+	if m.Lost {
+		return 0
+	}
+	return m.Guarantee
+}
 
 // Kind is what a notice says.
 type Kind uint8
@@ -126,6 +151,8 @@ type Ledger struct {
 	open   bool
 
 	members     []*Member
+	held        int     // by all of them
+	guaranteed  int     // to those that are not lost
 	queue       []*want // in order of arrival
 	head, first *want   // as of the last Settle; the first is the earliest that could ever be met
 	nextSurvey  time.Time
@@ -138,39 +165,28 @@ func New(budget int, timing Timing, now time.Time) *Ledger {
 }
 
 // Free is the part of the budget that nobody holds. It is negative if members have reported more than there is.
-func (l *Ledger) Free() int {
-	free := l.budget
-	for _, m := range l.members {
-		free -= m.Held
-	}
-	return free
-}
+func (l *Ledger) Free() int { return l.budget - l.held }
 
 // Ceiling is the most that m can hold beside the others' guarantees.
-func (l *Ledger) Ceiling(m *Member) int {
-	ceiling := l.budget
-	for _, other := range l.members {
-		if other != m && !other.Lost {
-			ceiling -= other.Guarantee
-		}
-	}
-	return ceiling
-}
+func (l *Ledger) Ceiling(m *Member) int { return l.budget - l.guaranteed + m.activeGuarantee() }
+
+func (l *Ledger) raise(m *Member, bytes int) { m.Held, l.held = m.Held+bytes, l.held+bytes }
 
 // Join adds a member. One that holds memory from an earlier ledger is never refused, but its guarantee is cut to what is left.
 func (l *Ledger) Join(m *Member, now time.Time) error {
-	left := l.Ceiling(m)
+	left := l.budget - l.guaranteed
 	if m.Guarantee > left && m.Held == 0 {
 		return fmt.Errorf("a guarantee of %s does not fit: the budget is %s, and other guarantees leave %s of it",
 			bytesize.Format(m.Guarantee), bytesize.Format(l.budget), bytesize.Format(left))
 	}
 	m.Guarantee, m.ceiling, m.lastTurn = min(m.Guarantee, left), left, now
-	l.members = append(l.members, m)
+	l.members, l.held, l.guaranteed = append(l.members, m), l.held+m.Held, l.guaranteed+m.activeGuarantee()
 	return nil
 }
 
 // Lose notes that a member's connection has ended.
 func (l *Ledger) Lose(m *Member) {
+	l.guaranteed -= m.activeGuarantee()
 	m.Lost, m.Silent, m.sleepOrdered, m.sleepFor = true, false, false, nil
 	l.dequeue(func(w *want) bool { return w.from == m })
 }
@@ -178,6 +194,7 @@ func (l *Ledger) Lose(m *Member) {
 // Remove frees the share of a member whose memory has gone back to the device.
 func (l *Ledger) Remove(m *Member) {
 	l.Lose(m)
+	l.held -= m.Held
 	l.members = slices.DeleteFunc(l.members, func(other *Member) bool { return other == m })
 }
 
@@ -186,7 +203,8 @@ func (l *Ledger) Return(m *Member, bytes int) error {
 	if bytes < 0 || bytes > m.Held {
 		return fmt.Errorf("it returned %d bytes, and holds %d", bytes, m.Held)
 	}
-	m.Held, m.spare = m.Held-bytes, max(m.spare-bytes, 0)
+	l.raise(m, -bytes)
+	m.spare = max(m.spare-bytes, 0)
 	return nil
 }
 
@@ -198,8 +216,10 @@ func (l *Ledger) SetState(m *Member, state State, now time.Time) {
 }
 
 // Surveyed notes the answer to a survey: the bytes that m could give back at once, and those that it would keep in a sleep.
-func (l *Ledger) Surveyed(m *Member, spare, sleepless int) {
+// It reports whether Settle is due, so that a survey costs one call of that and not one for each member.
+func (l *Ledger) Surveyed(m *Member, spare, sleepless int) (settle bool) {
 	m.spare, m.sleepless, m.surveyed, m.Silent = spare, sleepless, time.Time{}, false
+	return len(l.queue) > 0 && !slices.ContainsFunc(l.members, (*Member).owesSurvey)
 }
 
 // ErrandDone notes the end of a trim or an eviction.
@@ -233,7 +253,7 @@ func (l *Ledger) tell(n Notice) { l.notices = append(l.notices, n) }
 
 func (l *Ledger) checkAnswers(now time.Time) {
 	for _, m := range l.members {
-		if m.responsive() && !m.surveyed.IsZero() && now.Sub(m.surveyed) >= l.timing.Patience {
+		if m.owesSurvey() && now.Sub(m.surveyed) >= l.timing.Patience {
 			m.Silent = true
 			l.tell(Notice{To: m, Kind: WentSilent})
 		}
@@ -245,15 +265,15 @@ func (l *Ledger) checkAnswers(now time.Time) {
 		m.overdue = m.fallingAsleep() && now.Sub(m.sleepBegan) >= doubt*l.timing.Patience
 	}
 	if !now.Before(l.nextSurvey) {
-		l.survey(now)
+		l.nextSurvey = now.Add(l.timing.Heartbeat)
+		l.survey(now, func(*Member) bool { return true }) // It is also how a stopped member is found.
 	}
 }
 
 func (l *Ledger) announceRoom() {
-	free, guaranteed := l.Free(), l.budget-l.Ceiling(nil)
 	for _, m := range l.members {
-		ceiling := l.budget - guaranteed + m.Guarantee
-		if !m.Lost && (ceiling != m.ceiling || m.refused && l.mayTake(m) && free > m.prospect) {
+		ceiling := l.Ceiling(m)
+		if !m.Lost && (ceiling != m.ceiling || m.refused && l.mayTake(m) && l.Free() > m.prospect) {
 			m.ceiling, m.refused = ceiling, false
 			l.tell(Notice{To: m, Kind: Room, Bytes: ceiling})
 		}

@@ -183,3 +183,20 @@ func TestBadReportsAreErrors(t *testing.T) {
 		}
 	}
 }
+
+// A round that asked everybody would make the messages grow with the square of the members.
+func TestARoundAsksOnlyThoseWhoCouldGiveAndSettlesOnce(t *testing.T) {
+	s := newScript(t)
+	holder, waiter := s.member("holder", Member{Held: budget}), s.member("waiter", Member{})
+	for range 100 {
+		s.member("asleep", Member{State: Asleep})
+	}
+	s.want(waiter, 1)
+	notices, _ := s.Settle(s.now)
+	if want := []Notice{{To: holder, Kind: Survey}, {To: waiter, Kind: Survey}}; !slices.Equal(notices, want) {
+		t.Fatalf("there are %d notices", len(notices))
+	}
+	if s.Surveyed(holder, 0, 0) || !s.Surveyed(waiter, 0, 0) {
+		t.Error("Settle is due after the last answer, and only then")
+	}
+}

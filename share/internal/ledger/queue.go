@@ -23,6 +23,8 @@ type want struct {
 
 func (w *want) need() int { return w.total - w.from.Held }
 
+const classCount = 3
+
 // classOf orders the queue.
 func classOf(m *Member, total int) int {
 	switch {
@@ -52,7 +54,7 @@ func (l *Ledger) Take(m *Member, total, extra int) {
 		return
 	}
 	bytes := min(need+extra, free)
-	m.Held += bytes
+	l.raise(m, bytes)
 	l.tell(Notice{To: m, Kind: Taken, Bytes: bytes})
 }
 
@@ -67,33 +69,20 @@ func (l *Ledger) Want(m *Member, id uint64, total int, gradual bool, now time.Ti
 		l.dequeue(func(w *want) bool { return w.from == m && w.id == id })
 		return nil
 	}
-	count := 0
-	for _, w := range l.queue {
-		if w.from == m && w.id == id {
+	for _, w := range m.wants {
+		if w.id == id {
 			if w.total = total; total < w.least {
 				w.least, w.since = total, now
 			}
 			return nil
 		}
-		if w.from == m {
-			count++
-		}
 	}
-	if count >= MaxWants {
+	if len(m.wants) >= MaxWants {
 		return fmt.Errorf("it has more than %d wants", MaxWants)
 	}
-	l.queue = append(l.queue, &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now})
+	w := &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now}
+	l.queue, m.wants = append(l.queue, w), append(m.wants, w)
 	return nil
-}
-
-// Waiting gives the most that any want of m lacks, and the most that any would have it hold.
-func (l *Ledger) Waiting(m *Member) (lack, total int) {
-	for _, w := range l.queue {
-		if w.from == m {
-			lack, total = max(lack, w.need()), max(total, w.total)
-		}
-	}
-	return lack, total
 }
 
 // dequeue also calls off the sleeps that were ordered for the wants that go.
@@ -103,26 +92,20 @@ func (l *Ledger) dequeue(gone func(*want) bool) {
 			m.sleepFor = nil
 			l.tell(Notice{To: m, Kind: Stay})
 		}
+		m.wants = slices.DeleteFunc(m.wants, gone)
 	}
 	l.queue = slices.DeleteFunc(l.queue, gone)
 }
 
 // ordered leaves out the wants of silent members, to whom a grant would be lost until they go on.
-func (l *Ledger) ordered() []*want {
-	wants := slices.DeleteFunc(slices.Clone(l.queue), func(w *want) bool { return w.from.Silent })
-	slices.SortStableFunc(wants, func(a, b *want) int { return a.class() - b.class() })
-	return wants
-}
-
-// waiters is the members with a want that is not met.
-func (l *Ledger) waiters() map[*Member]bool {
-	waiters := map[*Member]bool{}
-	for _, w := range l.queue {
-		if w.need() > 0 {
-			waiters[w.from] = true
+func (l *Ledger) ordered(yield func(*want) bool) {
+	for class := range classCount {
+		for _, w := range l.queue {
+			if w.class() == class && !w.from.Silent && !yield(w) {
+				return
+			}
 		}
 	}
-	return waiters
 }
 
 // serve meets wants up to the first that has to wait and can hope to be met, which becomes the head.
@@ -132,14 +115,16 @@ func (l *Ledger) serve() {
 }
 
 func (l *Ledger) serveOne() bool {
-	l.head, l.first = nil, nil
-	free, waiters := l.Free(), l.waiters()
-	for _, w := range l.ordered() {
+	if l.head, l.first = nil, nil; len(l.queue) == 0 {
+		return false
+	}
+	free, obtainable := l.Free(), l.obtainable()
+	for w := range l.ordered {
 		switch mayGo := l.head == nil && (l.first == nil || w.from.inTheWay()); {
 		case w.need() <= 0, mayGo && l.fits(w, free):
 			l.meet(w)
 			return true
-		case mayGo && l.hasHope(w, free, waiters):
+		case mayGo && l.fits(w, obtainable-w.from.trimmable()):
 			l.head = w
 		}
 		if l.first == nil && w.total <= l.Ceiling(w.from) {
@@ -155,25 +140,25 @@ func (l *Ledger) fits(w *want, free int) bool {
 
 func (l *Ledger) meet(w *want) {
 	bytes := max(w.need(), 0)
-	w.from.Held += bytes
+	l.raise(w.from, bytes)
 	l.tell(Notice{To: w.from, Kind: Granted, Bytes: bytes, Want: w.id, Last: true})
 	l.dequeue(func(other *want) bool { return other == w })
 }
 
-// hasHope reports whether w would fit if the members that are not waiting gave up all that they may be asked for.
-func (l *Ledger) hasHope(w *want, free int, waiters map[*Member]bool) bool {
+// obtainable is what would be free if waiters were trimmed, and the other members gave up all that they may be asked for.
+func (l *Ledger) obtainable() int {
+	free := l.Free()
 	for _, m := range l.members {
 		switch {
 		case m.Lost:
 			free += m.Held
-		case m == w.from:
-		case waiters[m]:
+		case m.waits():
 			free += m.trimmable()
 		default:
 			free += m.above()
 		}
 	}
-	return l.fits(w, free)
+	return free
 }
 
 // handOver gives a gradual head what is free, once sleeps that are under way will bring the rest. No other want gets
@@ -183,7 +168,7 @@ func (l *Ledger) handOver() {
 	if w == nil || !w.gradual || free <= 0 || w.need() > free+l.coming(w) {
 		return
 	}
-	w.from.Held += free
+	l.raise(w.from, free)
 	w.stalled = false
 	l.tell(Notice{To: w.from, Kind: Granted, Bytes: free, Want: w.id})
 }

@@ -22,17 +22,17 @@ const (
 // since a survey may bring hope.
 func (l *Ledger) pursue(now time.Time) {
 	w := l.head
+	for first := range l.ordered {
+		w = cmp.Or(w, first)
+		break
+	}
 	if w == nil {
-		wants := l.ordered()
-		if len(wants) == 0 {
-			return
-		}
-		w = wants[0]
+		return
 	}
 	for ; !now.Before(w.resumes) && !l.awaitsAnswers(now); w.step = (w.step + 1) % stepCount {
 		switch w.step {
 		case stepSurvey:
-			l.survey(now)
+			l.survey(now, func(m *Member) bool { return m.above() > 0 || m == w.from })
 		case stepTrim:
 			l.trim(w, now)
 		case stepEvict:
@@ -47,14 +47,13 @@ func (l *Ledger) pursue(now time.Time) {
 
 func (l *Ledger) awaitsAnswers(now time.Time) bool {
 	return slices.ContainsFunc(l.members, func(m *Member) bool {
-		return m.responsive() && (!m.surveyed.IsZero() || !m.sent.IsZero() && now.Sub(m.sent) < l.timing.Patience)
+		return m.owesSurvey() || m.responsive() && !m.sent.IsZero() && now.Sub(m.sent) < l.timing.Patience
 	})
 }
 
-func (l *Ledger) survey(now time.Time) {
-	l.nextSurvey = now.Add(l.timing.Heartbeat)
+func (l *Ledger) survey(now time.Time, matters func(*Member) bool) {
 	for _, m := range l.members {
-		if !m.Lost && m.surveyed.IsZero() {
+		if !m.Lost && m.surveyed.IsZero() && matters(m) {
 			m.surveyed = now
 			l.tell(Notice{To: m, Kind: Survey})
 		}
@@ -101,12 +100,12 @@ type prospects struct {
 }
 
 func (l *Ledger) prospectsOf(w *want, now time.Time) prospects {
-	p, waiters := prospects{lack: w.need() - l.Free() - l.coming(w)}, l.waiters()
+	p := prospects{lack: w.need() - l.Free() - l.coming(w)}
 	for _, m := range l.members {
 		var trim, sleep, eviction int
 		if m != w.from && !m.fallingAsleep() {
 			trim = m.trimmable()
-			if !waiters[m] && m.sleepable() > 0 && !now.Before(m.noSleepBefore) {
+			if !m.waits() && m.sleepable() > 0 && !now.Before(m.noSleepBefore) {
 				sleep, p.sleepers = m.sleepable(), append(p.sleepers, m)
 			}
 		}

@@ -29,7 +29,7 @@ func (r *rig) modelsWaitFor(pages int) {
 	r.Helper()
 	testkit.Eventually(r, "the keeper has the models' want", func() bool {
 		return slices.ContainsFunc(r.catalog.server.BudgetStatus().Members, func(m share.MemberStatus) bool {
-			return m.Name == memberName && m.WaitsFor == pages*page
+			return m.Name == memberName && m.Wanted == pages*page
 		})
 	})
 }
