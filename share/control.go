@@ -18,6 +18,9 @@ func init() {
 	control.StatusOf = func(server any) control.Status { return server.(*Server).status() }
 	control.Ask = func(ctx context.Context, path string, r control.Request, patience time.Duration) (control.Status, error) {
 		status, err := askOwner(ctx, path, r, patience)
+		if refused, ok := errors.AsType[*refusal](err); ok && refused.Code != codeUnknownOp {
+			return status, err // The server has said what was asked.
+		}
 		return status, fail(err, "%s at %q", r.Op, path)
 	}
 }

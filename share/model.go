@@ -28,7 +28,8 @@ type Model struct {
 }
 
 // Free frees the tensors and empties the map, so freeing again does nothing.
-func (m Model) Free() (first error) {
+func (m Model) Free() error {
+	var first error
 	for _, t := range m.Tensors {
 		first = cmp.Or(first, t.Free())
 	}

@@ -83,7 +83,7 @@ func TestNoTakeMixesGenerations(t *testing.T) {
 			t.Fatalf("TakeAll gave %d tensors with %v", len(all), got)
 		}
 		r.OK(m.Free())
-		freeAll(all)
+		Model{Tensors: all}.discard()
 	}
 }
 
@@ -104,7 +104,7 @@ func TestReplacingNameByNameMixes(t *testing.T) {
 	keepSwapping(t, swap)
 	testkit.Eventually(t, "a take is mixed", func() bool {
 		all := must.Get(client.TakeAll(r.Ctx))
-		defer freeAll(all)
+		defer Model{Tensors: all}.discard()
 		return len(r.valuesIn(s, all)) > 1
 	})
 }

@@ -23,7 +23,7 @@ func (s *Server) defaultModel() (string, *refusal) {
 	case slices.Contains(names, control.DefaultModel):
 		return control.DefaultModel, nil
 	case len(names) > 0:
-		return "", &refusal{codeNotFound, fmt.Sprintf("the owner has %s; name one when you attach, which may need a newer client", listModels(names))}
+		return "", &refusal{codeNotFound, fmt.Sprintf("the owner has %s; name one when you attach, as with gpumem attach --model", listModels(names))}
 	case s.settings.catalog != nil:
 		return "", &refusal{codeNotFound, "the owner has no model; gpumem add gives it one"}
 	}

@@ -39,7 +39,10 @@ func (s *Server) serve(l link) {
 		err = c.answer()
 	}
 	l.Close()
-	if s.life.Err() == nil && (!errors.Is(err, io.EOF) || len(c.leases) > 0) {
+	switch _, refused := errors.AsType[*refusal](err); {
+	case refused:
+		s.dev.Logger().Warn("refused a client", "socket", s.socket.path, "error", err)
+	case s.life.Err() == nil && (!errors.Is(err, io.EOF) || len(c.leases) > 0):
 		s.dev.Logger().Warn("lost a client", "socket", s.socket.path, "unreleased", len(c.leases), "error", err)
 	}
 	c.abandon()

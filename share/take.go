@@ -25,7 +25,7 @@ func (c *Client) Take(ctx context.Context, name string) (gpumem.Tensor, error) {
 		err = errors.New("the owner's answer lacks it")
 	}
 	delete(taken.Tensors, name)
-	freeAll(taken.Tensors)
+	taken.discard()
 	return t, fail(err, "take %.200q", name)
 }
 
@@ -66,18 +66,15 @@ func (c *Client) take(ctx context.Context, r request) (Model, error) {
 			c.leases.unref(m)
 		}
 		if err != nil {
-			freeAll(t.tensors)
+			Model{Tensors: t.tensors}.discard()
 			return Model{}, err
 		}
 		return Model{Tensors: t.tensors, Metadata: t.about.Metadata, Config: t.about.Config, Generation: t.about.Generation}, nil
-	}, func(late Model) { freeAll(late.Tensors) })
+	}, Model.discard)
 }
 
-func freeAll(tensors map[string]gpumem.Tensor) {
-	for _, t := range tensors {
-		_ = t.Free() // Client.Close may have freed it already.
-	}
-}
+// discard ignores errors, since Client.Close may have freed the tensors already.
+func (m Model) discard() { _ = m.Free() }
 
 // takeResult collects the frames of a reply to a take.
 type takeResult struct {

@@ -111,7 +111,7 @@ func TestOwnerServesAClientOfTheFirstRelease(t *testing.T) {
 	r.server = must.Get(Listen(r.Dev, r.path, WithMetadata(map[string]string{"format": "pt"})))
 	first := must.Get(r.pool.Alloc(r.S, 1)) // so that no offset is 0, which is left out
 	w, n := must.Get(r.pool.NewTensor(r.S, dtype.BFloat16, 2, 3)), must.Get(r.pool.NewTensor(r.S, dtype.Int64))
-	defer freeAll(map[string]gpumem.Tensor{"first": testdev.AsBytes(first), "w": w, "n": n})
+	defer Model{Tensors: map[string]gpumem.Tensor{"first": testdev.AsBytes(first), "w": w, "n": n}}.discard()
 	r.OK(w.Buffer().Fill(r.S, 7))
 	r.OK(r.server.Publish(r.Ctx, "w", w))
 	r.OK(r.server.Publish(r.Ctx, "n", n, WithWrite()))

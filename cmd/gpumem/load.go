@@ -92,7 +92,7 @@ func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *
 	var reads []readReport
 	keepReads := safetensors.WithReads(func(all []safetensors.Read) {
 		for _, r := range all {
-			reads = append(reads, readReport{escapedText(r.File), string(r.Method), r.Reason, r.Bytes})
+			reads = append(reads, readReport{r.File, string(r.Method), r.Reason, r.Bytes})
 		}
 	})
 	start := time.Now()

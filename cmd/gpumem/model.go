@@ -68,12 +68,12 @@ func (f modelFlags) loadOptions() []safetensors.LoadOption {
 	return []safetensors.LoadOption{safetensors.WithDirectIO(f.DirectIO == "on")}
 }
 
-// readReport is a safetensors.Read whose JSON is safe in a terminal.
+// readReport is a safetensors.Read with the names that its fields have in JSON.
 type readReport struct {
-	File   escapedText `json:"file"`
-	Method string      `json:"method"`
-	Reason string      `json:"reason"`
-	Bytes  int64       `json:"bytes"`
+	File   string `json:"file"`
+	Method string `json:"method"`
+	Reason string `json:"reason"`
+	Bytes  int64  `json:"bytes"`
 }
 
 // summarizeReads says how the files were read, and names each way once.

@@ -8,6 +8,9 @@ import (
 	"io"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
 
 	"github.com/gpumem/gpumem/cmd/gpumem/internal/launch"
 	"github.com/gpumem/gpumem/internal/format/display"
@@ -49,10 +52,25 @@ func printLastError(out io.Writer, err error) {
 	}
 }
 
+// printJSON escapes every unprintable character. encoding/json leaves most of those above U+001F as they are, and a
+// terminal may act on them.
 func printJSON(out io.Writer, report any) error {
-	encoder := json.NewEncoder(out)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(report)
+	plain, err := json.MarshalIndent(report, "", "  ")
+	if err != nil {
+		return err
+	}
+	escaped := make([]byte, 0, len(plain)+1)
+	for _, r := range string(plain) {
+		if r == '\n' || unicode.IsGraphic(r) {
+			escaped = utf8.AppendRune(escaped, r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			escaped = fmt.Appendf(escaped, `\u%04x`, unit)
+		}
+	}
+	_, err = out.Write(append(escaped, '\n'))
+	return err
 }
 
 func printError(out io.Writer, err error) {

@@ -32,7 +32,6 @@ type serveCommand struct {
 	Budget    *sizeFlag     `placeholder:"SIZE" help:"Keep one budget, such as 60GiB, for the models and the processes that join it. Models then load on demand."`
 	MaxWait   time.Duration `default:"30s" help:"How long a model waits for room under --limit or --budget."`
 	HTTP      string        `name:"http" placeholder:"HOST:PORT" help:"Serve the memory page there, and Prometheus metrics at /metrics, with no password."`
-	Verbose   bool          `help:"Also log each request to a member for its idle memory."`
 	Models    []string      `arg:"" optional:"" sep:"none" name:"model" help:"PATH or NAME=PATH, of a .safetensors file, a model's folder, or its index. PATH may be an http(s) URL, which for a folder ends in a slash."`
 	modelFlags
 
@@ -86,11 +85,7 @@ func (c *serveCommand) Run(ctx context.Context, out io.Writer, cli *kong.Context
 		defer source.Close()
 		sources = append(sources, source)
 	}
-	level := slog.LevelInfo
-	if c.Verbose {
-		level = slog.LevelDebug
-	}
-	log := slog.New(slog.NewTextHandler(logOutput, &slog.HandlerOptions{Level: level}))
+	log := slog.New(slog.NewTextHandler(logOutput, nil))
 	dev, err := gpumem.Open(c.Device, gpumem.WithLogger(log))
 	if err != nil {
 		return err

@@ -128,7 +128,7 @@ func TestModelsAndMembersNeverPassTheBudget(t *testing.T) {
 
 func TestAnIdleModelIsUnloadedForAMember(t *testing.T) {
 	s := newServing(t)
-	server := s.serve("--budget", "8MiB", "--verbose", s.model("a", 1)).expect("serving")
+	server := s.serve("--budget", "8MiB", s.model("a", 1)).expect("serving")
 	s.serves("a", 1)
 	member := s.member("large", 4).beginTurn()
 	s.reaches("a", control.Unloaded, 0)
@@ -136,7 +136,7 @@ func TestAnIdleModelIsUnloadedForAMember(t *testing.T) {
 	s.serves("a", 1)
 	s.shows(member, "asleep", 0, 0)
 	server.end(syscall.SIGTERM)
-	s.wantText(server.stderr.String(), "asked a member to evict", `"unloading to make room" model=a`)
+	s.wantText(server.stderr.String(), `"unloading to make room" model=a`)
 }
 
 func TestANewServerKeepsTheSharesOfAKilledOnesMembers(t *testing.T) {

@@ -1,13 +1,10 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
 	"text/tabwriter"
-	"unicode"
-	"unicode/utf16"
 
 	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
@@ -28,7 +25,7 @@ func (c *statusCommand) Run(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	if c.JSON {
-		return printEscapedJSON(out, status)
+		return printJSON(out, status)
 	}
 	line := display.Count(len(status.Models), "model") + " on " + display.Printable(status.Device)
 	if status.ReservedBytes > 0 {
@@ -86,24 +83,4 @@ func printModels(out io.Writer, models []control.ModelStatus) error {
 		}
 	}
 	return table.Flush()
-}
-
-// printEscapedJSON is printJSON for a report that another process wrote, in any of whose strings may be characters that
-// a terminal acts on. encoding/json escapes only some of them.
-func printEscapedJSON(out io.Writer, report any) error {
-	var plain, escaped bytes.Buffer
-	if err := printJSON(&plain, report); err != nil {
-		return err
-	}
-	for _, r := range plain.String() {
-		if r == '\n' || unicode.IsGraphic(r) {
-			escaped.WriteRune(r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			fmt.Fprintf(&escaped, `\u%04x`, unit)
-		}
-	}
-	_, err := escaped.WriteTo(out)
-	return err
 }

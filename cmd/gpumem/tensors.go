@@ -8,8 +8,6 @@ import (
 	"io"
 	"strings"
 	"text/tabwriter"
-	"unicode"
-	"unicode/utf16"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
@@ -26,28 +24,10 @@ type tensorsReport struct {
 }
 
 type tensorReport struct {
-	Name   escapedText `json:"name"`
-	DType  string      `json:"dtype"`
-	Shape  []int       `json:"shape"`
-	SHA256 string      `json:"sha256,omitempty"`
-}
-
-// escapedText is a string whose JSON escapes every unprintable character. encoding/json leaves most of those above
-// U+001F as they are, and a terminal may act on them.
-type escapedText string
-
-func (n escapedText) MarshalJSON() ([]byte, error) {
-	text := []byte{'"'}
-	for _, r := range string(n) {
-		if unicode.IsGraphic(r) && r != '"' && r != '\\' {
-			text = append(text, string(r)...)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			text = fmt.Appendf(text, `\u%04x`, unit)
-		}
-	}
-	return append(text, '"'), nil
+	Name   string `json:"name"`
+	DType  string `json:"dtype"`
+	Shape  []int  `json:"shape"`
+	SHA256 string `json:"sha256,omitempty"`
 }
 
 // describeTensors reports on the named tensors in that order. With checksum, it reads each back from the device.
@@ -59,7 +39,7 @@ func describeTensors(ctx context.Context, s *gpumem.Stream, names []string, tens
 	}
 	for _, name := range names {
 		t := tensors[name]
-		row := tensorReport{Name: escapedText(name), DType: elemtext.SafetensorsName(t.DType()), Shape: t.Shape()}
+		row := tensorReport{Name: name, DType: elemtext.SafetensorsName(t.DType()), Shape: t.Shape()}
 		if row.DType == "" {
 			row.DType = t.DType().String()
 		}
@@ -90,7 +70,7 @@ func (r tensorsReport) printTable(out io.Writer, reads string) error {
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	for _, t := range r.Tensors {
-		cells := []string{display.Printable(string(t.Name)), t.DType, strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", ")}
+		cells := []string{display.Printable(t.Name), t.DType, strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", ")}
 		if t.SHA256 != "" {
 			cells = append(cells, t.SHA256)
 		}

@@ -1,7 +1,7 @@
 // Package models keeps the models of gpumem serve: it loads them, replaces them, and unloads idle ones to make room.
 //
 // Each generation of a model has an allocator of its own, so a client can read no other, and closing it returns all the
-// memory. Locks are taken in this order: a model's turn, Catalog.placing, Catalog.mu. Unload only tries for a turn.
+// memory. Locks are taken in this order: a model's turn, Catalog.placing, Catalog.mu. Unloading only tries for a turn.
 package models
 
 import (
@@ -38,17 +38,18 @@ func (cfg Config) onDemand() bool { return cfg.Limit > 0 || cfg.SharedBudget > 0
 
 // Catalog is a server and its models. Any goroutine may use it.
 type Catalog struct {
-	cfg      Config
-	dev      *gpumem.Device
-	server   *share.Server
-	budget   *gpumem.Budget // counts all the models' memory
-	member   *share.Member  // nil with no shared budget
-	life     context.Context
-	stop     context.CancelFunc
-	drainers sync.WaitGroup
+	cfg     Config
+	dev     *gpumem.Device
+	server  *share.Server
+	budget  *gpumem.Budget // counts all the models' memory
+	member  *share.Member  // nil with no shared budget
+	life    context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
 
-	placing sync.Mutex // held while room is made and taken
-	queue   []*waiter  // under placing, in order of arrival
+	placing  sync.Mutex    // held while room is made and set aside
+	queue    []*waiter     // under placing, in order of arrival
+	roomNews chan struct{} // wakes admitAsRoomComes
 
 	mu       sync.Mutex
 	models   map[string]*model
@@ -76,11 +77,15 @@ var errStopping = fmt.Errorf("the server is %w", gpumem.ErrClosed)
 
 // Listen starts a server with no models. When ctx ends, loads and waits do; the catalog must still be closed.
 func Listen(ctx context.Context, dev *gpumem.Device, socket string, cfg Config, opts ...share.ListenOption) (*Catalog, error) {
-	c := &Catalog{cfg: cfg, dev: dev, budget: new(gpumem.Budget), models: map[string]*model{}, memories: map[*memory]struct{}{}}
+	c := &Catalog{
+		cfg: cfg, dev: dev, budget: new(gpumem.Budget), roomNews: make(chan struct{}, 1),
+		models: map[string]*model{}, memories: map[*memory]struct{}{},
+	}
 	c.life, c.stop = context.WithCancel(ctx)
 	if err := c.listen(socket, append(slices.Clip(opts), control.WithCatalog(c).(share.ListenOption))); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
+	c.workers.Go(c.admitAsRoomComes)
 	return c, nil
 }
 
@@ -94,7 +99,7 @@ func (c *Catalog) listen(socket string, opts []share.ListenOption) (err error) {
 		return err
 	}
 	if c.cfg.SharedBudget > 0 {
-		if c.member, err = c.server.Join(c.life, share.MemberConfig{Name: memberName, Evict: func(lack int) { c.Unload(lack) }}); err != nil {
+		if c.member, err = c.server.Join(c.life, share.MemberConfig{Name: memberName, Evict: func(lack int) { c.unloadFor(lack) }}); err != nil {
 			return err
 		}
 		c.budget = c.member.Budget()
@@ -110,7 +115,7 @@ func (c *Catalog) Server() *share.Server { return c.server }
 func (c *Catalog) Close() error {
 	c.stop()
 	err := errors.Join(c.leaveBudget(), c.server.Close())
-	c.drainers.Wait()
+	c.workers.Wait()
 	c.mu.Lock()
 	memories := slices.Collect(maps.Keys(c.memories))
 	c.mu.Unlock()
@@ -176,7 +181,9 @@ func (c *Catalog) countClient(m *model, change int) (inService bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.clock++
-	m.clients, m.lastUsed = m.clients+change, c.clock
+	if m.clients, m.lastUsed = m.clients+change, c.clock; m.clients == 0 {
+		c.lookForRoom()
+	}
 	return m.current != nil
 }
 

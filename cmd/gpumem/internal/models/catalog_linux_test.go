@@ -35,12 +35,12 @@ func TestIdleModelsMakeRoomLeastRecentlyUsedFirst(t *testing.T) {
 	r.reaches("a loaded 0 1, b unloaded 0 0, c loaded 1 1, d loaded 1 1")
 	r.OK(c.Close())
 	r.reaches("a loaded 0 1, b unloaded 0 0, c loaded 0 1, d loaded 1 1")
-	if freed := r.catalog.Unload(1); freed != page {
-		t.Errorf("Unload(1) freed %d", freed)
+	if freed := r.catalog.unloadFor(1); freed != page {
+		t.Errorf("unloadFor(1) freed %d", freed)
 	}
 	r.reaches("a unloaded 0 0, b unloaded 0 0, c loaded 0 1, d loaded 1 1")
-	if freed := r.catalog.Unload(3 * page); freed != page {
-		t.Errorf("with one idle model, Unload freed %d", freed)
+	if freed := r.catalog.unloadFor(3 * page); freed != page {
+		t.Errorf("with one idle model, unloadFor freed %d", freed)
 	}
 	r.use("b", 1)
 }

@@ -1,6 +1,7 @@
 package models
 
 import (
+	"context"
 	"errors"
 	"time"
 
@@ -27,30 +28,49 @@ func (c *Catalog) roomFor(source *Source) int {
 	return bytesize.RoundUp(source.Model.Size()+alignment*(source.Model.Len()+1), (*core.Device)(c.dev).Info().PageSize)
 }
 
-// newMemory needs c.placing.
-func (c *Catalog) newMemory(model string, size int) (*memory, error) {
-	s, err := c.dev.NewStream()
+// newMemory makes an allocator that has one chunk. If models load on demand, it waits for that until ctx ends.
+func (c *Catalog) newMemory(ctx context.Context, model string, size int) (*memory, error) {
+	pool, err := c.dev.NewAllocator(gpumem.AllocatorConfig{Name: "model " + model, Shareable: true, Budget: c.budget, ChunkSize: size})
 	if err != nil {
 		return nil, err
 	}
-	defer s.Close()
-	pool, err := c.dev.NewAllocator(gpumem.AllocatorConfig{Name: "model " + model, Shareable: true, Budget: c.budget, Reserve: size})
-	if err != nil {
-		return nil, err
+	mem := &memory{model: model, size: size, pool: pool}
+	if err := c.takeChunk(ctx, mem); err != nil {
+		return nil, errors.Join(err, mem.anchor.Free(), pool.Close())
 	}
-	anchor, err := pool.Alloc(s, alignment)
-	if err != nil {
-		return nil, errors.Join(err, pool.Close())
-	}
-	return c.track(&memory{model: model, size: size, pool: pool, anchor: anchor}), nil
+	return mem, nil
 }
 
-// track needs c.placing.
-func (c *Catalog) track(mem *memory) *memory {
+// takeChunk fills the chunk with two buffers and frees the large one. AllocatorConfig.Reserve would not wait with a context,
+// and would leave the chunk idle for a moment.
+func (c *Catalog) takeChunk(ctx context.Context, mem *memory) error {
+	s, err := c.dev.NewStream()
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	var rest gpumem.Buffer
+	if c.cfg.onDemand() {
+		if err = mem.pool.SetEvictor(func(gpumem.Shortfall) bool { return c.unloadForDevice(mem.size) }); err == nil {
+			rest, err = mem.pool.AllocWait(ctx, s, mem.size-alignment)
+		}
+	} else {
+		rest, err = mem.pool.Alloc(s, mem.size-alignment)
+	}
+	if err != nil {
+		return err
+	}
+	mem.anchor, err = mem.pool.Alloc(s, alignment)
+	return errors.Join(err, rest.Free(), mem.pool.SetEvictor(nil), s.Sync(ctx))
+}
+
+// track counts mem, unless it is nil.
+func (c *Catalog) track(mem *memory) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.memories[mem] = struct{}{}
-	return mem
+	if mem != nil {
+		c.memories[mem] = struct{}{}
+	}
 }
 
 // closeMemory fails with [gpumem.ErrBusy], and changes nothing, while a client has a lease in it.
@@ -90,7 +110,7 @@ func (c *Catalog) closeWhenReleased(mem *memory) (freed int) {
 	case c.tryToClose(mem):
 		return mem.size
 	}
-	c.drainers.Go(func() {
+	c.workers.Go(func() {
 		for !c.tryToClose(mem) {
 			select {
 			case <-time.After(pollInterval):

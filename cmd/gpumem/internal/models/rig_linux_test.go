@@ -39,11 +39,11 @@ func newRig(t *testing.T, limit int, maxWait time.Duration) *rig {
 }
 
 // newSharedRig also keeps a budget of so many pages, unless that is 0.
-func newSharedRig(t *testing.T, budget, limit int, maxWait time.Duration) *rig {
+func newSharedRig(t *testing.T, budget, limit int, maxWait time.Duration, opts ...gpumem.Option) *rig {
 	r := &rig{Rig: testdev.NewRig(t), folder: t.TempDir()}
 	r.socket = filepath.Join(r.folder, "s")
 	cfg := Config{Limit: limit * page, SharedBudget: budget * page, MaxWait: maxWait, Open: r.open, Log: slog.New(slog.DiscardHandler)}
-	r.catalog = must.Get(Listen(context.Background(), testdev.Open(t), r.socket, cfg))
+	r.catalog = must.Get(Listen(context.Background(), testdev.Open(t, opts...), r.socket, cfg))
 	r.budget = r.catalog.budget
 	t.Cleanup(func() {
 		r.OK(r.catalog.Close())

@@ -16,21 +16,21 @@ import (
 	"github.com/gpumem/gpumem/internal/format/display"
 )
 
-// pollInterval is how often a waiter looks for room. Other processes free the device's memory with no notice.
-const pollInterval = 25 * time.Millisecond
+const (
+	// pollInterval is how often room is looked for. Other processes free the device's memory with no notice.
+	pollInterval = 25 * time.Millisecond
+	// leastWait is for an admitted load however short MaxWait is, since even free memory takes a word from a keeper.
+	leastWait = 2 * time.Second
+)
 
 // waiter is a load that needs room. It is under Catalog.placing.
 type waiter struct {
-	model   string
 	size    int
 	arrival time.Time
-	mem     *memory
-	err     error
-	// admitted means that it has room within the limit, and goes on to ask the keeper of the shared budget.
+	// admitted means that room is set aside for it, as far as the catalog can tell. It has yet to allocate that.
 	admitted bool
+	proceed  chan struct{} // closed when it is admitted
 }
-
-func (w *waiter) served() bool { return w.mem != nil || w.err != nil || w.admitted }
 
 // checkCanEverFit needs m's turn.
 func (c *Catalog) checkCanEverFit(m *model, size int) error {
@@ -51,77 +51,130 @@ func (c *Catalog) checkCanEverFit(m *model, size int) error {
 }
 
 // reserve gets the memory for a generation of m. It waits for room until MaxWait after the request's arrival.
-func (c *Catalog) reserve(ctx context.Context, m *model, size int, arrival time.Time) (*memory, error) {
+func (c *Catalog) reserve(ctx context.Context, m *model, size int, arrival time.Time) (mem *memory, err error) {
+	if !c.cfg.onDemand() {
+		mem, err = c.newMemory(ctx, m.name, size)
+		c.track(mem)
+		return mem, err
+	}
+	w := &waiter{size: size, arrival: arrival, proceed: make(chan struct{})}
+	defer func() { c.dequeue(w, mem) }()
+	admitted := c.enqueue(w)
+	c.setActivity(m, control.Waiting, size)
+	if !admitted {
+		c.cfg.Log.Info("waiting for room", "model", m.name, "size", bytesize.Format(size))
+		c.lookForRoom()
+		select {
+		case <-w.proceed:
+		case <-time.After(c.cfg.MaxWait - time.Since(arrival)):
+			return nil, c.noRoom(size)
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	// A keeper may have to put other members to sleep, or wait for their turns to end.
+	bounded, cancel := context.WithTimeout(ctx, max(c.cfg.MaxWait-time.Since(arrival), leastWait))
+	defer cancel()
+	if mem, err = c.newMemory(bounded, m.name, size); errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		err = c.noRoom(size)
+	}
+	return mem, err
+}
+
+func (c *Catalog) enqueue(w *waiter) (admitted bool) {
 	c.placing.Lock()
 	defer c.placing.Unlock()
-	if !c.cfg.onDemand() {
-		return c.newMemory(m.name, size)
+	c.queue = slices.Insert(c.queue, sort.Search(len(c.queue), func(i int) bool { return c.queue[i].arrival.After(w.arrival) }), w)
+	c.admit()
+	return w.admitted
+}
+
+// dequeue counts the waiter's memory, if it has got any, in place of the room that was set aside.
+func (c *Catalog) dequeue(w *waiter, mem *memory) {
+	c.placing.Lock()
+	defer c.placing.Unlock()
+	c.queue = slices.DeleteFunc(c.queue, func(other *waiter) bool { return other == w })
+	c.track(mem)
+}
+
+// lookForRoom does not wait.
+func (c *Catalog) lookForRoom() {
+	select {
+	case c.roomNews <- struct{}{}:
+	default:
 	}
-	w := &waiter{model: m.name, size: size, arrival: arrival}
-	c.queue = slices.Insert(c.queue, sort.Search(len(c.queue), func(i int) bool { return c.queue[i].arrival.After(arrival) }), w)
-	defer func() { c.queue = slices.DeleteFunc(c.queue, func(other *waiter) bool { return other == w }) }()
-	for round := 0; !w.served(); round++ {
-		if err := ctx.Err(); err != nil {
-			return nil, err
+}
+
+// admitAsRoomComes looks for all the waiters at once, until the catalog stops.
+func (c *Catalog) admitAsRoomComes() {
+	var poll <-chan time.Time
+	for {
+		select {
+		case <-c.roomNews:
+		case <-poll:
+		case <-c.life.Done():
+			return
 		}
-		if c.serveQueue(); w.served() {
-			break
-		}
-		if time.Since(arrival) >= c.cfg.MaxWait {
-			return nil, c.noRoom(size)
-		}
-		if round == 0 {
-			c.setActivity(m, control.Waiting, size)
-			c.cfg.Log.Info("waiting for room", "model", m.name, "size", bytesize.Format(size))
+		c.placing.Lock()
+		if c.admit(); len(c.queue) > 0 {
+			poll = time.After(pollInterval)
 		}
 		c.placing.Unlock()
-		time.Sleep(pollInterval)
-		c.placing.Lock()
 	}
-	if w.admitted {
-		return c.reserveShared(ctx, m, w)
-	}
-	return w.mem, w.err
 }
 
-// serveQueue gives room, in order of arrival, to each waiter that fits. One that does not holds up no other, and has
+// admit gives room, in order of arrival, to each waiter that fits. One that does not holds up no other, and has
 // nothing unloaded for it in vain. It needs c.placing.
-func (c *Catalog) serveQueue() {
+func (c *Catalog) admit() {
+	if len(c.queue) == 0 {
+		return
+	}
+	room, idle := c.room(), c.idleBytes()
 	for _, w := range c.queue {
-		if w.served() {
+		if w.admitted || w.size > room+idle {
 			continue
 		}
-		var room int
-		if room, w.err = c.room(); w.err != nil || w.size > room+c.idleBytes() {
-			continue
+		if w.size > room {
+			c.unloadFor(w.size - room)
+			room, idle = c.room(), c.idleBytes()
 		}
-		c.Unload(w.size - room)
-		if w.admitted = c.member != nil; w.admitted {
-			continue
-		}
-		for {
-			mem, err := c.newMemory(w.model, w.size)
-			if !errors.Is(err, gpumem.ErrOutOfMemory) {
-				w.mem, w.err = mem, err
-				break
-			}
-			if c.Unload(1) == 0 { // The device may need more than it says is lacking.
-				break
-			}
+		if w.size <= room { // An idle model may have got a client meanwhile, or still be mapped by a lost one.
+			w.admitted, room = true, room-w.size
+			close(w.proceed)
 		}
 	}
 }
 
-// room is the bytes that both the budget and the device have free. It needs c.placing.
-func (c *Catalog) room() (int, error) {
-	if c.member != nil {
-		return c.roomToAskFor(), nil
+// room is what the models and the admitted waiters leave of the limit. Whether other members of a budget have that is
+// for the keeper to say; with no keeper, the device must have it free. It needs c.placing.
+func (c *Catalog) room() int {
+	room := c.budget.Limit()
+	c.mu.Lock()
+	for mem := range c.memories {
+		room -= mem.size
 	}
-	room, err := c.dev.Available()
-	if limit := c.budget.Limit(); limit > 0 {
-		room = min(room, limit-c.budget.Reserved())
+	c.mu.Unlock()
+	if c.member == nil {
+		if free, err := c.dev.Available(); err == nil { // The load reports a broken device.
+			room = min(room, free)
+		}
 	}
-	return room, err
+	for _, w := range c.queue {
+		if w.admitted {
+			room -= w.size
+		}
+	}
+	return room
+}
+
+// unloadForDevice makes room for size bytes that the budget has and the device has refused, and reports whether it has
+// freed any. The device may need more than it says is lacking.
+func (c *Catalog) unloadForDevice(size int) bool {
+	free, err := c.dev.Available()
+	if err != nil || (*core.Budget)(c.budget).Meter().Room() < size || free+c.idleBytes() < size {
+		return false
+	}
+	return c.unloadFor(max(size-free, 1)) > 0
 }
 
 // idle needs Catalog.mu.
@@ -138,9 +191,9 @@ func (c *Catalog) idleBytes() (bytes int) {
 	return bytes
 }
 
-// Unload unloads models that have no client, least recently used first, until it has freed at least that many bytes or
+// unloadFor unloads models that have no client, least recently used first, until it has freed at least that many bytes or
 // there are no more. It waits for no client and no load. A model that was unloaded loads again at its next client.
-func (c *Catalog) Unload(bytes int) (freed int) { return c.unload(bytes, "unloading to make room") }
+func (c *Catalog) unloadFor(bytes int) (freed int) { return c.unload(bytes, "unloading to make room") }
 
 func (c *Catalog) unload(bytes int, event string) (freed int) {
 	for freed < bytes {

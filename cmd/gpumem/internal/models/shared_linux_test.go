@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 	"github.com/gpumem/gpumem/share"
 )
@@ -125,4 +126,21 @@ func TestALimitHoldsWithinTheBudget(t *testing.T) {
 	r.reaches("a loaded 1 2, b waiting 1 0")
 	r.OK(first.Close(), outcome(), client.Close())
 	r.reaches("a unloaded 0 0, b loaded 0 2")
+}
+
+func TestIdleModelsMakeRoomWhenOnlyTheDeviceIsShort(t *testing.T) {
+	if testdev.OnGPU {
+		t.Skip("it needs a device with little memory")
+	}
+	for _, bounds := range [][2]int{{4, 0}, {0, 4}} {
+		r := newSharedRig(t, bounds[0], bounds[1], time.Minute, gpumem.WithHostCapacity(4*page))
+		r.add("a", 2, 1)
+		r.add("b", 2, 2)
+		outsider := must.Get(r.catalog.dev.NewAllocator(gpumem.AllocatorConfig{Strategy: gpumem.Direct}))
+		r.Own(outsider.Alloc(testdev.NewStream(t, r.catalog.dev), page))
+		r.OK(r.use("a", 1).Close())
+		r.reaches("a loaded 0 2, b unloaded 0 0")
+		r.OK(r.use("b", 2).Close())
+		r.reaches("a unloaded 0 0, b loaded 0 2")
+	}
 }
