@@ -60,7 +60,7 @@ func figures(stats gpumem.Stats) []report.Figure {
 	for _, usage := range stats.Kinds {
 		failures += usage.Failures
 	}
-	inUse, detail := gpu.InUse, report.Count(int(gpu.Allocs-gpu.Frees))+" gpu buffers"
+	inUse, detail := gpu.InUse, "gpu buffers: "+report.Count(int(gpu.Allocs-gpu.Frees))
 	if gpu.Breakdown.Graphs > 0 {
 		inUse, detail = gpu.Breakdown.InUse, "and "+bytesize.Format(gpu.Breakdown.Graphs)+" kept by graphs"
 	}
@@ -85,7 +85,7 @@ func (h *handler) timelines(events []event, stats gpumem.Stats, end time.Time) (
 	h.History.mu.Lock()
 	stopped := h.History.stopped
 	h.History.mu.Unlock()
-	section.Note = "From the oldest event kept until now."
+	section.Note = "From the oldest event kept until now. Reserved is read at each allocation and free, so a fall can show late."
 	if stopped {
 		section.Note, end = "The history has stopped; this ends at its last event.", events[len(events)-1].Time
 	}

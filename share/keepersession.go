@@ -52,13 +52,7 @@ func (k *keeper) serve(l link, join request, local bool) {
 	for err = l.SetReadDeadline(time.Time{}); err == nil; {
 		var m budgetMessage
 		if m, err = receiveBudgetMessage(l); err == nil {
-			k.settleIf(func(now time.Time) bool {
-				if m.Op == opSurvey && !a.Lost {
-					return k.noteSurvey(a, m)
-				}
-				err = k.obey(a, m, now)
-				return true
-			})
+			err = k.hear(a, m)
 		}
 	}
 	k.change(func(now time.Time) { k.part(a, err, now) })
@@ -99,6 +93,22 @@ func (k *keeper) enrol(l link, r request, local bool) (a *account, outbox <-chan
 	return a, outbox, err
 }
 
+// hear deals with one message. An error ends the connection.
+func (k *keeper) hear(a *account, m budgetMessage) (err error) {
+	k.settleIf(func(now time.Time) bool {
+		switch {
+		case a.Lost:
+			err = errMemberLeft
+		case m.Op == opSurvey:
+			return k.noteSurvey(a, m)
+		default:
+			err = k.obey(a, m, now)
+		}
+		return true
+	})
+	return err
+}
+
 // noteSurvey reports whether anything can follow from the answer.
 func (k *keeper) noteSurvey(a *account, answer budgetMessage) bool {
 	if a.Silent {
@@ -107,11 +117,7 @@ func (k *keeper) noteSurvey(a *account, answer budgetMessage) bool {
 	return k.ledger.Surveyed(&a.Member, answer.Spare, answer.Sleepless)
 }
 
-// obey deals with any other message. An error ends the connection.
 func (k *keeper) obey(a *account, m budgetMessage, now time.Time) error {
-	if a.Lost {
-		return errMemberLeft
-	}
 	member := &a.Member
 	switch m.Op {
 	case opBorrow:

@@ -45,12 +45,16 @@ func (s *Server) BudgetStatus() BudgetStatus {
 	if s == nil || s.keeper == nil {
 		return BudgetStatus{}
 	}
-	s.keeper.mu.Lock()
-	defer s.keeper.mu.Unlock()
-	if s.life.Err() != nil {
-		return BudgetStatus{Limit: s.keeper.bytes}
+	return s.keeper.statusNow()
+}
+
+func (k *keeper) statusNow() BudgetStatus {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.life.Err() != nil {
+		return BudgetStatus{Limit: k.bytes}
 	}
-	return s.keeper.status()
+	return k.status()
 }
 
 // status needs the lock.

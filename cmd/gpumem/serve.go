@@ -48,6 +48,9 @@ func (c *serveCommand) AfterApply() error {
 	}
 	for _, argument := range c.Models {
 		name, path := models.SplitArgument(argument)
+		if path == "" {
+			return fmt.Errorf("%.200q has no path; write PATH or NAME=PATH", argument)
+		}
 		if name = cmp.Or(name, control.DefaultModel); slices.Contains(c.names, name) {
 			return fmt.Errorf("two models have the name %q; give each its own, as in a=PATH b=PATH", name)
 		}

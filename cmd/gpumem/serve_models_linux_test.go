@@ -110,6 +110,7 @@ func TestWrongCommandLinesAboutModels(t *testing.T) {
 	s := newServing(t)
 	s.ask(2, `two models have the name "default"`, "serve", "one", "two")
 	s.ask(2, `two models have the name "a"`, "serve", "a=one", "a=two")
+	s.ask(2, `"a=" has no path`, "serve", "a=")
 	s.ask(2, "negative", "serve", "--max-wait=-1s")
 	s.ask(1, "the limit is 1.0 MiB", "serve", "--limit", "1MiB", s.model("a", 1))
 	s.ask(2, "not NAME=PATH", "add", "a")

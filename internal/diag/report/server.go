@@ -11,6 +11,9 @@ type Member struct {
 // Bar is how much of the budget it holds.
 func (m Member) Bar() string { return percent(min(m.Held, m.Budget), m.Budget) }
 
+// InTrouble reports whether it holds up memory that it cannot be asked for.
+func (m Member) InTrouble() bool { return m.State == "not-answering" || m.State == "lost" }
+
 // Model is one that a server offers.
 type Model struct {
 	Name, State            string

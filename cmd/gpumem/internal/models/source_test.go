@@ -3,10 +3,13 @@ package models
 import (
 	"io/fs"
 	"os"
+	"strings"
 	"testing"
 	"testing/fstest"
+	"unicode/utf8"
 
 	"github.com/gpumem/gpumem/internal/control"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
@@ -41,4 +44,19 @@ func TestSplitArgument(t *testing.T) {
 			t.Errorf("%s is the name %q and the path %q", argument, name, path)
 		}
 	}
+}
+
+func FuzzSplitArgument(f *testing.F) {
+	for _, argument := range []string{"a=model", "a=", "é-1.x=lr=0.1", "https://user:key@localhost/m?sig=1", "a\n=b", "\xff=b", "-a=b"} {
+		f.Add(argument)
+	}
+	f.Fuzz(func(t *testing.T, argument string) {
+		name, path := SplitArgument(argument)
+		if name == "" && path != argument || name != "" && name+"="+path != argument {
+			t.Errorf("%q is the name %q and the path %q", argument, name, path)
+		}
+		if strings.ContainsAny(name, `/\:= "`) || display.Printable(name) != name || utf8.RuneCountInString(name) > 128 {
+			t.Errorf("%q has passed for a name", name)
+		}
+	})
 }
