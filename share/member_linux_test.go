@@ -19,6 +19,7 @@ import (
 )
 
 func TestIdlePagesGoToTheMemberThatNeedsThem(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	kept := a.alloc(2 * mib)
@@ -53,6 +54,7 @@ func TestAMemberGrowsWhileThereIsRoomAndMovesPagesWhenThereIsNone(t *testing.T) 
 }
 
 func TestErrorsSayWhoHoldsTheBudget(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	r.tenant(MemberConfig{Name: "hog\x1b[2J"}).alloc(48 * mib)
 	b := r.tenant(MemberConfig{Name: "b"})
@@ -74,6 +76,7 @@ func TestErrorsSayWhoHoldsTheBudget(t *testing.T) {
 }
 
 func TestMembersAreServedInOrderOfArrival(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	held := r.tenant(MemberConfig{Name: "holder"}).alloc(48 * mib)
 	large := r.tenant(MemberConfig{Name: "large"}).allocLater(r.Ctx, 60*mib)
@@ -86,6 +89,7 @@ func TestMembersAreServedInOrderOfArrival(t *testing.T) {
 }
 
 func TestAGuaranteeIsNeverTaken(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	early := r.tenant(MemberConfig{Name: "early"})
 	held := early.alloc(60 * mib)
@@ -106,6 +110,7 @@ func TestAGuaranteeIsNeverTaken(t *testing.T) {
 }
 
 func TestTwoMembersThatWaitForEachOtherDoNotHang(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib, impatient)
 	outcomes := make(chan error)
 	tenants := []*tenant{r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})}
@@ -121,6 +126,7 @@ func TestTwoMembersThatWaitForEachOtherDoNotHang(t *testing.T) {
 }
 
 func TestTheServersOwnMemberEvictsBeforeAnybodySleeps(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	unused := make(chan gpumem.Buffer, 1)
 	own := must.Get(r.server.Join(r.Ctx, MemberConfig{Name: "models", Evict: func(int) {
@@ -153,6 +159,7 @@ func TestTheServersOwnMemberEvictsBeforeAnybodySleeps(t *testing.T) {
 }
 
 func TestEveryStrategyThatCanBeCountedIs(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	for _, config := range []gpumem.AllocatorConfig{{Strategy: gpumem.Direct}, {ChunkSize: 4 * mib}, {Shareable: true}, {Reserve: 40 * mib}} {
@@ -171,6 +178,7 @@ func TestEveryStrategyThatCanBeCountedIs(t *testing.T) {
 }
 
 func TestAMembersOwnLimitTroublesNobody(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	idle, a := r.tenant(MemberConfig{Name: "idle"}), r.tenant(MemberConfig{Name: "a"})
 	idle.load(40*mib, 1)
@@ -184,6 +192,7 @@ func TestAMembersOwnLimitTroublesNobody(t *testing.T) {
 }
 
 func TestMemoryThatFailsToGoBackStaysGranted(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	dev, driver, err := testdev.OpenWrapped("")
 	r.OK(err)
@@ -206,6 +215,7 @@ func TestMemoryThatFailsToGoBackStaysGranted(t *testing.T) {
 }
 
 func TestAClosedMemberIsCountedUntilItsMemoryHasGone(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	held := a.alloc(40 * mib)
@@ -223,6 +233,7 @@ func TestAClosedMemberIsCountedUntilItsMemoryHasGone(t *testing.T) {
 }
 
 func TestWhatCannotJoinOrBeCounted(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	a := r.tenant(MemberConfig{})
 	for words, config := range map[string]gpumem.AllocatorConfig{"only GPU memory": {Kind: gpumem.Pinned}, "driver's pool": {Strategy: gpumem.DriverPool}} {
@@ -268,6 +279,7 @@ func TestJoiningAnOlderServer(t *testing.T) {
 }
 
 func TestAMemberThatBreaksTheProtocolHarmsNoOther(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	a := r.tenant(MemberConfig{Name: "a"})
 	for _, bad := range []any{
@@ -290,6 +302,7 @@ func TestAMemberThatBreaksTheProtocolHarmsNoOther(t *testing.T) {
 }
 
 func TestAMemberThatHasLeftCannotUseItsOldGrant(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	a, b := r.tenant(MemberConfig{Name: "a", Guarantee: 32 * mib}), r.tenant(MemberConfig{Name: "b"})
 	r.OK(a.Close())
@@ -301,6 +314,7 @@ func TestAMemberThatHasLeftCannotUseItsOldGrant(t *testing.T) {
 }
 
 func TestMembersReportToAServerThatIsNotReady(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	old := r.tenant(MemberConfig{Name: "old"})
 	weights := old.load(40*mib, 1)

@@ -237,6 +237,7 @@ func TestAMemberIsStoppedOrKilledAtEveryStep(t *testing.T) {
 }
 
 func TestAKilledMembersShareReturnsThoughItsChildHasTheConnection(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, oneModel)
 	p := r.puppet("member").do("load", "fork")
 	waiter := r.tenant(MemberConfig{Name: "waiter"}).allocLater(r.Ctx, modelSize)
@@ -246,6 +247,7 @@ func TestAKilledMembersShareReturnsThoughItsChildHasTheConnection(t *testing.T) 
 }
 
 func TestAMemberKeepsItsShareForAsLongAsItTakesToExit(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, oneModel, func(s *budgetSettings) { s.absence = 0 })
 	p := r.puppet("slow to exit")
 	r.awaitState("child", "lost")
@@ -260,6 +262,7 @@ func TestAMemberKeepsItsShareForAsLongAsItTakesToExit(t *testing.T) {
 }
 
 func TestTheKeeperIsKilledAndTheNextKeepsAStoppedMembersShare(t *testing.T) {
+	inParallelOnHost(t)
 	r := newIdleBudgetRig(t)
 	keeper := r.puppet("keeper")
 	keeper.expect("ready")
@@ -296,6 +299,7 @@ func TestTheKeeperIsKilledAndTheNextKeepsAStoppedMembersShare(t *testing.T) {
 }
 
 func TestANewKeeperWaitsForReportsEvenWithNoRoll(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, oneModel)
 	r.tenant(MemberConfig{Name: "old"}).alloc(modelSize)
 	r.OK(r.server.Close(), os.WriteFile(r.path+".members", []byte("[{"), 0o600))

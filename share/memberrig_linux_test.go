@@ -55,6 +55,13 @@ func impatient(s *budgetSettings) {
 	s.timing.Patience, s.timing.Heartbeat, s.timing.Deadlock = 100*time.Millisecond, 20*time.Millisecond, 200*time.Millisecond
 }
 
+// inParallelOnHost is for tests that mostly wait. On a GPU one test's stalled stream could hold up another's frees.
+func inParallelOnHost(t *testing.T) {
+	if !testdev.OnGPU {
+		t.Parallel()
+	}
+}
+
 func newBudgetRig(t *testing.T, bytes int, edits ...func(*budgetSettings)) *budgetRig {
 	r := newIdleBudgetRig(t)
 	r.listen(bytes, edits...)

@@ -27,6 +27,7 @@ func (r *budgetRig) watchedTenant(name string) (*tenant, *faulty.Device) {
 }
 
 func TestTurnsKeepContentsAddressesAndGraphs(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	weights := a.load(12*mib, 1)
@@ -51,6 +52,7 @@ func TestTurnsKeepContentsAddressesAndGraphs(t *testing.T) {
 }
 
 func TestNobodySleepsInsideATurnOrBeforeItsWorkHasFinished(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	weights := a.load(20*mib, 1)
@@ -83,6 +85,7 @@ func TestNobodySleepsInsideATurnOrBeforeItsWorkHasFinished(t *testing.T) {
 }
 
 func TestATurnInsideAnotherGetsInWithoutItsContext(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	a := r.tenant(MemberConfig{Name: "a"})
 	a.load(20*mib, 1)
@@ -100,6 +103,7 @@ func TestATurnInsideAnotherGetsInWithoutItsContext(t *testing.T) {
 }
 
 func TestAMemberWithNoTurnsOrWithAHoldStaysAwake(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 64*mib)
 	plain, holder := r.tenant(MemberConfig{Name: "plain"}), r.tenant(MemberConfig{Name: "holder"})
 	plain.alloc(24 * mib)
@@ -115,6 +119,7 @@ func TestAMemberWithNoTurnsOrWithAHoldStaysAwake(t *testing.T) {
 }
 
 func TestAWakeOverlapsTheSleepAndUsesLargePages(t *testing.T) {
+	inParallelOnHost(t)
 	const size = 40 * mib
 	r := newBudgetRig(t, 42*mib)
 	waker, wakersDriver := r.watchedTenant("waker")
@@ -145,6 +150,7 @@ func TestAWakeOverlapsTheSleepAndUsesLargePages(t *testing.T) {
 }
 
 func TestAnUnchangedPoolIsCopiedOnce(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 8*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	weights, spare, other := a.load(2*mib, 1), a.load(2*mib, 0), b.load(8*mib, 2)
@@ -178,6 +184,7 @@ func TestAnUnchangedPoolIsCopiedOnce(t *testing.T) {
 }
 
 func TestATurnThatCannotBeginLosesNothing(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	weights := a.load(20*mib, 1)
@@ -191,6 +198,7 @@ func TestATurnThatCannotBeginLosesNothing(t *testing.T) {
 }
 
 func TestEveryDriverFailureInASwitchLosesNothing(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 2*mib, impatient)
 	a, driver := r.watchedTenant("a")
 	b := r.tenant(MemberConfig{Name: "b"})
@@ -210,6 +218,7 @@ func TestEveryDriverFailureInASwitchLosesNothing(t *testing.T) {
 
 // Without the size, each could get its first half and wait for the second.
 func TestTurnsOfAKnownSizeNeverDeadlock(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	var group errgroup.Group
 	var inTurn atomic.Int32
@@ -239,6 +248,7 @@ func TestTurnsOfAKnownSizeNeverDeadlock(t *testing.T) {
 }
 
 func TestManyMembersAndGoroutinesTakeTurns(t *testing.T) {
+	inParallelOnHost(t)
 	const budget = 24 * mib
 	r := newBudgetRig(t, budget)
 	var workers sync.WaitGroup
@@ -278,6 +288,7 @@ func TestManyMembersAndGoroutinesTakeTurns(t *testing.T) {
 }
 
 func TestAWakeTakesTheMembersOwnIdleMemory(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	a, b := r.tenant(MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
 	weights := a.load(20*mib, 1)
@@ -289,6 +300,7 @@ func TestAWakeTakesTheMembersOwnIdleMemory(t *testing.T) {
 }
 
 func TestAWaiterThatCannotSleepDoesNotKeepTrying(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	dev, driver, err := testdev.OpenWrapped("")
 	r.OK(err)
@@ -316,6 +328,7 @@ func TestAWaiterThatCannotSleepDoesNotKeepTrying(t *testing.T) {
 }
 
 func TestAHeldBackTurnCannotKeepWhatTheSleepHasFreed(t *testing.T) {
+	inParallelOnHost(t)
 	r := newBudgetRig(t, 32*mib)
 	a, b := r.tenant(MemberConfig{Name: "a", TurnSize: 24 * mib}), r.tenant(MemberConfig{Name: "b", TurnSize: 24 * mib})
 	for range 20 {
@@ -341,4 +354,23 @@ func TestAHeldBackTurnCannotKeepWhatTheSleepHasFreed(t *testing.T) {
 		end()
 		r.OK(<-waiter)
 	}
+}
+
+func TestATurnWaitsForMemoryThatIsHeldOutsideTheBudget(t *testing.T) {
+	if testdev.OnGPU {
+		t.Skip("it needs a device with little memory")
+	}
+	t.Parallel()
+	r := newBudgetRig(t, 8*mib)
+	a, b := r.tenantOn(testdev.Open(t, gpumem.WithHostCapacity(8*mib)), MemberConfig{Name: "a"}), r.tenant(MemberConfig{Name: "b"})
+	weights := a.load(4*mib, 1)
+	r.OK(<-b.allocLater(r.Ctx, 8*mib), b.pool.Close())
+	outside := a.Own(a.S.Alloc(6 * mib))
+	r.Fails(<-a.turnLater(r.Within(grace).Ctx), context.DeadlineExceeded)
+	waiter := a.turnLater(r.Ctx)
+	r.stillWaiting(waiter)
+	r.Free(outside)
+	must.Get(a.Dev.Allocator(gpumem.GPU).Trim(r.Ctx, 0))
+	r.OK(<-waiter)
+	a.checkInTurn(weights, 1)
 }

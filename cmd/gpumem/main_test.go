@@ -99,6 +99,7 @@ func raceDetectorIsOn() bool {
 
 func TestRecordedTracesFitInTwoPercentMore(t *testing.T) {
 	testdev.NeedLinux(t, "pools that move pages")
+	t.Parallel()
 	for _, c := range []struct {
 		name             string
 		events, peakLive int

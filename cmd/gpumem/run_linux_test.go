@@ -12,7 +12,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/testutil/must"
-	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
@@ -51,6 +50,7 @@ func TestRunStopsThoughNobodyReadsItsOutput(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it takes three seconds")
 	}
+	t.Parallel()
 	ctx, interrupt := context.WithCancel(t.Context())
 	defer interrupt()
 	blocked := writerFunc(func([]byte) (int, error) {
@@ -66,8 +66,8 @@ func TestRunStopsThoughNobodyReadsItsOutput(t *testing.T) {
 func TestAKilledRunLeavesNothing(t *testing.T) {
 	// Rank 1 ends first, so that a process group leaves the middle of the list.
 	script := `test $RANK = 1 && exit; sleep 100 & sleep 0.1; echo $! "$GPUMEM_RENDEZVOUS"; wait`
-	cmd := exec.CommandContext(t.Context(), testdev.Program(t, "cmd/gpumem"), "run", "-n3", "sh", "-c", script)
-	cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "TMPDIR=.")
+	cmd := exec.CommandContext(t.Context(), "/proc/self/exe", "run", "-n3", "sh", "-c", script)
+	cmd.Dir, cmd.Env = t.TempDir(), append(os.Environ(), "TMPDIR=.", roleVariable+"=command")
 	lines := bufio.NewScanner(must.Get(cmd.StdoutPipe()))
 	must.Pass(t, cmd.Start())
 	var children []string
