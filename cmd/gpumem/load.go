@@ -73,7 +73,7 @@ func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *g
 	report.Seconds = elapsed.Seconds()
 	// Report the stored shapes. Loading zeroes the extents of an empty tensor that are too large for a gpumem.Tensor.
 	for i, row := range report.Tensors {
-		info, _ := model.Lookup(string(row.Name))
+		info, _ := model.Lookup(row.Name)
 		report.Tensors[i].Shape = info.Shape
 	}
 	return loadReport{report, model.Notes(), reads}, err

@@ -36,7 +36,7 @@ func TestLoadCases(t *testing.T) {
 		}
 		report, got := callJSON[tensorsReport](t, "load", "--checksum", path), map[string]described{}
 		for _, row := range report.Tensors {
-			got[string(row.Name)] = described{row.DType, row.Shape, row.SHA256}
+			got[row.Name] = described{row.DType, row.Shape, row.SHA256}
 		}
 		if !reflect.DeepEqual(got, want) || report.Device == "" || name == "sharded" && report.Bytes != 288 {
 			t.Errorf("%s: got %+v, want %v", name, report, want)
