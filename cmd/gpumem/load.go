@@ -73,7 +73,7 @@ func (c *loadCommand) load(ctx context.Context, model *safetensors.Model, dev *g
 	report.Seconds = elapsed.Seconds()
 	// Report the stored shapes. Loading zeroes the extents of an empty tensor that are too large for a gpumem.Tensor.
 	for i, row := range report.Tensors {
-		info, _ := model.Lookup(string(row.Name))
+		info, _ := model.Lookup(row.Name)
 		report.Tensors[i].Shape = info.Shape
 	}
 	return loadReport{report, model.Notes(), reads}, err
@@ -92,7 +92,7 @@ func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *
 	var reads []readReport
 	keepReads := safetensors.WithReads(func(all []safetensors.Read) {
 		for _, r := range all {
-			reads = append(reads, readReport{escapedText(r.File), string(r.Method), r.Reason, r.Bytes})
+			reads = append(reads, readReport{r.File, string(r.Method), r.Reason, r.Bytes})
 		}
 	})
 	start := time.Now()
