@@ -7,7 +7,7 @@ import (
 )
 
 // release is the version of this source. scripts/release reads it here, and python/pyproject.toml repeats it.
-const release = "0.1.0"
+const release = "0.2.0"
 
 // archived is set by scripts/release, which builds without version control's stamps.
 var archived string
