@@ -101,6 +101,9 @@ func (c *client) get(ctx context.Context, at location, q question) (*reply, erro
 		if at, err = at.follow(r.Header.Get("Location")); err != nil {
 			return nil, err
 		}
+		if err := r.awaitTurn(ctx); err != nil {
+			return nil, err
+		}
 		q.conditions = nil
 	}
 	return nil, fmt.Errorf("the server redirected more than %d times", mostRedirects)
@@ -114,9 +117,13 @@ func (at location) follow(target string) (location, error) {
 	case at.url.Scheme == "https" && next.Scheme == "http":
 		return at, fmt.Errorf("%s redirected from https to http, where anyone on the way could change the file", at.host())
 	}
+	escapeSpaces(next)
 	// Once lost, trust does not return: the other host would choose what the token is used for.
 	return location{next, at.trusted && origin(next) == origin(at.url)}, nil
 }
+
+// escapeSpaces mends a query as browsers do. Package url leaves a space there, which would break the request's first line.
+func escapeSpaces(u *url.URL) { u.RawQuery = strings.ReplaceAll(u.RawQuery, " ", "%20") }
 
 func origin(u *url.URL) string {
 	port := cmp.Or(u.Port(), map[string]string{"http": "80", "https": "443"}[u.Scheme])

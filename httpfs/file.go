@@ -32,6 +32,7 @@ func (f *file) Stat() (fs.FileInfo, error) {
 	return info{name: path.Base(f.name), size: f.object.size, modified: f.object.modified, mode: 0o444}, nil
 }
 
+// RangeLimits and ReadRange are what package safetensors looks for, to read long ranges at once.
 func (f *file) RangeLimits() (size int64, parallel int) {
 	if f.object.servesRanges {
 		size = longestRange

@@ -34,7 +34,8 @@ type FS struct {
 // New returns the folder that rawURL is in, and the name in it that rawURL has. A URL that ends in a slash is that of a
 // folder, whose name is ".". The URL's query is sent for every file. New sends no request.
 //
-// ctx governs all calls on the file system and its files, but for ReadRange, which has a context of its own.
+// Ending ctx ends all calls on the file system and its files, and so the opening of a model. A load of that model obeys its
+// own context instead.
 func New(ctx context.Context, rawURL string, opts ...Option) (fsys *FS, name string, err error) {
 	if err := callargs.CheckContext(ctx); err != nil {
 		return nil, "", fmt.Errorf("gpumem: open a URL: %w", err)
@@ -62,10 +63,11 @@ func parseURL(rawURL string) (*url.URL, error) {
 	case address.Hostname() == "":
 		return nil, fmt.Errorf("%w: it has no host", fs.ErrInvalid)
 	}
+	escapeSpaces(address)
 	return address, nil
 }
 
-// Open asks the server about a file. The result is a safetensors.RangeFile, and an [io.Seeker] too.
+// Open asks the server about a file. The result is also an [io.ReaderAt] and an [io.Seeker].
 func (f *FS) Open(name string) (fs.File, error) {
 	if err := f.check(); err != nil {
 		return nil, &fs.PathError{Op: "open", Path: display.Printable(name), Err: err}

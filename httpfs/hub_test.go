@@ -96,8 +96,7 @@ func TestAReplyOfUnknownLengthMustNameTheVersion(t *testing.T) {
 // Neither a length nor a validator shows that this is another file.
 func TestARangeOfAFileOfUnknownLengthMustNameTheVersion(t *testing.T) {
 	_, err := newLoader(t).load(serve(t, duringLoad(always, func(w http.ResponseWriter, r *http.Request) {
-		var first, last int
-		_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
+		first, last := rangeOf(r)
 		w.Header().Set("Content-Range", fmt.Sprintf("bytes %d-%d/*", first, last))
 		w.WriteHeader(http.StatusPartialContent)
 		_, _ = w.Write(make([]byte, last+1-first))

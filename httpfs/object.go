@@ -1,12 +1,14 @@
 package httpfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
 	"sync/atomic"
 )
 
@@ -28,14 +30,14 @@ func (o *object) probe(ctx context.Context) error {
 			return err
 		}
 		defer r.discard()
-		if r.StatusCode == http.StatusRequestedRangeNotSatisfiable {
+		if r.StatusCode == http.StatusRequestedRangeNotSatisfiable && strings.HasSuffix(cmp.Or(r.Header.Get("Content-Range"), "/0"), "/0") {
 			return nil // It has no first byte.
 		}
 		c, err := r.content()
 		if err == nil && c.size < 0 {
 			return fmt.Errorf("%s does not say how long the file is; check that the URL is that of the file, and not of a page about it", r.from.host())
 		}
-		o.version, o.servesRanges = c.version, r.Header.Get("Content-Range") != "" || c.size <= 1
+		o.version, o.servesRanges = c.version, !c.whole || c.size <= 1
 		o.elsewhere = !r.from.trusted
 		o.resolved.Store(new(r.from))
 		return err
@@ -79,20 +81,20 @@ func (o *object) accept(r *reply, offset int64) (end int64, err error) {
 		return 0, ErrChanged
 	}
 	c, err := r.content()
-	switch whole := r.Header.Get("Content-Range") == ""; {
+	switch {
 	case err != nil:
 		return 0, err
 	case !o.matches(c.version):
 		return 0, ErrChanged
 	case !o.comparesWith(c.version):
 		return 0, transient{error: errors.New(r.from.host() + " sent something that it does not identify as the file")}
-	case !whole && c.start != offset:
-		return 0, fmt.Errorf("%s sent bytes from %d when asked for those from %d", r.from.host(), c.start, offset)
-	case !whole:
-		return c.end, nil
-	case o.servesRanges && offset > 0: // Reading up to each range would fetch the file many times over.
+	case c.whole && o.servesRanges && offset > 0: // Reading up to each range would fetch the file many times over.
 		return 0, transient{error: errors.New(r.from.host() + " has stopped serving ranges")}
+	case c.whole:
+		c.end = o.size
+	case offset < c.start || offset >= c.end || offset-c.start > longestRange: // A cache may round a range out to its blocks.
+		return 0, fmt.Errorf("%s sent bytes %d to %d when asked for those from %d", r.from.host(), c.start, c.end-1, offset)
 	}
-	_, err = io.CopyN(io.Discard, r, offset)
-	return o.size, err
+	_, err = io.CopyN(io.Discard, r, offset-c.start)
+	return c.end, err
 }

@@ -73,9 +73,30 @@ func (c *client) isLasting(err error) bool {
 func (r *reply) tryLater(text string) error {
 	wait := r.askedWait()
 	if wait > longestWait {
-		return fmt.Errorf("%s, and asks for a wait of %v; try again then", text, wait.Round(time.Second))
+		return waitTooLong(text, wait)
 	}
 	return transient{errors.New(text), wait, r.StatusCode == http.StatusTooManyRequests || r.StatusCode == http.StatusServiceUnavailable}
+}
+
+// awaitTurn waits for as long as a redirect asks before it is followed.
+func (r *reply) awaitTurn(ctx context.Context) error {
+	if r.Header.Get("Retry-After") == "" { // A RateLimit is about this server, and not the next.
+		return nil
+	}
+	wait := r.askedWait()
+	if wait > longestWait {
+		return waitTooLong(r.from.host()+" redirected", wait)
+	}
+	select {
+	case <-time.After(wait):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func waitTooLong(text string, wait time.Duration) error {
+	return fmt.Errorf("%s, and asks for a wait of %v; try again then", text, wait.Round(time.Second))
 }
 
 // quotaReset finds the seconds until a spent quota returns in a RateLimit header, which Hugging Face sends.

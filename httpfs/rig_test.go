@@ -56,10 +56,14 @@ func sendModel(w http.ResponseWriter, r *http.Request) {
 	send(w, r, modelFile)
 }
 
+func rangeOf(r *http.Request) (first, last int) {
+	_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
+	return first, last
+}
+
 // wantsData tells the requests of a load from those for a header.
 func wantsData(r *http.Request) bool {
-	var first, last int
-	_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
+	_, last := rangeOf(r)
 	return last > 1000
 }
 

@@ -90,13 +90,39 @@ func TestFaultsThatPassGiveTheRightBytes(t *testing.T) {
 		"hang-up": duringLoad(2, hangUp), "every reply cut": cutAfter(300_001), "range ignored once": duringLoad(2, ignoreRanges),
 		"silence": duringLoad(1, hang), "stall in the body": duringLoad(1, stallAfter(1000)),
 		"shorter ranges": duringLoad(always, func(w http.ResponseWriter, r *http.Request) {
-			var first int
-			_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-", &first)
+			first, _ := rangeOf(r)
 			r.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", first, first+500_000))
 			sendModel(w, r)
 		}),
+		"ranges rounded out": func(w http.ResponseWriter, r *http.Request) {
+			first, last := rangeOf(r)
+			r.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", first&^4095, last|4095))
+			sendModel(w, r)
+		},
+		"parts with the status 200": func(w http.ResponseWriter, r *http.Request) {
+			first, last := rangeOf(r)
+			w.Header().Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", first, last, len(modelFile)))
+			w.Header().Set("Content-Length", fmt.Sprint(last+1-first))
+			_, _ = w.Write(modelFile[first : last+1])
+		},
+		"the whole file with a Content-Range": func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Range", fmt.Sprintf("%s/%d", r.Header.Get("Range"), len(modelFile)))
+			ignoreRanges(w, r)
+		},
+		"the same with no length": duringLoad(2, func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Range", fmt.Sprintf("%s/%d", r.Header.Get("Range"), len(modelFile)))
+			w.Header().Set("ETag", `"1"`)
+			_, _ = w.Write(modelFile)
+		}),
+		"a redirect with a space": func(w http.ResponseWriter, r *http.Request) {
+			if r.URL.Query().Get("name") == "a b" {
+				sendModel(w, r)
+			} else {
+				answer(302, "Location", "/m?name=a b")(w, r)
+			}
+		},
 		"an encoding left from the upload": func(w http.ResponseWriter, r *http.Request) {
-			w.Header().Set("Content-Encoding", "aws-chunked")
+			w.Header().Set("Content-Encoding", "identity, aws-chunked")
 			sendModel(w, r)
 		},
 		"weak tag": func(w http.ResponseWriter, r *http.Request) {
@@ -140,6 +166,7 @@ func TestFaultsThatLastGiveClearErrors(t *testing.T) {
 		{answer(503, "Retry-After", "99999999999999999999"), "asks for a wait", nil},
 		{answer(429, "RateLimit", `"pages";r=9;t=7200, "resolvers";r=0;t=3600`), "a wait of 1h0m0s", nil},
 		{answer(503, "RateLimit", `"resolvers";r=20;t=3600`), "after 3 tries", nil},
+		{answer(307, "Location", "/m", "Retry-After", "3600"), "redirected, and asks for a wait of 1h0m0s", nil},
 		{answer(502), "after 3 tries", nil},
 		{hangUp, "ended early", nil},
 		{cutAfter(0), "ended early", nil},
@@ -161,10 +188,11 @@ func TestFaultsThatLastGiveClearErrors(t *testing.T) {
 	}
 	for says, handler := range map[string]http.HandlerFunc{
 		"stopped serving ranges": duringLoad(always, ignoreRanges),
-		"sent bytes from 0": duringLoad(always, func(w http.ResponseWriter, r *http.Request) {
-			r.Header.Set("Range", "bytes=0-")
+		"sent bytes 0 to 9 when": duringLoad(always, func(w http.ResponseWriter, r *http.Request) {
+			r.Header.Set("Range", "bytes=0-9")
 			sendModel(w, r)
 		}),
+		"answered 416":         answer(416, "Content-Range", "bytes */5000"),
 		"how long the file is": func(w http.ResponseWriter, _ *http.Request) { w.(http.Flusher).Flush() },
 		"it has 0 bytes":       func(w http.ResponseWriter, r *http.Request) { send(w, r, nil) },
 	} {
@@ -192,6 +220,7 @@ func TestAChangeDuringTheLoadIsFound(t *testing.T) {
 		"If-Match":      {true, "ETag", [2]string{`"1"`, `"2"`}, other},
 		"ETag":          {false, "ETag", [2]string{`"1"`, `"2"`}, other},
 		"Last-Modified": {false, "Last-Modified", [2]string{modified.Format(http.TimeFormat), modified.Add(time.Hour).Format(http.TimeFormat)}, other},
+		"weak tag":      {false, "Last-Modified", [2]string{modified.Format(http.TimeFormat), modified.Add(time.Hour).Format(http.TimeFormat)}, other},
 		"size":          {false, "X", [2]string{}, append(other, 0)},
 	} {
 		var refused atomic.Bool
@@ -205,9 +234,10 @@ func TestAChangeDuringTheLoadIsFound(t *testing.T) {
 				w.WriteHeader(http.StatusPreconditionFailed)
 				return
 			}
-			var first, last int
-			_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-%d", &first, &last)
-			w.Header().Set(c.header, value)
+			first, last := rangeOf(r)
+			if w.Header().Set(c.header, value); name == "weak tag" {
+				w.Header().Set("ETag", `W/"1"`)
+			}
 			w.Header().Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", first, last, len(data)))
 			w.WriteHeader(http.StatusPartialContent)
 			_, _ = w.Write(data[first : last+1])
@@ -232,6 +262,21 @@ func TestCancellingEndsALoadThatWaits(t *testing.T) {
 			t.Errorf("got %v and %v", err, a.Stats())
 		}
 		model.Close()
+	}
+}
+
+func TestCancellingEndsAnOpenThatWaits(t *testing.T) {
+	for _, handler := range []http.HandlerFunc{hang, stallAfter(0), answer(503, "Retry-After", "200"), answer(307, "Location", "/", "Retry-After", "200")} {
+		ctx, cancel := context.WithCancel(t.Context())
+		fsys, name, err := httpfs.New(ctx, serve(t, func(w http.ResponseWriter, r *http.Request) {
+			time.AfterFunc(10*time.Millisecond, cancel)
+			handler(w, r)
+		}), httpfs.WithStallTimeout(time.Hour))
+		must.Pass(t, err)
+		if _, err := safetensors.OpenFS(fsys, name); !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v", err)
+		}
+		fsys.Close()
 	}
 }
 
@@ -294,7 +339,8 @@ func TestWaitsGrowAndFollowRetryAfter(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		replies := []http.HandlerFunc{
 			answer(500), answer(500), answer(500), answer(429, "Retry-After", "70"),
-			answer(503, "Date", modified.Format(http.TimeFormat), "Retry-After", modified.Add(90*time.Second).Format(http.TimeFormat)), sendModel,
+			answer(503, "Date", modified.Format(http.TimeFormat), "Retry-After", modified.Add(90*time.Second).Format(http.TimeFormat)),
+			answer(307, "Location", "/a", "Retry-After", "20"), answer(307, "Location", "/b", "RateLimit", `"resolvers";r=0;t=60`), sendModel,
 		}
 		var times []time.Time
 		fsys, name, err := httpfs.New(t.Context(), "http://127.0.0.1/m", httpfs.WithTransport(inMemory(func(w http.ResponseWriter, r *http.Request) {
@@ -303,7 +349,7 @@ func TestWaitsGrowAndFollowRetryAfter(t *testing.T) {
 		})))
 		must.Pass(t, err)
 		must.Get(fs.Stat(fsys, name))
-		for i, want := range [][2]float64{{0.25, 0.76}, {0.5, 1.51}, {1, 3.01}, {70, 70}, {90, 90}} {
+		for i, want := range [][2]float64{{0.25, 0.76}, {0.5, 1.51}, {1, 3.01}, {70, 70}, {90, 90}, {20, 20}, {0, 0}} {
 			if wait := times[i+1].Sub(times[i]).Seconds(); wait < want[0] || wait > want[1] {
 				t.Errorf("wait %d was %g s, want %v", i, wait, want)
 			}
