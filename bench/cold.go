@@ -71,7 +71,7 @@ func benchCold(b *bench) error {
 	}
 	loader := modelLoader{ctx: context.Background(), stream: s, path: file.path}
 	// add notes the rate, and the reads of our last load.
-	var reads []safetensors.Read
+	var reads []safetensors.FileRead
 	add := func(r row) {
 		if r.Ours != nil && len(reads) > 0 {
 			r = r.noting("%.2f GB/s, %s: %s", float64(file.size)/1e6/r.Ours.Value, reads[0].Method, reads[0].Reason)
@@ -79,7 +79,7 @@ func benchCold(b *bench) error {
 		b.add(r)
 	}
 	ours := func(opts ...safetensors.LoadOption) *coldContestant {
-		opts = append(opts, safetensors.WithReads(func(r []safetensors.Read) { reads = r }))
+		opts = append(opts, safetensors.WithReads(func(r []safetensors.FileRead) { reads = r }))
 		return &coldContestant{name: us, once: func() (float64, error) { return loader.timeOnce(opts) }}
 	}
 	for _, direct := range []bool{true, false} {

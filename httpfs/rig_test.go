@@ -83,7 +83,7 @@ type loader struct {
 func newLoader(t *testing.T) loader { return loader{t, testdev.NewStream(t, testdev.Open(t))} }
 
 // load fails the test if the model's tensor "w" loads with other bytes than weights, or if memory is left behind.
-func (l loader) load(url string, opts ...httpfs.Option) (reads []safetensors.Read, err error) {
+func (l loader) load(url string, opts ...httpfs.Option) (reads []safetensors.FileRead, err error) {
 	l.t.Helper()
 	fsys, name := newFS(l.t, url, opts...)
 	model, err := safetensors.OpenFS(fsys, name)
@@ -92,7 +92,7 @@ func (l loader) load(url string, opts ...httpfs.Option) (reads []safetensors.Rea
 	}
 	defer model.Close()
 	a := l.s.Device().Allocator(gpumem.GPU)
-	tensors, err := model.Load(l.t.Context(), l.s, a, safetensors.WithReads(func(r []safetensors.Read) { reads = r }))
+	tensors, err := model.Load(l.t.Context(), l.s, a, safetensors.WithReads(func(r []safetensors.FileRead) { reads = r }))
 	if err == nil {
 		got := make([]byte, len(weights))
 		must.Pass(l.t, gpumem.Download(l.t.Context(), l.s, got, tensors["w"]))
@@ -105,7 +105,7 @@ func (l loader) load(url string, opts ...httpfs.Option) (reads []safetensors.Rea
 	return reads, err
 }
 
-func (l loader) succeeds(url string, opts ...httpfs.Option) []safetensors.Read {
+func (l loader) succeeds(url string, opts ...httpfs.Option) []safetensors.FileRead {
 	l.t.Helper()
 	reads, err := l.load(url, opts...)
 	must.Pass(l.t, err)

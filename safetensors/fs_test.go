@@ -4,7 +4,10 @@ import (
 	"archive/zip"
 	"bytes"
 	"context"
+	"encoding/binary"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -93,9 +96,9 @@ func openFS(t *testing.T, fsys fs.FS, name string, opts ...safetensors.OpenOptio
 func oneFile(data []byte) fstest.MapFS { return fstest.MapFS{"w": {Data: data}} }
 
 // loadAndCompare loads the tensors of want, and says how they were read.
-func loadAndCompare(t *testing.T, s *gpumem.Stream, m *safetensors.Model, want map[string][]byte, opts ...safetensors.LoadOption) (reads []safetensors.Read) {
+func loadAndCompare(t *testing.T, s *gpumem.Stream, m *safetensors.Model, want map[string][]byte, opts ...safetensors.LoadOption) (reads []safetensors.FileRead) {
 	t.Helper()
-	opts = append(opts, safetensors.WithReads(func(r []safetensors.Read) { reads = r }))
+	opts = append(opts, safetensors.WithReads(func(r []safetensors.FileRead) { reads = r }))
 	for name := range want {
 		opts = append(opts, safetensors.WithNames(name))
 	}
@@ -254,4 +257,43 @@ func TestOpenFSRefusesBadArguments(t *testing.T) {
 	if wantError(t, err, "only for local files"); !errors.Is(err, errors.ErrUnsupported) || a.Stats().PeakReserved != 0 {
 		t.Errorf("got %v and %v", err, a.Stats())
 	}
+}
+
+// Each file of the folder has one tensor, named after the file. Those named *.json hold the index.
+func FuzzFolderOfAnFS(f *testing.F) {
+	for _, files := range []string{"model.safetensors", "a-1-of-2.safetensors|a-2-of-2.safetensors", indexName + "|in|sub/in", "x.safetensors.index.fp16.json|x.fp16.safetensors"} {
+		for _, shard := range []string{"in", "./x/../in", "../out", `sub\\in`} {
+			f.Add(files, `{"weight_map":{"in":"`+shard+`"}}`, "", true)
+			f.Add(files, `{"weight_map":{"sub/in":"`+shard+`"}}`, "fp16", false)
+		}
+	}
+	f.Fuzz(func(t *testing.T, names, index, variant string, listed bool) {
+		files := fstest.MapFS{"out": {Data: encode(rawBytes("in", noise(1)))}}
+		for name := range strings.SplitSeq(names, "|") {
+			if !fs.ValidPath("m/" + name) {
+				t.Skip()
+			}
+			header := fmt.Sprintf(`{%s:{"dtype":"U8","shape":[0],"data_offsets":[0,0]}}`, must.Get(json.Marshal(name)))
+			data := append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...)
+			if strings.HasSuffix(name, ".json") {
+				data = []byte(index)
+			}
+			files["m/"+name] = &fstest.MapFile{Data: data}
+		}
+		counted := &limitedFS{files: files, offers: "ReadRange"}
+		m, err := safetensors.OpenFS(map[bool]fs.FS{true: files, false: counted}[listed], "m", safetensors.WithVariant(variant))
+		if err != nil {
+			wantError(t, err, "gpumem: open m: ")
+		} else if m.Len() == 0 {
+			t.Error("the model is empty")
+		}
+		for info := range m.All() {
+			if info.File != "m/"+info.Name {
+				t.Errorf("read %+v", info)
+			}
+		}
+		if m.Close(); counted.open.Load() != 0 {
+			t.Errorf("%d files are still open after %v", counted.open.Load(), err)
+		}
+	})
 }

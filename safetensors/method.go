@@ -76,7 +76,7 @@ func (c *routeChooser) choose() error {
 
 func (c *routeChooser) routeOffDisk() *route {
 	switch f := c.shard.data.(type) {
-	case RangeFile:
+	case rangeFile:
 		size, parallel := f.RangeLimits()
 		style := onePassStyle
 		style.Depth = max(parallel, 1)

@@ -35,8 +35,8 @@ func OpenWith(path string, opts ...OpenOption) (*Model, error) {
 // OpenFS is [OpenWith] for a file, an index or a folder in fsys, whose top is ".". In a folder that cannot be listed, it
 // tries the names that Hugging Face's libraries write. If fsys has a String method, errors show that before the name.
 //
-// Several goroutines use fsys at once. A file is read as a [RangeFile] if it is one, else with ReadAt, else with Seek,
-// and else in one pass from its start.
+// Several goroutines use fsys at once. A file is read with ReadAt if it has that, else with Seek, and else in one pass
+// from its start. Those of package httpfs are read in long ranges.
 func OpenFS(fsys fs.FS, name string, opts ...OpenOption) (*Model, error) {
 	switch {
 	case fsys == nil:

@@ -15,8 +15,8 @@ const (
 	Sequential ReadMethod = "sequential"
 )
 
-// Read says how a load read a file. A file that was read in two ways has two.
-type Read struct {
+// FileRead says how a load read a file. A file that was read in two ways has two.
+type FileRead struct {
 	// File is as in [Info].
 	File   string     `json:"file"`
 	Method ReadMethod `json:"method"`
@@ -31,7 +31,7 @@ type Read struct {
 // reading is the settings that concern how files are read.
 type reading struct {
 	requireDirect, forbidDirect bool
-	report                      func([]Read)
+	report                      func([]FileRead)
 }
 
 // WithDirectIO requires or forbids reads that bypass the page cache. By default a load uses them where it wants much of
@@ -42,12 +42,14 @@ func WithDirectIO(direct bool) LoadOption {
 }
 
 // WithReads has report called with how each file was read, just before a load returns with no error.
-func WithReads(report func([]Read)) LoadOption { return func(s *loadSettings) { s.report = report } }
+func WithReads(report func([]FileRead)) LoadOption {
+	return func(s *loadSettings) { s.report = report }
+}
 
-func (m *Model) describeReads(routes []*route) []Read {
-	reads := []Read{}
+func (m *Model) describeReads(routes []*route) []FileRead {
+	reads := []FileRead{}
 	for _, r := range routes {
-		read := Read{File: m.store.name(r.shard.path), Method: r.method, Reason: r.reason, Bytes: r.bytes.Load()}
+		read := FileRead{File: m.store.name(r.shard.path), Method: r.method, Reason: r.reason, Bytes: r.bytes.Load()}
 		if r.file != nil && r.file.RefusedStaging() {
 			read.Reason += "; the system cannot read into this pinned memory, which costs one more copy"
 		}

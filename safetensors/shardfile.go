@@ -8,9 +8,9 @@ import (
 	"os"
 )
 
-// RangeFile is a file of an [fs.FS] that is best read in long stretches, many at once, as an object in a store is. A
-// model keeps it open until Close, and relies on its reads to fail if its contents have changed since it was opened.
-type RangeFile interface {
+// rangeFile is what package httpfs opens: a file that is best read in long stretches, many at once. A model
+// keeps it open until Close, and relies on its reads to fail if its contents have changed since it was opened.
+type rangeFile interface {
 	fs.File
 	// ReaderAt reads the header.
 	io.ReaderAt
@@ -24,7 +24,7 @@ type RangeFile interface {
 // shard is one file of a model.
 type shard struct {
 	path     string      // "" for a user's reader
-	data     io.ReaderAt // a user's reader, a RangeFile, a *cachedFile or a *streamFile
+	data     io.ReaderAt // a user's reader, a rangeFile, a *cachedFile or a *streamFile
 	direct   *cachedFile // nil unless it is a file of the system's
 	metadata []byte
 }
@@ -38,7 +38,7 @@ func (m *Model) openShard(path string, number int) (*shard, []entry, error) {
 	s, known := &shard{path: path}, knownFile{m.store, m.store.lasting(path), info}
 	var headerSource io.ReaderAt
 	switch file := file.(type) {
-	case RangeFile:
+	case rangeFile:
 		m.files.hold(file)
 		s.data, headerSource = file, file
 	case readerAtFile:

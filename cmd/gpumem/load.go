@@ -90,7 +90,7 @@ func (f modelFlags) loadModel(ctx context.Context, model *safetensors.Model, s *
 	defer bar.Abort(true)
 	var shown time.Time
 	var reads []readReport
-	keepReads := safetensors.WithReads(func(all []safetensors.Read) {
+	keepReads := safetensors.WithReads(func(all []safetensors.FileRead) {
 		for _, r := range all {
 			reads = append(reads, readReport{escapedText(r.File), string(r.Method), r.Reason, r.Bytes})
 		}

@@ -68,7 +68,7 @@ func (f modelFlags) loadOptions() []safetensors.LoadOption {
 	return []safetensors.LoadOption{safetensors.WithDirectIO(f.DirectIO == "on")}
 }
 
-// readReport is a safetensors.Read whose JSON is safe in a terminal.
+// readReport is a safetensors.FileRead whose JSON is safe in a terminal.
 type readReport struct {
 	File   escapedText `json:"file"`
 	Method string      `json:"method"`

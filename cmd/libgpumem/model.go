@@ -34,7 +34,7 @@ type model struct {
 	mu         sync.Mutex
 	info       C.gpumem_model_info
 	described  map[C.size_t]C.gpumem_tensor_info
-	reads      []safetensors.Read
+	reads      []safetensors.FileRead
 	readsTexts map[string]*C.char // so that asking again takes no more memory
 	copies     []unsafe.Pointer
 }
@@ -71,7 +71,7 @@ func openModel(path *C.const_char, config C.gpumem_model_config, out *C.gpumem_m
 	if err := errors.Join(required("path", path), required("model", out)); err != nil {
 		return err
 	}
-	m := &model{described: map[C.size_t]C.gpumem_tensor_info{}, readsTexts: map[string]*C.char{}, reads: []safetensors.Read{}}
+	m := &model{described: map[C.size_t]C.gpumem_tensor_info{}, readsTexts: map[string]*C.char{}, reads: []safetensors.FileRead{}}
 	floatType, err := modelsource.ParseDType(textOf(config.dtype))
 	if err != nil {
 		return invalid("%w", err)
@@ -106,7 +106,7 @@ func openModel(path *C.const_char, config C.gpumem_model_config, out *C.gpumem_m
 	return nil
 }
 
-func (m *model) noteReads(reads []safetensors.Read) {
+func (m *model) noteReads(reads []safetensors.FileRead) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.reads = reads
