@@ -9,7 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
-// commit is the last one before servers had named models. .ci/run names it too.
+// commit is the first release. scripts/api reads it here, and .ci/run repeats it.
 const commit = "cc8f2101b9e257b2201b33fc1309d322268384c8"
 
 const root = "../../.."
@@ -17,20 +17,25 @@ const root = "../../.."
 // release is a version of the command and of the Python package.
 type release struct{ command, pythonPath string }
 
-// buildOld builds commit from the git history. Without that the test is skipped, or fails if $GPUMEM_REQUIRE_HISTORY is set.
-func buildOld(t *testing.T) release {
+// giveUp skips the test, or fails it if $GPUMEM_REQUIRE_HISTORY is set.
+func giveUp(t *testing.T, format string, args ...any) {
+	t.Helper()
+	if os.Getenv("GPUMEM_REQUIRE_HISTORY") != "" {
+		t.Fatalf(format, args...)
+	}
+	t.Skipf(format, args...)
+}
+
+// oldSource returns a folder with the files of commit, from the git history.
+func oldSource(t *testing.T) string {
 	if testing.Short() {
 		t.Skip("-short builds no old release")
 	}
 	git := func(args ...string) *exec.Cmd {
 		return exec.CommandContext(t.Context(), "git", append([]string{"-c", "safe.directory=" + must.Get(filepath.Abs(root)), "-C", root}, args...)...)
 	}
-	giveUp := t.Skipf
-	if os.Getenv("GPUMEM_REQUIRE_HISTORY") != "" {
-		giveUp = t.Fatalf
-	}
 	if output, err := git("cat-file", "-e", commit+"^{tree}").CombinedOutput(); err != nil {
-		giveUp("this test needs git and the commit %.7s; in a shallow clone, run git fetch --unshallow: %v %s", commit, err, output)
+		giveUp(t, "this test needs git and the commit %.7s; in a shallow clone, run git fetch --unshallow: %v %s", commit, err, output)
 	}
 
 	// Go's build cache goes by folder, so a folder that stays spares later runs the compiling.
@@ -46,6 +51,11 @@ func buildOld(t *testing.T) release {
 		mustRun(t, exec.CommandContext(t.Context(), "tar", "-xf", archive, "-C", stage))
 		_ = os.Rename(stage, source) // Another run may have been quicker.
 	}
+	return source
+}
+
+func buildOld(t *testing.T) release {
+	source := oldSource(t)
 	old := release{filepath.Join(t.TempDir(), "gpumem"), filepath.Join(source, "python", "src")}
 	inSource := func(args ...string) *exec.Cmd {
 		cmd := exec.CommandContext(t.Context(), "go", args...)
@@ -53,7 +63,7 @@ func buildOld(t *testing.T) release {
 		return cmd
 	}
 	if output, err := inSource("list", "-buildvcs=false", "-deps", "./cmd/gpumem").CombinedOutput(); err != nil {
-		giveUp("this test needs the modules that %.7s depends on: %v\n%s", commit, err, output)
+		giveUp(t, "this test needs the modules that %.7s depends on: %v\n%s", commit, err, output)
 	}
 	mustRun(t, inSource("build", "-buildvcs=false", "-o", old.command, "./cmd/gpumem"))
 	return old

@@ -1,2 +1,3 @@
-// Package released tests the command and the Python client of an earlier commit against today's, in both directions.
+// Package released tests that the first release's programs run on this tree, and that its command and Python client
+// work with today's, in both directions.
 package released

@@ -3,9 +3,11 @@ package released
 import (
 	"bufio"
 	"errors"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -38,8 +40,27 @@ func (r release) says(t *testing.T, args ...string) string {
 }
 
 func (r release) pythonSays(t *testing.T, python string, args ...string) string {
-	got := testdev.Run(t, "env", append([]string{"PYTHONPATH=" + r.pythonPath, python, "-B", "testdata/client.py"}, args...)...)
+	return r.runPython(t, python, append([]string{"testdata/client.py"}, args...)...)
+}
+
+func (r release) runPython(t *testing.T, python string, args ...string) string {
+	got := testdev.Run(t, "env", append([]string{"PYTHONPATH=" + r.pythonPath, python, "-B"}, args...)...)
+	if got.ExitCode != 0 {
+		t.Errorf("%v: %+v", args, got)
+	}
 	return got.Stdout + got.Stderr
+}
+
+func wantAll(t *testing.T, got, released []string) {
+	t.Helper()
+	if len(released) < 20 {
+		t.Fatalf("the release has only %q", released)
+	}
+	for _, line := range released {
+		if !slices.Contains(got, line) {
+			t.Errorf("released, and now gone: %s", line)
+		}
+	}
 }
 
 func wantIn(t *testing.T, got, want string) {
@@ -98,6 +119,19 @@ func TestOldAndNewWorkTogether(t *testing.T) {
 		wantIn(t, current.says(t, "status", "--socket", budgeted), "asleep")
 
 		afterAWait(t, current, limited, func() { wantIn(t, old.says(t, "attach", "--checksum", "--json", limited), want) })
+	})
+
+	t.Run("flags and fields", func(t *testing.T) {
+		const record = "cmd/gpumem/testdata/released.txt" // which the command's own test holds it to
+		lines := func(tree string) []string {
+			return strings.Split(string(must.Get(os.ReadFile(filepath.Join(tree, record)))), "\n")
+		}
+		wantAll(t, lines(root), lines(oldSource(t)))
+	})
+
+	t.Run("Python's names", func(t *testing.T) {
+		python := testdev.Python(t)
+		wantAll(t, strings.Split(current.runPython(t, python, "testdata/names.py"), "\n"), strings.Split(old.runPython(t, python, "testdata/names.py"), "\n"))
 	})
 
 	t.Run("Python", func(t *testing.T) {
