@@ -23,7 +23,7 @@ func (v version) matches(other version) bool {
 	switch tagged := v.etag != "" && other.etag != ""; {
 	case other.size >= 0 && other.size != v.size, tagged && tag != otherTag:
 		return false
-	case tagged && !(weak && otherWeak): // Mirrors of one file may differ in their times. A weak tag may outlast a change.
+	case tagged && (!weak || !otherWeak): // Mirrors of one file may differ in their times. A weak tag may outlast a change.
 		return true
 	}
 	return v.modified.IsZero() || other.modified.IsZero() || v.modified.Equal(other.modified)
