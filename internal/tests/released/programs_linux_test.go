@@ -41,14 +41,13 @@ func TestTheReleasesProgramsRunOnThisTree(t *testing.T) {
 	b.addFile("readme", "main.go", []byte(readme[0].Text))
 	b.addFunction("readme", "Main")
 
-	type example struct{ folder, output string }
-	examples := map[string]example{"readme.Main": {source, readme[1].Text}}
+	examples := map[string]example{"readme.Main": {source, readme[1].Text, false}}
 	for _, file := range slices.Concat(glob(source, "example*_test.go"), glob(source, "*", "example*_test.go"), glob(source, "gpumemtest", "rig_test.go")) {
 		syntax := must.Get(parser.ParseFile(token.NewFileSet(), file, nil, parser.ParseComments))
 		b.addFile(syntax.Name.Name, strings.Replace(filepath.Base(file), "_test", "", 1), must.Get(os.ReadFile(file)))
 		for _, e := range doc.Examples(syntax) {
 			if name := b.addFunction(syntax.Name.Name, "Example"+e.Name); e.Output != "" {
-				examples[name] = example{filepath.Dir(file), e.Output}
+				examples[name] = example{filepath.Dir(file), e.Output, e.Unordered}
 			}
 		}
 	}
@@ -58,7 +57,7 @@ func TestTheReleasesProgramsRunOnThisTree(t *testing.T) {
 
 	binary := b.build(t)
 	for name, e := range examples {
-		if got := testdev.Run(t, "env", "-C", e.folder, binary, name); got.ExitCode != 0 || strings.TrimSpace(got.Stdout) != strings.TrimSpace(e.output) {
+		if got := testdev.Run(t, "env", "-C", e.folder, binary, name); got.ExitCode != 0 || !slices.Equal(e.lines(got.Stdout), e.lines(e.output)) {
 			t.Errorf("%s gave %+v\nwant %s", name, got, e.output)
 		}
 	}
@@ -75,6 +74,20 @@ func TestTheReleasesProgramsRunOnThisTree(t *testing.T) {
 			}
 		})
 	}
+}
+
+// example is a function that prints output when it is run in folder.
+type example struct {
+	folder, output string
+	unordered      bool
+}
+
+func (e example) lines(output string) []string {
+	lines := strings.Split(strings.TrimSpace(output), "\n")
+	if e.unordered {
+		slices.Sort(lines)
+	}
+	return lines
 }
 
 func glob(parts ...string) []string { return must.Get(filepath.Glob(filepath.Join(parts...))) }
