@@ -68,7 +68,7 @@ func (f modelFlags) loadOptions() []safetensors.LoadOption {
 	return []safetensors.LoadOption{safetensors.WithDirectIO(f.DirectIO == "on")}
 }
 
-// readReport is a safetensors.Read with the names that its fields have in JSON.
+// readReport is a safetensors.FileRead with the names that its fields have in JSON.
 type readReport struct {
 	File   string `json:"file"`
 	Method string `json:"method"`
