@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -366,7 +367,11 @@ func TestATurnWaitsForMemoryThatIsHeldOutsideTheBudget(t *testing.T) {
 	weights := a.load(4*mib, 1)
 	r.OK(<-b.allocLater(r.Ctx, 8*mib), b.pool.Close())
 	outside := a.Own(a.S.Alloc(6 * mib))
-	r.Fails(<-a.turnLater(r.Within(grace).Ctx), context.DeadlineExceeded)
+	for err := error(nil); !strings.Contains(fmt.Sprint(err), "the device lacked memory"); { // A slow grant gives another reason.
+		err = <-a.turnLater(r.Within(grace).Ctx)
+		r.Fails(err, context.DeadlineExceeded)
+		r.OK(r.Ctx.Err())
+	}
 	waiter := a.turnLater(r.Ctx)
 	r.stillWaiting(waiter)
 	r.Free(outside)

@@ -99,7 +99,7 @@ func (b *Budget) Resume(ctx context.Context, want Want, least int) error {
 			}
 		}
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-			return fmt.Errorf("%w while waiting for %s; %s", ctx.Err(), bytesize.Format(r.total()), b.Holders())
+			return fmt.Errorf("%w; the turn waited for %s; %s", err, bytesize.Format(r.total()), b.Holders())
 		}
 		return err
 	}
@@ -182,7 +182,7 @@ func (r *resumer) refillExtent(ctx context.Context, a *Allocator, extent pool.Ex
 		select {
 		case <-time.After(devicePoll):
 		case <-ctx.Done():
-			return ctx.Err()
+			return fmt.Errorf("%w while the device lacked memory that the budget has", ctx.Err())
 		}
 	}
 }
