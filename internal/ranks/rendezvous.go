@@ -16,7 +16,8 @@ import (
 // job left behind, and no old key can pass for a new one. In the store's keys, the epoch is the "invitation", a member
 // a "card" and a reply a "verdict".
 
-const protocol = 1
+// protocol changes whenever ranks of two releases would disagree, as on the layout of a barrier's flags.
+const protocol = 2
 
 // member is what a rank tells the others about itself.
 type member struct {
