@@ -20,7 +20,7 @@ const (
 	// coldScale makes the Llama file 8 GiB.
 	coldScale = 2.15
 	// coldBudget is when the section stops repeating, since each run takes seconds.
-	coldBudget = time.Minute
+	coldBudget = 80 * time.Second
 )
 
 // coldContestant reads a file that is not cached.
@@ -92,7 +92,11 @@ func benchCold(b *bench) error {
 	plain := &coldContestant{name: best.String(), once: func() (float64, error) { return best.read(file.path, file.size) }}
 	for round, last := 0, time.Duration(0); round == 0 || round < b.Runs && time.Until(deadline) > last; round++ {
 		start := time.Now()
-		for _, c := range []*coldContestant{auto, plain, loadFile} {
+		order := []*coldContestant{auto, plain, loadFile}
+		if round%2 == 1 { // The first follows the eviction of all that load_file has cached, which can slow it.
+			order[0], order[1] = plain, auto
+		}
+		for _, c := range order {
 			c.run(file.path)
 		}
 		last = time.Since(start)

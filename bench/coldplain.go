@@ -25,12 +25,11 @@ var plainReaders = []plainReader{
 	// fastsafetensors reads as these two do, with a thread for each block of the file.
 	{false, 1, 16 * bytesize.MiB, true},
 	{false, 16, 16 * bytesize.MiB, true},
-	{false, 16, bytesize.MiB, true},
 	{false, 16, 2 * bytesize.MiB, false},
+	{true, 4, 2 * bytesize.MiB, false},
 	{true, 4, 16 * bytesize.MiB, false},
 	{true, 16, 16 * bytesize.MiB, true},
 	{true, 24, 2 * bytesize.MiB, false},
-	{true, 64, bytesize.MiB, false},
 	{true, 64, 4 * bytesize.MiB, false},
 }
 

@@ -75,7 +75,7 @@ func (c *routeChooser) isCold() (cold bool, reason string) {
 		wanted += c.items[i].runs.size()
 	}
 	if wanted < leastDirectLoad {
-		return false, "the load wants little of the file"
+		return false, "the load is too short for direct I/O"
 	}
 	cached, err := c.countCached(c.sampleOffsets(wanted))
 	switch {
