@@ -39,6 +39,7 @@ type Allocator struct {
 	queue    waitQueue
 	sleep    sleepState
 	trimming atomic.Bool // a goroutine is trimming down to a lowered limit
+	inGraphs atomic.Bool // a graph may keep some of its memory, so Close must search them all
 
 	lastFailure atomic.Pointer[OutOfMemory]
 

@@ -134,7 +134,9 @@ func (sh *shard) startLocked(s *Stream, m memory) Buffer {
 	}
 	e := sh.newEntry()
 	e.stream, e.ready, e.end, e.flags, e.live = s, m.ready, m.size, 0, true
-	e.resetDetail().memory = m
+	if e.resetDetail().memory = m; m.temporary != nil {
+		m.temporary.entry = e
+	}
 	sh.count(&m, +1)
 	sh.allocs++
 	return e.handle()

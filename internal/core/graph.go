@@ -30,10 +30,10 @@ type Graph struct {
 	isKept       map[*entry]bool
 	residents    []Resident
 	participants []participation
-	branches     []*branch // until the capture ends; written under driverCall too, once it has begun
-	anchors      []*entry  // of the shards that the capture has allocated from
-	broken       error     // an allocator has closed under the graph
-	users        int       // launches under way; the last one out of a closed graph releases it
+	branches     []*branch    // until the capture ends; written under driverCall too, once it has begun
+	temporaries  []*temporary // until the capture ends
+	broken       error        // an allocator has closed under the graph
+	users        int          // launches under way; the last one out of a closed graph releases it
 	closed       bool
 }
 

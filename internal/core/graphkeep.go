@@ -11,7 +11,8 @@ import (
 func (g *Graph) keep(base *entry) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if a := base.shard.alloc; a.gate.isShut() {
+	a := base.shard.alloc
+	if a.inGraphs.Store(true); a.gate.isShut() {
 		return a.errClosed() // Its revokeGraphs may have come by already.
 	}
 	base.shard.Mu.Lock()
@@ -131,6 +132,9 @@ func errClosedUnderGraph(a *Allocator) error {
 
 // revokeGraphs takes a shut allocator's memory from the graphs that keep it, which can never be launched again.
 func (a *Allocator) revokeGraphs() {
+	if !a.inGraphs.Load() {
+		return
+	}
 	for _, g := range keys(&a.dev.mu, &a.dev.graphs) {
 		for _, base := range g.dropEntriesOf(a) {
 			base.unkeep()

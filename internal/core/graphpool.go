@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/timeline"
 	"github.com/gpumem/gpumem/internal/sys/lockrank"
@@ -24,17 +23,14 @@ type GraphPool struct {
 	order *launchOrder // nil for the pool of one graph, whose launches the driver orders
 
 	mu        lockrank.Mutex[lockrank.GraphPool]
-	shards    map[graphShardKey]*shard
+	shards    map[*Allocator]branchShards
 	keeper    *Graph // keeps the shards' anchors for later captures; it has no work
 	capturing bool
 	closed    bool
 }
 
-// graphShardKey gives each branch memory of its own, so that branches need not wait for each other.
-type graphShardKey struct {
-	alloc  *Allocator
-	branch int
-}
+// branchShards gives each branch, by index, memory of its own, so that branches need not wait for each other.
+type branchShards map[int]*shard
 
 // graphShard is what a shard has while its memory is that of graphs. It is under the shard's lock.
 type graphShard struct {
@@ -131,23 +127,26 @@ func (p *GraphPool) endCapture(ran []*Stream) {
 func (p *GraphPool) shardFor(a *Allocator, on *branch) (*shard, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	key := graphShardKey{a, on.index}
-	if p.shards[key] == nil {
-		if p.keeper == nil {
-			p.keeper, p.shards = &Graph{dev: p.dev}, map[graphShardKey]*shard{}
-			p.dev.addGraph(p.keeper)
-		}
-		maps.DeleteFunc(p.shards, func(key graphShardKey, _ *shard) bool { return key.alloc.Closed() })
+	if p.keeper == nil {
+		p.keeper, p.shards = &Graph{dev: p.dev}, map[*Allocator]branchShards{}
+		p.dev.addGraph(p.keeper)
+	}
+	if p.shards[a] == nil {
+		maps.DeleteFunc(p.shards, func(other *Allocator, _ branchShards) bool { return other.Closed() })
+		p.shards[a] = branchShards{}
+	}
+	sh := p.shards[a][on.index]
+	if sh == nil {
 		anchor := a.newGraphShard(p.order)
 		err := p.keeper.keep(anchor)
 		Ref{base: anchor}.Release()
 		if err != nil {
 			return nil, err
 		}
-		p.shards[key] = anchor.shard
+		sh = anchor.shard
+		p.shards[a][on.index] = sh
 	}
-	sh := p.shards[key]
-	return sh, on.graph.keepAnchor(sh.graphs.anchor)
+	return sh, on.graph.keep(sh.graphs.anchor)
 }
 
 // Close lets each part of the memory go when the graphs that use it have closed.
@@ -160,10 +159,12 @@ func (p *GraphPool) Close() error {
 	if p.capturing {
 		return fmt.Errorf("%w: a capture is using the graph pool; end it first", ErrBusy)
 	}
-	for key, sh := range p.shards {
-		if key.alloc.gate.enter() {
-			key.alloc.cacher().Seal(&sh.Arena)
-			key.alloc.exit()
+	for a, shards := range p.shards {
+		if a.gate.enter() {
+			for _, sh := range shards {
+				a.cacher().Seal(&sh.Arena)
+			}
+			a.exit()
 		}
 	}
 	if p.keeper != nil {
@@ -187,31 +188,18 @@ func (a *Allocator) newGraphShard(order *launchOrder) *entry {
 
 func (e *entry) isAnchor() bool { return !e.plain && e.detail.memory.anchors != nil }
 
-// keepAnchor is keep for an anchor, which the caller's pool keeps too.
-func (g *Graph) keepAnchor(anchor *entry) error {
-	if err := g.keep(anchor); err != nil {
-		return err
-	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if !slices.Contains(g.anchors, anchor) {
-		g.anchors = append(g.anchors, anchor)
-	}
-	return nil
-}
-
 // noteForeignRun has the anchors of a foreign graph's memory cover the work that its capture may have run. It needs
 // Graph.mu.
 func (g *Graph) noteForeignRun() {
-	for _, anchor := range g.anchors {
-		anchor.shard.Mu.Lock()
-		if g.isKept[anchor] {
+	for _, base := range g.kept {
+		base.shard.Mu.Lock()
+		if base.isAnchor() {
 			for _, b := range g.branches {
-				anchor.noteUse(b.stream)
+				base.noteUse(b.stream)
 			}
-			anchor.widenReach(reachFree)
+			base.widenReach(reachFree)
 		}
-		anchor.shard.Mu.Unlock()
+		base.shard.Mu.Unlock()
 	}
 }
 

@@ -15,8 +15,9 @@ type temporary struct {
 	ready  uint64 // the ticket of branch from which other branches may use it
 
 	// Under the shard's lock, until the entry is released.
-	claimed   bool // the graph's work may write it
-	ended     bool // the capture has
+	entry     *entry // that got the piece; it may have other memory by now
+	claimed   bool   // the graph's work may write it
+	ended     bool   // the capture has
 	lastCalls branchTickets
 	reach     reach
 }
@@ -51,6 +52,7 @@ func (a *Allocator) takeTemporary(own *shard, s *Stream, size int) (memory, erro
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	m.temporary = &temporary{branch: on, shard: sh, ready: on.lastFree}
+	g.temporaries = append(g.temporaries, m.temporary)
 	return m, nil
 }
 
@@ -186,19 +188,17 @@ func (g *Graph) settleTemporaries() []*branch {
 	if g.foreign {
 		g.noteForeignRun()
 	}
-	for _, anchor := range g.anchors {
-		sh := anchor.shard
+	for _, t := range g.temporaries {
+		sh := t.shard
 		sh.Mu.Lock()
-		for _, e := range sh.entries {
-			if t := e.temporaryOf(g); t != nil && e.kept() {
-				if t.ended = true; t.claimed && !sh.alloc.gate.isShut() {
-					g.addKept(e)
-				}
+		if e := t.entry; e != nil && e.temporaryOf(g) == t && e.kept() {
+			if t.ended = true; t.claimed && !sh.alloc.gate.isShut() {
+				g.addKept(e)
 			}
 		}
 		sh.Mu.Unlock()
 	}
 	branches := g.branches
-	g.branches, g.anchors = nil, nil
+	g.branches, g.temporaries = nil, nil
 	return branches
 }
