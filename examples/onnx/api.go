@@ -39,6 +39,8 @@ type api struct {
 	UpdateCUDAProviderOptions  func(cuda uintptr, keys, values []*byte, count int) status `index:"206"`
 	ReleaseCUDAProviderOptions func(cuda uintptr)                                         `index:"208"`
 
+	UpdateCUDAProviderOptionsWithValue func(cuda uintptr, key string, value uintptr) status `index:"263"`
+
 	SessionOptionsAppendExecutionProvider_CUDA_V2 func(options, cuda uintptr) status `index:"204"` //nolint:revive // C's name
 
 	CreateTensorWithDataAsOrtValue func(info, data uintptr, size int, shape []int64, rank int, element int32, out *uintptr) status `index:"49"`

@@ -16,14 +16,16 @@ func useCUDA(ort *api, options uintptr, s *gpumem.Stream) error {
 	defer ort.ReleaseCUDAProviderOptions(cuda)
 	var keys, values []*byte
 	for key, value := range map[string]string{
-		"device_id":               strconv.Itoa(ordinalOf(s.Device())),
-		"has_user_compute_stream": "1",
-		"user_compute_stream":     strconv.FormatUint(uint64(s.Handle()), 10),
-		"use_tf32":                "0", // too coarse for the comparison with Go
+		"device_id": strconv.Itoa(ordinalOf(s.Device())),
+		"use_tf32":  "0", // too coarse for the comparison with Go
 	} {
 		keys, values = append(keys, cText(key)), append(values, cText(value))
 	}
 	if err := ort.check(ort.UpdateCUDAProviderOptions(cuda, keys, values, len(keys))); err != nil {
+		return err
+	}
+	// The stream comes second, because the call above resets every option that it is not given.
+	if err := ort.check(ort.UpdateCUDAProviderOptionsWithValue(cuda, "user_compute_stream", s.Handle())); err != nil {
 		return err
 	}
 	if err := ort.check(ort.SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda)); err != nil {

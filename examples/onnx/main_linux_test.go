@@ -166,9 +166,14 @@ func TestBesideAStandInGPU(t *testing.T) {
 	ort.ReleaseCUDAProviderOptions = func(uintptr) {}
 	given := map[string]string{}
 	ort.UpdateCUDAProviderOptions = func(_ uintptr, keys, values []*byte, count int) status {
+		clear(given) // as the header says
 		for i := range count {
 			given[unix.BytePtrToString(keys[i])] = unix.BytePtrToString(values[i])
 		}
+		return 0
+	}
+	ort.UpdateCUDAProviderOptionsWithValue = func(_ uintptr, key string, value uintptr) status {
+		given[key] = fmt.Sprint(value)
 		return 0
 	}
 	ort.SessionOptionsAppendExecutionProvider_CUDA_V2 = func(_, _ uintptr) status { return 0 }
