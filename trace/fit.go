@@ -16,7 +16,7 @@ import (
 // The limits tried are the multiples of config's PageSize, or of 2 MiB. Unless the answer is the first of them, a
 // replay under the one before it ran out of memory. Fit bisects, so it assumes that all smaller ones would too.
 //
-// If the result has Refusals, the recorded program needed more than the answer; set GrantRefusals to find how much.
+// If the trace has any [Trace.Refusals], the recorded program needed more than the answer; set GrantRefusals to find how much.
 //
 // If the trace does not fit the device at all, the error wraps [gpumem.ErrOutOfMemory].
 func Fit(ctx context.Context, dev *gpumem.Device, t *Trace, config ReplayConfig) (*Result, error) {

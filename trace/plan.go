@@ -19,7 +19,6 @@ type plan struct {
 	peakLive       int
 	unmatchedFrees int
 	failures       int
-	refused        []Refusal // only from planFor
 }
 
 // A step allocates a block into a slot, or frees the block in one.

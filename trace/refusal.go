@@ -17,9 +17,6 @@ type Refusal struct {
 	_ struct{}
 }
 
-// mostListedRefusals bounds Result.Refusals, since a program that retries can log any number.
-const mostListedRefusals = 1 << 16
-
 // Refusals yields the [AllocateFailure] events in order, with no replay. It yields none if t breaks the rules of a
 // [Trace].
 func (t *Trace) Refusals() iter.Seq[Refusal] {
@@ -90,16 +87,8 @@ func (p *plan) grant(t *Trace) {
 // planFor is newPlan for a replay.
 func planFor(t *Trace, config ReplayConfig) (*plan, error) {
 	p, err := newPlan(t)
-	if err != nil {
-		return nil, err
-	}
-	for r := range p.refusals(t) {
-		if p.refused = append(p.refused, r); len(p.refused) == mostListedRefusals {
-			break
-		}
-	}
-	if config.GrantRefusals {
+	if err == nil && config.GrantRefusals {
 		p.grant(t)
 	}
-	return p, nil
+	return p, err
 }

@@ -53,9 +53,6 @@ type Result struct {
 	Streams        int // that the replayed events use
 	PeakLive       int // the most bytes that the trace holds at once, as requested
 
-	// Refusals lists the trace's first 65,536 [AllocateFailure] events. [Trace.Refusals] has them all.
-	Refusals []Refusal
-
 	// Stats are the allocator's after the last pass, so its peak and counts cover all passes.
 	Stats gpumem.AllocatorStats
 
@@ -112,7 +109,7 @@ func replay(ctx context.Context, dev *gpumem.Device, t *Trace, p *plan, config R
 	}
 	result = &Result{
 		Replayed: p.steps.Len(), UnmatchedFrees: p.unmatchedFrees,
-		Leftovers: len(p.leftovers), Streams: p.streams, PeakLive: p.peakLive, Refusals: p.refused,
+		Leftovers: len(p.leftovers), Streams: p.streams, PeakLive: p.peakLive,
 	}
 	if result.Cold, err = run.pass(ctx); err != nil {
 		return nil, err
