@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/kernels"
 	"github.com/gpumem/gpumem/internal/mem/timeline"
@@ -90,12 +91,8 @@ func (seq *sequence) moveToKernels() {
 }
 
 // followLast makes a stream follow the sequence's latest turn. The caller holds seq.mu.
-func (seq *sequence) followLast(line *timeline.Timeline) error {
-	last := seq.last
-	if last.Ticket == whenAsked {
-		last = last.Timeline.Now()
-	}
-	if err := last.Precede(line); err != nil {
+func (seq *sequence) followLast(s *core.Stream) error {
+	if err := s.Follow(seq.last); err != nil {
 		return fmt.Errorf("follow the memory's last work, on another stream: %w", err)
 	}
 	return nil

@@ -4,13 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math"
 	"slices"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
-	"github.com/gpumem/gpumem/internal/mem/timeline"
 )
 
 // step is how far some work moves a sequence's count.
@@ -27,15 +25,12 @@ type turn struct {
 	calls []call
 }
 
-// whenAsked is a ticket that stands for its stream's present one.
-const whenAsked = math.MaxUint64
-
 // begin orders s after the sequences' earlier work, and waits until the siblings are ready. That is only for work which
 // leads its launch: siblings may be waiting for an earlier part before they can come to a later one.
 func (t turn) begin(s *core.Stream, leads bool) error {
 	for _, st := range t.steps {
 		line := s.Timeline()
-		if err := cmp.Or(st.seq.followLast(line), t.queueWords(line, t.awaitLastStore(nil, st.seq, line))); err != nil {
+		if err := cmp.Or(st.seq.followLast(s), t.queueWords(line, t.awaitLastStore(nil, st.seq, line))); err != nil {
 			return err
 		}
 	}
@@ -87,7 +82,7 @@ func (t turn) finish(s *core.Stream) (err error) {
 		}
 		driver.EndJointLaunch()
 	}
-	end := timeline.Mark{Timeline: s.Timeline(), Ticket: whenAsked} // It must cover launches that nobody reports.
+	end := s.OpenMark() // It must cover launches that nobody reports.
 	if !t.untracked.Load() {
 		end = s.Timeline().Now()
 		end.Fence() // The next stream need not wait for what else is queued here meanwhile.

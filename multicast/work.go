@@ -55,13 +55,13 @@ func (w *work) enterStream() error {
 }
 
 func (r *region) checkHealth(s *core.Stream) error {
-	r.catchUp()
+	fault := s.Timeline().Fault() // This runs catchUp, which is a probe of the device, so it comes first.
 	if err := r.err(); err != nil {
 		r.owner.Fail(err) // The group's callback may not have run yet.
 		return err
 	}
-	if err := s.Timeline().Fault(); err != nil {
-		return fmt.Errorf("the stream has failed, so its data cannot be trusted: %w", err)
+	if fault != nil {
+		return fmt.Errorf("the stream has failed, so its data cannot be trusted: %w", fault)
 	}
 	return nil
 }
@@ -98,7 +98,7 @@ func (w *work) inTurn(st step, c *call, queue func() error) error {
 		st.seq.moveToKernels()
 	}
 	if st.ticks > 0 && !st.seq.byKernel {
-		if err := st.seq.followLast(w.s.Timeline()); err != nil {
+		if err := st.seq.followLast(w.s); err != nil {
 			return err
 		}
 		for _, c := range calls {

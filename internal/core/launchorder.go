@@ -1,6 +1,7 @@
 package core
 
 import (
+	"math"
 	"slices"
 	"sync"
 
@@ -53,11 +54,20 @@ func (o *launchOrder) followAll(s *Stream) error {
 	o.mu.Lock()
 	uses := slices.Clone(o.uses.marks)
 	o.mu.Unlock()
-	return follow(s, uses)
+	return s.Follow(uses...)
 }
 
-func follow(s *Stream, uses []timeline.Mark) error {
-	for _, m := range uses {
+// untilAsked is a ticket that stands for whatever the stream's ticket is when it is read.
+const untilAsked = math.MaxUint64
+
+// OpenMark covers all the work that s has got by the time that the mark is given to Follow, which alone may read it.
+func (s *Stream) OpenMark() timeline.Mark {
+	return timeline.Mark{Timeline: s.timeline, Ticket: untilAsked}
+}
+
+// Follow orders the later work of s after the marks.
+func (s *Stream) Follow(marks ...timeline.Mark) error {
+	for _, m := range marks {
 		if m.Ticket == untilAsked {
 			m = m.Timeline.Now()
 		}
@@ -79,7 +89,7 @@ func (o *launchOrder) inTurn(s *Stream, far reach, launch func() error) error {
 	earlier, moments := o.uses.marks, o.races
 	o.uses, o.races = streamUses{}, nil
 	o.mu.Unlock()
-	err := follow(s, earlier)
+	err := s.Follow(earlier...)
 	if err == nil {
 		for _, m := range moments {
 			s.races.Follow(m)

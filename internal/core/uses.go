@@ -1,7 +1,6 @@
 package core
 
 import (
-	"math"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/timeline"
@@ -33,9 +32,6 @@ func (r reach) lastUse(line *timeline.Timeline, call uint64) uint64 {
 	}
 	return line.Claim()
 }
-
-// untilAsked is a ticket that stands for whatever the stream's ticket is when it is read.
-const untilAsked = math.MaxUint64
 
 // indexedUses is the length from which a list of uses is not searched.
 const indexedUses = 8
