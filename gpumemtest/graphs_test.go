@@ -3,6 +3,7 @@ package gpumemtest_test
 import (
 	"bytes"
 	"errors"
+	"strings"
 	"testing"
 
 	"github.com/gpumem/gpumem"
@@ -44,6 +45,18 @@ func TestRacesBetweenBranches(t *testing.T) {
 	forked(func(r *checked, x gpumem.Buffer) error { // The wait for reused memory is no promise.
 		return errors.Join(r.through(r.a, x, 4), r.through(r.b, x, 5))
 	}).wantErrors(t, []string{"stream race", "Written by copy", "Written by copy"})
+}
+
+func TestAStackInACaptureHasNoInternalFrames(t *testing.T) {
+	tb := fakeTest(func(tb testing.TB) {
+		dev := gpumemtest.Open(tb)
+		s := must.Get(dev.NewStream())
+		must.Get(s.Capture(func() error { _, err := s.Alloc(size); return err }))
+	})
+	tb.wantErrors(t, []string{"never freed"}, []string{"leak", t.Name(), "(*Stream).Capture", t.Name()})
+	if strings.Contains(tb.errors[1], "internal/core") {
+		t.Error(tb.errors[1])
+	}
 }
 
 func TestRacesWithAGraphPool(t *testing.T) {
