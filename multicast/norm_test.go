@@ -6,6 +6,7 @@ import (
 	"hash/crc32"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -22,14 +23,16 @@ type normCase struct {
 	residual, bias bool
 }
 
-// normal is values that are exact in a type, and the same on every rank that asks for them.
+// normal is values that are exact in a type, and the same on every rank that asks for them. They repeat with a long
+// prime period, since drawing millions took most of the tests' time.
 func normal(seed int, t dtype.Type, count int) []float32 {
-	random, values := rand.New(rand.NewPCG(uint64(seed), uint64(count))), make([]float32, count)
+	const period = 100_003
+	random, values := rand.New(rand.NewPCG(uint64(seed), uint64(count))), make([]float32, min(count, period))
 	for i := range values {
 		values[i] = float32(random.NormFloat64())
 	}
 	must.Do(dtype.Decode(values, t, encoded(t, values)))
-	return values
+	return slices.Repeat(values, count/period+1)[:count]
 }
 
 // arena cuts tensors from a view.

@@ -20,6 +20,7 @@ func TestSyncDoesNotWaitForAStoppedRank(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it outlasts the heartbeat timeout twice")
 	}
+	t.Parallel()
 	const timeout = 2 * time.Second
 	play(t, testranks.Config{Size: 2, Processes: true, HeartbeatTimeout: timeout}, func(p *multicastRank) {
 		m := p.alloc(64)
@@ -50,6 +51,7 @@ func TestSyncSeesAFailureThatIsOnlyPosted(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it waits for the notice")
 	}
+	t.Parallel()
 	var synced sync.WaitGroup
 	synced.Add(2)
 	play(t, testranks.Config{Size: 2}, func(p *multicastRank) {

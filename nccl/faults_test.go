@@ -18,6 +18,7 @@ import (
 )
 
 func TestWorkThatCannotFinishIsAborted(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, standin.NCCLConfig{})
 	t.Run("context", func(t *testing.T) { m.run(t, 2, (*commRank).checkContextAborts) })
 	t.Run("death", func(t *testing.T) {

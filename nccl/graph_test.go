@@ -188,6 +188,7 @@ func (m machine) runWithTimeout(t *testing.T, fn func(*commRank)) error {
 }
 
 func TestReplaysThatCannotFinishAreAborted(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, standin.NCCLConfig{})
 	for name, capture := range capturers {
 		t.Run(name+"/death", func(t *testing.T) {
@@ -234,6 +235,7 @@ func TestReplaysThatCannotFinishAreAborted(t *testing.T) {
 }
 
 func TestAnAbortInsideACaptureDoesNotWaitForIt(t *testing.T) {
+	t.Parallel()
 	newMachine(t, standin.NCCLConfig{}).run(t, 1, func(g *commRank) {
 		x := g.tensor(dtype.Float32, 8, zero)
 		graph := g.capture(func() error {
@@ -269,6 +271,7 @@ func TestADeviceClosesOnlyItsOwnGraphs(t *testing.T) {
 }
 
 func TestCloseGivesUpOnAGraphThatOutlivesItsKeeper(t *testing.T) {
+	t.Parallel()
 	m := newMachine(t, standin.NCCLConfig{})
 	err := m.runWithTimeout(t, func(g *commRank) {
 		x, keeper := g.tensor(dtype.Float32, 8, zero), must.Get(g.S.BeginForeignCapture())
