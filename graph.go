@@ -26,8 +26,8 @@ func (s *Stream) Capture(fn func() error) (*Graph, error) {
 }
 
 // Launch queues the graph's work on any stream of its device. Launches of one graph, or of the graphs of one
-// [GraphPool], run one after another. It fails with [ErrAsleep] while an allocator that the graph uses sleeps, and with
-// [ErrClosed] once one has closed.
+// [GraphPool], run one after another, but other streams' work on the graph's inputs is yours to order. It fails with
+// [ErrAsleep] while an allocator that the graph uses sleeps, and with [ErrClosed] once one has closed.
 func (g *Graph) Launch(s *Stream) error {
 	return fail("launch graph", (*core.Graph)(g).Launch(s.core()))
 }
