@@ -50,6 +50,7 @@ type Allocator struct {
 
 	mu          lockrank.Mutex[lockrank.Allocator]
 	shards      []*shard
+	active      []*shard // of shards, but never the shared one
 	orphans     []*shard
 	orphansLeft int   // by the last pass
 	dropped     Usage // the counts of the shards that have gone

@@ -53,6 +53,8 @@ func (sh *shard) checkEntries() error {
 	switch bases := int(sh.allocs - sh.frees); {
 	case len(retained) > 0:
 		return errors.New("a retained owner points at a base that has been released")
+	case bases > 0 && sh != sh.alloc.shared && !sh.active.Load():
+		return errors.New("a shard that has buffers is not active")
 	case sh.inUse < least.bytes || sh.inUse > most.bytes:
 		return fmt.Errorf("%d bytes are counted as in use, and the entries have %d", sh.inUse, least.bytes)
 	case bases < least.bases || bases > most.bases:

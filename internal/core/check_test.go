@@ -17,6 +17,7 @@ func TestChecksFindPlantedFaults(t *testing.T) {
 		"bytes are counted as in use":                   func(sh *shard, _, _ *entry) { sh.inUse++ },
 		"buffers are counted as live":                   func(sh *shard, _, _ *entry) { sh.frees++ },
 		"released more often than acquired":             func(_ *shard, e, _ *entry) { e.refs-- },
+		"is not active":                                 func(sh *shard, _, _ *entry) { sh.active.Store(false) },
 		"kept by nothing":                               func(_ *shard, e, _ *entry) { e.live = false },
 		"counts 2 keepers, and has 1":                   func(_ *shard, _, e *entry) { e.detail.keepers++ },
 		"free or too short":                             func(_ *shard, e, _ *entry) { e.end += page },
@@ -36,6 +37,7 @@ func TestChecksFindPlantedFaults(t *testing.T) {
 			err := sh.checkEntries()
 			*plain.entry, *retained.entry, *retained.entry.detail = one, other, detail
 			sh.unused, sh.inUse, sh.rounding, sh.frees = unused, inUse, rounding, frees
+			sh.active.Store(true)
 			if err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v", err)
 			}

@@ -16,6 +16,7 @@
 //   - A shard is one stream's part of one allocator: an arena of free blocks, entries and counters, under one spin lock.
 //     The shared shard belongs to no stream. It has the pool's large blocks, and the memory that is not reused in stream
 //     order. A graph shard has the temporaries of one [GraphPool], and an orphan is one whose stream or graphs have closed.
+//     A shard is active while it may have buffers.
 //   - A branch is one stream's part of a capture. A temporary is memory that was allocated on one.
 //   - A use's reach says how much of the stream's later work may touch the memory: none, its kernels, its Go functions, or all.
 //   - A strategy is where an allocator's memory comes from: our pool, the driver's pool, or a call for each buffer.

@@ -54,7 +54,7 @@ func (o *Observer) see(c Change) {
 // setStream needs the lock.
 func (sh *shard) setStream(s *Stream) {
 	sh.stream, sh.warm = s, s
-	if sh.observation != nil {
+	if sh.observation != nil || !sh.active.Load() {
 		sh.warm = nil
 	}
 }
@@ -117,7 +117,7 @@ func (a *Allocator) allocObserved(s *Stream, need Need) (b Buffer) {
 		return b
 	}
 	sh.Mu.Lock()
-	if sh.stream == s && sh.observation != nil && !sh.observation.slow {
+	if sh.stream == s && sh.observation != nil && !sh.observation.slow && sh.active.Load() {
 		if block, class := sh.Take(pool.Round(size)); block != nil {
 			b = sh.startPlain(s, block, class, size)
 			b.entry.reportAllocated(size, false)

@@ -62,6 +62,7 @@ func (a *Allocator) dropIdleOrphans(keep int) {
 	// Copies, since others are ranging over the old list, and so that the room goes too.
 	a.shards = slices.Clone(slices.DeleteFunc(slices.Clone(a.shards), isDropped))
 	a.orphans = slices.Clone(slices.DeleteFunc(a.orphans, isDropped))
+	a.active = slices.Clone(slices.DeleteFunc(a.active, isDropped))
 	a.orphansLeft = len(a.orphans)
 }
 

@@ -73,6 +73,9 @@ func (p pooled) alloc(sh *shard, s *Stream, size int) (memory, error) {
 	if err != nil {
 		return memory{}, err
 	}
+	if piece.Arena == &sh.Arena {
+		sh.noteActive()
+	}
 	return memory{addr: piece.Block.Addr, size: size, ready: piece.Block.Stamp, piece: piece}, nil
 }
 

@@ -2,6 +2,7 @@ package core
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/mem/pool"
@@ -19,7 +20,7 @@ type shard struct {
 	pool.Arena
 	alloc    *Allocator
 	stream   *Stream // nil in a shard that is shared, a graph's or an orphan, and once the allocator has closed
-	warm     *Stream // stream, unless the shard is observed
+	warm     *Stream // stream, unless the shard is observed or not active
 	unused   []*entry
 	inUse    int
 	rounding int // what the memory in use takes beyond its size
@@ -28,6 +29,7 @@ type shard struct {
 	ordered  bool // a stream may reuse the arena's memory before its own work on it has finished
 	closed   bool // the allocator has
 
+	active      atomic.Bool  // it is in Allocator.active
 	graphs      *graphShard  // while the memory is that of graphs
 	observation *observation // nil without observers
 	entries     []*entry

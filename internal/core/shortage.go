@@ -38,14 +38,6 @@ func (a *Allocator) toEvict(size int, short *pool.Shortage) int {
 	return max(min(lack, size+max(-a.account.Room(), 0)), 1)
 }
 
-// awakeInUse is the bytes in use that have memory behind them.
-func (a *Allocator) awakeInUse() int {
-	if a.asleep.Load() {
-		return 0
-	}
-	return a.usage().InUse
-}
-
 func (a *Allocator) drawsOnDevice() bool { return a.cfg.Kind == driver.GPU && a.cfg.Resource == nil }
 
 // exceedsHostMemory reports whether the driver has refused more host memory than there is.
