@@ -39,6 +39,7 @@ type Allocator struct {
 	queue    waitQueue
 	sleep    sleepState
 	trimming atomic.Bool // a goroutine is trimming down to a lowered limit
+	inGraphs atomic.Bool // a graph may keep some of its memory, so Close must search them all
 
 	lastFailure atomic.Pointer[OutOfMemory]
 
@@ -49,6 +50,7 @@ type Allocator struct {
 
 	mu          lockrank.Mutex[lockrank.Allocator]
 	shards      []*shard
+	active      []*shard // of shards, but never the shared one
 	orphans     []*shard
 	orphansLeft int   // by the last pass
 	dropped     Usage // the counts of the shards that have gone
