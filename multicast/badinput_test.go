@@ -37,7 +37,7 @@ func TestAllRanksRefuseABadAllocation(t *testing.T) {
 		p.Fails(tensor(only(p, dtype.Float16, dtype.BFloat16), 8), group.ErrMismatch, "bfloat16")
 		p.Fails(tensor(dtype.Float16, only(p, []int{2, 4}, []int{4, 2})...), group.ErrMismatch, "[2 4]")
 		p.Fails(tensor(dtype.Float16, only(p, -2, 2), -4), nil, "shape")
-		p.Fails(tensor(dtype.Float16, math.MaxInt, math.MaxInt), nil, "more elements")
+		p.Fails(tensor(dtype.Float16, math.MaxInt, math.MaxInt), nil, "too large")
 		p.Fails(tensor(0, 4), nil, "type")
 		for _, size := range []int{0, -1, math.MaxInt} {
 			p.Fails(alloc(p.Dev, only(p, size, 64)), nil, "rank 1", "size")

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -43,7 +42,7 @@ func Alloc(ctx context.Context, g *group.Group, dev *gpumem.Device, size int, op
 // AllocTensor is [Alloc] for a block that holds one tensor, whose type and shape the ranks must agree on too. The
 // tensor is a view of [Memory.Local].
 func AllocTensor(ctx context.Context, g *group.Group, dev *gpumem.Device, t dtype.Type, dims []int, opts ...Option) (*Memory, gpumem.Tensor, error) {
-	size, err := tensorSize(t, dims)
+	size, err := core.TensorSize(t, dims)
 	req := callargs.Apply(request{size: size}, opts)
 	req.tensor = fmt.Sprint(t, dims)
 	if err == nil {
@@ -59,20 +58,6 @@ func AllocTensor(ctx context.Context, g *group.Group, dev *gpumem.Device, t dtyp
 	}
 	x, err := gpumem.AsTensor(local, t, dims...)
 	return m, x, err
-}
-
-func tensorSize(t dtype.Type, dims []int) (int, error) {
-	if len(dims) > core.MaxRank || slices.ContainsFunc(dims, func(dim int) bool { return dim < 1 }) {
-		return 0, fmt.Errorf("the shape is %v; it may have up to %d dimensions, each at least 1", dims, core.MaxRank)
-	}
-	count := 1
-	for _, dim := range dims {
-		if dim > core.MaxSize/count {
-			return 0, fmt.Errorf("the shape %v has more elements than a process can hold", dims)
-		}
-		count *= dim
-	}
-	return t.Size(count)
 }
 
 func alloc(ctx context.Context, g *ranks.Group, dev *core.Device, req request, invalid error) (*Memory, error) {

@@ -34,7 +34,7 @@ func (p *Pool) Acquire(ctx context.Context, s *gpumem.Stream, size int) (gpumem.
 
 // AcquireTensor is [Pool.Acquire] for a tensor.
 func (p *Pool) AcquireTensor(ctx context.Context, s *gpumem.Stream, t dtype.Type, dims ...int) (gpumem.Tensor, error) {
-	size, invalid := tensorSize(t, dims)
+	size, invalid := core.TensorSize(t, dims)
 	var layout string
 	if p != nil && p.cfg.Checked {
 		layout = fmt.Sprintf(" of %v %v", t, slices.Clone(dims))
@@ -48,24 +48,6 @@ func (p *Pool) AcquireTensor(ctx context.Context, s *gpumem.Stream, t dtype.Type
 		_ = b.Free() // Only a Close refuses, and that has freed it.
 	}
 	return x, err
-}
-
-// tensorSize formats copies of dims, which keeps the caller's on its stack.
-func tensorSize(t dtype.Type, dims []int) (int, error) {
-	if len(dims) > core.MaxRank {
-		return 0, fmt.Errorf("the shape has %d dimensions; the most is %d", len(dims), core.MaxRank)
-	}
-	count := 1
-	for _, dim := range dims {
-		if dim < 0 || dim > core.MaxSize/count {
-			return 0, fmt.Errorf("the shape %v has a negative dimension, or is too large", slices.Clone(dims))
-		}
-		count *= max(dim, 1)
-	}
-	if slices.Contains(dims, 0) {
-		count = 0
-	}
-	return t.Size(count)
 }
 
 func (p *Pool) acquire(ctx context.Context, s *core.Stream, size int, layout string, invalid error) (core.Buffer, error) {
