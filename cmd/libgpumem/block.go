@@ -6,7 +6,6 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"errors"
 	"unsafe"
 
@@ -37,6 +36,7 @@ func gpumem_go_record_stream(ptr, stream C.uintptr_t) C.gpumem_status {
 
 // rawBlock is a gpumem_block whose pointers Go does not follow.
 type rawBlock struct {
+	structSize      C.size_t
 	ptr             uintptr
 	requested, size C.size_t
 	pool            C.gpumem_pool
@@ -47,24 +47,40 @@ type rawBlock struct {
 var _ [C.sizeof_gpumem_block]byte = [unsafe.Sizeof(rawBlock{})]byte{}
 
 func rawBlockOf(b engine.Block) rawBlock {
-	return rawBlock{b.Addr, C.size_t(b.Requested), C.size_t(b.Size), pools.of(b.Pool), graphPools.of(b.Graphs), b.Stream}
+	return rawBlock{0, b.Addr, C.size_t(b.Requested), C.size_t(b.Size), pools.of(b.Pool), graphPools.of(b.Graphs), b.Stream}
 }
+
+// blockArray is a C array of blocks, each as long as the first says.
+type blockArray struct {
+	first         unsafe.Pointer
+	count, stride int
+}
+
+func blockArrayOf(first *C.gpumem_block, count C.size_t) (blockArray, error) {
+	if _, err := sliceOf("blocks", (*byte)(unsafe.Pointer(first)), count); err != nil || count == 0 {
+		return blockArray{}, err
+	}
+	stride, err := structSize("blocks", first)
+	return blockArray{unsafe.Pointer(first), int(count), stride}, err
+}
+
+func (a blockArray) at(i int) *rawBlock { return (*rawBlock)(unsafe.Add(a.first, i*a.stride)) }
 
 //export gpumem_go_find_block
 func gpumem_go_find_block(ptr C.uintptr_t, out *C.gpumem_block) C.gpumem_status {
 	return call(func() error {
 		b, err := table.Find(uintptr(ptr))
-		if err = cmp.Or(required("block", out), err); err == nil {
-			*(*rawBlock)(unsafe.Pointer(out)) = rawBlockOf(b)
+		if err != nil {
+			return err
 		}
-		return err
+		return writeSized("block", (*rawBlock)(unsafe.Pointer(out)), rawBlockOf(b))
 	})
 }
 
 //export gpumem_go_list_blocks
 func gpumem_go_list_blocks(handle C.gpumem_device, graphs C.gpumem_graph_pool, first *C.gpumem_block, capacity C.size_t, count *C.size_t) C.gpumem_status {
 	return devices.with(handle, func(d *device) error {
-		out, err := sliceOf("blocks", (*rawBlock)(unsafe.Pointer(first)), capacity)
+		out, err := blockArrayOf(first, capacity)
 		if err = errors.Join(err, required("count", count)); err != nil {
 			return err
 		}
@@ -75,8 +91,12 @@ func gpumem_go_list_blocks(handle C.gpumem_device, graphs C.gpumem_graph_pool, f
 			}
 		}
 		blocks := table.Blocks(func(b *engine.Block) bool { return b.Pool.Device() == d.Device && (only == nil || b.Graphs == only) })
-		for i, b := range blocks[:min(len(blocks), len(out))] {
-			out[i] = rawBlockOf(b)
+		for i, b := range blocks[:min(len(blocks), out.count)] {
+			clear(fieldsOf(out.at(i), out.stride)) // so that a restore finds nothing in fields that are newer than ours
+			out.at(i).structSize = C.size_t(out.stride)
+			if err := writeSized("blocks", out.at(i), rawBlockOf(b)); err != nil {
+				return err
+			}
 		}
 		*count = C.size_t(len(blocks))
 		return nil

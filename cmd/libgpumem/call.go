@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -98,31 +99,57 @@ func sliceOf[T any](name string, first *T, count C.size_t) ([]T, error) {
 	return unsafe.Slice(first, count), nil
 }
 
-// sharedBytes is the part of a struct, after its struct_size, that both the caller's version and ours have.
-func sharedBytes[T any](name string, theirs, ours *T) (their, our []byte, err error) {
+// maxStructSize tells a struct_size that was never set from that of any later version.
+const maxStructSize = 4096
+
+// structSize is that of the caller's version of a struct.
+func structSize[T any](name string, theirs *T) (int, error) {
 	if err := required(name, theirs); err != nil {
-		return nil, nil, err
+		return 0, err
 	}
-	const header = C.sizeof_size_t
-	size := uintptr(*(*C.size_t)(unsafe.Pointer(theirs)))
-	if size <= header {
-		return nil, nil, invalid("%s->struct_size is %d; set it to the struct's size", name, size)
+	size := *(*C.size_t)(unsafe.Pointer(theirs))
+	if size <= C.sizeof_size_t || size > maxStructSize || size%C.sizeof_size_t != 0 {
+		return 0, invalid("%s->struct_size is %d; set it to the struct's size", name, size)
 	}
-	size = min(size, unsafe.Sizeof(*ours))
-	bytesOf := func(p *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(p)), size)[header:] }
-	return bytesOf(theirs), bytesOf(ours), nil
+	return int(size), nil
 }
 
-// writeSized fills in a struct that starts with struct_size.
+// fieldsOf is the bytes of a struct that follow its struct_size.
+func fieldsOf[T any](first *T, size int) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(first)), size)[C.sizeof_size_t:]
+}
+
+// writeSized fills in the fields that both the caller's version of a struct and ours have.
 func writeSized[T any](name string, out *T, value T) error {
-	their, our, err := sharedBytes(name, out, &value)
-	copy(their, our)
+	size, err := structSize(name, out)
+	if err == nil {
+		copy(fieldsOf(out, size), fieldsOf(&value, int(unsafe.Sizeof(value))))
+	}
 	return err
 }
 
-// readSized reads one. Fields that the caller's version lacks are 0.
+// readSized gives 0 for the fields that the caller's version lacks.
 func readSized[T any](name string, in *T) (value T, err error) {
-	their, our, err := sharedBytes(name, in, &value)
-	copy(our, their)
+	size, err := structSize(name, in)
+	if err != nil {
+		return value, err
+	}
+	return readFields(name, in, size)
+}
+
+func readFields[T any](name string, in *T, size int) (value T, err error) {
+	theirs := fieldsOf(in, size)
+	newer := theirs[copy(fieldsOf(&value, int(unsafe.Sizeof(value))), theirs):]
+	if slices.ContainsFunc(newer, func(b byte) bool { return b != 0 }) {
+		err = fmt.Errorf("%w: %s sets a field that is newer than this library", errors.ErrUnsupported, name)
+	}
 	return value, err
+}
+
+// readConfig gives all zeros for NULL.
+func readConfig[T any](in *T) (config T, err error) {
+	if in == nil {
+		return config, nil
+	}
+	return readSized("config", in)
 }

@@ -29,8 +29,16 @@ func build(t *testing.T, library, source string) string {
 	return program
 }
 
+func inFolderWithModel(t *testing.T) {
+	t.Chdir(t.TempDir())
+	header := `{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[0],"data_offsets":[0,0]},` +
+		`"b\u0000c":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]}}`
+	must.Do(os.WriteFile("model.safetensors", append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"twelve bytes"...), 0o600))
+}
+
 func TestFromC(t *testing.T) {
 	library := must.Get(filepath.Abs(testdev.Library(t)))
+	t.Run("header", testStructsCanGrow)
 	t.Run("manual", func(t *testing.T) { testTheManualsProgram(t, library) })
 	t.Run("ranks", func(t *testing.T) { testRanks(t, build(t, library, "testdata/ranks.c")) })
 	client := build(t, library, "testdata/client.c")
@@ -41,10 +49,7 @@ func TestFromC(t *testing.T) {
 		}
 		return got
 	}
-	t.Chdir(t.TempDir())
-	header := `{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[0],"data_offsets":[0,0]},` +
-		`"b\u0000c":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]}}`
-	must.Do(os.WriteFile("model.safetensors", append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"twelve bytes"...), 0o600))
+	inFolderWithModel(t)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get("Authorization") != "Bearer hush" || r.Header.Get("X-Team") != "blue" {
 			w.WriteHeader(http.StatusUnauthorized)

@@ -138,8 +138,7 @@ FORWARD_ALLOC(graph_alloc, (gpumem_graph_pool graph_pool, gpumem_pool pool, size
 FORWARD(graph_pool_restore, (gpumem_graph_pool graph_pool, const gpumem_block *blocks, size_t count),
         graph_pool, blocks, count)
 FORWARD(graph_pool_close, (gpumem_graph_pool graph_pool), graph_pool)
-FORWARD(model_open, (const char *path, const char *variant, gpumem_model *model), path, variant, model)
-FORWARD(model_open_with, (const char *path, const gpumem_model_config *config, gpumem_model *model), path, config, model)
+FORWARD(model_open, (const char *path, const gpumem_model_config *config, gpumem_model *model), path, config, model)
 FORWARD(model_cancel, (gpumem_model model), model)
 FORWARD(model_close, (gpumem_model model), model)
 FORWARD(model_describe, (gpumem_model model, gpumem_model_info *info), model, info)
@@ -154,7 +153,7 @@ FORWARD(group_barrier, (gpumem_group group), group)
 FORWARD(group_check, (gpumem_group group), group)
 FORWARD(group_fail, (gpumem_group group, const char *reason), group, reason)
 FORWARD(group_close, (gpumem_group group), group)
-FORWARD(multicast_alloc, (gpumem_group group, const gpumem_multicast_config *config, gpumem_multicast *memory), group, config, memory)
+FORWARD(multicast_create, (gpumem_group group, const gpumem_multicast_config *config, gpumem_multicast *memory), group, config, memory)
 FORWARD_ALLOC(multicast_address, (gpumem_multicast memory, int32_t rank, size_t offset, size_t size, void **ptr),
         memory, rank, offset, size)
 FORWARD(multicast_describe, (gpumem_multicast memory, gpumem_multicast_info *info), memory, info)
@@ -163,9 +162,9 @@ FORWARD(userbuf_create, (gpumem_group group, const gpumem_userbuf_config *config
 FORWARD_ALLOC(userbuf_acquire, (gpumem_multicast pool, size_t size, gpumem_stream stream, uint64_t capture_key, void **ptr),
         pool, size, (uintptr_t)stream, capture_key)
 FORWARD(userbuf_release, (gpumem_multicast pool, void *ptr, gpumem_stream stream), pool, (uintptr_t)ptr, (uintptr_t)stream)
-FORWARD(signal, (gpumem_multicast memory, gpumem_stream stream, int32_t to), memory, (uintptr_t)stream, to)
-FORWARD(wait, (gpumem_multicast memory, gpumem_stream stream, int32_t from), memory, (uintptr_t)stream, from)
-FORWARD(barrier, (gpumem_multicast memory, gpumem_stream stream), memory, (uintptr_t)stream)
+FORWARD(multicast_signal, (gpumem_multicast memory, gpumem_stream stream, int32_t to), memory, (uintptr_t)stream, to)
+FORWARD(multicast_wait, (gpumem_multicast memory, gpumem_stream stream, int32_t from), memory, (uintptr_t)stream, from)
+FORWARD(multicast_barrier, (gpumem_multicast memory, gpumem_stream stream), memory, (uintptr_t)stream)
 FORWARD(all_reduce, (gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x), memory, (uintptr_t)stream, x)
 FORWARD(broadcast, (gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x, int32_t root),
         memory, (uintptr_t)stream, x, root)

@@ -6,8 +6,9 @@
  * It holds a Go runtime, so it cannot be unloaded, cannot share a process with another Go runtime, and does not work in a
  * forked child. There, and once the process is exiting, frees do nothing and other calls return GPUMEM_UNAVAILABLE.
  *
- * Within one major version, functions, statuses and flags are only ever added. A struct that starts with struct_size may gain
- * fields at its end: set that to its sizeof, and the rest to 0, before passing it.
+ * Within one major version, functions, statuses and flags are only ever added, and a failure that is GPUMEM_ERROR may get a status
+ * of its own. A struct may gain fields at its end: set struct_size to its sizeof, and the rest to 0, before passing it. A library
+ * that is older than the header leaves such fields alone, and returns GPUMEM_UNSUPPORTED if one that it should read is not 0.
  */
 #ifndef GPUMEM_H
 #define GPUMEM_H
@@ -20,7 +21,7 @@ extern "C" {
 #endif
 
 #define GPUMEM_ABI_MAJOR 1
-#define GPUMEM_ABI_MINOR 5
+#define GPUMEM_ABI_MINOR 0
 
 /* The library's GPUMEM_ABI_MAJOR * 1000 + GPUMEM_ABI_MINOR. A program needs its own major, and at least its own minor. */
 uint32_t gpumem_abi_version(void);
@@ -53,7 +54,8 @@ typedef uint64_t gpumem_group;
 typedef uint64_t gpumem_multicast;
 typedef uint64_t gpumem_turn;
 
-/* A CUstream or cudaStream_t of the device's primary context. NULL is the default stream. */
+/* A CUstream or cudaStream_t of the device's primary context. NULL is the default stream. The per-thread default
+ * stream is refused. */
 typedef void *gpumem_stream;
 
 /* Devices */
@@ -83,6 +85,7 @@ gpumem_status gpumem_device_allow_peer(gpumem_device device, gpumem_device peer)
 /* gpumem_pool_trim with a keep of 0, for each of the device's pools. */
 gpumem_status gpumem_device_trim(gpumem_device device);
 
+/* The one struct that never grows. */
 typedef struct gpumem_counter {
     int64_t current, peak, added, removed;
 } gpumem_counter;
@@ -121,8 +124,8 @@ gpumem_status gpumem_device_serve_page(gpumem_device device, const char *address
 typedef struct gpumem_pool_config {
     size_t struct_size;
     const char *name; /* for errors and the memory page */
+    int32_t kind;     /* a GPUMEM_KIND */
     size_t limit;     /* the most bytes to reserve; 0 is no limit */
-    int32_t kind;
 } gpumem_pool_config;
 
 /* A config of NULL makes a GPU pool with no limit of its own. */
@@ -158,7 +161,7 @@ typedef struct gpumem_pool_stats {
     size_t in_use, graphs, pending, rounding, idle; /* these add up to reserved */
     int64_t failures;
     int32_t asleep;
-    int64_t unchanged; /* not 0 while that promise holds */
+    int32_t unchanged; /* not 0 while that promise holds */
 } gpumem_pool_stats;
 
 gpumem_status gpumem_pool_get_stats(gpumem_pool pool, gpumem_pool_stats *stats);
@@ -168,9 +171,9 @@ gpumem_status gpumem_pool_get_stats(gpumem_pool pool, gpumem_pool_stats *stats);
 typedef struct gpumem_member_config {
     size_t struct_size;
     const char *name;    /* for the server's status, and other members' errors; NULL is the program's */
+    uint32_t timeout_ms; /* for the server's answer and the guarantee; 0 is a minute */
     size_t guarantee;    /* bytes that the member always holds */
     size_t turn_size;    /* bytes in all that a turn waits for before it begins, and keeps to its end */
-    uint32_t timeout_ms; /* for the server's answer and the guarantee; 0 is a minute */
 } gpumem_member_config;
 
 /* Puts all the device's GPU pools under the budget of the server at a Unix socket, until the process ends. config may be NULL.
@@ -207,7 +210,9 @@ void gpumem_free_later(void *ptr, gpumem_device device, gpumem_stream current);
 /* Says that another stream uses the block in which ptr lies. It does not order the streams. */
 gpumem_status gpumem_record_stream(void *ptr, gpumem_stream stream);
 
+/* In an array of these, only the first needs its struct_size set. */
 typedef struct gpumem_block {
+    size_t struct_size;
     void *ptr;
     size_t requested;
     size_t size; /* rounded up to the alignment */
@@ -277,10 +282,6 @@ gpumem_status gpumem_graph_pool_close(gpumem_graph_pool graph_pool);
 
 /* Models */
 
-/* Reads the headers of a safetensors file, an index or a model's folder. path may be an http or https URL, which for a folder
- * ends in a slash. variant, such as "fp16", may be NULL. */
-gpumem_status gpumem_model_open(const char *path, const char *variant, gpumem_model *model);
-
 /* Whether loads read around the page cache. */
 #define GPUMEM_DIRECT_IO_AUTO 0 /* for files that are not cached, where the file system allows it */
 #define GPUMEM_DIRECT_IO_ON 1   /* or fail with GPUMEM_UNSUPPORTED */
@@ -289,15 +290,16 @@ gpumem_status gpumem_model_open(const char *path, const char *variant, gpumem_mo
 /* Each text may be NULL. The token and headers are for a URL. They are never printed, or sent on to another host. */
 typedef struct gpumem_model_config {
     size_t struct_size;
-    const char *variant;
+    const char *variant; /* other weights in a folder, such as "fp16" */
     const char *token;   /* a bearer token */
     const char *headers; /* lines of "Name: value" */
-    int32_t direct_io;
-    const char *dtype; /* "float32", "float16" or "bfloat16": tensors of those three types are described and loaded as this one */
+    int32_t direct_io;   /* a GPUMEM_DIRECT_IO */
+    const char *dtype;   /* "float32", "float16" or "bfloat16": tensors of those three types are described and loaded as this one */
 } gpumem_model_config;
 
-/* gpumem_model_open with more settings. */
-gpumem_status gpumem_model_open_with(const char *path, const gpumem_model_config *config, gpumem_model *model);
+/* Reads the headers of a safetensors file, an index or a model's folder. path may be an http or https URL, which for a folder
+ * ends in a slash. config may be NULL. */
+gpumem_status gpumem_model_open(const char *path, const gpumem_model_config *config, gpumem_model *model);
 
 /* Loaded tensors stay valid. The texts and shapes that the model has given do not. */
 gpumem_status gpumem_model_close(gpumem_model model);
@@ -318,7 +320,7 @@ typedef struct gpumem_tensor_info {
     const char *name;
     size_t name_length; /* a name may hold a NUL */
     const char *dtype;  /* such as "bfloat16" */
-    size_t rank;
+    size_t ndim;
     const int64_t *shape;
     size_t size; /* in bytes */
 } gpumem_tensor_info;
@@ -326,9 +328,9 @@ typedef struct gpumem_tensor_info {
 /* Tensors are numbered from 0, in order of name. */
 gpumem_status gpumem_model_tensor(gpumem_model model, size_t index, gpumem_tensor_info *info);
 
-/* Loads count tensors, chosen by their numbers, into new blocks for gpumem_free, and waits until that is done. Any stream may use
- * them, so once freed they serve no stream before a wait for the whole device. An empty tensor gets NULL. A load that fails keeps
- * no memory. */
+/* Loads count tensors into new blocks for gpumem_free, and waits until that is done. indexes has their numbers, or is NULL for the
+ * first count. Any stream may use them, so once freed they serve no stream before a wait for the whole device. An empty tensor gets
+ * NULL. A load that fails keeps no memory. */
 gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size_t *indexes, size_t count, void **ptrs);
 
 /* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */
@@ -351,10 +353,10 @@ gpumem_status gpumem_model_cancel(gpumem_model model);
 
 typedef struct gpumem_group_config {
     size_t struct_size;
-    const char *device;            /* as gpumem_device_open takes it, except that the ranks of a node take its GPUs in turn */
+    uint32_t flags;
     uint32_t timeout_ms;           /* for the join and each collective call; 0 is 10 minutes */
     uint32_t heartbeat_timeout_ms; /* after which a stopped or unreachable rank counts as dead; 0 is 30 seconds */
-    uint32_t flags;
+    const char *device;            /* as gpumem_device_open takes it; with NULL or "cuda", a node's ranks take its GPUs in turn */
 } gpumem_group_config;
 
 /* Collective. Waits for all the ranks that torchrun, mpirun or another launcher started. With no launcher the group has one
@@ -393,7 +395,7 @@ typedef struct gpumem_multicast_config {
 } gpumem_multicast_config;
 
 /* Gives every rank a zeroed block that all the others can reach. */
-gpumem_status gpumem_multicast_alloc(gpumem_group group, const gpumem_multicast_config *config, gpumem_multicast *memory);
+gpumem_status gpumem_multicast_create(gpumem_group group, const gpumem_multicast_config *config, gpumem_multicast *memory);
 
 #define GPUMEM_ALL_RANKS (-1)
 
@@ -445,17 +447,18 @@ gpumem_status gpumem_userbuf_release(gpumem_multicast pool, void *ptr, gpumem_st
 /* Dense, row-major memory. A collective's tensors lie in this rank's block, or in acquired buffers of the pool, at the same
  * place on every rank. */
 typedef struct gpumem_tensor {
+    size_t struct_size;
     void *ptr;
-    const char *dtype; /* such as "bfloat16"; NULL for a tensor that is left out */
-    size_t rank;
+    const char *dtype; /* such as "bfloat16" */
+    size_t ndim;
     int64_t shape[8];
 } gpumem_tensor;
 
 /* The nth wait passes at the other rank's nth signal, and a barrier once every rank's stream has reached it. Later work sees
  * what those streams wrote before. These three are not for a pool. */
-gpumem_status gpumem_signal(gpumem_multicast memory, gpumem_stream stream, int32_t to);
-gpumem_status gpumem_wait(gpumem_multicast memory, gpumem_stream stream, int32_t from);
-gpumem_status gpumem_barrier(gpumem_multicast memory, gpumem_stream stream);
+gpumem_status gpumem_multicast_signal(gpumem_multicast memory, gpumem_stream stream, int32_t to);
+gpumem_status gpumem_multicast_wait(gpumem_multicast memory, gpumem_stream stream, int32_t from);
+gpumem_status gpumem_multicast_barrier(gpumem_multicast memory, gpumem_stream stream);
 
 /* Replaces x, of float32, float16 or bfloat16, with its sum over the ranks. Every rank gets the same bits. */
 gpumem_status gpumem_all_reduce(gpumem_multicast memory, gpumem_stream stream, const gpumem_tensor *x);
@@ -469,13 +472,13 @@ gpumem_status gpumem_all_gather(gpumem_multicast memory, gpumem_stream stream, c
 /* All its tensors are aligned to 16 bytes. */
 typedef struct gpumem_norm {
     size_t struct_size;
-    gpumem_tensor x;   /* [..., hidden], of float16 or bfloat16 */
-    gpumem_tensor out; /* x's shape, apart from x; of x's type, "float8_e4m3fn" or "float4_e2m1fn" */
-    /* These four have x's type, and may be any memory of the device. Only weight is needed. */
-    gpumem_tensor weight, bias; /* [hidden] */
-    gpumem_tensor residual;     /* added to the sum; it receives the result unless there is a residual_out */
-    gpumem_tensor residual_out;
-    gpumem_tensor block_scales; /* for float4: gpumem_block_scales_size elements of "float8_e4m3fn" or "uint8" */
+    const gpumem_tensor *x;   /* [..., hidden], of float16 or bfloat16 */
+    const gpumem_tensor *out; /* x's shape, apart from x; of x's type, "float8_e4m3fn" or "float4_e2m1fn" */
+    /* These four have x's type, and may be any memory of the device. All but weight may be NULL. */
+    const gpumem_tensor *weight, *bias; /* [hidden] */
+    const gpumem_tensor *residual;      /* added to the sum; it receives the result unless there is a residual_out */
+    const gpumem_tensor *residual_out;
+    const gpumem_tensor *block_scales; /* for float4, else NULL: gpumem_block_scales_size elements of "float8_e4m3fn" or "uint8" */
     float epsilon; /* over 0 */
     float scale;   /* for float8 and float4, which hold the result divided by it */
 } gpumem_norm;

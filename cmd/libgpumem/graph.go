@@ -7,7 +7,6 @@ import "C"
 
 import (
 	"errors"
-	"unsafe"
 
 	"github.com/gpumem/gpumem/internal/engine"
 )
@@ -51,12 +50,16 @@ func gpumem_go_graph_alloc(handle C.gpumem_graph_pool, from C.gpumem_pool, size,
 //export gpumem_go_graph_pool_restore
 func gpumem_go_graph_pool_restore(handle C.gpumem_graph_pool, first *C.const_block, count C.size_t) C.gpumem_status {
 	return graphPools.with(handle, func(g *engine.GraphPool) error {
-		given, err := sliceOf("blocks", (*rawBlock)(unsafe.Pointer(first)), count)
+		given, err := blockArrayOf(first, count)
 		if err != nil {
 			return err
 		}
-		blocks := make([]engine.Block, len(given))
-		for i, b := range given {
+		blocks := make([]engine.Block, given.count)
+		for i := range blocks {
+			b, err := readFields("blocks", given.at(i), given.stride)
+			if err != nil {
+				return err
+			}
 			blocks[i] = engine.Block{Addr: b.ptr, Requested: sizeOf(b.requested), Size: sizeOf(b.size), Pool: pools.find(b.pool), Stream: b.stream}
 		}
 		return g.Restore(blocks)

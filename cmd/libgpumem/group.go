@@ -36,20 +36,16 @@ var jobs = handles[job]{noun: "group"}
 
 //export gpumem_go_group_join
 func gpumem_go_group_join(given *C.const_group_config, out *C.gpumem_group) C.gpumem_status {
-	return call(func() (err error) {
-		var config C.const_group_config
-		if given != nil {
-			config, err = readSized("config", given)
-		}
+	return call(func() error {
+		config, err := readConfig(given)
 		if err = cmp.Or(err, required("group", out), checkFlags(config.flags, C.GPUMEM_GROUP_NO_DEVICE_FAULT)); err != nil {
 			return err
 		}
 		j, err := join(&config)
-		if err != nil {
-			return fmt.Errorf("join the ranks: %w", err)
+		if err == nil {
+			*out = jobs.add(j)
 		}
-		*out = jobs.add(j)
-		return nil
+		return err
 	})
 }
 
@@ -59,11 +55,11 @@ func join(config *C.const_group_config) (*job, error) {
 		HeartbeatTimeout: time.Duration(config.heartbeat_timeout_ms) * time.Millisecond,
 	}
 	if err := cfg.FromEnvironment(func(name string) string { return C.GoString(getenv(name)) }, ""); err != nil {
-		return nil, err
+		return nil, fmt.Errorf("join the ranks: %w", err)
 	}
 	g, err := ranks.Join(context.Background(), cfg)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("join the ranks: %w", err)
 	}
 	j := &job{Group: (*group.Group)(g)}
 	if err := j.Agree(context.Background(), "open the device", j.openDevice(C.GoString(config.device))); err != nil {
@@ -77,7 +73,7 @@ func join(config *C.const_group_config) (*job, error) {
 
 // openDevice chooses as Group.OpenDevice does, but shares the device with the library's other users.
 func (j *job) openDevice(name string) (err error) {
-	if name == "" && strings.TrimSpace(C.GoString(getenv("GPUMEM_DEVICE"))) == "" {
+	if name == "cuda" || name == "" && strings.TrimSpace(C.GoString(getenv("GPUMEM_DEVICE"))) == "" {
 		all, err := backends.List()
 		if err != nil {
 			return err

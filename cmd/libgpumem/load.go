@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"slices"
 	"sort"
+	"unsafe"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
@@ -19,12 +20,17 @@ import (
 
 // choose checks the arguments that both loads have.
 func (m *model) choose(first *C.const_size, count C.size_t, firstPtr *C.uintptr_t) (chosen []safetensors.Info, ptrs []C.uintptr_t, err error) {
-	indexes, err := sliceOf("indexes", first, count)
-	if err != nil {
+	if ptrs, err = sliceOf("ptrs", firstPtr, count); err != nil {
 		return nil, nil, err
 	}
+	if count > C.size_t(len(m.tensors)) {
+		return nil, nil, invalid("%d tensors are asked for, and the model has %d", count, len(m.tensors))
+	}
+	if first == nil {
+		return m.tensors[:count], ptrs, nil
+	}
 	seen := map[C.const_size]bool{}
-	for _, index := range indexes {
+	for _, index := range unsafe.Slice(first, count) {
 		t, err := m.tensor(index)
 		if err != nil {
 			return nil, nil, err
@@ -34,8 +40,7 @@ func (m *model) choose(first *C.const_size, count C.size_t, firstPtr *C.uintptr_
 		}
 		seen[index], chosen = true, append(chosen, t)
 	}
-	ptrs, err = sliceOf("ptrs", firstPtr, count)
-	return chosen, ptrs, err
+	return chosen, ptrs, nil
 }
 
 //export gpumem_go_model_load

@@ -21,10 +21,21 @@ func testTheManualsProgram(t *testing.T, library string) {
 		t.Errorf("got %+v", got)
 	}
 
-	// The part on collectives is another body for main.
-	head, _, _ := strings.Cut(string(blocks[1]), "int main")
-	body := regexp.MustCompile("(?s)```c\n(gpumem_group .*?)```").FindSubmatch(page)[1]
-	must.Do(os.WriteFile(source, fmt.Appendf(nil, "%sint main(void) {\n%s}\n", head, body), 0o600))
+	// The part on loading goes on from the first program's pool, and that on collectives is another body for main.
+	write := func(until, opening, part string) {
+		head, _, _ := strings.Cut(string(blocks[1]), until)
+		body := regexp.MustCompile("(?s)```c\n(" + part + " .*?)```").FindSubmatch(page)[1]
+		must.Do(os.WriteFile(source, fmt.Appendf(nil, "%s%s\n%s}\n", head, opening, body), 0o600))
+	}
+	write("void *block", "", "gpumem_model")
+	program := build(t, library, source)
+	t.Run("load", func(t *testing.T) {
+		inFolderWithModel(t)
+		if got := testdev.Run(t, program); got.ExitCode != 0 || !strings.Contains(got.Stdout, "b: 12 bytes of bfloat16 at 0x") {
+			t.Errorf("got %+v", got)
+		}
+	})
+	write("int main", "int main(void) {", "gpumem_group")
 	for _, got := range testdev.RunRanks(t, 2, build(t, library, source)) {
 		if got != (testdev.Outcome{}) {
 			t.Errorf("the collectives gave %+v", got)

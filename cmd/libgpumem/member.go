@@ -32,11 +32,8 @@ var turns = handles[turn]{noun: "turn"}
 
 //export gpumem_go_device_join_budget
 func gpumem_go_device_join_budget(handle C.gpumem_device, socket *C.const_char, in *C.const_member_config) C.gpumem_status {
-	return devices.with(handle, func(d *device) (err error) {
-		var given C.const_member_config
-		if in != nil {
-			given, err = readSized("config", in)
-		}
+	return devices.with(handle, func(d *device) error {
+		given, err := readConfig(in)
 		config := share.MemberConfig{Name: C.GoString(given.name), Guarantee: sizeOf(given.guarantee), TurnSize: sizeOf(given.turn_size)}
 		if err = errors.Join(err, required("socket", socket)); err != nil {
 			return err

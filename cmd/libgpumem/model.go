@@ -52,14 +52,9 @@ func (m *model) keep(data []byte) unsafe.Pointer {
 func (m *model) keepText(text string) *C.char { return (*C.char)(m.keep([]byte(text))) }
 
 //export gpumem_go_model_open
-func gpumem_go_model_open(path, variant *C.const_char, out *C.gpumem_model) C.gpumem_status {
-	return call(func() error { return openModel(path, C.gpumem_model_config{variant: variant}, out) })
-}
-
-//export gpumem_go_model_open_with
-func gpumem_go_model_open_with(path *C.const_char, in *C.const_model_config, out *C.gpumem_model) C.gpumem_status {
+func gpumem_go_model_open(path *C.const_char, in *C.const_model_config, out *C.gpumem_model) C.gpumem_status {
 	return call(func() error {
-		config, err := readSized("config", in)
+		config, err := readConfig(in)
 		if err != nil {
 			return err
 		}
@@ -171,7 +166,7 @@ func gpumem_go_model_tensor(handle C.gpumem_model, index C.size_t, out *C.gpumem
 			}
 			m.described[index] = C.gpumem_tensor_info{
 				name: m.keepText(t.Name), name_length: C.size_t(len(t.Name)), dtype: m.keepText(t.DType.String()),
-				rank: C.size_t(len(t.Shape)), shape: (*C.int64_t)(m.keep(shape)), size: C.size_t(t.Size),
+				ndim: C.size_t(len(t.Shape)), shape: (*C.int64_t)(m.keep(shape)), size: C.size_t(t.Size),
 			}
 		}
 		return writeSized("info", out, m.described[index])

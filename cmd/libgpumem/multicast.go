@@ -30,7 +30,7 @@ type memory struct {
 var (
 	memories = handles[memory]{noun: "multicast memory or pool of user buffers"}
 
-	errNeedsBlocks = invalid("this is a pool of user buffers; the call needs memory from gpumem_multicast_alloc")
+	errNeedsBlocks = invalid("this is a pool of user buffers; the call needs memory from gpumem_multicast_create")
 )
 
 func (j *job) memories() (open []*memory) {
@@ -47,8 +47,8 @@ func addMemory(m *memory) C.gpumem_multicast {
 	return memories.add(m)
 }
 
-//export gpumem_go_multicast_alloc
-func gpumem_go_multicast_alloc(handle C.gpumem_group, given *C.const_multicast_config, out *C.gpumem_multicast) C.gpumem_status {
+//export gpumem_go_multicast_create
+func gpumem_go_multicast_create(handle C.gpumem_group, given *C.const_multicast_config, out *C.gpumem_multicast) C.gpumem_status {
 	return jobs.with(handle, func(j *job) error {
 		config, err := readSized("config", given)
 		if err = cmp.Or(err, required("memory", out)); err != nil {

@@ -9,43 +9,33 @@ import (
 	"cmp"
 	"context"
 	"math"
-	"unsafe"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/multicast"
 )
 
-// rawNorm is a gpumem_norm of rawTensors.
-type rawNorm struct {
-	_                                                        C.size_t
-	x, out, weight, bias, residual, residualOut, blockScales rawTensor
-	epsilon, scale                                           float32
-}
-
-var _ [C.sizeof_gpumem_norm]byte = [unsafe.Sizeof(rawNorm{})]byte{}
-
 //export gpumem_go_all_reduce_norm
 func gpumem_go_all_reduce_norm(handle C.gpumem_multicast, stream C.uintptr_t, given *C.const_norm) C.gpumem_status {
 	return onStream(handle, stream, func(w work) error {
-		raw, err := readSized("norm", (*rawNorm)(unsafe.Pointer(given)))
-		shared := func(name string, t *rawTensor) gpumem.Tensor {
+		raw, err := readSized("norm", given)
+		shared := func(name string, t *C.const_tensor) gpumem.Tensor {
 			x, _, bad := w.shared(name, t)
 			err = cmp.Or(err, bad)
 			return x
 		}
-		private := func(name string, t *rawTensor) gpumem.Tensor {
+		private := func(name string, t *C.const_tensor) gpumem.Tensor {
 			x, bad := w.private(name, t)
 			err = cmp.Or(err, bad)
 			return x
 		}
-		x, out := shared("x", &raw.x), shared("out", &raw.out)
+		x, out := shared("x", raw.x), shared("out", raw.out)
 		norm := multicast.Norm{
-			Weight: private("weight", &raw.weight), Bias: private("bias", &raw.bias),
-			Residual: private("residual", &raw.residual), ResidualOut: private("residual_out", &raw.residualOut),
-			Epsilon: raw.epsilon, Scale: raw.scale,
+			Weight: private("weight", raw.weight), Bias: private("bias", raw.bias),
+			Residual: private("residual", raw.residual), ResidualOut: private("residual_out", raw.residual_out),
+			Epsilon: float32(raw.epsilon), Scale: float32(raw.scale),
 		}
-		if raw.blockScales.dtype != nil {
-			norm.BlockScales = shared("block_scales", &raw.blockScales)
+		if raw.block_scales != nil {
+			norm.BlockScales = shared("block_scales", raw.block_scales)
 		}
 		switch {
 		case err != nil:
@@ -60,7 +50,7 @@ func gpumem_go_all_reduce_norm(handle C.gpumem_multicast, stream C.uintptr_t, gi
 //export gpumem_go_gather_residual
 func gpumem_go_gather_residual(handle C.gpumem_multicast, stream C.uintptr_t, given *C.const_tensor) C.gpumem_status {
 	return onStream(handle, stream, func(w work) error {
-		residual, _, err := w.shared("residual", rawTensorOf(given))
+		residual, _, err := w.shared("residual", given)
 		switch {
 		case err != nil:
 			return err

@@ -29,11 +29,8 @@ func allocatorOf(p *engine.Pool) *gpumem.Allocator { return (*gpumem.Allocator)(
 
 //export gpumem_go_pool_create
 func gpumem_go_pool_create(handle C.gpumem_device, in *C.const_pool_config, out *C.gpumem_pool) C.gpumem_status {
-	return devices.with(handle, func(d *device) (err error) {
-		var given C.const_pool_config
-		if in != nil {
-			given, err = readSized("config", in)
-		}
+	return devices.with(handle, func(d *device) error {
+		given, err := readConfig(in)
 		if err = errors.Join(err, required("pool", out)); err != nil {
 			return err
 		}

@@ -17,67 +17,69 @@ import (
 
 // rawTensor is a gpumem_tensor whose address Go does not follow.
 type rawTensor struct {
+	_     C.size_t
 	ptr   uintptr
 	dtype *C.char
-	rank  C.size_t
+	ndim  C.size_t
 	shape [core.MaxRank]C.int64_t
 }
 
 var _ [C.sizeof_gpumem_tensor]byte = [unsafe.Sizeof(rawTensor{})]byte{}
 
-func rawTensorOf(t *C.const_tensor) *rawTensor { return (*rawTensor)(unsafe.Pointer(t)) }
-
 // layout is the type, the shape and the bytes.
 func (t *rawTensor) layout() (elem dtype.Type, dims []int, size int, err error) {
-	if t == nil || t.dtype == nil {
-		return 0, nil, 0, invalid("it is missing")
+	if t.dtype == nil {
+		return 0, nil, 0, invalid("its dtype is NULL")
 	}
-	if elem, err = dtype.Parse(C.GoString(t.dtype)); err != nil {
+	if t.ndim > core.MaxRank {
+		return 0, nil, 0, invalid("it has %d dimensions; the most is %d", t.ndim, core.MaxRank)
+	}
+	dims = make([]int, t.ndim)
+	for i := range dims {
+		dims[i] = int(t.shape[i])
+	}
+	if elem, err = dtype.Parse(C.GoString(t.dtype)); err == nil {
+		size, err = core.TensorSize(elem, dims)
+	}
+	if err != nil {
 		return 0, nil, 0, invalid("%w", err)
 	}
-	if t.rank > core.MaxRank {
-		return 0, nil, 0, invalid("it has %d dimensions; the most is %d", t.rank, core.MaxRank)
-	}
-	dims, count := make([]int, t.rank), 1
-	for i := range dims {
-		if dims[i] = int(t.shape[i]); dims[i] < 0 || dims[i] > core.MaxSize/max(count, 1) {
-			return 0, nil, 0, invalid("the shape %v has a negative dimension, or is too large", t.shape[:t.rank])
-		}
-		count *= dims[i]
-	}
-	size, err = elem.Size(count)
-	return elem, dims, size, err
+	return elem, dims, size, nil
 }
 
 // shared is a tensor that other ranks reach, and the memory whose collectives take it. That is nil for an empty tensor of a pool.
-func (w work) shared(name string, t *rawTensor) (gpumem.Tensor, *multicast.Memory, error) {
+func (w work) shared(name string, t *C.const_tensor) (gpumem.Tensor, *multicast.Memory, error) {
 	var owner *multicast.Memory
-	x, err := tensorOf(name, t, func(size int) (b gpumem.Buffer, err error) {
-		b, owner, err = w.find(t.ptr, size)
+	x, err := tensorOf(name, t, func(addr uintptr, size int) (b gpumem.Buffer, err error) {
+		b, owner, err = w.find(addr, size)
 		return b, err
 	})
 	return x, owner, err
 }
 
 // private is a tensor in any memory of the device, or the zero Tensor if it is left out.
-func (w work) private(name string, t *rawTensor) (gpumem.Tensor, error) {
-	if t.dtype == nil {
+func (w work) private(name string, t *C.const_tensor) (gpumem.Tensor, error) {
+	if t == nil {
 		return gpumem.Tensor{}, nil
 	}
-	return tensorOf(name, t, func(size int) (gpumem.Buffer, error) {
-		if b, _, err := w.find(t.ptr, size); err == nil {
+	return tensorOf(name, t, func(addr uintptr, size int) (gpumem.Buffer, error) {
+		if b, _, err := w.find(addr, size); err == nil {
 			return b, nil
 		}
-		b, err := w.job.dev.foreign.View(w.job.dev.Core(), t.ptr, size)
+		b, err := w.job.dev.foreign.View(w.job.dev.Core(), addr, size)
 		return gpumem.Buffer(b.Handle()), err
 	})
 }
 
-func tensorOf(name string, t *rawTensor, find func(size int) (gpumem.Buffer, error)) (x gpumem.Tensor, err error) {
+func tensorOf(name string, given *C.const_tensor, find func(addr uintptr, size int) (gpumem.Buffer, error)) (x gpumem.Tensor, err error) {
+	t, err := readSized(name, (*rawTensor)(unsafe.Pointer(given)))
+	if err != nil {
+		return x, err
+	}
 	elem, dims, size, err := t.layout()
 	var b gpumem.Buffer
 	if err == nil {
-		b, err = find(size)
+		b, err = find(t.ptr, size)
 	}
 	if err == nil {
 		x, err = gpumem.AsTensor(b, elem, dims...)

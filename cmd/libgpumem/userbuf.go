@@ -60,10 +60,11 @@ func gpumem_go_userbuf_acquire(handle C.gpumem_multicast, size C.size_t, stream 
 		if w.pool == nil {
 			return errNeedsPool
 		}
-		if err := required("ptr", out); err != nil {
+		capturing, err := w.capturing()
+		if err = cmp.Or(required("ptr", out), err); err != nil {
 			return err
 		}
-		if w.capturing {
+		if capturing {
 			if key == 0 {
 				return invalid("the stream is capturing, so capture_key must not be 0; give each graph a number of its own")
 			}
@@ -72,13 +73,13 @@ func gpumem_go_userbuf_acquire(handle C.gpumem_multicast, size C.size_t, stream 
 			(*core.Stream)(w.stream).SetCaptureKey(uint64(key))
 			defer (*core.Stream)(w.stream).SetCaptureKey(0)
 		}
-		addr, err := w.pool.acquire(w, max(sizeOf(size), 1)) // An empty buffer too needs an address to be released by.
+		addr, err := w.pool.acquire(w, max(sizeOf(size), 1), capturing) // An empty buffer too needs an address to be released by.
 		*out = C.uintptr_t(addr)
 		return err
 	})
 }
 
-func (p *userBuffers) acquire(w work, size int) (uintptr, error) {
+func (p *userBuffers) acquire(w work, size int, capturing bool) (uintptr, error) {
 	b, err := p.Acquire(context.Background(), w.stream, size)
 	if err != nil {
 		return 0, err
@@ -89,7 +90,7 @@ func (p *userBuffers) acquire(w work, size int) (uintptr, error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.acquired[addr] = userBuffer{b, w.capturing}
+	p.acquired[addr] = userBuffer{b, capturing}
 	return addr, nil
 }
 
@@ -104,16 +105,20 @@ func gpumem_go_userbuf_release(handle C.gpumem_multicast, ptr, stream C.uintptr_
 }
 
 func (p *userBuffers) release(w work, addr uintptr) error {
+	capturing, err := w.capturing()
+	if err != nil {
+		return err
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	b, found := p.acquired[addr]
 	switch {
 	case !found:
 		return fmt.Errorf("release user buffer %#x: %w", addr, engine.ErrUnknownAddress)
-	case w.capturing && !b.captured:
+	case capturing && !b.captured:
 		return invalid("user buffer %#x was acquired before this capture, and its next user would share it with the graph; "+
 			"release it after the graph's last launch", addr)
-	case !w.capturing:
+	case !capturing:
 		if err := core.Handle(b.Buffer).Buffer().NoteUse((*core.Stream)(w.stream)); err != nil {
 			return err
 		}

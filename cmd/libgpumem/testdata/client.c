@@ -87,7 +87,8 @@ static void sleep_and_graphs(void) {
     FAILS(gpumem_device_trim(device), GPUMEM_BUSY, "captured");
     OK(gpumem_graph_pool_end(graphs));
 
-    gpumem_block saved[2], found;
+    gpumem_block saved[2] = {{.struct_size = sizeof *saved}};
+    SIZED(gpumem_block, found);
     size_t count;
     OK(gpumem_list_blocks(device, 0, NULL, 0, &count));
     CHECK(count == 2);
@@ -135,7 +136,9 @@ static void bad_input(void) {
     FAILS(gpumem_graph_alloc(graphs, 0, 1, 0, NULL, &ptr), GPUMEM_INVALID, "open pool");
     FAILS(gpumem_graph_alloc(graphs, new_pool(NULL, 0, GPUMEM_KIND_PINNED), 1, 0, NULL, &ptr), GPUMEM_UNSUPPORTED, "GPU pool");
     FAILS(gpumem_graph_pool_end(graphs), GPUMEM_INVALID, "none has begun");
-    FAILS(gpumem_graph_pool_restore(graphs, &(gpumem_block){.ptr = wild}, 1), GPUMEM_INVALID, "never had");
+    FAILS(gpumem_graph_pool_restore(graphs, &(gpumem_block){.struct_size = sizeof(gpumem_block), .ptr = wild}, 1), GPUMEM_INVALID, "never had");
+    FAILS(gpumem_graph_pool_restore(graphs, &(gpumem_block){.ptr = wild}, 1), GPUMEM_INVALID, "struct_size");
+    FAILS(gpumem_list_blocks(device, 0, &(gpumem_block){0}, 1, &size), GPUMEM_INVALID, "struct_size");
     FAILS(gpumem_stream_adopt(device, wild, 0), GPUMEM_INVALID, "0x1230");
     FAILS(gpumem_stream_adopt(device, NULL, 8), GPUMEM_INVALID, "flags");
     OK(gpumem_stream_link(device, NULL, wild));
@@ -144,8 +147,10 @@ static void bad_input(void) {
     FAILS(gpumem_device_open("tpu", &none), GPUMEM_ERROR, "cuda:N");
     FAILS(gpumem_device_serve_page(device, "", NULL), GPUMEM_INVALID, "empty");
     FAILS(gpumem_model_open("absent.safetensors", NULL, &none), GPUMEM_NOT_FOUND, "absent");
-    FAILS(gpumem_pool_create(device, &(gpumem_pool_config){0}, &none), GPUMEM_INVALID, "struct_size");
-    FAILS(gpumem_pool_create(device, &(gpumem_pool_config){sizeof(gpumem_pool_config), NULL, 0, 9}, &none), GPUMEM_INVALID, "kind");
+    size_t wrong[] = {0, sizeof(size_t), 12, 1 << 20, SIZE_MAX};
+    for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)
+        FAILS(gpumem_pool_create(device, &(gpumem_pool_config){.struct_size = wrong[i]}, &none), GPUMEM_INVALID, "struct_size");
+    FAILS(gpumem_pool_create(device, &(gpumem_pool_config){.struct_size = sizeof(gpumem_pool_config), .kind = 9}, &none), GPUMEM_INVALID, "kind");
 
 #define REFUSES_NULL(call) FAILS(call, GPUMEM_INVALID, "NULL")
     REFUSES_NULL(gpumem_device_open(NULL, NULL));
@@ -182,6 +187,34 @@ static void struct_sizes(void) {
     gpumem_device again;
     OK(gpumem_device_open(s.info.name, &again));
     CHECK(again == device);
+
+    gpumem_pool pool;
+    struct {
+        gpumem_pool_config config;
+        size_t later;
+    } newer = {{.struct_size = sizeof newer, .limit = 64 * MIB}, 1};
+    FAILS(gpumem_pool_create(device, &newer.config, &pool), GPUMEM_UNSUPPORTED, "newer than this library");
+    newer.later = 0;
+    OK(gpumem_pool_create(device, &newer.config, &pool));
+    CHECK(stats_of(pool).limit == 64 * MIB);
+    newer.config.struct_size = offsetof(gpumem_pool_config, limit);
+    OK(gpumem_pool_create(device, &newer.config, &pool));
+    CHECK(stats_of(pool).limit == 0);
+
+    gpumem_graph_pool graphs;
+    void *ptrs[2];
+    size_t count;
+    struct {
+        gpumem_block block;
+        size_t later;
+    } blocks[2] = {{{.struct_size = sizeof *blocks}, 7}, {{0}, 7}};
+    OK(gpumem_graph_pool_create(device, &graphs));
+    for (int i = 0; i < 2; i++) OK(gpumem_graph_alloc(graphs, pool, 100, 0, NULL, &ptrs[i]));
+    OK(gpumem_list_blocks(device, graphs, &blocks->block, 2, &count));
+    CHECK(count == 2 && blocks[1].block.ptr == ptrs[1] && blocks[1].block.struct_size == sizeof *blocks);
+    OK(gpumem_free(ptrs[1]));
+    OK(gpumem_graph_pool_restore(graphs, &blocks->block, 2));
+    OK(gpumem_free(ptrs[1]));
 }
 
 static pthread_key_t thread_end; // it is newer than the library's, and so ends later
@@ -270,7 +303,7 @@ static void load(void) {
     CHECK(info.tensors == 2 && !strcmp(info.metadata, "{\"format\":\"pt\"}") && !*info.notes);
     OK(gpumem_model_tensor(model, 1, &t));
     CHECK(t.name_length == 3 && !memcmp(t.name, "b\0c", 4) && !strcmp(t.dtype, "bfloat16"));
-    CHECK(t.rank == 2 && t.shape[0] == 2 && t.shape[1] == 3 && t.size == 12);
+    CHECK(t.ndim == 2 && t.shape[0] == 2 && t.shape[1] == 3 && t.size == 12);
     FAILS(gpumem_model_tensor(model, 2, &t), GPUMEM_INVALID, "number 2");
 
     gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_PINNED), tiny = new_pool(NULL, 1, GPUMEM_KIND_GPU);
@@ -284,6 +317,10 @@ static void load(void) {
     OK(gpumem_model_load(model, pool, both, 2, ptrs));
     CHECK(!memcmp(ptrs[0], "twelve bytes", 12) && !ptrs[1]);
     OK(gpumem_free(ptrs[0]));
+    FAILS(gpumem_model_load(model, pool, NULL, 3, (void *[3]){0}), GPUMEM_INVALID, "the model has 2");
+    OK(gpumem_model_load(model, pool, NULL, 2, ptrs));
+    CHECK(!ptrs[0] && !memcmp(ptrs[1], "twelve bytes", 12));
+    OK(gpumem_free(ptrs[1]));
     OK(gpumem_pool_close(pool));
 
     char own[14] = "..............";
@@ -308,15 +345,14 @@ static void load(void) {
     SIZED(gpumem_model_config, config);
     const char *url = getenv("MODEL_URL");
     FAILS(gpumem_model_open(url, NULL, &model), GPUMEM_ERROR, "401");
-    FAILS(gpumem_model_open_with(url, NULL, &model), GPUMEM_INVALID, "NULL");
     config.direct_io = 3;
-    FAILS(gpumem_model_open_with(url, &config, &model), GPUMEM_INVALID, "direct_io is 3");
+    FAILS(gpumem_model_open(url, &config, &model), GPUMEM_INVALID, "direct_io is 3");
     config.direct_io = GPUMEM_DIRECT_IO_AUTO;
     config.headers = "no colon";
-    FAILS(gpumem_model_open_with(url, &config, &model), GPUMEM_INVALID, "line 1");
+    FAILS(gpumem_model_open(url, &config, &model), GPUMEM_INVALID, "line 1");
     config.headers = "X-Team: blue";
     config.token = "hush";
-    OK(gpumem_model_open_with(url, &config, &model));
+    OK(gpumem_model_open(url, &config, &model));
     OK(gpumem_model_describe(model, &info));
     CHECK(!strcmp(info.reads, "[]") && strstr(url, info.name) == url && !strchr(info.name, '?'));
     OK(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){own}));

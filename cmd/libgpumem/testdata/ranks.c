@@ -14,7 +14,9 @@ static void *at(int32_t owner, size_t offset) {
     return ptr;
 }
 
-static gpumem_tensor vector(void *ptr, const char *dtype, int64_t count) { return (gpumem_tensor){ptr, dtype, 1, {count}}; }
+static gpumem_tensor vector(void *ptr, const char *dtype, int64_t count) {
+    return (gpumem_tensor){sizeof(gpumem_tensor), ptr, dtype, 1, {count}};
+}
 
 static void use_plain_collectives(gpumem_multicast owner, float *values) {
     gpumem_tensor x = vector(values, "float32", 2);
@@ -28,11 +30,13 @@ static void use_plain_collectives(gpumem_multicast owner, float *values) {
     CHECK(!on_host || values[0] == 11);
 }
 
+static gpumem_tensor of_norm[4];
+
 // Its tensors are 8 elements each, one after another from start.
 static gpumem_norm norm_at(uint16_t *start) {
+    for (int i = 0; i < 4; i++) of_norm[i] = vector(start + 8 * i, "bfloat16", 8);
     SIZED(gpumem_norm, norm);
-    gpumem_tensor *tensors[] = {&norm.x, &norm.out, &norm.weight, &norm.residual};
-    for (int i = 0; i < 4; i++) *tensors[i] = vector(start + 8 * i, "bfloat16", 8);
+    norm.x = &of_norm[0], norm.out = &of_norm[1], norm.weight = &of_norm[2], norm.residual = &of_norm[3];
     norm.epsilon = 1e-6f;
     return norm;
 }
@@ -42,16 +46,16 @@ static void use_norm(gpumem_multicast owner, uint16_t *values) {
     for (int i = 0; on_host && i < 8; i++) values[i] = ONE, values[16 + i] = THREE, values[24 + i] = TWO;
     gpumem_norm norm = norm_at(values);
     OK(gpumem_all_reduce_norm(owner, NULL, &norm));
-    OK(gpumem_gather_residual(owner, NULL, &norm.residual));
+    OK(gpumem_gather_residual(owner, NULL, norm.residual));
     CHECK(!on_host || (values[15] == THREE && values[31] == FOUR));
 }
 
 static void collectives(void) {
     if (on_host) *(int *)at(!rank, 1000) = 5 + rank;
-    OK(gpumem_signal(memory, NULL, !rank));
-    OK(gpumem_wait(memory, NULL, !rank));
+    OK(gpumem_multicast_signal(memory, NULL, !rank));
+    OK(gpumem_multicast_wait(memory, NULL, !rank));
     CHECK(!on_host || *(int *)at(rank, 1000) == 5 + !rank);
-    OK(gpumem_barrier(memory, NULL));
+    OK(gpumem_multicast_barrier(memory, NULL));
 
     void *buffer;
     OK(gpumem_userbuf_acquire(pool, 64, NULL, 0, &buffer));
@@ -72,7 +76,7 @@ static void collectives(void) {
     OK(gpumem_multicast_close(memory));
     OK(gpumem_group_check(group));
     OK(gpumem_group_close(group));
-    FAILS(gpumem_barrier(memory, NULL), GPUMEM_INVALID, "open multicast memory");
+    FAILS(gpumem_multicast_barrier(memory, NULL), GPUMEM_INVALID, "open multicast memory");
     FAILS(gpumem_multicast_close(pool), GPUMEM_INVALID, "open multicast memory");
     FAILS(gpumem_group_barrier(group), GPUMEM_INVALID, "open group");
 }
@@ -85,7 +89,7 @@ static void bad_input(void) {
     config.flags = 0, config.device = rank ? "abacus" : NULL;
     CHECK(gpumem_group_join(&config, &other) != GPUMEM_OK && strstr(gpumem_last_error(), "abacus"));
     FAILS(gpumem_group_describe(group, NULL), GPUMEM_INVALID, "info is NULL");
-    FAILS(gpumem_multicast_alloc(group, NULL, &other), GPUMEM_INVALID, "config is NULL");
+    FAILS(gpumem_multicast_create(group, NULL, &other), GPUMEM_INVALID, "config is NULL");
     FAILS(gpumem_userbuf_create(group, &(gpumem_userbuf_config){0}, &other), GPUMEM_INVALID, "struct_size");
     FAILS(gpumem_multicast_describe(group, NULL), GPUMEM_INVALID, "open multicast memory");
     FAILS(gpumem_block_scales_size(SIZE_MAX, 16, &(size_t){0}), GPUMEM_INVALID, "tokens");
@@ -98,7 +102,7 @@ static void bad_input(void) {
     FAILS(gpumem_multicast_address(memory, -2, 0, 0, &ptr), GPUMEM_ERROR, "rank -2");
     if (on_host) FAILS(gpumem_multicast_address(memory, GPUMEM_ALL_RANKS, 0, 0, &ptr), GPUMEM_UNSUPPORTED, "no multicast address");
     FAILS(gpumem_multicast_address(pool, 0, 0, 0, &ptr), GPUMEM_INVALID, "pool of user buffers");
-    FAILS(gpumem_signal(pool, NULL, 0), GPUMEM_INVALID, "pool of user buffers");
+    FAILS(gpumem_multicast_signal(pool, NULL, 0), GPUMEM_INVALID, "pool of user buffers");
     FAILS(gpumem_userbuf_acquire(memory, 1, NULL, 0, &ptr), GPUMEM_INVALID, "needs a pool");
     FAILS(gpumem_userbuf_acquire(pool, 1, NULL, 0, NULL), GPUMEM_INVALID, "ptr is NULL");
     FAILS(gpumem_userbuf_acquire(pool, SIZE_MAX, NULL, 0, &ptr), GPUMEM_ERROR, "BufferSize");
@@ -108,7 +112,7 @@ static void bad_input(void) {
     gpumem_tensor x = vector(buffer, "float32", 5);
     FAILS(gpumem_all_reduce(pool, NULL, &x), GPUMEM_INVALID, "acquired buffer");
     FAILS(gpumem_all_reduce(memory, NULL, &x), GPUMEM_INVALID, "this rank's block");
-    FAILS(gpumem_all_reduce(memory, NULL, NULL), GPUMEM_INVALID, "missing");
+    FAILS(gpumem_all_reduce(memory, NULL, NULL), GPUMEM_INVALID, "x is NULL");
     struct {
         gpumem_tensor x;
         const char *words;
@@ -116,11 +120,12 @@ static void bad_input(void) {
         {vector(NULL, "float32", 1), "this rank's block"},
         {vector(at(!rank, 0), "float32", 1), "this rank's block"},
         {vector(at(rank, 4092), "float32", 2), "this rank's block"},
-        {vector(at(rank, 0), NULL, 1), "missing"},
+        {vector(at(rank, 0), NULL, 1), "dtype is NULL"},
+        {{0, at(rank, 0), "float32", 1, {1}}, "struct_size"},
         {vector(at(rank, 0), "real", 1), "real"},
         {vector(at(rank, 0), "float32", -1), "negative"},
-        {{at(rank, 0), "float32", 2, {INT64_MAX, INT64_MAX}}, "too large"},
-        {{at(rank, 0), "float32", SIZE_MAX, {1}}, "dimensions"},
+        {{sizeof x, at(rank, 0), "float32", 2, {INT64_MAX, INT64_MAX}}, "too large"},
+        {{sizeof x, at(rank, 0), "float32", SIZE_MAX, {1}}, "dimensions"},
     };
     for (size_t i = 0; i < sizeof bad / sizeof *bad; i++) FAILS(gpumem_all_reduce(memory, NULL, &bad[i].x), GPUMEM_INVALID, bad[i].words);
 
@@ -128,7 +133,7 @@ static void bad_input(void) {
     FAILS(gpumem_all_reduce_norm(memory, NULL, NULL), GPUMEM_INVALID, "norm is NULL");
     void *wild[] = {NULL, (void *)0x10000, (void *)~(uintptr_t)15};
     for (int i = 0; i < 3; i++) {
-        norm.weight.ptr = wild[i];
+        of_norm[2].ptr = wild[i];
         FAILS(gpumem_all_reduce_norm(memory, NULL, &norm), GPUMEM_INVALID, "tensor weight");
     }
     use_plain_collectives(memory, at(rank, 0));
@@ -139,7 +144,7 @@ static void giving_up(void) {
     gpumem_group_barrier(group); // so that rank 0 has finished setting up
     if (rank == 1) OK(gpumem_group_fail(group, "no weights"));
     FAILS(gpumem_group_barrier(group), GPUMEM_GROUP_FAILED, "no weights");
-    FAILS(gpumem_barrier(memory, NULL), GPUMEM_GROUP_FAILED, "rank 1");
+    FAILS(gpumem_multicast_barrier(memory, NULL), GPUMEM_GROUP_FAILED, "rank 1");
     FAILS(gpumem_group_close(group), GPUMEM_GROUP_FAILED, "no weights");
     FAILS(gpumem_multicast_close(memory), GPUMEM_INVALID, "open multicast memory");
 }
@@ -174,7 +179,7 @@ int main(int count, char **arguments) {
     CHECK(info.size == 2 && rank == atoi(getenv("RANK")) && info.local_rank == rank);
     gpumem_multicast_config block = {.struct_size = sizeof block, .size = 4096};
     gpumem_userbuf_config buffers = {.struct_size = sizeof buffers, .buffer_size = 256, .min_slots = 2};
-    OK(gpumem_multicast_alloc(group, &block, &memory));
+    OK(gpumem_multicast_create(group, &block, &memory));
     OK(gpumem_userbuf_create(group, &buffers, &pool));
 #define CASE(name) if (count == 2 && !strcmp(arguments[1], #name)) return name(), 0
     CASE(collectives);

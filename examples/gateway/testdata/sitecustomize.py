@@ -19,14 +19,14 @@ class MemberConfig(ctypes.Structure):
     _fields_ = (
         ("struct_size", ctypes.c_size_t),
         ("name", ctypes.c_char_p),
+        ("timeout_ms", ctypes.c_uint32),
         ("guarantee", ctypes.c_size_t),
         ("turn_size", ctypes.c_size_t),
-        ("timeout_ms", ctypes.c_uint32),
     )
 
 
 def install(budget, name, turn_size):
-    config = MemberConfig(ctypes.sizeof(MemberConfig), name.encode(), 0, _limits.size_of("the turn_size", turn_size))
+    config = MemberConfig(ctypes.sizeof(MemberConfig), name.encode(), turn_size=_limits.size_of("the size", turn_size))
     status = library().gpumem_device_join_budget(ctypes.c_uint64(device.handle), budget.encode(), ctypes.byref(config))
     assert status == 0, library().gpumem_last_error()
 

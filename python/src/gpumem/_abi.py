@@ -15,7 +15,7 @@ from ctypes import (
 )
 from typing import Any
 
-MAJOR, MINOR = 1, 5
+MAJOR, MINOR = 1, 0
 
 OUT_OF_MEMORY, INVALID, BUSY, NOT_FOUND, GROUP_FAILED = 2, 3, 6, 8, 11
 SLEEP_DISCARD, SLEEP_KEEP_COPY = 1, 2
@@ -39,7 +39,7 @@ class DeviceInfo(Structure):
 
 
 class PoolConfig(Structure):
-    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("limit", c_size_t), ("kind", c_int32))
+    _fields_ = (("struct_size", c_size_t), ("name", c_char_p), ("kind", c_int32), ("limit", c_size_t))
 
 
 class PoolStats(Structure):
@@ -49,7 +49,7 @@ class PoolStats(Structure):
         *((name, c_size_t) for name in ("in_use", "graphs", "pending", "rounding", "idle")),
         ("failures", c_int64),
         ("asleep", c_int32),
-        ("unchanged", c_int64),
+        ("unchanged", c_int32),
     )
 
 
@@ -76,7 +76,7 @@ class TensorInfo(Structure):
         ("name", c_void_p),
         ("name_length", c_size_t),
         ("dtype", c_char_p),
-        ("rank", c_size_t),
+        ("ndim", c_size_t),
         ("shape", POINTER(c_int64)),
         ("size", c_size_t),
     )
@@ -85,8 +85,8 @@ class TensorInfo(Structure):
 class GroupConfig(Structure):
     _fields_ = (
         ("struct_size", c_size_t),
+        *((name, c_uint32) for name in ("flags", "timeout_ms", "heartbeat_timeout_ms")),
         ("device", c_char_p),
-        *((name, c_uint32) for name in ("timeout_ms", "heartbeat_timeout_ms", "flags")),
     )
 
 
@@ -111,13 +111,22 @@ class UserbufConfig(Structure):
 
 
 class Tensor(Structure):
-    _fields_ = (("ptr", c_void_p), ("dtype", c_char_p), ("rank", c_size_t), ("shape", c_int64 * 8))
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("ptr", c_void_p),
+        ("dtype", c_char_p),
+        ("ndim", c_size_t),
+        ("shape", c_int64 * 8),
+    )
 
 
 class Norm(Structure):
     _fields_ = (
         ("struct_size", c_size_t),
-        *((name, Tensor) for name in ("x", "out", "weight", "bias", "residual", "residual_out", "block_scales")),
+        *(
+            (name, POINTER(Tensor))
+            for name in ("x", "out", "weight", "bias", "residual", "residual_out", "block_scales")
+        ),
         ("epsilon", c_float),
         ("scale", c_float),
     )
@@ -148,7 +157,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "graph_pool_end": (Handle,),
     "graph_alloc": (Handle, Handle, c_size_t, c_size_t, c_void_p, POINTER(c_void_p)),
     "graph_pool_close": (Handle,),
-    "model_open_with": (c_char_p, POINTER(ModelConfig), POINTER(Handle)),
+    "model_open": (c_char_p, POINTER(ModelConfig), POINTER(Handle)),
     "model_close": (Handle,),
     "model_describe": (Handle, POINTER(ModelInfo)),
     "model_tensor": (Handle, c_size_t, POINTER(TensorInfo)),
@@ -161,16 +170,16 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "group_check": (Handle,),
     "group_fail": (Handle, c_char_p),
     "group_close": (Handle,),
-    "multicast_alloc": (Handle, POINTER(MulticastConfig), POINTER(Handle)),
+    "multicast_create": (Handle, POINTER(MulticastConfig), POINTER(Handle)),
     "multicast_address": (Handle, c_int32, c_size_t, c_size_t, POINTER(c_void_p)),
     "multicast_describe": (Handle, POINTER(MulticastInfo)),
     "multicast_close": (Handle,),
     "userbuf_create": (Handle, POINTER(UserbufConfig), POINTER(Handle)),
     "userbuf_acquire": (Handle, c_size_t, c_void_p, c_uint64, POINTER(c_void_p)),
     "userbuf_release": (Handle, c_void_p, c_void_p),
-    "signal": (Handle, c_void_p, c_int32),
-    "wait": (Handle, c_void_p, c_int32),
-    "barrier": (Handle, c_void_p),
+    "multicast_signal": (Handle, c_void_p, c_int32),
+    "multicast_wait": (Handle, c_void_p, c_int32),
+    "multicast_barrier": (Handle, c_void_p),
     "all_reduce": (Handle, c_void_p, POINTER(Tensor)),
     "broadcast": (Handle, c_void_p, POINTER(Tensor), c_int32),
     "all_gather": (Handle, c_void_p, POINTER(Tensor)),

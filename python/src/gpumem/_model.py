@@ -58,7 +58,7 @@ class Model:
         config.direct_io = _DIRECT_IO[direct_io]
         config.dtype = None if dtype is None else c_text("the dtype", getattr(dtype, "__name__", str(dtype)))
         self.handle = _abi.Handle()
-        call("model_open_with", _secret("the path", path), config, self.handle)
+        call("model_open", _secret("the path", path), config, self.handle)
         self._info = sized(_abi.ModelInfo)
         call("model_describe", self.handle, self._info)
         self.path = os.fsdecode(self._info.name)  # without the secrets of a URL
@@ -116,7 +116,7 @@ class Model:
         for number in range(self._info.tensors):
             call("model_tensor", self.handle, number, info)
             name = string_at(info.name, info.name_length).decode(errors="surrogateescape")
-            by_name[name] = Entry(number, name, info.dtype.decode(), tuple(info.shape[: info.rank]), info.size)
+            by_name[name] = Entry(number, name, info.dtype.decode(), tuple(info.shape[: info.ndim]), info.size)
         wanted = by_name if names is None else dict.fromkeys([names] if isinstance(names, str) else names)
         for name in wanted:
             if not isinstance(name, str):

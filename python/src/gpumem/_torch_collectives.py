@@ -1,6 +1,6 @@
 """What multicast memory and user buffers have in common."""
 
-from ctypes import c_size_t
+from ctypes import c_size_t, pointer
 from numbers import Real
 
 import torch
@@ -83,7 +83,7 @@ class Collectives:
         optional = {"bias": bias, "residual": residual, "residual_out": residual_out, "block_scales": block_scales}
         given = {name: tensor for name, tensor in optional.items() if tensor is not None}
         for name, tensor in {"out": out, "x": x, "weight": weight, **given}.items():
-            setattr(norm, name, self._device.describe(name, tensor))
+            setattr(norm, name, pointer(self._device.describe(name, tensor)))
         norm.epsilon, norm.scale = _real("epsilon", epsilon), _real("scale", scale)
         self._queue("all_reduce_norm", norm)
 

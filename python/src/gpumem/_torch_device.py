@@ -1,5 +1,7 @@
 """Translates between PyTorch's streams and tensors on one device, and the library's."""
 
+from ctypes import sizeof
+
 import torch
 
 from . import _abi
@@ -50,7 +52,7 @@ class TorchDevice:
         dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
         if dtype == "float4_e2m1fn_x2":  # PyTorch's element is a pair, along the last dimension.
             dtype, shape = "float4_e2m1fn", (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-        described = _abi.Tensor(tensor.data_ptr(), dtype.encode(), len(shape))
-        fitting = shape[: len(described.shape)]  # The library refuses a longer one by its rank.
+        described = _abi.Tensor(sizeof(_abi.Tensor), tensor.data_ptr(), dtype.encode(), len(shape))
+        fitting = shape[: len(described.shape)]  # The library refuses a longer one by its ndim.
         described.shape[: len(fitting)] = fitting
         return described

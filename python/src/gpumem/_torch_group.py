@@ -53,7 +53,7 @@ class Group:
         """Give every rank a zeroed block of a size such as "16MiB". It is collective."""
         config = sized(_abi.MulticastConfig)
         config.size = size_of("the size", size)
-        memory = MulticastMemory(self._device, self._allocate("multicast_alloc", config), config.size, self.rank)
+        memory = MulticastMemory(self._device, self._allocate("multicast_create", config), config.size, self.rank)
         self._memories.append(memory)
         return memory
 

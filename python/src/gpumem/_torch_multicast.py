@@ -45,12 +45,12 @@ class MulticastMemory(Collectives):
 
     def signal(self, to: int) -> None:
         """Let a rank's matching wait pass, once the current stream's earlier work has finished."""
-        self._queue("signal", c_number("the rank", to, RANK_BITS))
+        self._queue("multicast_signal", c_number("the rank", to, RANK_BITS))
 
     def wait(self, sender: int) -> None:
         """Make the current stream wait. The nth wait passes at that rank's nth signal, and sees its earlier writes."""
-        self._queue("wait", c_number("the rank", sender, RANK_BITS))
+        self._queue("multicast_wait", c_number("the rank", sender, RANK_BITS))
 
     def barrier(self) -> None:
         """Make the current stream wait until every rank's has come this far."""
-        self._queue("barrier")
+        self._queue("multicast_barrier")

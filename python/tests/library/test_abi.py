@@ -74,7 +74,7 @@ def test_agrees_with_the_header():
         ("GPUMEM_BUSY 6", "GPUMEM_BUSY 16", "GPUMEM_BUSY == 6"),
         ("GPUMEM_ABI_MAJOR 1", "GPUMEM_ABI_MAJOR 2", "GPUMEM_ABI_MAJOR == 1"),
         ("in_use, graphs,", "graphs, in_use,", "offsetof(gpumem_pool_stats, graphs)"),
-        ("int64_t unchanged;", "int64_t unchanged; size_t more;", "sizeof(gpumem_pool_stats)"),
+        ("int32_t unchanged;", "int32_t unchanged; size_t more;", "sizeof(gpumem_pool_stats)"),
         ("int32_t ordinal;", "uint32_t ordinal;", "->ordinal"),
         ("gpumem_pool_wake(gpumem_pool pool", "gpumem_pool_wake(gpumem_pool pool, int how", "parameters of pool_wake"),
         ("gpumem_pool pool, size_t keep", "gpumem_pool pool, uint32_t keep", "pool_trim_1"),

@@ -33,7 +33,7 @@ class Allocator final : public caching::CUDAAllocator {
     void raw_delete(void *ptr) override {
         if (!ptr) return;
         TORCH_CHECK(Device::first_open(), "gpumem: invalid device pointer: ", ptr);
-        gpumem_block block;
+        auto block = sized<gpumem_block>();
         gpumem_status status = lib.find_block(ptr, &block);
         if (status == GPUMEM_UNAVAILABLE) return;
         TORCH_CHECK(status == GPUMEM_OK && block.ptr == ptr, "gpumem: invalid device pointer: ", ptr);
@@ -44,7 +44,7 @@ class Allocator final : public caching::CUDAAllocator {
 
     void *getBaseAllocation(void *ptr, size_t *size) override {
         TORCH_CHECK(Device::first_open(), "gpumem: invalid device pointer: ", ptr);
-        gpumem_block block;
+        auto block = sized<gpumem_block>();
         check(lib.find_block(ptr, &block));
         if (size) *size = block.size;
         return block.ptr;

@@ -65,7 +65,7 @@ class Device {
         std::vector<gpumem_block> blocks;
         size_t count = 64;
         do {
-            blocks.resize(count + count / 8);
+            blocks.resize(count + count / 8, sized<gpumem_block>());
             check(lib.list_blocks(handle, graph_pool, blocks.data(), blocks.size(), &count));
         } while (count > blocks.size());
         blocks.resize(count);

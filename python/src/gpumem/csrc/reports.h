@@ -75,7 +75,7 @@ inline caching::SnapshotInfo take_snapshot(MempoolId_t only) {
 
 // Call it while the block is live. The sign is +1 if it is new, and -1 if it is about to be freed.
 C10_NOINLINE inline void report_to_profiler(void *ptr, int sign) {
-    gpumem_block block;
+    auto block = sized<gpumem_block>();
     if (lib.find_block(ptr, &block) != GPUMEM_OK) return;
     struct : cudaPointerAttributes {
         char room[128]; // The runtime may be newer than the headers.
