@@ -136,6 +136,22 @@ def test_private_streams(rig):
     in_child(lambda: (gpumem.torch.install("256MiB", share_streams=False), rig.cases.unseen_stream()))
 
 
+def test_the_stream_sanitizer_hears_of_blocks(rig):
+    def check():
+        from torch.cuda import _gpu_trace
+
+        gpumem.torch.install()
+        allocated, freed = [], []
+        torch._C._activate_gpu_trace()
+        _gpu_trace.register_callback_for_memory_allocation(allocated.append)
+        _gpu_trace.register_callback_for_memory_deallocation(freed.append)
+        rig.cases.allocate_and_free(MIB)
+        rig.cases.allocate_and_free(0)
+        assert len(allocated) == 1 and freed == allocated
+
+    in_child(check)
+
+
 def test_installing_twice_and_setting_a_limit_afterwards(rig):
     def check():
         for limit in ("64MiB", 64 * MIB, None):
@@ -213,7 +229,7 @@ def test_turns(rig):
                 _library.call("alloc", pool._handle, 127 * MIB, 0, None, address)
             (hold := Path(socket + ".hold")).touch()
         eventually(lambda: pool.stats().asleep)
-        with pytest.raises(TimeoutError, match="has not begun"), gpumem.torch.turn(0.02, 0):
+        with pytest.raises(TimeoutError, match="has not begun"), gpumem.torch.turn(0.02, device=0):
             pass
         hold.unlink()
         with pytest.raises(KeyError), gpumem.torch.turn(device=0):

@@ -31,7 +31,7 @@ def _device_handle(ordinal: int) -> int:
 
 
 @contextlib.contextmanager
-def turn(timeout: float | None = None, device: object = None) -> Iterator[None]:
+def turn(timeout: float | None = None, *, device: object = None) -> Iterator[None]:
     """Keep this process's GPU memory on the GPU for a "with" block, and first wake it if it sleeps.
 
     Once it has asked for a turn, the process may be put to sleep for another whenever none is open. Work on one of its

@@ -115,6 +115,7 @@ CASE(bad_input) {
     RAISES(Error, caching::getCheckpointState(0, {0, 9}), "no private pool");
     RAISES(Error, caching::setCheckpointPoolState(0, nullptr), "not one of its checkpoints");
     RAISES(Error, caching::shareIpcHandle(take(1).get()), "send tensor.cpu()");
+    RAISES(Error, caching::allocateWithAddress(1, &other), "chosen address");
     RAISES(Error, caching::recordHistory(true, nullptr, 0, {}, false, {}), "GPUMEM_TRACE");
     RAISES(Error, caching::createOrIncrefPool(0, {0, 1}, {caching::get(), [](auto *) {}}), "allocator of its own");
     EXPECT(allocated().current == 0);
@@ -264,6 +265,7 @@ CASE(fork_and_exit) {
 // For the cases in Python.
 
 extern "C" bool allocate(unsigned size) { return caching::raw_alloc(size); }
+extern "C" void allocate_and_free(unsigned size) { take(size); }
 
 // It leaves a workspace, a graph's seed, a tensor of the workspace's size, and 3 MiB in the graph from another thread.
 extern "C" void run_a_model() {

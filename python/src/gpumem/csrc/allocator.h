@@ -190,6 +190,11 @@ class Allocator final : public caching::CUDAAllocator {
                                "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK, and register no MemPool");
     }
 
+    c10::DataPtr allocateWithAddress(size_t, void *) {
+        C10_THROW_ERROR(Error, "gpumem: a storage cannot be put at a chosen address; to give memory back and keep its addresses, "
+                               "let a gpumem.torch.Pool sleep");
+    }
+
     bool isEnabled() const override { return true; }
     void enable(bool on) override {
         TORCH_CHECK(on, "gpumem: its caching cannot be turned off; leave out gpumem.torch.install for such a run");

@@ -74,6 +74,7 @@ inline void *allocate_block(Device &device, size_t size, cudaStream_t stream, vo
     if (gpumem_status status = try_to_allocate(device, size, stream, caller, &ptr); C10_UNLIKELY(status != GPUMEM_OK))
         ptr = retry_or_raise(status, device, size, stream, caller);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(ptr, +1);
+    if (C10_UNLIKELY(c10::impl::GPUTrace::get_trace())) report_to_sanitizer(ptr, +1);
     return ptr;
 }
 
@@ -87,6 +88,7 @@ inline void free_block(void *ptr) noexcept {
             current = ThreadStreams::current(*device), handle = device->handle;
             if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(ptr, -1);
         }
+        if (C10_UNLIKELY(c10::impl::GPUTrace::get_trace())) report_to_sanitizer(ptr, -1);
     } catch (...) {
     }
     lib.free_later(ptr, handle, current);

@@ -1,6 +1,7 @@
-// The library's counters and blocks, in the forms that PyTorch's statistics, snapshots and profiler take.
+// The library's counters and blocks, in the forms that PyTorch's statistics, snapshots, profiler and sanitizer take.
 #pragma once
 
+#include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "graph_pools.h"
@@ -88,6 +89,13 @@ C10_NOINLINE inline void report_to_profiler(void *ptr, int sign) {
     int64_t size = block.size;
     c10::reportMemoryUsageToProfiler(ptr, sign * size, stats.allocated.current - (sign < 0 ? size : 0), stats.reserved.current,
                                      device->as_torch());
+}
+
+// Without these reports, PyTorch's stream sanitizer takes the reuse of an address on another stream for a race.
+C10_NOINLINE inline void report_to_sanitizer(void *ptr, int sign) {
+    const c10::impl::PyInterpreter &python = *c10::impl::GPUTrace::get_trace();
+    auto address = reinterpret_cast<uintptr_t>(ptr);
+    sign > 0 ? python->trace_gpu_memory_allocation(c10::kCUDA, address) : python->trace_gpu_memory_deallocation(c10::kCUDA, address);
 }
 
 } // namespace gpumem_torch
