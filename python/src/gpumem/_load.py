@@ -47,8 +47,10 @@ def load(
     """Load a safetensors file, an index or a model's folder: all its tensors, or those named.
 
     device is "cuda:N", N, "host", "cpu" or a torch.device. None takes $GPUMEM_DEVICE, else cuda:0, else the host device
-    if there is no GPU. variant chooses other weights in a folder, such as "fp16". A warning says so if the model may
-    not be all that the path stands for, as when that is one shard of several.
+    if there is no GPU. "cuda" is PyTorch's current GPU, else cuda:0.
+
+    variant chooses other weights in a folder, such as "fp16". A warning says so if the model may not be all that the
+    path stands for, as when that is one shard of several.
 
     dtype is float32, float16 or bfloat16, by name or as PyTorch's or NumPy's type. Tensors of those three types are
     converted to it as they load, and the others stay as they are.
@@ -87,10 +89,10 @@ class _LoadPool(Pool):
 
     def fill(self, model: Model, entries: list[Entry]) -> list["_Block"]:
         addresses = (c_void_p * len(entries))()
+        arguments = (model.handle, self._handle, numbers_of(entries), len(entries), addresses)
         try:
-            model.interruptibly(
-                lambda: call("model_load", model.handle, self._handle, numbers_of(entries), len(entries), addresses)
-            )
+            with model.loading(lambda: call("model_load", *arguments)):
+                pass
         except BaseException:
             for address in filter(None, addresses):  # A Ctrl-C may come too late to cancel the load.
                 self._free(address)
@@ -119,7 +121,7 @@ class _LoadPool(Pool):
         if self._live:
             self.trim()
         else:
-            self.close()
+            self._close()
 
 
 class _Block:

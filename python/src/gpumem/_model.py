@@ -2,21 +2,20 @@
 
 import json
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from ctypes import Array, c_size_t, string_at
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from . import _abi
+from ._background import abandonably, beside
 from ._errors import NotFoundError
 from ._library import c_text, call, sized
 
 _DIRECT_IO = {None: _abi.DIRECT_IO_AUTO, True: _abi.DIRECT_IO_ON, False: _abi.DIRECT_IO_OFF}
-
-# A signal that another thread has received does not end the main one's wait, so that looks up this often.
-_SIGNAL_SECONDS = 0.1
 
 
 class Entry(NamedTuple):
@@ -27,7 +26,8 @@ class Entry(NamedTuple):
     size: int
 
 
-class Read(NamedTuple):
+@dataclass(frozen=True)
+class Read:
     """How a load read a file. The method is "buffered", "direct", "ranges" or "sequential"."""
 
     file: str
@@ -49,16 +49,18 @@ class Model:
         direct_io: bool | None = None,
         dtype: object = None,
     ) -> None:
-        if direct_io not in _DIRECT_IO:
+        if direct_io not in (None, True, False):
             raise ValueError(f"direct_io is {direct_io!r}; it must be True, False or None")
+        if not isinstance(headers, Mapping | None):
+            raise TypeError(f"headers is a {type(headers).__name__}; give a dictionary of names and values")
         config = sized(_abi.ModelConfig)
         config.variant = None if variant is None else c_text("the variant", variant)
         config.token = None if token is None else _secret("the token", token)
         config.headers = b"\n".join(_header_line(name, value) for name, value in (headers or {}).items())
         config.direct_io = _DIRECT_IO[direct_io]
         config.dtype = None if dtype is None else c_text("the dtype", getattr(dtype, "__name__", str(dtype)))
-        self.handle = _abi.Handle()
-        call("model_open", _secret("the path", path), config, self.handle)
+        self.handle, location = _abi.Handle(), _secret("the path", path)
+        abandonably(lambda: call("model_open", location, config, self.handle), self.__exit__)
         self._info = sized(_abi.ModelInfo)
         call("model_describe", self.handle, self._info)
         self.path = os.fsdecode(self._info.name)  # without the secrets of a URL
@@ -69,33 +71,14 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         call("model_close", self.handle)
 
-    def interruptibly(self, load: Callable[[], None]) -> None:
-        """Run a load so that a signal's exception, such as Ctrl-C's, cancels it. It has ended when this returns."""
-        if threading.current_thread() is not threading.main_thread():
-            return load()  # No other thread runs a signal's handler.
-        outcome: Future[None] = Future()
+    def loading(self, load: Callable[[], None]) -> AbstractContextManager[None]:
+        """Run a load beside a "with" block, which waits for its end. Any exception, such as Ctrl-C's, cancels it."""
 
-        def run() -> None:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    load()
-                    outcome.set_result(None)
-                except BaseException as error:
-                    outcome.set_exception(error)
+        def cancel(outcome: Future[None]) -> None:
+            call("model_cancel", self.handle)
+            outcome.exception()
 
-        try:
-            try:
-                threading.Thread(target=run, name="gpumem load").start()
-            except RuntimeError:  # Python is exiting, or out of threads.
-                run()
-            while not wait([outcome], _SIGNAL_SECONDS).done:
-                pass
-        except BaseException:
-            if not outcome.cancel():
-                call("model_cancel", self.handle)
-                outcome.exception()
-            raise
-        return outcome.result()
+        return beside(load, cancel)
 
     def metadata(self) -> dict[str, str]:
         return dict(json.loads(self._info.metadata))
@@ -103,7 +86,7 @@ class Model:
     def reads(self) -> list[Read]:
         """How the last load read each file."""
         call("model_describe", self.handle, self._info)
-        return [Read(*(read[field] for field in Read._fields)) for read in json.loads(self._info.reads)]
+        return [Read(*(read[field.name] for field in fields(Read))) for read in json.loads(self._info.reads)]
 
     def warn_of_notes(self) -> None:
         """Tell the caller's caller why the model may not be all that its path stands for."""
@@ -128,6 +111,8 @@ class Model:
 
 def _secret(what: str, text: str | os.PathLike[str]) -> bytes:
     """Like c_text, but its error does not quote the text."""
+    if not isinstance(text, str | bytes | os.PathLike):
+        raise TypeError(f"{what} is a {type(text).__name__}; give a str")
     encoded = os.fsencode(text)
     if b"\0" in encoded:
         raise ValueError(f"{what} holds a NUL")

@@ -1,6 +1,7 @@
 """The library's devices and pools."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
@@ -29,8 +30,11 @@ def device_name(device: object) -> bytes:
 
 
 def open_device(device: object = None) -> Device:
-    handle = _abi.Handle()
-    call("device_open", device_name(device), handle)
+    name, handle, torch = device_name(device), _abi.Handle(), sys.modules.get("torch")
+    # To PyTorch, "cuda" is the current GPU, and a rank that has chosen its own must not land on the first.
+    if name == b"cuda" and torch and torch.cuda.is_initialized():
+        name = device_name(torch.cuda.current_device())
+    call("device_open", name, handle)
     return device_of(handle.value)
 
 
@@ -73,7 +77,7 @@ class PoolStats:
     idle: int
     failures: int
     asleep: bool
-    unchanged: bool = False
+    unchanged: bool
 
 
 class Pool:
@@ -129,8 +133,7 @@ class Pool:
         """
         call("pool_set_unchanged", self._handle, bool(unchanged))
 
-    def close(self) -> None:
-        """Give the pool up. It raises BusyError while a tensor or a graph has some of its memory."""
+    def _close(self) -> None:
         if self._handle:
             call("pool_close", self._handle)
             self._handle = 0

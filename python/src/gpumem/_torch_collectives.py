@@ -7,6 +7,7 @@ import torch
 
 from . import _abi
 from ._errors import BusyError
+from ._handles import JointHandle
 from ._library import c_number, call, sized
 from ._torch_device import TorchDevice
 from ._torch_views import Views
@@ -14,7 +15,7 @@ from ._torch_views import Views
 RANK_BITS = 31
 
 
-class Collectives:
+class Collectives(JointHandle):
     """Memory that all the ranks reach. They make the same calls in the same order, on tensors at the same places.
 
     A call queues its work on PyTorch's current stream, or adds it to that stream's capture. On the host device it
@@ -27,14 +28,6 @@ class Collectives:
 
     def __repr__(self) -> str:
         return f"<gpumem {self._noun} on {self._device.device}>"
-
-    def __reduce__(self) -> str:
-        raise TypeError(f"{self!r} cannot be pickled or copied; every rank makes its own")
-
-    def _open(self) -> int:
-        if not self._handle:
-            raise ValueError(f"{self!r} is closed")
-        return self._handle
 
     def _queue(self, name: str, *arguments: object) -> None:
         call(name, self._open(), self._device.stream(), *arguments)
@@ -98,14 +91,7 @@ class Collectives:
         """
         if self._handle:
             self._check_unused()
-            try:
-                call("multicast_close", self._handle)
-            except BusyError:
-                raise
-            except Exception:
-                self._handle = 0
-                raise
-            self._handle = 0
+            self._close_with("multicast_close")
 
     def _check_unused(self) -> None:
         self._device.refuse_capture(f"close {self!r}")

@@ -6,7 +6,8 @@ from numbers import Real
 import torch
 
 from . import _abi
-from ._errors import BusyError
+from ._background import abandonably
+from ._handles import JointHandle
 from ._library import c_number, call, sized
 from ._limits import size_of
 from ._pools import device_name, device_of
@@ -16,7 +17,7 @@ from ._torch_multicast import MulticastMemory
 from ._torch_userbuf import UserBuffers
 
 
-class Group:
+class Group(JointHandle):
     """The processes of a job, from join. They make its collective calls in the same order.
 
     A process that ends with status 0 closes its group. Any other end, such as an uncaught exception, fails it.
@@ -40,14 +41,6 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<gpumem group: rank {self.rank} of {self.size} on {self.device}>"
-
-    def __reduce__(self) -> str:
-        raise TypeError(f"{self!r} cannot be pickled or copied; every rank joins for itself")
-
-    def _open(self) -> int:
-        if not self._handle:
-            raise ValueError(f"{self!r} is closed")
-        return self._handle
 
     def multicast(self, size: int | str) -> MulticastMemory:
         """Give every rank a zeroed block of a size such as "16MiB". It is collective."""
@@ -105,19 +98,12 @@ class Group:
         for memory in self._memories:
             if memory._handle:
                 memory._check_unused()
-        try:
-            call("group_close", self._handle)
-        except BusyError:
-            raise
-        except Exception:
-            self._forget()
-            raise
-        self._forget()
+        self._close_with("group_close")
 
     def _forget(self) -> None:
-        self._handle = 0
+        super()._forget()
         for memory in self._memories:
-            memory._handle = 0
+            memory._forget()
 
 
 def join(
@@ -129,9 +115,9 @@ def join(
 ) -> Group:
     """Wait for all the ranks that torchrun or another launcher started. With no launcher the group has one rank.
 
-    By default the device is $GPUMEM_DEVICE, or else the ranks of a node take its GPUs in turn. It becomes PyTorch's
-    current device. timeout is the seconds for this and each collective call, by default 600. A rank that is stopped or
-    unreachable counts as dead after heartbeat_timeout, by default 30.
+    By default the device is $GPUMEM_DEVICE. Without that, or given "cuda", the ranks of a node take its GPUs in turn.
+    It becomes PyTorch's current device. timeout is the seconds for this and each collective call, by default 600. A
+    rank that is stopped or unreachable counts as dead after heartbeat_timeout, by default 30.
 
     Once the group has failed, collectives on a GPU end in a fatal CUDA error. With device_fault=False they end quietly
     with wrong data, so call Group.check after waiting for each result.
@@ -140,7 +126,7 @@ def join(
     config.device, config.flags = device_name(device), 0 if device_fault else _abi.GROUP_NO_DEVICE_FAULT
     config.timeout_ms = _milliseconds("timeout", timeout)
     config.heartbeat_timeout_ms = _milliseconds("heartbeat_timeout", heartbeat_timeout)
-    call("group_join", config, handle)
+    abandonably(lambda: call("group_join", config, handle), lambda: _fail(handle.value, "its join was interrupted"))
     try:
         return Group(handle.value)
     except BaseException as error:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_void_p
+from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -25,7 +26,7 @@ def load_file(filename: str | os.PathLike[str], device: str | int | torch.device
     target = _target(device)
     on_gpu = target.type == "cuda"
     stream = torch.cuda.current_stream(target).cuda_stream if on_gpu else None
-    with Model(filename) as model, ThreadPoolExecutor(1, "gpumem load") as loader:
+    with Model(filename) as model:
         # Whoever names a file asks for that alone, and callers of safetensors' function go from shard to shard.
         if os.path.isdir(model.path) or model.path.endswith((".json", "/")):
             model.warn_of_notes()
@@ -37,20 +38,21 @@ def load_file(filename: str | os.PathLike[str], device: str | int | torch.device
             addresses = (c_void_p * len(into))(*(tensor.data_ptr() for tensor in into))
             call("model_load_into", model.handle, handle, stream, numbers_of(batch), len(batch), addresses)
 
-        tensors, loading = [], None
-        for part in _batches(entries):
-            tensors += [torch.empty(shape, dtype=dtype, device=target) for shape, dtype in layouts[part]]
-            if loading:
-                loading.result()
-            if len(tensors) < len(entries):
-                loading = loader.submit(fill, entries[part], tensors[part])
-            else:
-                fill(entries[part], tensors[part])
+        def allocate(part: slice) -> list[torch.Tensor]:
+            return [torch.empty(shape, dtype=dtype, device=target) for shape, dtype in layouts[part]]
+
+        parts = [*_batches(entries), slice(0)]
+        tensors = allocate(parts[0])
+        for part, following in pairwise(parts):
+            with model.loading(partial(fill, entries[part], tensors[part])):
+                tensors += allocate(following)
     return {entry.name: tensor for entry, tensor in zip(entries, tensors, strict=True)}
 
 
 def _target(device: str | int | torch.device) -> torch.device:
-    target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    target = (
+        torch.device("cuda", device) if isinstance(device, int) else torch.device("cpu" if device == "host" else device)
+    )
     if target.type not in ("cpu", "cuda"):
         raise ValueError(f'the device is {device!r}; load_file loads to "cpu" or "cuda:N"')
     if target.type == "cuda" and target.index is None:

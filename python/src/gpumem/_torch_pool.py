@@ -50,6 +50,10 @@ class Pool(_pools.Pool):
         outer = [pool._handle for pool in pools if pool._device == self._device]
         self._allocator.call("use_pool", self._device.ordinal, outer[-1] if outer else 0)
 
+    def close(self) -> None:
+        """Give the pool up. It raises BusyError while a tensor or a graph has some of its memory."""
+        self._close()
+
 
 def ordinal_of(device: object) -> int:
     named = torch.device(device) if isinstance(device, str) else device

@@ -15,7 +15,7 @@ from ._cuda import LEGACY_STREAM
 from ._exports import registry
 from ._library import call, library
 from ._limits import limit_of
-from ._pools import Device, Pool, on_open
+from ._pools import Device, Pool, on_open, open_device
 
 __all__ = ["OutOfMemoryError", "install", "pool"]
 
@@ -63,8 +63,10 @@ def install(limit: int | str | None = None) -> None:
             _apply_limit(existing._device)
 
 
-def pool(device: int | None = None) -> Pool:
+def pool(device: int | str | None = None) -> Pool:
     """The pool of a GPU, by default CuPy's current one, for its stats, trim, set_limit, sleep and wake."""
+    if isinstance(device, str):
+        device = open_device(device).ordinal
     return _pool_at(cupy.cuda.runtime.getDevice() if device is None else int(device))
 
 

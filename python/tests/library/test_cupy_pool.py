@@ -41,7 +41,7 @@ def overlap(a, b, size=MIB):
 def test_blocks_are_the_pools(pool):
     blocks = [cupy.cuda.alloc(size) for size in (0, 1, 300, 513)]
     assert (pool.name, blocks[0].ptr, {block.ptr % 512 for block in blocks}) == ("cupy", 0, {0})
-    assert pool.stats().in_use == 2048
+    assert pool.stats().in_use == 2048 and gpumem.cupy.pool(f"cuda:{cupy.cuda.runtime.getDevice()}") is pool
     blocks.append(blocks)
     del blocks
     gc.collect()

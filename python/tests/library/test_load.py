@@ -3,8 +3,10 @@ import gc
 import hashlib
 import os
 import re
+import sys
 import threading
 import time
+import types
 import urllib.request
 import warnings
 
@@ -19,9 +21,9 @@ on_host = pytest.mark.skipif(DEVICE != "host", reason="needs the host device")
 on_gpu = pytest.mark.skipif(DEVICE == "host", reason="needs CUDA")
 
 
-@pytest.fixture
-def rows(tmp_path):
-    return write_rows(tmp_path / "rows.safetensors", 4, 32 * MIB)
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("rows") / "rows.safetensors", 4, 32 * MIB)
 
 
 @pytest.fixture
@@ -71,6 +73,13 @@ def test_types_names_and_metadata(tmp_path):
     assert (list(gpumem.load(path, names="other")), gpumem.load(path, names=[])) == (["other"], {})
     assert gpumem.load(CASES / "metadata.safetensors").metadata["format"] == "pt"
     assert gpumem.load(write(tmp_path / "none.safetensors", {})) == {}
+
+
+def test_cuda_is_pytorchs_current_gpu(monkeypatch):
+    cuda = types.SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 99)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
+    with pytest.raises(gpumem.Error, match="open cuda:99"):
+        gpumem.load(CASES / "sharded", "cuda")
 
 
 def test_variants(tmp_path):

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from gpumem import _torch_load
 from gpumem.torch import load_file
+from interrupts import expect_ctrl_c_to_end
 from models import BAD, CASES, DEVICE, EXPECTED, GOOD, write, write_rows
 
 TARGETS = ["cpu"] if DEVICE == "host" else ["cpu", DEVICE]
@@ -67,11 +68,20 @@ def test_batches(tmp_path, monkeypatch, device):
         load_file(path, device)
 
 
+@pytest.mark.parametrize("device", TARGETS)
+def test_ctrl_c_ends_a_load(tmp_path, device):
+    expect_ctrl_c_to_end(lambda url: load_file(url, device), tmp_path, in_headers=False)
+
+
 def test_a_folder_that_is_only_part_of_a_model_gets_a_warning(tmp_path):
     write_rows(tmp_path / "adapter_model.safetensors", 1, 1)
     with pytest.warns(UserWarning, match="adapter") as caught:
         load_file(tmp_path)
     assert caught[0].filename == __file__
+
+
+def test_the_host_device_is_the_cpu():
+    assert load_file(CASES / "metadata.safetensors", "host")["w"].device == torch.device("cpu")
 
 
 def test_bad_input(tmp_path):

@@ -1,15 +1,14 @@
 """Loading from servers, and around the page cache."""
 
 import os
-import signal
 import threading
-from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import gpumem
 import numpy as np
 import pytest
-from gpumem import _model
+from interrupts import expect_ctrl_c_to_end
 from models import CASES, DEVICE, EXPECTED, MIB, write_rows
 
 ACCESS = {"token": "hush", "headers": {"X-Team": "blue"}}
@@ -46,43 +45,9 @@ def test_a_folder_loads_from_a_url(url):
     assert [read.method for read in weights.reads] == ["sequential"] * 2
 
 
-def test_ctrl_c_cancels_a_load(tmp_path, monkeypatch):
-    content = write_rows(tmp_path / "rows.safetensors", 2, 8 * MIB).read_bytes()
-    loading, returned, gave_up = threading.Event(), threading.Event(), threading.Event()
-
-    class Stalling(BaseHTTPRequestHandler):
-        def do_GET(self):
-            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
-            part = range(len(content))[int(first) : int(last) + 1 if last else None]
-            if loading.is_set():
-                if first_request.acquire(blocking=False):
-                    os.kill(os.getpid(), signal.SIGUSR1)  # A job in the background ignores SIGINT.
-                if not returned.wait(20):
-                    gave_up.set()
-                return
-            self.send_response(206)
-            self.send_header("ETag", '"1"')
-            self.send_header("Content-Range", f"bytes {part.start}-{part.stop - 1}/{len(content)}")
-            self.send_header("Content-Length", str(len(part)))
-            self.end_headers()
-            self.wfile.write(content[part.start : part.stop])
-
-        def log_message(self, *arguments):
-            pass
-
-    first_request = threading.Lock()
-    monkeypatch.setattr(_model.Model, "warn_of_notes", lambda _: loading.set())
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Stalling) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                gpumem.load(f"http://127.0.0.1:{server.server_port}/rows.safetensors", DEVICE)
-            assert not gave_up.is_set()
-        finally:
-            returned.set()
-            server.shutdown()
-            signal.signal(signal.SIGUSR1, before)
+@pytest.mark.parametrize("in_headers", [False, True])
+def test_ctrl_c_ends_a_load(tmp_path, in_headers):
+    expect_ctrl_c_to_end(lambda url: gpumem.load(url, DEVICE), tmp_path, in_headers)
 
 
 def test_secrets_are_not_shown(url):
@@ -97,6 +62,8 @@ def test_secrets_are_not_shown(url):
         (gpumem.Error, "lost a slash", Path(shard), {}),
         (ValueError, "NUL", shard, {"token": "hush\0"}),
         (ValueError, "line break", shard, {"headers": {"A": "hush\nB: c"}}),
+        (TypeError, "headers is a list", shard, {"headers": ["A: hush"]}),
+        (TypeError, "a header is a list", shard, {"headers": {"A": ["hush"]}}),
         (ValueError, "True, False or None", shard, {"direct_io": "on"}),
     ]:
         with pytest.raises(error, match=text) as raised:

@@ -1,10 +1,14 @@
 """Bad input, and closing."""
 
 import copy
+import os
+import signal
 import time
+from unittest import mock
 
 import gpumem.torch
 import torch
+from gpumem import _library
 from kit import raises, scenario
 from tools import expect_all, finish, total
 
@@ -69,6 +73,26 @@ def bad_arguments(group):
             call()
     memory.all_reduce(x.fill_(group.rank + 1))
     expect_all(group, x, total(group))
+
+
+@scenario()
+def ctrl_c_ends_a_join(group):
+    """The others come only after the interruption, so that join then succeeds, and must fail its group."""
+
+    def interrupted(name, *arguments):
+        if name == "group_join":
+            os.kill(os.getpid(), signal.SIGUSR1)  # A job in the background ignores SIGINT.
+        _library.call(name, *arguments)
+
+    if group.rank == 0:
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        with raises(KeyboardInterrupt), mock.patch("gpumem._torch_group.call", interrupted):
+            gpumem.torch.join(timeout=30)
+    group.barrier()
+    if group.rank != 0:
+        with raises(gpumem.GroupFailedError, "its join was interrupted"):
+            gpumem.torch.join(timeout=30).barrier()
+    group.barrier()
 
 
 @scenario()
