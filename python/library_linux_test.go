@@ -10,16 +10,17 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
-// One test has all the parts of the package that call the C library, so that it is built once.
 func TestLibrary(t *testing.T) {
+	parallelOnHost(t)
 	readSources()
 	for _, folder := range []string{"../cmd/libgpumem", "../internal/engine", "../safetensors/testdata", "../docs"} {
 		_, _ = os.ReadDir(folder) // for the test cache too; the manual's recipe for transformers is run
 	}
 	testdev.Python(t, "pytest", "numpy")
 	device := testdev.Open(t).Info().Name
-	common := []string{"GPUMEM_LIBRARY=" + testdev.Library(t), "GPUMEM_TEST_DEVICE=" + device}
+	common := []string{library(t), "GPUMEM_TEST_DEVICE=" + device}
 	run := func(t *testing.T, modules, env []string, files ...string) {
+		parallelOnHost(t)
 		for i, file := range files {
 			files[i] = "tests/library/test_" + file + ".py"
 		}

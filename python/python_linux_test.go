@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -24,11 +25,39 @@ func TestMain(m *testing.M) {
 	if len(os.Args) == 2 && os.Args[1] == ownerFlag {
 		os.Exit(beTheOwner())
 	}
-	os.Exit(m.Run())
+	m.Run()
+	_ = os.RemoveAll(built.folder)
+}
+
+var built struct {
+	sync.Mutex
+	folder string
+}
+
+// library is the setting that names a libgpumem.so. Linking one takes seconds, so the tests share it.
+func library(t *testing.T) string {
+	if os.Getenv("GPUMEM_BIN") != "" { // A bundle has it ready.
+		return "GPUMEM_LIBRARY=" + must.Get(filepath.Abs(testdev.Library(t)))
+	}
+	built.Lock()
+	defer built.Unlock()
+	if built.folder == "" {
+		content := must.Get(os.ReadFile(testdev.Library(t)))
+		built.folder = must.Get(os.MkdirTemp("", "libgpumem"))
+		must.Do(os.WriteFile(filepath.Join(built.folder, "libgpumem.so"), content, 0o600))
+	}
+	return "GPUMEM_LIBRARY=" + filepath.Join(built.folder, "libgpumem.so")
+}
+
+// parallelOnHost leaves a GPU to one test at a time, since some measure its free memory.
+func parallelOnHost(t *testing.T) {
+	if testdev.Open(t).Info().Backend == "host" {
+		t.Parallel()
+	}
 }
 
 func pytest(t *testing.T, python string, env []string, args ...string) {
-	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, python, append([]string{"-m", "pytest", "-q", "-rsf", "--tb=short", "--maxfail=5", "-p", "no:cacheprovider"}, args...)...)
 	cmd.Env = append(append(os.Environ(), "GPUMEM_TEST_OWNER="+must.Get(os.Executable()),
@@ -50,16 +79,19 @@ func readSources() {
 }
 
 func TestClient(t *testing.T) {
+	parallelOnHost(t)
 	readSources()
 	pytest(t, testdev.Python(t, "pytest", "numpy"), nil, clientTests...)
 }
 
 func TestPyTorch(t *testing.T) {
+	parallelOnHost(t)
 	pytest(t, testdev.Python(t, "pytest", "numpy", "torch"), nil, "tests/test_torch.py")
 }
 
 // The stand-in is no GPU. It checks the client's symbols, contexts and order of calls where there is none.
 func TestClientOnTheStandIn(t *testing.T) {
+	parallelOnHost(t)
 	python := testdev.Python(t, "pytest", "numpy")
 	if testdev.Open(t).Info().Backend != "host" {
 		t.Skip("TestClient has the real driver")

@@ -18,13 +18,14 @@ const exampleOfRanks = "../examples/pytorch/tensor_parallel.py"
 
 // TestRanks runs the scenarios of tests/ranks, and the example. On a GPU all the ranks share it.
 func TestRanks(t *testing.T) {
+	parallelOnHost(t)
 	readSources()
 	_, _ = os.ReadDir("../cmd/libgpumem") // for the test cache too
 	_, _ = os.Stat(exampleOfRanks)
 	python, device := testdev.Python(t, "torch", "numpy"), testdev.Open(t).Info().Name
 	here, onHost := must.Get(filepath.Abs(".")), device == "host"
 	env := []string{
-		"env", "GPUMEM_LIBRARY=" + must.Get(filepath.Abs(testdev.Library(t))), "GPUMEM_DEVICE=" + device, "OMP_NUM_THREADS=1",
+		"env", library(t), "GPUMEM_DEVICE=" + device, "OMP_NUM_THREADS=1",
 		"PYTHONPATH=" + here + "/src:" + here + "/tests:" + here + "/tests/torch_pool",
 	}
 	job := []string{python, "tests/ranks/job.py"}
@@ -73,6 +74,13 @@ func TestRanks(t *testing.T) {
 	run("CapturesOnTheStandIn", onHost, func(t *testing.T) {
 		for rank, got := range testdev.RunRanks(t, 2, slices.Concat(env, standInEnv(t), job, []string{"captures"})...) {
 			expectPassed(t, got, rank, "captures")
+		}
+	})
+	run("ADeviceEachOnTheStandIn", onHost, func(t *testing.T) {
+		for rank, got := range testdev.RunRanks(t, 2, slices.Concat(env, standInEnv(t), []string{python, "tests/ranks/two_gpus.py"})...) {
+			if got.Stdout != fmt.Sprintf("cuda:%d\n", rank) {
+				t.Errorf("rank %d: %+v", rank, got)
+			}
 		}
 	})
 	run("QuietDeathOnTheStandIn", onHost, func(t *testing.T) {

@@ -26,8 +26,9 @@ func TestTorchAllocatorOnTheStandIn(t *testing.T) {
 	if testdev.Open(t).Info().Backend != "host" {
 		t.Skip("TestTorchAllocator has the real driver")
 	}
+	t.Parallel()
 	readSources()
-	env := append(standInEnv(t), "GPUMEM_TEST_TORCH_STANDIN=1", "GPUMEM_LIBRARY="+testdev.Library(t))
+	env := append(standInEnv(t), "GPUMEM_TEST_TORCH_STANDIN=1", library(t))
 	gpu := testdev.OpenNamed(t, "cuda:0", testdev.Options{Library: standin.New(t, standin.Config{}).Path})
 	env = append(env, "GPUMEM_TEST_BUDGET="+rival.Start(t, gpu, 128<<20))
 	pytest(t, python, env, "-o", "faulthandler_timeout=90", "tests/test_torch_pool.py")
@@ -46,7 +47,7 @@ func TestTorchAllocator(t *testing.T) {
 		t.Skip("it needs a GPU")
 	}
 	python := testdev.Python(t, "torch")
-	env := append(os.Environ(), "GPUMEM_LIBRARY="+must.Get(filepath.Abs(testdev.Library(t))), "GPUMEM_CACHE="+t.TempDir(),
+	env := append(os.Environ(), library(t), "GPUMEM_CACHE="+t.TempDir(),
 		"PYTHONPATH="+must.Get(filepath.Abs("src")), "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo",
 		"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "GPUMEM_TEST_BUDGET="+rival.Start(t, testdev.Open(t), 1<<30))
 
