@@ -252,6 +252,26 @@ static void threads(void) {
     OK(gpumem_pool_close(pool));
 }
 
+static void *close_pool(void *pool) {
+    OK(gpumem_pool_close(*(gpumem_pool *)pool));
+    return NULL;
+}
+
+// Python closes a load's pool in the background, while the program goes on to use that memory.
+static void closing_makes_room(void) {
+    OK(gpumem_device_set_limit(device, 64 * MIB));
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    for (int round = 0; round < 40; round++) {
+        gpumem_pool old = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+        OK(gpumem_free(take(old, 60 * MIB)));
+        pthread_t closer;
+        CHECK(!pthread_create(&closer, NULL, close_pool, &old));
+        usleep(round % 20 * 20);
+        OK(gpumem_free(take(pool, 60 * MIB)));
+        pthread_join(closer, NULL);
+    }
+}
+
 static gpumem_pool late_pool;
 static void *late_block;
 
@@ -453,6 +473,7 @@ int main(int count, char **arguments) {
     CASE(bad_input);
     CASE(struct_sizes);
     CASE(threads);
+    CASE(closing_makes_room);
     CASE(fork_and_exit);
     CASE(interrupt);
     CASE(lost_signal_stack);
