@@ -33,7 +33,7 @@ class Allocator final : public caching::CUDAAllocator {
     void raw_delete(void *ptr) override {
         if (!ptr) return;
         TORCH_CHECK(Device::first_open(), "gpumem: invalid device pointer: ", ptr);
-        gpumem_block block;
+        auto block = sized<gpumem_block>();
         gpumem_status status = lib.find_block(ptr, &block);
         if (status == GPUMEM_UNAVAILABLE) return;
         TORCH_CHECK(status == GPUMEM_OK && block.ptr == ptr, "gpumem: invalid device pointer: ", ptr);
@@ -44,7 +44,7 @@ class Allocator final : public caching::CUDAAllocator {
 
     void *getBaseAllocation(void *ptr, size_t *size) override {
         TORCH_CHECK(Device::first_open(), "gpumem: invalid device pointer: ", ptr);
-        gpumem_block block;
+        auto block = sized<gpumem_block>();
         check(lib.find_block(ptr, &block));
         if (size) *size = block.size;
         return block.ptr;
@@ -188,6 +188,11 @@ class Allocator final : public caching::CUDAAllocator {
     void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
         C10_THROW_ERROR(Error, "gpumem: it has no segments to report to a tracker, so NCCL cannot register them; unset "
                                "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK, and register no MemPool");
+    }
+
+    c10::DataPtr allocateWithAddress(size_t, void *) {
+        C10_THROW_ERROR(Error, "gpumem: a storage cannot be put at a chosen address; to give memory back and keep its addresses, "
+                               "let a gpumem.torch.Pool sleep");
     }
 
     bool isEnabled() const override { return true; }
