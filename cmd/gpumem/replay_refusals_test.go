@@ -45,7 +45,7 @@ func TestOnlyTheWorstRefusalsAreListed(t *testing.T) {
 	wantAll(t, text, "900 B at line 52, with 0 B live in 0 blocks\nrefused        100 B at line 53", "47 more")
 }
 
-func TestRefusalsPastThoseInAResultCount(t *testing.T) {
+func TestTheLastOfManyRefusalsCounts(t *testing.T) {
 	rows := append(slices.Repeat([]string{"allocate failure,0,100,0"}, 70_000), "allocate failure,0,3145728,0")
 	got := callJSON[replayReport](t, "replay", "--fit", writeLog(t, rows...))
 	if got.RefusedRequests != len(rows) || got.Refusals[0].Event != len(rows) || got.Fit.NeededLimitBytes < 3<<20 {

@@ -60,8 +60,6 @@ func gpumem_go_pool_close(handle C.gpumem_pool) C.gpumem_status {
 			return fmt.Errorf("close %v: %w", p.Allocator(), err)
 		}
 		pools.remove(p)
-		// Other pools cannot take memory from one that is closing, and would run out meanwhile. Close reports any failure.
-		_ = trim(p, 0)
 		return allocatorOf(p).Close()
 	})
 }

@@ -25,7 +25,7 @@ const (
 // retrier gets memory that a first try did not. After each shortage it
 //
 //  1. takes idle memory back from other allocators,
-//  2. waits for pending memory, if that could be enough,
+//  2. waits for pending memory, or that of allocators that are closing, if that could be enough,
 //  3. asks the keeper of a shared budget,
 //  4. lets the user evict something, and then
 //  5. fails or, if it is blocking, waits for a free.
@@ -159,7 +159,7 @@ func (r *retrier) decide(a *Allocator, short *pool.Shortage) step {
 	case fits && short.WorthWaiting() && inTime:
 		r.emptySince = time.Time{}
 		return awaitWork
-	case (r.answer == Searching || r.answer == Met) && inTime:
+	case (r.answer == Searching || r.answer == Met || fits && a.competitorIsClosing(short)) && inTime:
 		return awaitFree
 	case (fits || !r.blocking) && inTime && r.mayHaveRaced():
 		return tryAgain

@@ -138,6 +138,11 @@ func (a *Allocator) reclaim(request demands, short *pool.Shortage) bool {
 	return lack < short.Lack
 }
 
+// competitorIsClosing reports whether memory that reclaim cannot reach is on its way back.
+func (a *Allocator) competitorIsClosing(short *pool.Shortage) bool {
+	return slices.ContainsFunc(a.competitors(short), func(other *Allocator) bool { return other.Closed() && other.meter.Used() > 0 })
+}
+
 func (a *Allocator) competitors(short *pool.Shortage) []*Allocator {
 	if short.Refusal != nil {
 		return slices.DeleteFunc(a.dev.liveAllocators(), func(other *Allocator) bool { return other.cfg.Kind != a.cfg.Kind })

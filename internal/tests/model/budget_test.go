@@ -3,6 +3,7 @@ package model
 import (
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
@@ -30,6 +31,21 @@ func TestBudgetPassesIdleMemoryOn(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAllocWaitsForTheMemoryOfAnAllocatorThatIsClosing(t *testing.T) {
+	r := newPooled(t, paged)
+	busy, s, patient := r.NewStream(), r.NewStream(), paged.on(r.budget(page))
+	patient.MaxWait = patience
+	one, other := r.with(patient), r.with(patient)
+	resume := r.Stall(busy)
+	r.Free(one.filled(busy, page, 1))
+	closed := make(chan error, 1)
+	go func() { closed <- one.pool.Close() }()
+	testkit.Eventually(t, "the close begins", func() bool { return errors.Is(one.pool.SetLimit(0), gpumem.ErrClosed) })
+	time.AfterFunc(20*time.Millisecond, resume)
+	r.Free(other.alloc(s, page))
+	r.OK(<-closed)
 }
 
 func TestBudgetSpansDevices(t *testing.T) {
