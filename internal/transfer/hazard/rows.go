@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math/bits"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/kernels"
@@ -85,13 +86,14 @@ func (c *RowChecker) markWritten(rows []int, last uint) bool {
 	written := slices.Grow(c.written[:0], words)[:words]
 	c.written = written
 	clear(written)
-	var repeated uint64
 	for _, row := range rows {
-		word, bit := &written[uint(row)/64], uint64(1)<<(uint(row)%64)
-		repeated |= *word & bit
-		*word |= bit
+		written[uint(row)/64] |= 1 << (uint(row) % 64)
 	}
-	return repeated == 0
+	distinct := 0
+	for _, word := range written {
+		distinct += bits.OnesCount64(word)
+	}
+	return distinct == len(rows)
 }
 
 func (c *RowChecker) anyWritten(rows []int) bool {
