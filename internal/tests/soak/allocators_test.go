@@ -39,6 +39,7 @@ type allocators struct {
 	pressed  []*source // in the budget, with a limit and an evictor
 	sleeper  *source
 	spacious *source // the default pool
+	engines  *source // which an engine uses too
 	outside  *source // stands for wrapped and imported memory
 	lender   lender
 
@@ -52,33 +53,33 @@ const maxWait = 20 * time.Millisecond
 func (w *worker) openAllocators() {
 	w.budget = must.Get(gpumem.NewBudget(w.budgetLimit()))
 	w.lender.open(w)
-	add := func(weight int, from *source) *source {
-		w.sources, from.listed = append(w.sources, from), true
-		for range weight {
-			w.drawn = append(w.drawn, from)
-		}
-		return from
-	}
 	for _, kind := range []gpumem.Kind{gpumem.GPU, gpumem.Host, gpumem.Pinned, gpumem.Managed} {
 		if w.has(kind) {
-			add(2, w.asSource(w.dev.Allocator(kind), gpumem.AllocatorConfig{Name: "default " + kind.String(), Kind: kind}))
+			w.enlist(2, w.asSource(w.dev.Allocator(kind), gpumem.AllocatorConfig{Name: "default " + kind.String(), Kind: kind}))
 		}
 	}
 	w.spacious = w.sources[0]
 	for _, cfg := range w.configs() {
-		add(1, w.newSource(cfg))
+		w.enlist(1, w.newSource(cfg))
 	}
 	w.pressed = []*source{
-		add(10, w.newSource(gpumem.AllocatorConfig{Name: "pages", Limit: w.limit, Budget: w.budget})),
-		add(6, w.newSource(gpumem.AllocatorConfig{Name: "rival", Limit: w.limit, Budget: w.budget, Reserve: w.limit / 8})),
-		add(3, w.newSource(gpumem.AllocatorConfig{Name: "chunks", Limit: w.limit / 2, Budget: w.budget, ChunkSize: 2 * mib})),
+		w.enlist(10, w.newSource(gpumem.AllocatorConfig{Name: "pages", Limit: w.limit, Budget: w.budget})),
+		w.enlist(6, w.newSource(gpumem.AllocatorConfig{Name: "rival", Limit: w.limit, Budget: w.budget, Reserve: w.limit / 8})),
+		w.enlist(3, w.newSource(gpumem.AllocatorConfig{Name: "chunks", Limit: w.limit / 2, Budget: w.budget, ChunkSize: 2 * mib})),
 	}
 	for _, from := range w.pressed {
 		w.ok(from.SetEvictor(w.evictor(from)))
 	}
-	w.sleeper = add(3, w.newSource(gpumem.AllocatorConfig{Name: "sleeper", Limit: w.limit / 2, Budget: w.budget}))
+	w.sleeper = w.enlist(3, w.newSource(gpumem.AllocatorConfig{Name: "sleeper", Limit: w.limit / 2, Budget: w.budget}))
 	w.guest = w.newSource(w.configs()[0])
 	w.outside = w.asSource(nil, gpumem.AllocatorConfig{Name: "outside"})
+}
+
+// enlist lets all workers draw on a source.
+func (a *allocators) enlist(weight int, from *source) *source {
+	a.sources, from.listed = append(a.sources, from), true
+	a.drawn = append(a.drawn, slices.Repeat([]*source{from}, weight)...)
+	return from
 }
 
 func (w *world) budgetLimit() int { return w.limit * 5 / 2 }

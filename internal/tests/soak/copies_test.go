@@ -54,36 +54,74 @@ func copyBatch(w *worker) bool {
 	if found == nil {
 		return false
 	}
-	dst := found[0]
-	w.note("  to %v from %v and %v", dst.buf, found[1].buf, found[2].buf)
-	var copies []gpumem.Copy
-	for at, count := 0, w.upTo(200); at < len(dst.want) && len(copies) < count; {
-		src := pick(w, found[1:])
-		size := w.upTo(min(len(dst.want)-at, len(src.want)))
-		to, from := dst.slice(at, size), src.slice(w.rng.IntN(len(src.want)-size+1), size)
-		copies = append(copies, gpumem.Copy{Dst: to.buf, Src: from.buf})
-		copy(to.want, from.want)
-		at += size + w.rng.IntN(3)
-	}
-	return w.do(func() error { return w.s.CopyBatch(copies) })
+	return w.queue(w.planBatch(w.eitherWay(), found[0], found[1:]...))
 }
 
-// copyRows shuffles the rows of some layers.
-func copyRows(w *worker, dst, src *item) bool {
-	layers, rows := w.upTo(6), w.upTo(16)
-	size := min(len(dst.want), len(src.want)) / (layers * rows)
-	dstRows, srcRows := w.rng.Perm(rows), w.rng.Perm(rows)
+func copyRows(w *worker, dst, src *item) bool { return w.queue(w.planRows(w.eitherWay(), dst, src)) }
+
+// plan is work that can be queued or captured, and what it does to the model.
+type plan struct {
+	call  func() error
+	model func()
+}
+
+func (w *worker) queue(p plan) bool {
+	p.model()
+	return w.do(p.call)
+}
+
+// eitherWay insists on the copy engines half of the time.
+func (w *worker) eitherWay() []gpumem.CopyOption {
+	if w.chance(2) {
+		return nil
+	}
+	w.note("  on the copy engines")
+	return []gpumem.CopyOption{gpumem.WithCopyEngines()}
+}
+
+func (w *worker) planBatch(opts []gpumem.CopyOption, dst *item, sources ...*item) plan {
+	for _, src := range sources {
+		w.note("  a batch to %v from %v", dst.buf, src.buf)
+	}
+	var copies []gpumem.Copy
+	var pairs [][2]piece
+	for at, count := 0, w.upTo(200); at < len(dst.want) && len(copies) < count; {
+		src := pick(w, sources)
+		size := w.upTo(min(len(dst.want)-at, len(src.want)))
+		to, from := dst.slice(at, size), src.slice(w.rng.IntN(len(src.want)-size+1), size)
+		copies, pairs = append(copies, gpumem.Copy{Dst: to.buf, Src: from.buf}), append(pairs, [2]piece{to, from})
+		at += size + w.rng.IntN(3)
+	}
+	return plan{func() error { return w.s.CopyBatchWith(copies, opts...) }, func() {
+		for _, pair := range pairs {
+			copy(pair[0].want, pair[1].want)
+		}
+	}}
+}
+
+// planRows shuffles some of the rows of some layers.
+func (w *worker) planRows(opts []gpumem.CopyOption, dst, src *item) plan {
+	most := min(len(dst.want), len(src.want))
+	layers := w.upTo(min(most, 6))
+	rows := w.upTo(min(most/layers, 200))
+	size, count := most/(layers*rows), w.upTo(rows)
+	if size >= 16 && w.chance(2) {
+		size &^= 15 // The kernel then moves whole vectors.
+	}
+	w.note("  %d of %d rows of %d bytes in %d layers, to %v from %v", count, rows, size, layers, dst.buf, src.buf)
+	dstRows, srcRows := w.rng.Perm(rows)[:count], w.rng.Perm(rows)[:count]
 	pairs := make([]gpumem.TensorPair, layers)
 	for n := range pairs {
-		to, from := dst.slice(n*rows*size, rows*size), src.slice(n*rows*size, rows*size)
-		pairs[n].Dst = must.Get(gpumem.AsTensor(to.buf, dtype.Uint8, rows, size))
-		pairs[n].Src = must.Get(gpumem.AsTensor(from.buf, dtype.Uint8, rows, size))
-		for i, row := range dstRows {
-			copy(to.want[row*size:][:size], from.want[srcRows[i]*size:])
-		}
+		pairs[n].Dst = dst.slice(n*rows*size, rows*size).tensor(rows, size)
+		pairs[n].Src = src.slice(n*rows*size, rows*size).tensor(rows, size)
 	}
-	opts := []gpumem.CopyOption{gpumem.WithCopyEngines()}[:w.rng.IntN(2)]
-	return w.do(func() error { return w.s.CopyRows(pairs, dstRows, srcRows, opts...) })
+	return plan{func() error { return w.s.CopyRows(pairs, dstRows, srcRows, opts...) }, func() {
+		for n := range layers {
+			for i, row := range dstRows {
+				copy(dst.want[(n*rows+row)*size:][:size], src.want[(n*rows+srcRows[i])*size:])
+			}
+		}
+	}}
 }
 
 // copyBlock copies some columns between matrices of different widths.

@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/dlpack"
+	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
@@ -15,6 +16,7 @@ var foreignOps = []operation{
 	{name: "foreign/wrap", weight: 4, run: withOne(holdable, wrap)},
 	{name: "foreign/dlpack", weight: 4, run: withOne(holdable, throughDLPack), require: onLinux},
 	{name: "foreign/engine", weight: 4, run: allocAsAnEngine},
+	{name: "foreign/unknown-stream", weight: 2, run: withTwo(addressable, copyOnAnUnknownStream)},
 }
 
 func onLinux(*world) error {
@@ -79,5 +81,44 @@ func allocAsAnEngine(w *worker) bool {
 	it.fixed = true
 	w.ok(engine.Free(ptr))
 	w.write(it.piece)
+	return true
+}
+
+func (w *worker) openEngine() {
+	w.engines = w.enlist(2, w.newSource(gpumem.AllocatorConfig{Name: "engine's", Limit: w.limit / 2}))
+	w.engine = must.Get(cabi.New(w.engines.Allocator))
+}
+
+// addressable items can be left to the driver, since they never sleep.
+func addressable(it *item) bool { return onDevice(it) && holdable(it) }
+
+// copyOnAnUnknownStream copies through an engine's block, on a stream that only the driver knows and that ends with the work
+// queued. Nothing but a wait for the whole device makes that block safe for another stream.
+func copyOnAnUnknownStream(w *worker, dstItem, srcItem *item) bool {
+	dst, src := w.matched(dstItem.piece, srcItem.piece)
+	own, theirs, size := driver.Stream(w.s.Handle()), must.Get(w.driver.NewStream(0)), len(src.want)
+	side, event := w.newStream(), must.Get(w.driver.NewEvent(false))
+	defer func() { w.ok(errors.Join(side.Close(), w.driver.DestroyEvent(event))) }()
+	block, err := w.engine.Alloc(uintptr(theirs), size, 0)
+	if !w.ok(err, gpumem.ErrOutOfMemory) {
+		w.ok(w.driver.DestroyStream(theirs))
+		return false
+	}
+	to, from := must.Get(dst.buf.Ptr(w.s)), must.Get(src.buf.Ptr(w.s))
+	w.ok(w.driver.Record(event, own))
+	w.ok(w.driver.Wait(theirs, event))
+	w.ok(w.driver.Copy(theirs, block, from, size))
+	w.stall(w.s)
+	w.ok(w.driver.Record(event, own))
+	w.ok(w.driver.Wait(theirs, event))
+	w.ok(w.driver.Copy(theirs, to, block, size))
+	copy(dst.want, src.want)
+	w.ok(w.driver.Record(event, theirs))
+	w.ok(w.driver.Wait(own, event))
+	w.ok(w.engine.Free(block))
+	w.ok(w.driver.DestroyStream(theirs))
+	w.on(side, func() { w.allocWritten(w.engines, size) })
+	w.follow(w.s, w.mark(side))
+	w.verify(dst)
 	return true
 }

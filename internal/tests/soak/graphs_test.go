@@ -7,7 +7,34 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
-var graphOps = []operation{{name: "graph/pool", weight: 5, run: withTwo(notHost, replayPooledGraphs)}}
+var graphOps = []operation{
+	{name: "graph/pool", weight: 5, run: withTwo(notHost, replayPooledGraphs)},
+	{name: "graph/lists", weight: 3, run: withTwo(notHost, replayLists)},
+}
+
+// replayLists captures rows and a batch, whose lists must outlast the call, the lists of later calls, and the graph's Close.
+func replayLists(w *worker, dst, src *item) bool {
+	var opts []gpumem.CopyOption
+	if onDevice(dst) || onDevice(src) { // Otherwise a graph needs the kernel.
+		opts = w.eitherWay()
+	}
+	rows, batch := w.planRows(opts, dst, src), w.planBatch(opts, dst, src)
+	var graph *gpumem.Graph
+	capture := func() error { return errors.Join(rows.call(), batch.call()) }
+	if !w.do(func() (err error) { graph, err = w.s.Capture(capture); return err }, gpumem.ErrOutOfMemory) {
+		return false
+	}
+	for range 2 {
+		w.write(src.piece)
+		w.queue(w.planRows(nil, src, dst))
+		w.stall(w.s)
+		w.queue(plan{func() error { return graph.Launch(w.s) }, func() { rows.model(); batch.model() }})
+	}
+	w.ok(graph.Close())
+	w.queue(w.planBatch(nil, src, dst))
+	w.verify(dst.piece)
+	return true
+}
 
 // replayPooledGraphs copies by way of one graph's result, which a second graph reads on another stream. Only their pool
 // orders the two launches.

@@ -71,6 +71,10 @@ func (w *worker) scramble(data []byte) {
 // write gives p new contents.
 func (w *worker) write(p piece) {
 	w.scramble(p.want)
+	w.upload(p)
+}
+
+func (w *worker) upload(p piece) {
 	w.do(func() error { return gpumem.Upload(w.ctx, w.s, p.tensor(), p.want) })
 }
 

@@ -23,6 +23,8 @@ import (
 var rankOps = []operation{
 	{name: "ranks/multicast", weight: 1, run: asRanks((*rank).useMulticast), require: feature(gpumem.FeatureSharing)},
 	{name: "ranks/userbuf", weight: 1, run: asRanks((*rank).useUserbuf), require: feature(gpumem.FeatureSharing)},
+	{name: "ranks/graph", weight: 1, run: asRanks((*rank).replaySum), require: feature(gpumem.FeatureSharing)},
+	{name: "ranks/norm", weight: 1, run: asRanks((*rank).replayNorm), require: canNorm},
 	{name: "ranks/nccl", weight: 2, run: withTwo(onDevice, throughNCCL), require: func(w *world) error { return w.comm.lack }},
 }
 
@@ -92,6 +94,7 @@ func (r *rank) useMulticast() bool {
 	if !r.ok(err, gpumem.ErrOutOfMemory) {
 		return false
 	}
+	r.note("  %d bytes: %v", size, m.Info())
 	p := r.sum(must.Get(m.Local()), func(x gpumem.Tensor) error { return m.AllReduce(r.s, x) })
 	r.verify(p)
 	if r.ok(m.Resize(r.ctx, 2*size), gpumem.ErrOutOfMemory) {

@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"errors"
 	"path/filepath"
 	"sync"
 	"time"
@@ -20,6 +21,7 @@ type sharing struct {
 	socket    string
 	server    *share.Server
 	client    *share.Client
+	follower  *share.Client // of the served model
 	// acceptMu pairs each OpenChannel with its Accept.
 	acceptMu sync.Mutex
 }
@@ -28,11 +30,14 @@ func (w *worker) openSharing() {
 	if w.dev.Require(gpumem.FeatureSharing) != nil {
 		return
 	}
-	w.shareable = w.newSource(gpumem.AllocatorConfig{Name: "shareable", Shareable: true, Limit: w.limit})
-	w.sources, w.drawn, w.shareable.listed = append(w.sources, w.shareable), append(w.drawn, w.shareable), true
+	w.shareable = w.enlist(1, w.newSource(gpumem.AllocatorConfig{Name: "shareable", Shareable: true, Limit: w.limit}))
 	w.socket = filepath.Join(w.folder, "socket")
 	w.server = must.Get(share.Listen(w.dev, w.socket))
 	w.client = must.Get(share.Attach(w.ctx, w.dev, w.socket))
+	w.s = w.newStream()
+	w.expect(w.publishGeneration() > 0, "the first model did not fit")
+	w.leave()
+	w.follower = must.Get(share.AttachWith(w.ctx, w.dev, w.socket, share.WithModel(servedName)))
 }
 
 // closeSharing waits for every lease, since a server that closes retires what its clients still have.
@@ -40,7 +45,7 @@ func (w *worker) closeSharing() {
 	if w.server == nil {
 		return
 	}
-	w.ok(w.client.Close())
+	w.ok(errors.Join(w.client.Close(), w.follower.Close(), w.server.WithdrawModel(servedName)))
 	w.note("wait for the server to be empty: %+v", w.server.Stats())
 	for w.server.Stats() != (share.Stats{}) {
 		time.Sleep(time.Millisecond)

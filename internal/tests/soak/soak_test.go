@@ -37,7 +37,7 @@ type operation struct {
 }
 
 var operations = slices.Concat(allocatorOps, pressureOps, ownershipOps, streamOps, transferOps, copyOps, computeOps,
-	graphOps, foreignOps, safetensorsOps, shareOps, hostmapOps, rankOps, observeOps)
+	graphOps, foreignOps, safetensorsOps, shareOps, servedOps, turnOps, hostmapOps, rankOps, observeOps)
 
 func feature(f gpumem.Feature) func(*world) error {
 	return func(w *world) error { return w.dev.Require(f) }

@@ -2,11 +2,13 @@ package soak
 
 import (
 	"math/rand/v2"
+	"net/http/httptest"
 	"sync"
 	"sync/atomic"
 	"testing"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
@@ -59,7 +61,10 @@ type world struct {
 
 	allocators
 	sharing
+	tenancy
 	mapped
+	files  *httptest.Server // of the folder
+	engine *cabi.Allocator
 	echo   *gpumem.Kernel
 	common []*gpumem.Stream // for any worker
 	comm   communicator
@@ -73,12 +78,14 @@ type world struct {
 	wrapped             atomic.Int64 // buffers whose release is still to come
 }
 
+func (w *world) onStandIn() bool { return w.cuda != "" }
+
 func (w *world) open(one *worker) {
 	var err error
 	w.dev, w.driver, err = testdev.OpenWith(w.device, testdev.Options{HostCapacity: hostCapacity, Library: w.cuda}, nil)
 	one.ok(err)
 	w.onHost, w.scale = w.dev.Info().Backend == "host", hostScale
-	if w.onGPU = !w.onHost && w.cuda == ""; w.onGPU {
+	if w.onGPU = !w.onHost && !w.onStandIn(); w.onGPU {
 		w.scale = gpuScale
 	} else if standin.Race() {
 		w.scale = raceScale
@@ -93,7 +100,10 @@ func (w *world) open(one *worker) {
 	w.common = []*gpumem.Stream{one.newStream(), one.newStream()}
 	one.openAllocators()
 	one.openHostmaps()
+	one.openEngine()
+	one.openFileServer()
 	one.openSharing()
+	one.openTenancy()
 	one.openNCCL()
 	w.choose()
 }
@@ -103,9 +113,13 @@ func (w *world) close(one *worker) {
 	one.emptyMailboxes()
 	one.leave()
 	one.closeNCCL()
+	one.closeTenancy()
 	one.closeSharing()
+	w.files.Close()
+	one.ok(w.engine.Close())
 	one.closeHostmaps()
 	one.closeAllocators()
+	one.closeKeeper()
 	one.expect(w.wrapped.Load() == 0, "%d wrapped buffers were never released", w.wrapped.Load())
 	one.ok(w.dev.Close())
 	left := w.driver.Outstanding()

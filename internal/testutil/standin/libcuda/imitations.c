@@ -81,3 +81,41 @@ static int store_when_set(Queue *q, void **params) {
     return OK;
 }
 IMITATE(store_when_set)
+
+enum { FLOAT32, FLOAT16, BFLOAT16, UNCONVERTED, MOST_GAPS = 7 };
+
+// The kernel's parameters, in order.
+typedef struct { size_t dst, src, size, first, from, to; struct { size_t every, skip; } gaps[MOST_GAPS]; } Conversion;
+
+static size_t width_of(size_t type) { return type == UNCONVERTED ? 1 : type == FLOAT32 ? 4 : 2; }
+
+static uintptr_t converted_at(const Conversion *c, size_t element) {
+    size_t packed = (c->first + element) * width_of(c->to), offset = packed;
+    for (int i = 0; i < MOST_GAPS && c->gaps[i].every; i++) offset += packed / c->gaps[i].every * c->gaps[i].skip;
+    return c->dst + offset;
+}
+
+static bool convert_elements(Op *op) {
+    const Conversion *c = op->job;
+    for (size_t i = 0, width = width_of(c->from); i < c->size / width; i++) {
+        uint32_t bits = 0;
+        memcpy(&bits, (char *)c->src + i * width, width);
+        if (c->from == BFLOAT16) bits <<= 16;
+        if (c->to == BFLOAT16) bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        memcpy((void *)converted_at(c, i), &bits, width_of(c->to));
+    }
+    free(op->job);
+    return true;
+}
+
+// Not for float16 or NaNs.
+static int convert(Queue *q, void **params) {
+    Conversion c;
+    for (size_t i = 0; i < sizeof c / sizeof(size_t); i++) memcpy((size_t *)&c + i, params[i], sizeof(size_t));
+    REQUIRE(!q->capture && c.from != FLOAT16 && c.to != FLOAT16 && c.size && c.size % width_of(c.from) == 0, INVALID_VALUE);
+    uintptr_t start = converted_at(&c, 0), end = converted_at(&c, c.size / width_of(c.from) - 1) + width_of(c.to);
+    REQUIRE(reachable(c.src, c.size) && reachable(start, end - start), INVALID_VALUE);
+    enqueue(q, (Op){.run = convert_elements, .job = memcpy(malloc(sizeof c), &c, sizeof c), .dst = start, .size = end - start});
+    return OK;
+}
+IMITATE(convert)
