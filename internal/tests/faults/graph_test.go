@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem"
-	"github.com/gpumem/gpumem/internal/testutil/standin"
 )
 
 func forkInAGraphPool(r *session) {
@@ -56,7 +55,31 @@ func forkInAGraphPool(r *session) {
 	check(r.holds(side, out, same(7, size)))
 }
 
-func TestSweepForkInAGraphPool(t *testing.T) {
-	t.Run("device", func(t *testing.T) { sweep(t, forkInAGraphPool) })
-	t.Run("standin", func(t *testing.T) { sweepStandIn(t, standin.New(t, standin.Config{}), forkInAGraphPool) })
+// capture gives the graph to the session.
+func (r *session) capture(script func()) *gpumem.Graph {
+	g := must(r.S.Capture(func() error { return attempt(script) }))
+	r.atEnd(g.Close)
+	return g
 }
+
+func listsInAGraph(r *session) {
+	const rows, size = 40, 33
+	src, middle, dst := r.tensor(rows, size), r.tensorIn(r.Dev.Allocator(gpumem.Pinned), rows, size), r.tensor(rows, size)
+	forward, backward := make([]int, rows), make([]int, rows)
+	var copies []gpumem.Copy
+	for i := range rows {
+		forward[i], backward[i] = i, rows-1-i
+		copies = append(copies, gpumem.Copy{Dst: must(dst.At(i)).Buffer(), Src: must(middle.At(rows - 1 - i)).Buffer()})
+	}
+	g := r.capture(func() {
+		check(r.S.CopyRows([]gpumem.TensorPair{{Dst: middle, Src: src}}, forward, backward))
+		check(r.S.CopyBatch(copies))
+	})
+	want := r.scribble(src)
+	check(errors.Join(g.Launch(r.S), g.Close()))
+	check(r.holds(r.S, dst.Buffer(), want))
+}
+
+func TestSweepListsInAGraph(t *testing.T) { sweepWithTheStandIn(t, listsInAGraph) }
+
+func TestSweepForkInAGraphPool(t *testing.T) { sweepWithTheStandIn(t, forkInAGraphPool) }

@@ -7,35 +7,21 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"path/filepath"
-	"slices"
 	"testing"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/hostmap"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/observe"
-	"github.com/gpumem/gpumem/safetensors"
 	"github.com/gpumem/gpumem/share"
 	"github.com/gpumem/gpumem/trace"
 )
-
-func TestSweepSafetensorsParts(t *testing.T) {
-	sweep(t, func(r *session) {
-		x, half := r.tensor(2, 8), r.tensor(2, 4)
-		data := r.scribble(x)
-		var file bytes.Buffer
-		check(safetensors.Write(r.Ctx, r.S, &file, map[string]gpumem.Tensor{"x": x}))
-		model := must(safetensors.NewModel(bytes.NewReader(file.Bytes()), int64(file.Len())))
-		right := safetensors.WithParts(func(safetensors.Info) safetensors.Part { return safetensors.Split(1, 1, 2) })
-		check(model.LoadInto(r.Ctx, r.S, map[string]gpumem.Tensor{"x": half}, right))
-		check(r.holds(r.S, half.Buffer(), slices.Concat(data[4:8], data[12:])))
-	})
-}
 
 func TestSweepDLPack(t *testing.T) {
 	testdev.NeedLinux(t, "these features")
@@ -53,8 +39,7 @@ func TestSweepDLPack(t *testing.T) {
 			check(r.holds(theirs, imported.Buffer(), data))
 		}
 	}
-	t.Run("device", func(t *testing.T) { sweep(t, script) })
-	t.Run("standin", func(t *testing.T) { sweepStandIn(t, standin.New(t, standin.Config{}), script) })
+	sweepWithTheStandIn(t, script)
 }
 
 // closeOnceReleased outwaits an import's deleter, which runs on another goroutine if its work is not known to have ended.
@@ -64,6 +49,18 @@ func (r *session) closeOnceReleased(a *gpumem.Allocator) error {
 			return err
 		}
 	}
+}
+
+func TestSweepEngine(t *testing.T) {
+	sweep(t, func(r *session) {
+		engine, other := must(cabi.New(r.NewAllocator(gpumem.AllocatorConfig{}))), r.NewStream()
+		r.atEnd(engine.Close)
+		ptr := must(engine.Alloc(r.S.Handle(), kib, 4*kib))
+		r.atEnd(func() error { return engine.Free(ptr) })
+		b := must(engine.Buffer(ptr + 1))
+		check(errors.Join(b.Fill(r.S, 3), r.S.Sync(r.Ctx), engine.RecordStream(ptr, other.Handle())))
+		check(r.holds(other, b, same(3, kib-1)))
+	})
 }
 
 func TestSweepLegacyIPC(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/faulty"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testnorm"
 	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
 	"github.com/gpumem/gpumem/userbuf"
@@ -85,6 +86,50 @@ func TestSweepMulticast(t *testing.T) {
 	})
 }
 
+func sumInAGraph(r *session, g *group.Group) {
+	m, x, err := multicast.AllocTensor(r.Ctx, g, r.Dev, dtype.Float32, []int{8}, multicast.WithPath(multicast.Peer))
+	check(err)
+	r.atEnd(func() error { return m.Close(r.Ctx) })
+	graph := r.capture(func() { check(m.AllReduce(r.S, x)); check(m.Barrier(r.S)) })
+	r.sum(g, x, func() error { return graph.Launch(r.S) })
+	r.sum(g, x, func() error { return m.AllReduce(r.S, x) })
+}
+
+// The stand-in's ranks wait by flags, and launch together.
+func TestSweepSumInAGraph(t *testing.T) {
+	t.Run("host", func(t *testing.T) { sweepOnHost(t, sumInAGraph) })
+	t.Run("standin", func(t *testing.T) {
+		lib := standin.New(t, standin.Config{GPUs: 2})
+		sweepStandIn(t, lib, pair("cuda:1", testdev.Options{Library: lib.Path}, sumInAGraph))
+	})
+}
+
+func TestSweepNormOfUserBuffersInAGraph(t *testing.T) {
+	c := testnorm.Case{Elem: dtype.BFloat16, Ranks: 2, Tokens: 3, Hidden: 8}
+	sweepOnHost(t, func(r *session, g *group.Group) {
+		p := must(userbuf.New(r.Ctx, g, r.Dev, userbuf.Config{BufferSize: kib, MinSlots: 2}))
+		r.atEnd(func() error { return p.Close(r.Ctx) })
+		holding := func(data []byte, dims ...int) gpumem.Tensor {
+			x := r.keep(must(r.S.NewTensor(c.Elem, dims...)))
+			r.Write(x.Buffer(), data)
+			return x
+		}
+		own, residual := holding(c.X(g.Rank()), c.Tokens, c.Hidden), holding(c.Residual(), c.Tokens, c.Hidden)
+		norm := multicast.Norm{Weight: holding(c.Weight(), c.Hidden), Residual: residual, Epsilon: testnorm.Epsilon}
+		graph := r.capture(func() {
+			x := must(p.AcquireTensor(r.Ctx, r.S, c.Elem, c.Tokens, c.Hidden))
+			defer x.Free()
+			out := must(p.AcquireTensor(r.Ctx, r.S, c.Elem, c.Tokens, c.Hidden))
+			defer out.Free()
+			check(x.CopyFrom(r.S, own))
+			check(p.AllReduceNorm(r.Ctx, r.S, out, x, norm))
+			check(own.CopyFrom(r.S, out))
+		})
+		check(graph.Launch(r.S))
+		check(r.holds(r.S, own.Buffer(), c.Out()))
+	})
+}
+
 func (r *session) userBuffers(g *group.Group, comm *nccl.Comm) {
 	p := must(userbuf.New(r.Ctx, g, r.Dev, userbuf.Config{BufferSize: kib, MinSlots: 1, Comm: comm}))
 	r.atEnd(func() error { return p.Close(r.Ctx) })
@@ -112,6 +157,9 @@ func TestSweepNCCL(t *testing.T) {
 		x := r.keep(must(r.S.NewTensor(dtype.Float32, 8)))
 		registration := must(comm.Register(r.Ctx, x.Buffer()))
 		r.sum(g, x, func() error { return comm.Queue(r.Ctx, r.S, nccl.AllReduce(x, x, nccl.Sum)) })
+		graph := r.capture(func() { check(comm.Queue(r.Ctx, r.S, nccl.AllReduce(x, x, nccl.Sum))) })
+		r.sum(g, x, func() error { return graph.Launch(r.S) })
+		check(graph.Close())
 		check(registration.Close(r.Ctx))
 		r.userBuffers(g, comm)
 	}))

@@ -49,6 +49,13 @@ func sweepStandIn(t *testing.T, lib *standin.Driver, script func(*session)) {
 	testdev.SweepWith(t, "cuda:0", testdev.Options{Library: lib.Path}, nil, scenario(t, script))
 }
 
+// sweepWithTheStandIn is for what the CUDA back end does in a way of its own.
+func sweepWithTheStandIn(t *testing.T, script func(*session)) {
+	t.Helper()
+	t.Run("device", func(t *testing.T) { sweep(t, script) })
+	t.Run("standin", func(t *testing.T) { sweepStandIn(t, standin.New(t, standin.Config{}), script) })
+}
+
 func noise(size int) []byte { return testkit.Noise(size, rand.Int()) }
 
 func same(value byte, size int) []byte { return bytes.Repeat([]byte{value}, size) }

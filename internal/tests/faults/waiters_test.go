@@ -5,13 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
 	"path/filepath"
 	"reflect"
+	"testing/fstest"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/cabi"
 	"github.com/gpumem/gpumem/dlpack"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/hostmap"
+	"github.com/gpumem/gpumem/httpfs"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/multicast"
 	"github.com/gpumem/gpumem/nccl"
@@ -54,6 +60,30 @@ var waiters = map[string]func(*victim){
 		g := must(v.NewStream().Capture(func() error { return nil }))
 		v.atEnd(g.Close)
 		v.park(func() error { v.touch(x); check(g.Launch(v.S)); return v.sync() })
+	},
+	"graphs of a pool": func(v *victim) {
+		pool, other := must(v.Dev.NewGraphPool()), v.NewStream()
+		v.atEnd(pool.Close)
+		g := must(pool.Capture(other, func() error {
+			scratch := must(other.Alloc(kib))
+			return errors.Join(scratch.Fill(other, 1), scratch.Free())
+		}))
+		v.atEnd(g.Close)
+		check(errors.Join(g.Launch(other), other.Sync(v.Ctx))) // The first launch may allocate.
+		v.park(func() error { check(errors.Join(g.Launch(v.S), g.Launch(other))); return other.Sync(v.Ctx) })
+	},
+	"CopyRows": func(v *victim) {
+		layers := []gpumem.TensorPair{{Dst: v.tensorIn(v.Dev.Allocator(gpumem.Pinned), 64, kib), Src: v.tensor(64, kib)}}
+		rows := rand.Perm(64)
+		check(errors.Join(v.S.CopyRows(layers, rows, rows), v.sync())) // The first call loads a kernel and pins its lists.
+		v.park(func() error { check(v.S.CopyRows(layers, rows, rows)); return v.sync() })
+	},
+	"an engine's Alloc": func(v *victim) {
+		a := v.NewAllocator(gpumem.AllocatorConfig{Kind: gpumem.Pinned, Limit: 2 * mib, MaxWait: 6 * deadline})
+		engine, other := must(cabi.New(a)), v.NewStream()
+		v.atEnd(engine.Close)
+		ptr := must(engine.Alloc(v.S.Handle(), 2*mib, 0))
+		v.park(func() error { check(engine.Free(ptr)); return errOf(engine.Alloc(other.Handle(), 2*mib, 0)) })
 	},
 	"later calls": laterCalls,
 	// It learns of the loss only while it gives things back.
@@ -130,6 +160,20 @@ var waiters = map[string]func(*victim){
 		v.park(func() error { return safetensors.Save(v.Ctx, v.S, path, tensors) })
 		v.park(func() error { return safetensors.Write(v.Ctx, v.S, io.Discard, tensors) })
 	},
+	"a conversion over HTTP": func(v *victim) {
+		var file bytes.Buffer
+		check(safetensors.Write(v.Ctx, v.S, &file, safetensors.Tensors{"x": v.keep(must(v.S.NewTensor(dtype.Float32, mib)))}))
+		server := httptest.NewServer(http.FileServerFS(fstest.MapFS{smallModel: {Data: file.Bytes()}}))
+		v.atEnd(func() error { server.Close(); return nil })
+		fsys, name, err := httpfs.New(v.Ctx, server.URL+"/"+smallModel)
+		check(err)
+		v.atEnd(fsys.Close)
+		model, halves := must(safetensors.OpenFS(fsys, name)), safetensors.Tensors{"x": v.keep(must(v.S.NewTensor(dtype.BFloat16, mib)))}
+		v.atEnd(model.Close)
+		load := func() error { return model.LoadInto(v.Ctx, v.S, halves, safetensors.WithConversion()) }
+		check(load()) // The first call loads a kernel.
+		v.park(load)
+	},
 	"dlpack.Export": func(v *victim) {
 		x := v.tensorIn(v.Dev.Allocator(gpumem.Pinned), kib)
 		v.park(func() error { return errOf(dlpack.Export(v.Ctx, v.S, x)) })
@@ -150,6 +194,33 @@ var waiters = map[string]func(*victim){
 		server, _ := v.listen()
 		x := v.tensorIn(v.NewAllocator(gpumem.AllocatorConfig{Shareable: true}), kib)
 		v.park(func() error { v.touch(x); return server.Publish(v.Ctx, "x", x) })
+	},
+	"share.PublishModel": func(v *victim) {
+		server, _ := v.listen()
+		x := v.tensorIn(v.NewAllocator(gpumem.AllocatorConfig{Shareable: true}), kib)
+		v.park(func() error {
+			v.touch(x)
+			return errOf(server.PublishModel(v.Ctx, "m", share.Model{Tensors: map[string]gpumem.Tensor{"x": x}}))
+		})
+	},
+	// One member holds the whole budget in a turn that never ends. Another waits to wake, and a third to grow.
+	"share's members": func(v *victim) {
+		_, path := v.listen(share.WithBudget(2 * mib))
+		fill := func() (m *share.Member, end func()) {
+			m, a := v.member(path)
+			_, end, err := m.BeginTurn(v.Ctx)
+			check(err)
+			v.atEnd(must(a.AllocWait(v.Ctx, v.S, 2*mib)).Free)
+			return m, end
+		}
+		sleeper, end := fill()
+		end()
+		_, end = fill()
+		v.atEnd(func() error { end(); return nil })
+		_, growing := v.member(path)
+		v.park(v.sync)
+		v.park(func() error { _, _, err := sleeper.BeginTurn(v.Ctx); return err })
+		v.park(func() error { return errOf(growing.AllocWait(v.Ctx, v.S, kib)) })
 	},
 	// What waits for another process hears of the loss from any call that waits for the device.
 	"share's channels": func(v *victim) {
@@ -184,6 +255,16 @@ var waiters = map[string]func(*victim){
 		v.park(v.sync)
 		v.park(func() error { check(memories[0].Barrier(v.S)); return v.sync() })
 		v.park(func() error { return groups[1].Barrier(v.Ctx) })
+	},
+	"multicast in a graph": func(v *victim) {
+		m, x, err := multicast.AllocTensor(v.Ctx, v.join(1)[0], v.Dev, dtype.BFloat16, []int{3, 8})
+		check(err)
+		v.atEnd(func() error { return unlessLost(m.Close(v.Ctx)) })
+		other, norm := v.NewStream(), multicast.Norm{Weight: must(x.At(2)), Epsilon: 1}
+		g := must(other.Capture(func() error { return m.AllReduceNorm(other, must(x.Slice(0, 1)), must(x.Slice(1, 1)), norm) }))
+		v.atEnd(g.Close)
+		check(errors.Join(g.Launch(other), other.Sync(v.Ctx))) // The first launch may allocate.
+		v.park(func() error { check(g.Launch(v.S)); return v.sync() })
 	},
 	"userbuf.Acquire that grows": func(v *victim) {
 		groups, devs := v.join(2), v.withPeer()
@@ -270,9 +351,9 @@ func (v *victim) mirror() (*hostmap.Allocator, *hostmap.Block) {
 	return a, block
 }
 
-func (v *victim) listen() (*share.Server, string) {
+func (v *victim) listen(opts ...share.ListenOption) (*share.Server, string) {
 	path := filepath.Join(v.folder(), "socket")
-	server := must(share.Listen(v.Dev, path))
+	server := must(share.Listen(v.Dev, path, opts...))
 	v.atEnd(server.Close)
 	return server, path
 }
@@ -316,6 +397,8 @@ func laterCalls(v *victim) {
 			"Event.Done":      errOf(e.Done()),
 			"Run":             other.Run(func([][]byte) error { return nil }),
 			"Capture":         errOf(other.Capture(func() error { return nil })),
+			"NewGraphPool":    errOf(v.Dev.NewGraphPool()),
+			"CopyRows":        other.CopyRows([]gpumem.TensorPair{{Dst: x, Src: y}}, []int{0}, []int{1}),
 			"Fill":            x.Buffer().Fill(other, 1),
 			"CopyFrom":        x.CopyFrom(other, pinned),
 			"Upload":          gpumem.Upload(v.Ctx, other, x, make([]byte, kib)),
