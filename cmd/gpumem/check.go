@@ -18,7 +18,7 @@ import (
 
 type checkCommand struct {
 	Device  string        `placeholder:"D" help:"cuda:N or host, for every rank. The default is $$GPUMEM_DEVICE, else a GPU for each rank, else host."`
-	Ranks   int           `short:"n" default:"2" placeholder:"N" help:"How many processes run the multicast, userbuf and nccl checks (default: ${default})."`
+	Ranks   int           `short:"n" default:"2" placeholder:"N" help:"How many processes run the checks of collectives (default: ${default})."`
 	Timeout time.Duration `default:"1m" help:"How long each check may take."`
 	JSON    bool          `help:"Print JSON."`
 	Worker  string        `hidden:"" help:"Be one of the check's own processes."`

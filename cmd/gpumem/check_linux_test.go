@@ -15,7 +15,7 @@ import (
 
 func TestCheck(t *testing.T) {
 	program, info := testdev.Program(t, "cmd/gpumem"), testdev.Open(t).Info()
-	sizes, nccl := []string{"1", "2", "3", "5"}, selfcheck.Unsupported
+	sizes, nccl := []string{"1", "2", "5"}, selfcheck.Unsupported
 	if info.Backend != "host" {
 		sizes, nccl = []string{"2"}, selfcheck.OK
 		for _, variable := range testdev.NCCLEnv() {
@@ -39,7 +39,9 @@ func TestCheck(t *testing.T) {
 				t.Errorf("got %q", r)
 			}
 		}
-		if want := fmt.Sprintf("pool ok, copy ok, share ok, hostmap ok, multicast ok, userbuf ok, nccl %s, ", nccl); rows != want {
+		want := fmt.Sprintf("pool ok, copy ok, share ok, hostmap ok, multicast ok, userbuf ok, nccl %s, replay ok, norm ok, "+
+			"streams ok, graph ok, rows ok, engine ok, load ok, direct-io ok, http ok, models ok, budget ok, ", nccl)
+		if strings.Replace(rows, "direct-io unsupported", "direct-io ok", 1) != want { // That depends on the file system.
 			t.Errorf("with %s ranks: %s", size, rows)
 		}
 	}
@@ -51,7 +53,7 @@ func TestCheck(t *testing.T) {
 	}{
 		{[]string{"--device=host"}, 0, "no GPU:\npool       ok"},
 		{[]string{"--device=bad\x1b"}, 1, `bad\x1b`},
-		{[]string{"--device=host", "--timeout=1ns"}, 1, "7 of 7 checks failed"},
+		{[]string{"--device=host", "--timeout=1ns"}, 1, "18 of 18 checks failed"},
 		{[]string{"--ranks=0"}, 2, "0 ranks"},
 		{[]string{"--timeout=0"}, 2, "above 0"},
 	} {

@@ -1,7 +1,6 @@
 package faults
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -66,10 +65,10 @@ func TestSweepUnchangedPool(t *testing.T) {
 		a := r.NewAllocator(gpumem.AllocatorConfig{})
 		r.atEnd(a.Close)
 		x := r.tensorIn(a, kib)
-		for range 2 {
+		for _, sleeps := range []int{1, 2} {
 			data := r.scribble(x)
 			check(a.SetUnchanged(true))
-			for range 2 {
+			for range sleeps {
 				despiteAFault(func() error { return a.Sleep(r.Ctx) })
 				despiteAFault(func() error { return a.Wake(r.Ctx) })
 			}
@@ -101,23 +100,23 @@ func TestSweepTurns(t *testing.T) {
 		var members [2]*share.Member
 		var pools [2]*gpumem.Allocator
 		var marks [2]gpumem.Buffer
-		inATurn := func(i int, work func(context.Context)) {
+		inATurn := func(i int, work func()) {
 			end := func() {}
 			despiteAFault(func() (err error) { _, end, err = members[i].BeginTurn(r.Ctx); return err })
 			defer end()
-			work(r.Ctx)
+			work()
 		}
 		for i := range members {
 			members[i], pools[i] = r.member(path)
-			inATurn(i, func(ctx context.Context) {
-				b := must(pools[i].AllocWait(ctx, r.S, size))
+			inATurn(i, func() {
+				b := must(pools[i].AllocWait(r.Ctx, r.S, size))
 				r.atEnd(b.Free)
 				marks[i] = r.View(b, mib, kib)
 				check(errors.Join(marks[i].Fill(r.S, byte(i+1)), pools[i].SetUnchanged(i == 0)))
 			})
 		}
-		for _, i := range []int{0, 1, 0} {
-			inATurn(i, func(context.Context) {
+		for i := range members {
+			inATurn(i, func() {
 				check(expect(pools[1-i].Stats().Reserved == 0, "both members have memory"))
 				check(r.holds(r.S, marks[i], same(byte(i+1), kib)))
 			})

@@ -107,7 +107,10 @@ func TestCommand(t *testing.T) {
 			t.Errorf("got %q", r)
 		}
 	}
-	if want := "pool ok, copy ok, share unsupported, hostmap ok, multicast unsupported, userbuf unsupported, nccl unsupported, "; rows != want {
+	const want = "pool ok, copy ok, share unsupported, hostmap ok, multicast unsupported, userbuf unsupported, nccl unsupported, " +
+		"replay unsupported, norm unsupported, streams ok, graph ok, rows ok, engine ok, load ok, direct-io unsupported, http ok, " +
+		"models unsupported, budget unsupported, "
+	if rows != want {
 		t.Errorf("check gave %s", rows)
 	}
 

@@ -5,11 +5,10 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/format/display"
-
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // poolCheck fills a pool to its limit and frees every other page, so that a larger block fits only if pages move.
@@ -25,8 +24,7 @@ func poolCheck(w *worker) (path, detail string, err error) {
 	if err != nil {
 		return "", "", err
 	}
-	stats := a.Stats()
-	path = display.WithReason(stats.Path, stats.Reason)
+	path = pathOf(a)
 	var blocks []filled
 	for i := range pages + 1 {
 		size := page
@@ -51,6 +49,11 @@ func poolCheck(w *worker) (path, detail string, err error) {
 	}
 	detail = fmt.Sprintf("%s in %d blocks, after %d page moves", bytesize.Format(pages*page), len(blocks), moved)
 	return path, detail, errors.Join(err, a.Close())
+}
+
+func pathOf(a *gpumem.Allocator) string {
+	stats := a.Stats()
+	return display.WithReason(stats.Path, stats.Reason)
 }
 
 // filled is a buffer and what it should hold.

@@ -35,24 +35,38 @@ func encode(x gpumem.Tensor, value func(i int) float32) ([]byte, error) {
 	return data, dtype.Encode(data, x.DType(), values)
 }
 
+func (w *worker) set(x gpumem.Tensor, value func(i int) float32) error {
+	data, err := encode(x, value)
+	if err != nil {
+		return err
+	}
+	return w.write(x.Buffer(), data)
+}
+
+func (w *worker) holds(what string, x gpumem.Tensor, value func(i int) float32) error {
+	want, err := encode(x, value)
+	if err != nil {
+		return err
+	}
+	return w.verify(what, x.Buffer(), want)
+}
+
 // collective sets x to this rank's input, calls queue, and checks x. want computes element i of the result from that
 // element of every rank's input.
 func (w *worker) collective(what string, x gpumem.Tensor, round int, queue func() error, want func(i int, parts []float32) float32) error {
 	parts := make([]float32, w.g.Size())
-	own, ownErr := encode(x, func(i int) float32 { return pattern(w.g.Rank(), len(parts), round, i) })
-	result, resultErr := encode(x, func(i int) float32 {
-		for rank := range parts {
-			parts[rank] = pattern(rank, len(parts), round, i)
-		}
-		return want(i, parts)
-	})
-	if err := errors.Join(ownErr, resultErr, w.write(x.Buffer(), own)); err != nil {
+	if err := w.set(x, func(i int) float32 { return pattern(w.g.Rank(), len(parts), round, i) }); err != nil {
 		return err
 	}
 	if err := queue(); err != nil {
 		return err
 	}
-	return w.verify(fmt.Sprintf("%s of %v", what, x.DType()), x.Buffer(), result)
+	return w.holds(fmt.Sprintf("%s of %v", what, x.DType()), x, func(i int) float32 {
+		for rank := range parts {
+			parts[rank] = pattern(rank, len(parts), round, i)
+		}
+		return want(i, parts)
+	})
 }
 
 func total(_ int, parts []float32) (sum float32) {

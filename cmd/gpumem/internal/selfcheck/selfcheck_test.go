@@ -116,10 +116,10 @@ func (w *worker) openWith(name string, opts testdev.Options) error {
 	return err
 }
 
-// spoiled leaves out hostmap and nccl, which have tests of their own.
+// spoiled leaves out the checks that have planted faults of their own.
 func spoiled() (table []check) {
 	for _, c := range checks {
-		if c.name != "hostmap" && c.name != "nccl" {
+		if slices.Contains([]string{"pool", "copy", "share", "multicast", "userbuf"}, c.name) {
 			table = append(table, check{c.name, c.ranks, func(w *worker) (string, string, error) {
 				if err := w.openWith("host", testdev.Options{Wrap: spoil}); err != nil {
 					return "", "", err

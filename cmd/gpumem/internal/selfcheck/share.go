@@ -10,11 +10,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gpumem/gpumem/internal/format/display"
-
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/dtype"
 	"github.com/gpumem/gpumem/internal/format/bytesize"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/ranks"
 	"github.com/gpumem/gpumem/share"
 )

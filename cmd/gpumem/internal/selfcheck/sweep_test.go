@@ -3,6 +3,7 @@ package selfcheck
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/gpumem/gpumem"
@@ -10,10 +11,11 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 )
 
-// A check that meets a failing call must name it, and not report wrong bytes. These are the checks of one process.
+// A check that meets a failing call must name it, and not report wrong bytes. These are the checks that need no
+// socket and no particular file system.
 func TestEachDriverCallFails(t *testing.T) {
 	for _, c := range checks {
-		if c.ranks || c.name == "share" {
+		if c.ranks || slices.Contains([]string{"share", "direct-io", "models", "budget"}, c.name) {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {
@@ -22,7 +24,7 @@ func TestEachDriverCallFails(t *testing.T) {
 				if w.s, err = dev.NewStream(); err != nil {
 					return err
 				}
-				_, _, err = c.run(w)
+				_, _, err = w.run(c)
 				// A worker that has failed exits with its buffers.
 				if closed := dev.Close(); !errors.Is(err, faulty.ErrInjected) || !errors.Is(closed, gpumem.ErrLeak) {
 					return errors.Join(err, closed)

@@ -8,10 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/group"
+	"github.com/gpumem/gpumem/internal/ranks"
 )
 
 // check returns no error only if it has compared bytes. It returns its path as soon as it knows it, even on failure.
@@ -21,6 +23,7 @@ type check struct {
 	run   func(*worker) (path, detail string, err error)
 }
 
+// checks only grows at its end, since programs may read the report by position.
 var checks = []check{
 	{"pool", false, poolCheck},
 	{"copy", false, copyCheck},
@@ -29,6 +32,17 @@ var checks = []check{
 	{"multicast", true, multicastCheck},
 	{"userbuf", true, userbufCheck},
 	{"nccl", true, ncclCheck},
+	{"replay", true, replayCheck},
+	{"norm", true, normCheck},
+	{"streams", false, streamsCheck},
+	{"graph", false, graphCheck},
+	{"rows", false, rowsCheck},
+	{"engine", false, engineCheck},
+	{"load", false, loadCheck},
+	{"direct-io", false, directCheck},
+	{"http", false, httpCheck},
+	{"models", false, modelsCheck},
+	{"budget", false, budgetCheck},
 }
 
 // task is a worker's argument.
@@ -61,6 +75,8 @@ type worker struct {
 	g   *group.Group
 	dev *gpumem.Device
 	s   *gpumem.Stream
+	// undo gives back what the check under way has taken, last first.
+	undo []func() error
 }
 
 // Work is the child process's part of Run. After an error the process must exit, which cleans up.
@@ -104,7 +120,7 @@ func (w *worker) perform(c check) message {
 	err := w.open()
 	if err == nil {
 		m.Device = w.dev.Info().Name
-		if m.Path, m.Detail, err = c.run(w); errors.Is(err, errors.ErrUnsupported) {
+		if m.Path, m.Detail, err = w.run(c); errors.Is(err, errors.ErrUnsupported) {
 			m.Status, m.Detail = Unsupported, err.Error()
 			return m
 		}
@@ -117,6 +133,51 @@ func (w *worker) perform(c check) message {
 	}
 	return m
 }
+
+func (w *worker) run(c check) (path, detail string, err error) {
+	path, detail, err = c.run(w)
+	for _, undo := range slices.Backward(w.undo) {
+		if failure := undo(); err == nil {
+			err = failure
+		}
+	}
+	w.undo = nil
+	return path, detail, err
+}
+
+func (w *worker) atEnd(undo func() error) { w.undo = append(w.undo, undo) }
+
+// folder is removed with the job's, even if this process is killed.
+func (w *worker) folder() (string, error) {
+	path, err := os.MkdirTemp(os.Getenv(ranks.FolderVariable), "")
+	if err == nil {
+		w.atEnd(func() error { return os.RemoveAll(path) })
+	}
+	return path, err
+}
+
+// newPool, newStream and newFilled give what they make back at the end of the check.
+func (w *worker) newPool(config gpumem.AllocatorConfig) (*gpumem.Allocator, error) {
+	config.Name = "check"
+	a, err := w.dev.NewAllocator(config)
+	w.atEnd(a.Close)
+	return a, err
+}
+
+func (w *worker) newStream() (*gpumem.Stream, error) {
+	s, err := w.dev.NewStream()
+	w.atEnd(s.Close)
+	return s, err
+}
+
+func (w *worker) newFilled(a *gpumem.Allocator, size int) (filled, error) {
+	f, err := w.allocFilled(a, size)
+	w.atEnd(f.Free)
+	return f, err
+}
+
+// on is w with another stream.
+func (w *worker) on(s *gpumem.Stream) *worker { return &worker{ctx: w.ctx, dev: w.dev, s: s} }
 
 func (w *worker) open() (err error) {
 	switch {
