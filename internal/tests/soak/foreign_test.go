@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/cabi"
@@ -95,6 +96,9 @@ func addressable(it *item) bool { return onDevice(it) && holdable(it) }
 // copyOnAnUnknownStream copies through an engine's block, on a stream that only the driver knows and that ends with the work
 // queued. Nothing but a wait for the whole device makes that block safe for another stream.
 func copyOnAnUnknownStream(w *worker, dstItem, srcItem *item) bool {
+	if time.Now().Before(w.halfTime) {
+		return false
+	}
 	dst, src := w.matched(dstItem.piece, srcItem.piece)
 	own, theirs, size := driver.Stream(w.s.Handle()), must.Get(w.driver.NewStream(0)), len(src.want)
 	side, event := w.newStream(), must.Get(w.driver.NewEvent(false))

@@ -118,6 +118,7 @@ func (w *world) mix() {
 		deck = append(deck, slices.Repeat([]*tally{op}, op.weight)...)
 	}
 	start := time.Now()
+	w.halfTime = start.Add(*duration / 2)
 	w.together(goroutines, func(one *worker) {
 		for !w.t.Failed() && time.Since(start) < *duration {
 			one.perform(pick(one, deck))

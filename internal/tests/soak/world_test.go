@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/cabi"
@@ -65,9 +66,11 @@ type world struct {
 	mapped
 	files  *httptest.Server // of the folder
 	engine *cabi.Allocator
-	echo   *gpumem.Kernel
-	common []*gpumem.Stream // for any worker
-	comm   communicator
+	// halfTime is when unknown streams begin. From then on a member can sleep only while nobody captures.
+	halfTime time.Time
+	echo     *gpumem.Kernel
+	common   []*gpumem.Stream // for any worker
+	comm     communicator
 
 	// One worker at a time does each of these.
 	hugeTurn, sleepTurn, limitTurn, rankTurn, observeTurn sync.Mutex

@@ -59,7 +59,7 @@ func (w *worker) freeUnderACopy(a *gpumem.Allocator, block filled, free func() e
 	const longestStall = time.Second // On a GPU the other stream may share a hardware queue with the stalled one.
 	witness, witnessErr := w.newFilled(w.dev.Allocator(gpumem.GPU), block.Len())
 	other, streamErr := w.newStream()
-	if err := cmp.Or(witnessErr, streamErr); err != nil {
+	if err := cmp.Or(witnessErr, streamErr, w.s.Sync(w.ctx)); err != nil {
 		return errors.Join(err, free())
 	}
 	written := make(chan struct{})
