@@ -13,11 +13,14 @@ var joint struct {
 	launches int
 	waits    int           // under way, or next once launches is 0
 	clear    chan struct{} // closed when launches falls to 0; nil while nothing waits for that
+	// next is held by a launch that waits for its turn. Later waits queue behind it, or overlapping ones would keep it out for good.
+	next sync.Mutex
 }
 
 // BeginJointLaunch waits for the calls of ApartFromJointLaunches that are under way. It reports false if giveUp did
 // first. Calls may nest.
 func BeginJointLaunch(giveUp func() bool) bool {
+	isNext := false
 	for ; ; time.Sleep(20 * time.Microsecond) {
 		joint.mu.Lock()
 		admitted := joint.launches > 0 || joint.waits == 0
@@ -25,7 +28,11 @@ func BeginJointLaunch(giveUp func() bool) bool {
 			joint.launches++
 		}
 		joint.mu.Unlock()
+		isNext = isNext || !admitted && joint.next.TryLock()
 		if admitted || giveUp() {
+			if isNext {
+				joint.next.Unlock()
+			}
 			return admitted
 		}
 	}
@@ -43,7 +50,9 @@ func EndJointLaunch() {
 
 // ApartFromJointLaunches is for a call that may wait for the whole device.
 func ApartFromJointLaunches(call func() error) error {
+	joint.next.Lock()
 	joint.mu.Lock()
+	joint.next.Unlock()
 	joint.waits++
 	if joint.launches > 0 && joint.clear == nil {
 		joint.clear = make(chan struct{})

@@ -32,3 +32,40 @@ func TestJointLaunchesAndWaitsForTheDeviceTakeTurns(t *testing.T) {
 	}
 	EndJointLaunch()
 }
+
+// Frees on a busy GPU overlap, so a launch that needed a moment with none would wait until its group failed.
+func TestOverlappingWaitsDoNotKeepALaunchOut(t *testing.T) {
+	wait := func() (began chan struct{}, end func()) {
+		began, release, ended := make(chan struct{}), make(chan struct{}), make(chan error)
+		go func() { ended <- ApartFromJointLaunches(func() error { close(began); <-release; return nil }) }()
+		return began, func() { close(release); <-ended }
+	}
+	for _, patient := range []bool{true, false} {
+		began, endFirst := wait()
+		<-began
+		var endSecond func()
+		admitted := BeginJointLaunch(func() bool {
+			if endSecond != nil {
+				return true
+			}
+			began, endSecond = wait()
+			select {
+			case <-began:
+			case <-time.After(20 * time.Millisecond):
+			}
+			if patient {
+				endFirst()
+			}
+			return !patient
+		})
+		if admitted != patient {
+			t.Errorf("admitted is %v, want %v", admitted, patient)
+		}
+		if admitted {
+			EndJointLaunch()
+		} else if !patient {
+			endFirst()
+		}
+		endSecond()
+	}
+}
