@@ -4,7 +4,7 @@
 //	go test ./internal/tests/soak -v -run 'Soak$' -timeout 0 -soak.duration 5m -soak.seed 7
 //
 // The seed sets each goroutine's choices, but not how they interleave, so a failure may take a few runs to come back.
-// -soak.skip narrows it down.
+// -soak.skip and -soak.only narrow it down.
 //
 // On a GPU many calls wait for the whole device, and streams share the hardware's queues. So no work here ever waits
 // for a caller: a stall ends by itself, and a signal is queued before its wait.

@@ -25,6 +25,7 @@ var (
 	duration = flag.Duration("soak.duration", 2*time.Second, "how long to go on at least")
 	patience = flag.Duration("soak.patience", 90*time.Second, "how long one operation may take before that is a hang")
 	skip     = flag.String("soak.skip", "", "a regexp of operations to leave out, such as '^ranks/'")
+	only     = flag.String("soak.only", "", "a regexp of the operations to run, such as '^(turns|graph)/'")
 )
 
 // operation is one step of a worker. run reports false if it got nowhere, for want of memory or of its turn.
@@ -96,7 +97,9 @@ func soak(t *testing.T, on target, seed uint64, dog *watchdog, use func(*world))
 	}
 }
 
-func skipped(name string) bool { return *skip != "" && regexp.MustCompile(*skip).MatchString(name) }
+func skipped(name string) bool {
+	return *skip != "" && regexp.MustCompile(*skip).MatchString(name) || !regexp.MustCompile(*only).MatchString(name)
+}
 
 // choose lists the operations that the device can do.
 func (w *world) choose() {
@@ -152,7 +155,7 @@ func (w *world) neverDone() []*tally {
 }
 
 func (w *world) lacksPageMoves() bool {
-	return w.dev.Require(gpumem.FeatureVirtualMemory) == nil && w.dev.Stats().Kinds[gpumem.GPU].PageMoves == 0
+	return *skip+*only == "" && w.dev.Require(gpumem.FeatureVirtualMemory) == nil && w.dev.Stats().Kinds[gpumem.GPU].PageMoves == 0
 }
 
 // together runs count workers, each of which ends by checking and freeing what it has.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -61,7 +62,7 @@ func (w *world) tenantPart() int { return (w.large/3/(2*mib) + 1) * 2 * mib }
 func (w *world) sharedLimit() int { return (3*tenantCount - 2) * w.tenantPart() }
 
 func (w *worker) openTenancy() {
-	if canTakeTurns(w.world) != nil || skipped("turns/") {
+	if canTakeTurns(w.world) != nil || !slices.ContainsFunc(turnOps, func(op operation) bool { return !skipped(op.name) }) {
 		return
 	}
 	w.keeperSocket = filepath.Join(w.folder, "budget")
@@ -100,7 +101,7 @@ func (w *worker) inATurn(ctx context.Context, t *tenant, work func(inside contex
 	}
 	defer end()
 	if t.graph != nil {
-		held := int64(t.Budget().Reserved())
+		held := int64(3 * w.tenantPart())
 		defer w.inTurn.Add(-held)
 		w.expect(w.inTurn.Add(held) <= int64(w.sharedLimit()), "more than the budget is in turns: %+v", w.keeper.BudgetStatus())
 	}

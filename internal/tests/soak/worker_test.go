@@ -59,6 +59,8 @@ func (w *worker) perform(op *tally) {
 	start := time.Now()
 	if op.tried.Add(1); op.run(w) {
 		op.done.Add(1)
+	} else {
+		time.Sleep(time.Millisecond) // Those who wait for their turn would keep the processors from the one who has it.
 	}
 	w.tidy(mostItems)
 	op.nanoseconds.Add(int64(time.Since(start)))
