@@ -132,7 +132,7 @@ func (w *world) mix() {
 				break
 			}
 			if len(missing) == 0 {
-				missing = deck
+				missing = slices.DeleteFunc(slices.Clone(w.tallies), func(op *tally) bool { return op.name != "pressure/wait" })
 			}
 			one.perform(pick(one, missing))
 			time.Sleep(10 * time.Millisecond) // Leave the processors to the worker whose turn it is.
