@@ -18,6 +18,7 @@ import (
 var turnOps = []operation{
 	{name: "turns/work", weight: 3, run: asTenant((*worker).takeTurn), require: canTakeTurns},
 	{name: "turns/wake", weight: 2, run: asTenant((*worker).wakeTenant), require: canTakeTurns},
+	{name: "turns/overlap", weight: 2, run: readInATurn, require: canTakeTurns},
 	{name: "turns/rejoin", weight: 1, run: asTenant((*worker).rejoin), require: canTakeTurns},
 }
 
@@ -34,12 +35,12 @@ type tenancy struct {
 	keeperSocket string
 	bystander    *share.Member
 	tenants      [tenantCount]tenant
-	inTurn       atomic.Int64 // bytes
+	inTurn       atomic.Int64 // tenants
 }
 
 // tenant is a member with weights that are declared unchanged, and a graph that copies some of them into its state.
 type tenant struct {
-	mu sync.Mutex // held by the worker that acts for it
+	mu sync.RWMutex // held by the worker that acts for it, or by those that only read
 	membership
 }
 
@@ -100,11 +101,6 @@ func (w *worker) inATurn(ctx context.Context, t *tenant, work func(inside contex
 		return false
 	}
 	defer end()
-	if t.graph != nil {
-		held := int64(3 * w.tenantPart())
-		defer w.inTurn.Add(-held)
-		w.expect(w.inTurn.Add(held) <= int64(w.sharedLimit()), "more than the budget is in turns: %+v", w.keeper.BudgetStatus())
-	}
 	w.ok(w.s.Wait(t.last))
 	done := work(inside)
 	w.ok(w.s.Record(t.last))
@@ -127,6 +123,8 @@ func (w *worker) takeTurn(t *tenant) bool {
 		if t.graph == nil && !w.settleIn(inside, t) {
 			return false
 		}
+		defer w.inTurn.Add(-1)
+		w.expect(w.inTurn.Add(1) < tenantCount, "all the tenants are in turns: %+v", w.keeper.BudgetStatus())
 		if w.chance(4) {
 			w.note("  new weights")
 			w.ok(t.weightPool.SetUnchanged(false))
@@ -139,6 +137,22 @@ func (w *worker) takeTurn(t *tenant) bool {
 		w.verifyTenant(t)
 		w.stall(w.s)
 		w.fill(w.part(t.state))
+		return true
+	})
+}
+
+// readInATurn overlaps with other workers' turns, and has one inside its own.
+func readInATurn(w *worker) bool {
+	t := &w.tenants[w.rng.IntN(tenantCount)]
+	if !t.mu.TryRLock() {
+		return false
+	}
+	defer t.mu.RUnlock()
+	ctx, cancel := w.patienceForATurn()
+	defer cancel()
+	return t.graph != nil && w.inATurn(ctx, t, func(inside context.Context) bool {
+		w.inATurn(inside, t, func(context.Context) bool { w.stall(w.s); return true })
+		w.verifyTenant(t)
 		return true
 	})
 }
