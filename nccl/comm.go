@@ -221,6 +221,7 @@ func (c *Comm) Close(ctx context.Context) error {
 
 func (c *Comm) close(ctx context.Context) (err error) {
 	c.closing.Do(func() {
+		_ = c.dev.Releases().Retry() // NCCL would wait for a graph whose release has failed. The device's Close reports a lasting failure.
 		if c.check() == nil {
 			if err = c.withLock(ctx, func() error { return c.destroy(ctx) }); err != nil {
 				err = c.group.Fail(err)

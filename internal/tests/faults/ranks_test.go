@@ -164,3 +164,22 @@ func TestSweepNCCL(t *testing.T) {
 		r.userBuffers(g, comm)
 	}))
 }
+
+// NCCL frees a communicator only after its graphs, so their release cannot wait for the device to close.
+func TestNCCLClosesAfterAFailedReleaseOfItsGraph(t *testing.T) {
+	lib := standin.New(t, standin.Config{})
+	library := nccl.WithLibrary(standin.NewNCCL(t, lib, standin.NCCLConfig{}).Path)
+	dev, drv, err := testdev.OpenWith("cuda:0", testdev.Options{Library: lib.Path}, nil)
+	check(err)
+	err = scenario(t, func(r *session) {
+		comm, x := must(nccl.New(r.Ctx, r.join(1)[0], dev, library)), r.keep(must(r.S.NewTensor(dtype.Float32, 8)))
+		graph := r.capture(func() { check(comm.Queue(r.Ctx, r.S, nccl.AllReduce(x, x, nccl.Sum))) })
+		drv.FailNth(1)
+		check(graph.Close())
+		check(expect(drv.Fired(), "no release has failed"))
+		check(comm.Close(r.Ctx))
+	})(dev)
+	if err = errors.Join(err, dev.Close()); err != nil {
+		t.Fatal(err)
+	}
+}
