@@ -1,10 +1,12 @@
 package faults
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
@@ -100,16 +102,33 @@ func TestSweepTurns(t *testing.T) {
 		var members [2]*share.Member
 		var pools [2]*gpumem.Allocator
 		var marks [2]gpumem.Buffer
+		// The keeper leaves a member alone for a second after a sleep that has failed, unless it has a turn meanwhile.
+		awaitOther := func(i int, wait func(context.Context) error) error {
+			for patience := 50 * time.Millisecond; ; patience *= 2 {
+				ctx, cancel := context.WithTimeout(r.Ctx, patience)
+				err := wait(ctx)
+				if cancel(); !errors.Is(err, context.DeadlineExceeded) || r.Ctx.Err() != nil {
+					return err
+				}
+				if other := pools[1-i]; other != nil && other.Stats().Reserved > 0 {
+					_, end, _ := members[1-i].BeginTurn(r.Ctx)
+					end()
+				}
+			}
+		}
 		inATurn := func(i int, work func()) {
 			end := func() {}
-			despiteAFault(func() (err error) { _, end, err = members[i].BeginTurn(r.Ctx); return err })
+			despiteAFault(func() error {
+				return awaitOther(i, func(ctx context.Context) (err error) { _, end, err = members[i].BeginTurn(ctx); return err })
+			})
 			defer end()
 			work()
 		}
 		for i := range members {
 			members[i], pools[i] = r.member(path)
 			inATurn(i, func() {
-				b := must(pools[i].AllocWait(r.Ctx, r.S, size))
+				var b gpumem.Buffer
+				check(awaitOther(i, func(ctx context.Context) (err error) { b, err = pools[i].AllocWait(ctx, r.S, size); return err }))
 				r.atEnd(b.Free)
 				marks[i] = r.View(b, mib, kib)
 				check(errors.Join(marks[i].Fill(r.S, byte(i+1)), pools[i].SetUnchanged(i == 0)))
