@@ -78,8 +78,22 @@ func (sh *shard) updateObservation() {
 			sh.reportLive(o)
 		}
 	}
+	if before != nil && len(list) < len(before.samplers) {
+		sh.forgetDetached()
+	}
 	sh.setStream(sh.stream)
 }
+
+// forgetDetached keeps a lasting buffer from holding on to every observer that has ever seen it.
+func (sh *shard) forgetDetached() {
+	for _, e := range sh.entries {
+		if !e.plain && e.detail != nil {
+			e.detail.seen = slices.DeleteFunc(e.detail.seen, sh.isDetached)
+		}
+	}
+}
+
+func (sh *shard) isDetached(b *Allocation) bool { return !sh.observation.has(b.observer) }
 
 func (w *observation) has(o *Observer) bool {
 	return w != nil && slices.ContainsFunc(w.samplers, func(s sampler) bool { return s.Observer == o })
@@ -167,7 +181,7 @@ func (e *entry) takeSeen() (seen []*Allocation) {
 
 // reportFreed returns the allocations whose observers are still attached. The caller holds the lock.
 func (sh *shard) reportFreed(seen []*Allocation, resize bool) []*Allocation {
-	seen = slices.DeleteFunc(seen, func(b *Allocation) bool { return !sh.observation.has(b.observer) })
+	seen = slices.DeleteFunc(seen, sh.isDetached)
 	for _, b := range seen {
 		b.observer.see(Change{Op: Freed, Allocation: b, Resize: resize})
 	}
