@@ -26,21 +26,11 @@ func benchBatch(b *bench) error {
 	return errors.Join(b.compareBatch(s, 1<<10, 50), b.compareBatch(s, 16<<10, 6))
 }
 
-// compareBatch copies blocks that are scattered on both sides.
 func (b *bench) compareBatch(s *gpumem.Stream, size int, target float64) error {
-	const spread = 4
 	count := b.scaled(4096)
-	src, err := b.dev.Allocator(gpumem.Pinned).Alloc(s, spread*count*size)
-	if err != nil {
-		return err
-	}
+	dst, src, copies, err := scatterInNewBuffers(s, count, size)
 	defer src.Free()
-	dst, err := s.Alloc(src.Len())
-	if err != nil {
-		return err
-	}
 	defer dst.Free()
-	copies, err := scatter(dst, src, count, size)
 	if err != nil {
 		return err
 	}
@@ -56,6 +46,19 @@ func (b *bench) compareBatch(s *gpumem.Stream, size int, target float64) error {
 	b.add(faster(name, target, figure{Who: us, Value: whole / 1e3, Unit: "us"}, b.loopOfCopies(s, copies)))
 	b.add(newRow(name+": queueing each", figure{Who: us, Value: queueing / float64(count), Unit: "ns"}, nil))
 	return nil
+}
+
+// scatterInNewBuffers makes copies from pinned to GPU memory. The buffers are to be freed even after an error.
+func scatterInNewBuffers(s *gpumem.Stream, count, size int) (dst, src gpumem.Buffer, copies []gpumem.Copy, err error) {
+	const spread = 4
+	if src, err = s.Device().Allocator(gpumem.Pinned).Alloc(s, spread*count*size); err != nil {
+		return dst, src, nil, err
+	}
+	if dst, err = s.Alloc(src.Len()); err != nil {
+		return dst, src, nil, err
+	}
+	copies, err = scatter(dst, src, count, size)
+	return dst, src, copies, err
 }
 
 func scatter(dst, src gpumem.Buffer, count, size int) ([]gpumem.Copy, error) {

@@ -76,18 +76,10 @@ func benchEngines(b *bench) error {
 		return err
 	}
 	defer s.Close()
-	const count, size, spread = 32, 256 << 10, 2
-	src, err := b.dev.Allocator(gpumem.Pinned).Alloc(s, spread*count*size)
-	if err != nil {
-		return err
-	}
+	const count, size = 32, 256 << 10
+	dst, src, copies, err := scatterInNewBuffers(s, count, size)
 	defer src.Free()
-	dst, err := s.Alloc(src.Len())
-	if err != nil {
-		return err
-	}
 	defer dst.Free()
-	copies, err := scatter(dst, src, count, size)
 	if err := errors.Join(err, b.dev.Preload()); err != nil {
 		return err
 	}
