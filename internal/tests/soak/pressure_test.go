@@ -13,6 +13,7 @@ var pressureOps = []operation{
 	{name: "pressure/wait", weight: 6, run: allocWait},
 	{name: "pressure/wait-all", weight: 4, run: allocWaitAll},
 	{name: "pressure/limit", weight: 2, run: squeeze},
+	{name: "pressure/move-pages", weight: 1, run: movePages, require: feature(gpumem.FeatureVirtualMemory)},
 	{name: "pressure/trim", weight: 3, run: trim},
 	{name: "pressure/migrate", weight: 2, run: withOne(isManaged, migrate), require: feature(gpumem.FeatureManagedMemory)},
 	{name: "pressure/sleep", weight: 1, run: sleepAndWake, require: feature(gpumem.FeatureVirtualMemory)},
@@ -84,6 +85,27 @@ func squeeze(w *worker) bool {
 	allocate(w)
 	w.ok(set(usual))
 	return true
+}
+
+// movePages fills a pool and frees every other page with work queued, so that a larger block fits only if they move.
+func movePages(w *worker) bool {
+	const page, pages = 2 * mib, 4
+	from := w.newSource(gpumem.AllocatorConfig{Name: "fragmented", Limit: pages * page})
+	w.leaving = append(w.leaving, from)
+	var blocks [pages]*item
+	for i := range blocks {
+		if blocks[i] = w.allocWritten(from, page); blocks[i] == nil {
+			return false
+		}
+	}
+	for i := 0; i < pages; i += 2 {
+		freeWithWorkQueued(w, blocks[i+1], blocks[i])
+	}
+	side := w.newStream()
+	w.on(pick(w, []*gpumem.Stream{w.s, side}), func() { w.allocWritten(from, pages/2*page) })
+	w.follow(w.s, w.mark(side))
+	w.ok(side.Close())
+	return from.Stats().PageMoves > 0
 }
 
 func trim(w *worker) bool {

@@ -128,7 +128,7 @@ func (w *world) mix() {
 		}
 		for !w.t.Failed() && time.Since(start) < *duration+*patience {
 			missing := w.neverDone()
-			if len(missing) == 0 && !w.lacksPageMoves() {
+			if len(missing) == 0 && !w.neverShort() {
 				break
 			}
 			if len(missing) == 0 {
@@ -145,8 +145,8 @@ func (w *world) mix() {
 	for _, op := range w.neverDone() {
 		w.t.Errorf("%s never got anywhere in %d tries", op.name, op.tried.Load())
 	}
-	if w.lacksPageMoves() {
-		w.t.Error("no page moved, so memory was never short")
+	if w.neverShort() {
+		w.t.Error("no request waited, so memory was never short")
 	}
 }
 
@@ -154,8 +154,8 @@ func (w *world) neverDone() []*tally {
 	return slices.DeleteFunc(slices.Clone(w.tallies), func(op *tally) bool { return op.done.Load() > 0 })
 }
 
-func (w *world) lacksPageMoves() bool {
-	return *skip+*only == "" && w.dev.Require(gpumem.FeatureVirtualMemory) == nil && w.dev.Stats().Kinds[gpumem.GPU].PageMoves == 0
+func (w *world) neverShort() bool {
+	return *skip+*only == "" && w.dev.Stats().Kinds[gpumem.GPU].Waits == 0
 }
 
 // together runs count workers, each of which ends by checking and freeing what it has.
