@@ -175,7 +175,14 @@ func (h *Heap) Split(b *Block, size int) *Block {
 func (h *Heap) Merge(b *Block) { h.absorb(b, b.right) }
 
 // Compact lets go of the descriptors that the heap keeps for later splits.
-func (h *Heap) Compact() { h.unused, h.fresh = nil, slab.Slab[Block]{} }
+func (h *Heap) Compact() {
+	// Those that share a page with a live one stay, and their stale links would keep the pages of every earlier Compact.
+	for h.unused != nil {
+		b := h.unused
+		h.unused, b.left, b.right, b.next = b.next, nil, nil, nil
+	}
+	h.fresh = slab.Slab[Block]{}
+}
 
 func (h *Heap) absorb(b, right *Block) {
 	if b.Backed == b.Size {
