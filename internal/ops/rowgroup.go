@@ -12,7 +12,7 @@ import (
 const (
 	// inBlocks and outBlocks are the grids for rows that cross the link to the GPU and from it. They keep the link busy
 	// and leave most of the GPU to other kernels. Writes need fewer, and more of them hold up the reads of a copy the other way.
-	inBlocks, outBlocks = 32, 10
+	inBlocks, outBlocks = 32, 16
 	// blocksPerMultiprocessor is the grid for rows that stay in the GPU.
 	blocksPerMultiprocessor = 4
 	// fullRow is the bytes that a warp has in flight. Shorter rows need more warps to keep the link busy.
