@@ -49,7 +49,16 @@ func EndJointLaunch() {
 }
 
 // ApartFromJointLaunches is for a call that may wait for the whole device.
-func ApartFromJointLaunches(call func() error) error {
+func ApartFromJointLaunches(call func() error) error { return apart(call, false) }
+
+// PreferablyApartFromJointLaunches is for a call that waits for the whole device only now and then. A joint launch that
+// takes long may be waiting for this very goroutine, so the call then goes ahead.
+func PreferablyApartFromJointLaunches(call func() error) error { return apart(call, true) }
+
+// longJointLaunch is far more than goroutines that have met take to launch.
+const longJointLaunch = 500 * time.Millisecond
+
+func apart(call func() error, mayGoAhead bool) error {
 	joint.next.Lock()
 	joint.mu.Lock()
 	joint.next.Unlock()
@@ -65,7 +74,14 @@ func ApartFromJointLaunches(call func() error) error {
 		joint.waits--
 	}()
 	if cleared != nil {
-		<-cleared
+		var tooLong <-chan time.Time
+		if mayGoAhead {
+			tooLong = time.After(longJointLaunch)
+		}
+		select {
+		case <-cleared:
+		case <-tooLong:
+		}
 	}
 	return call()
 }

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"errors"
 	"testing"
 	"time"
 )
@@ -67,5 +68,15 @@ func TestOverlappingWaitsDoNotKeepALaunchOut(t *testing.T) {
 			endFirst()
 		}
 		endSecond()
+	}
+}
+
+func TestACallThatSeldomWaitsGoesAheadOfALongLaunch(t *testing.T) {
+	BeginJointLaunch(func() bool { return true })
+	defer EndJointLaunch()
+	start := time.Now()
+	err := PreferablyApartFromJointLaunches(func() error { return errors.ErrUnsupported })
+	if held := time.Since(start); held < longJointLaunch || !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("it was held back for %v, and gave %v", held, err)
 	}
 }

@@ -43,6 +43,12 @@ func (d *Device) manageWaiting(fn calls) error {
 	return driver.ApartFromJointLaunches(func() error { return d.manage(fn) })
 }
 
+// seldomWaiting makes a call that waits for all the work on the device when the driver resizes its own tables.
+func seldomWaiting(call func() cu.Status) (status cu.Status) {
+	_ = driver.PreferablyApartFromJointLaunches(func() error { status = call(); return nil })
+	return status
+}
+
 // manageFor is manage for calls that belong to an optional feature.
 func (d *Device) manageFor(feature driver.Feature, fn calls) error {
 	if err := d.lacks[feature]; err != nil {

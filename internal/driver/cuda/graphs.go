@@ -40,7 +40,7 @@ func (d *Device) EndCapture(s driver.Stream) (g driver.Graph, err error) {
 			return status
 		}
 		return relaxed(c, func(c cu.Caller) cu.Status {
-			status := c.GraphInstantiateWithFlags(executable, *captured, 0)
+			status := seldomWaiting(func() cu.Status { return c.GraphInstantiateWithFlags(executable, *captured, 0) })
 			if status.OK() {
 				g = driver.Graph(*executable)
 			}
@@ -64,5 +64,7 @@ func (d *Device) LaunchGraph(g driver.Graph, s driver.Stream) error {
 
 // DestroyGraph implements driver.Graphs.
 func (d *Device) DestroyGraph(g driver.Graph) error {
-	return d.release(func(c cu.Caller) cu.Status { return c.GraphExecDestroy(uintptr(g)) })
+	return d.release(func(c cu.Caller) cu.Status {
+		return seldomWaiting(func() cu.Status { return c.GraphExecDestroy(uintptr(g)) })
+	})
 }

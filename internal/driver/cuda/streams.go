@@ -16,7 +16,9 @@ var errCapturing = errors.New("the stream is capturing a graph; end the capture 
 // NewStream implements driver.Streams.
 func (d *Device) NewStream(priority int) (driver.Stream, error) {
 	s, err := fetch(d, func(c cu.Caller, s *uintptr) cu.Status {
-		return c.StreamCreateWithPriority(s, cu.STREAM_NON_BLOCKING, int32(max(math.MinInt16, min(priority, math.MaxInt16))))
+		return seldomWaiting(func() cu.Status {
+			return c.StreamCreateWithPriority(s, cu.STREAM_NON_BLOCKING, int32(max(math.MinInt16, min(priority, math.MaxInt16))))
+		})
 	})
 	return driver.Stream(s), err
 }
