@@ -2,7 +2,6 @@ package cabi
 
 import (
 	"sync"
-	"syscall"
 
 	"github.com/ebitengine/purego"
 )
@@ -14,6 +13,3 @@ var sharedFunctions = sync.OnceValues(func() (Functions, error) {
 		RecordStream: purego.NewCallback(cRecordStream), LastError: purego.NewCallback(cLastError),
 	}, nil
 })
-
-// threadID is the C caller's, since a callback stays on the thread that made it.
-func threadID() int { return syscall.Gettid() }

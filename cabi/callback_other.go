@@ -11,5 +11,3 @@ import (
 func sharedFunctions() (Functions, error) {
 	return Functions{}, fmt.Errorf("C functions need Linux, and this is %s: %w", runtime.GOOS, errors.ErrUnsupported)
 }
-
-func threadID() int { return 0 }

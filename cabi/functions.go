@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"unsafe"
+
+	"github.com/gpumem/gpumem/internal/sys/thread"
 )
 
 // Functions is an [Allocator] for C code. Each function takes Context first:
@@ -44,7 +46,8 @@ func (c *Allocator) Functions() (Functions, error) {
 	return functions, nil
 }
 
-// serve runs one call from C, and reports whether it succeeded. No panic gets past it.
+// serve runs one call from C, and reports whether it succeeded. No panic gets past it. A callback stays on the
+// thread that made it, so that is the C caller's.
 func serve(context uintptr, call func(*Allocator) error) (ok bool) {
 	found, open := contexts.Load(context)
 	if !open {
@@ -53,12 +56,12 @@ func serve(context uintptr, call func(*Allocator) error) (ok bool) {
 	c := found.(*Allocator)
 	defer func() {
 		if cause := recover(); cause != nil {
-			c.failures.note(threadID(), fmt.Errorf("cabi: internal error: %v", cause))
+			c.failures.note(thread.ID(), fmt.Errorf("cabi: internal error: %v", cause))
 		}
 	}()
 	err := call(c)
 	if err != nil {
-		c.failures.note(threadID(), err)
+		c.failures.note(thread.ID(), err)
 	}
 	return err == nil
 }
@@ -94,7 +97,7 @@ var errNoContext = errors.New("cabi: the context is not that of an open allocato
 func cLastError(context uintptr, text *byte, capacity uintptr) uintptr {
 	err := errNoContext
 	if found, open := contexts.Load(context); open {
-		err = found.(*Allocator).failures.of(threadID())
+		err = found.(*Allocator).failures.of(thread.ID())
 	}
 	message := ""
 	if err != nil {

@@ -33,6 +33,8 @@ type region struct {
 	mostBlocks  int // of a kernel with flags
 	lease       *lease
 
+	siblingsShareGPU bool // two ranks of this process do
+
 	base  uintptr
 	owner core.Buffer
 	undo  []func() error // oldest first

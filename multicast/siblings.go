@@ -3,8 +3,10 @@ package multicast
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/driver"
 	"github.com/gpumem/gpumem/internal/sys/shm"
 )
 
@@ -31,12 +33,19 @@ func (r *region) meetSiblings(inProcess []bool) {
 		if !near {
 			continue
 		}
+		r.siblingsShareGPU = r.siblingsShareGPU || slices.ContainsFunc(r.workers.sharers(rank), func(other int) bool {
+			return other != rank && inProcess[other]
+		})
 		queued := note(r.rank, rank, signalWord)
 		r.sent[rank].told, r.awaited[rank].heard = []*shm.Counter{note(rank, r.rank, signalWord)}, []sibling{{rank, queued, queued}}
 		if rank != r.rank {
 			r.barriers.told, r.barriers.arrival = []*shm.Counter{note(r.rank, r.rank, barrierWord)}, note(r.rank, r.rank, barrierReceipt)
 			r.barriers.heard = append(r.barriers.heard, sibling{rank, note(rank, rank, barrierWord), note(rank, rank, barrierReceipt)})
 		}
+	}
+	if r.siblingsShareGPU {
+		stop := driver.ExpectPauses()
+		r.onRelease(func() error { stop(); return nil })
 	}
 }
 

@@ -108,7 +108,7 @@ func (w *work) inTurn(st step, c *call, queue func() error) error {
 		}
 		return w.failIf(queue())
 	}
-	t := turn{w.region, append(st.seq.ownStep[:0], st), calls}
+	t := turn{region: w.region, steps: append(st.seq.ownStep[:0], st), calls: calls}
 	if err := t.begin(w.s, true); err != nil {
 		return err
 	}

@@ -51,8 +51,8 @@ func EndJointLaunch() {
 // ApartFromJointLaunches is for a call that may wait for the whole device.
 func ApartFromJointLaunches(call func() error) error { return apart(call, false) }
 
-// PreferablyApartFromJointLaunches is for a call that waits for the whole device only now and then. A joint launch that
-// takes long may be waiting for this very goroutine, so the call then goes ahead.
+// PreferablyApartFromJointLaunches is for a call that waits for the whole device only when the driver resizes its own tables. A
+// joint launch that takes long may be waiting for this very goroutine, so the call then goes ahead.
 func PreferablyApartFromJointLaunches(call func() error) error { return apart(call, true) }
 
 // longJointLaunch is far more than goroutines that have met take to launch.

@@ -43,12 +43,6 @@ func (d *Device) manageWaiting(fn calls) error {
 	return driver.ApartFromJointLaunches(func() error { return d.manage(fn) })
 }
 
-// seldomWaiting makes a call that waits for all the work on the device when the driver resizes its own tables.
-func seldomWaiting(call func() cu.Status) (status cu.Status) {
-	_ = driver.PreferablyApartFromJointLaunches(func() error { status = call(); return nil })
-	return status
-}
-
 // manageFor is manage for calls that belong to an optional feature.
 func (d *Device) manageFor(feature driver.Feature, fn calls) error {
 	if err := d.lacks[feature]; err != nil {
@@ -57,9 +51,16 @@ func (d *Device) manageFor(feature driver.Feature, fn calls) error {
 	return d.manage(fn)
 }
 
-// inContext runs fn with the device's context current. A push and a pop are the fewest calls that leave the
-// thread as it was.
+// inContext runs fn with the device's context current, outside any other goroutine's pause.
 func (d *Device) inContext(fn calls) cu.Status {
+	call := driver.BeginCall()
+	status := d.inContextUnpaused(fn)
+	call.End()
+	return status
+}
+
+// inContextUnpaused pushes and pops the context, which are the fewest calls that leave the thread as it was.
+func (d *Device) inContextUnpaused(fn calls) cu.Status {
 	runtime.LockOSThread()
 	c := d.api.Caller()
 	status := c.CtxPushCurrent(d.context)

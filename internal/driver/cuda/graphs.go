@@ -34,20 +34,21 @@ func (d *Device) AbandonCapture(s driver.Stream) {
 
 // EndCapture implements driver.Graphs. It tries on a lost device too, so that the thread is left unrestricted.
 func (d *Device) EndCapture(s driver.Stream) (g driver.Graph, err error) {
-	err = d.check(d.inContext(func(c cu.Caller) cu.Status {
+	end := func(c cu.Caller) cu.Status {
 		captured, executable := ffi.New[uintptr](c.Frame), ffi.New[uintptr](c.Frame)
 		if status := c.StreamEndCapture(uintptr(s), captured); !status.OK() {
 			return status
 		}
 		return relaxed(c, func(c cu.Caller) cu.Status {
-			status := seldomWaiting(func() cu.Status { return c.GraphInstantiateWithFlags(executable, *captured, 0) })
+			status := c.GraphInstantiateWithFlags(executable, *captured, 0)
 			if status.OK() {
 				g = driver.Graph(*executable)
 			}
 			d.logCleanup(c.GraphDestroy(*captured))
 			return status
 		})
-	}))
+	}
+	err = driver.PreferablyApartFromJointLaunches(func() error { return d.check(d.inContext(end)) })
 	if result := cu.ResultOf(err); result == cu.ERROR_STREAM_CAPTURE_UNJOINED {
 		err = fmt.Errorf("%w: %w", driver.ErrUnjoined, err)
 	} else if result == cu.ERROR_STREAM_CAPTURE_INVALIDATED {
@@ -64,7 +65,7 @@ func (d *Device) LaunchGraph(g driver.Graph, s driver.Stream) error {
 
 // DestroyGraph implements driver.Graphs.
 func (d *Device) DestroyGraph(g driver.Graph) error {
-	return d.release(func(c cu.Caller) cu.Status {
-		return seldomWaiting(func() cu.Status { return c.GraphExecDestroy(uintptr(g)) })
+	return driver.PreferablyApartFromJointLaunches(func() error {
+		return d.release(func(c cu.Caller) cu.Status { return c.GraphExecDestroy(uintptr(g)) })
 	})
 }

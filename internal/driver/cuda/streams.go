@@ -15,10 +15,12 @@ var errCapturing = errors.New("the stream is capturing a graph; end the capture 
 
 // NewStream implements driver.Streams.
 func (d *Device) NewStream(priority int) (driver.Stream, error) {
-	s, err := fetch(d, func(c cu.Caller, s *uintptr) cu.Status {
-		return seldomWaiting(func() cu.Status {
+	var s uintptr
+	err := driver.PreferablyApartFromJointLaunches(func() (err error) {
+		s, err = fetch(d, func(c cu.Caller, s *uintptr) cu.Status {
 			return c.StreamCreateWithPriority(s, cu.STREAM_NON_BLOCKING, int32(max(math.MinInt16, min(priority, math.MaxInt16))))
 		})
+		return err
 	})
 	return driver.Stream(s), err
 }
@@ -87,10 +89,13 @@ func (d *Device) StreamID(s driver.Stream) (id uint64, err error) {
 	return id, err
 }
 
-// Synchronize implements driver.Streams.
+// Synchronize implements driver.Streams. It queues nothing and blocks no launch, so a pause need not wait for it.
 func (d *Device) Synchronize() error {
 	defer d.runs.syncRaceDetector()
-	return d.manage(cu.Caller.CtxSynchronize)
+	if err := d.latch.Err(); err != nil {
+		return err
+	}
+	return d.check(d.inContextUnpaused(func(c cu.Caller) cu.Status { return relaxed(c, cu.Caller.CtxSynchronize) }))
 }
 
 func isCapturing(c cu.Caller, s driver.Stream) (bool, cu.Status) {

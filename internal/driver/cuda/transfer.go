@@ -43,9 +43,10 @@ func (d *Device) IdleWithinBurst(s driver.Stream, once bool) (idle, capturing bo
 // That goes for a fatal error too, which may be the other context's.
 func (d *Device) onStream(s driver.Stream, fn calls) error {
 	if !s.IsDefault() && d.latch.Err() == nil {
-		c := d.api.Caller()
+		call, c := driver.BeginCall(), d.api.Caller()
 		status := fn(c)
 		c.Release()
+		call.End()
 		if status.OK() {
 			return nil
 		}

@@ -1,0 +1,2 @@
+// Package thread tells the process's threads apart.
+package thread
