@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 
 from . import _abi
-from ._background import abandonably
+from ._background import abandonably, beside
 from ._handles import JointHandle
 from ._library import c_number, call, sized
 from ._limits import size_of
@@ -75,13 +75,13 @@ class Group(JointHandle):
     def _allocate(self, function: str, config: object) -> int:
         group, handle = self._open(), _abi.Handle()
         self._device.refuse_capture("make multicast memory or user buffers")
-        call(function, group, config, handle)
+        _await_ranks(function, group, config, handle)
         self._memories = [memory for memory in self._memories if memory._handle]
         return handle.value
 
     def barrier(self) -> None:
         """Wait for all ranks, but not for their streams."""
-        call("group_barrier", self._open())
+        _await_ranks("group_barrier", self._open())
 
     def check(self) -> None:
         """Raise GroupFailedError, with the rank at fault and the cause, if the group has failed. It does not wait."""
@@ -132,6 +132,12 @@ def join(
     except BaseException as error:
         _fail(handle.value, error)
         raise
+
+
+def _await_ranks(function: str, group: int, *arguments: object) -> None:
+    """Make a collective call. Only the group's failure ends one, so Ctrl-C fails it."""
+    with beside(lambda: call(function, group, *arguments), lambda _: _fail(group, "its wait was interrupted")):
+        pass
 
 
 def _fail(handle: int, reason: object) -> None:

@@ -95,6 +95,34 @@ def ctrl_c_ends_a_join(group):
     group.barrier()
 
 
+def interrupt(group, wait):
+    """Only rank 0 makes the call. The others may learn of its failure before they have left the barrier."""
+    if group.rank == 0:
+        group.barrier()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with raises(KeyboardInterrupt):
+            wait()
+    else:
+        with raises(gpumem.GroupFailedError, "its wait was interrupted"):
+            group.barrier()
+            while True:
+                group.check()
+                time.sleep(0.01)
+    with raises(gpumem.GroupFailedError, "its wait was interrupted"):
+        group.close()
+
+
+@scenario()
+def ctrl_c_ends_a_barrier(group):
+    interrupt(group, group.barrier)
+
+
+@scenario()
+def ctrl_c_ends_an_allocation(group):
+    interrupt(group, lambda: group.multicast(64))
+
+
 @scenario()
 def closing(group):
     memory, pool = group.multicast(64), group.user_buffers(64)
