@@ -25,7 +25,8 @@ var rankOps = []operation{
 	{name: "ranks/userbuf", weight: 1, run: asRanks((*rank).useUserbuf), require: feature(gpumem.FeatureSharing)},
 	{name: "ranks/graph", weight: 1, run: asRanks((*rank).replaySum), require: feature(gpumem.FeatureSharing)},
 	{name: "ranks/norm", weight: 1, run: asRanks((*rank).replayNorm), require: canNorm},
-	{name: "ranks/nccl", weight: 2, run: withTwo(onDevice, throughNCCL), require: func(w *world) error { return w.comm.lack }},
+	{name: "ranks/nccl", weight: 2, run: withTwo(onDevice, throughNCCL), require: hasNCCL},
+	{name: "ranks/nccl-graph", weight: 1, run: withTwo(onDevice, replayNCCL), require: hasNCCL},
 }
 
 // rank is a worker in a group, on the same device as all the others.
@@ -148,8 +149,10 @@ type communicator struct {
 	*nccl.Comm
 }
 
+func hasNCCL(w *world) error { return w.comm.lack }
+
 func (w *worker) openNCCL() {
-	if skipped("ranks/nccl") {
+	if skipped("ranks/nccl") && skipped("ranks/nccl-graph") {
 		return
 	}
 	if w.onGPU {
@@ -176,5 +179,24 @@ func throughNCCL(w *worker, dstItem, srcItem *item) bool {
 	w.do(func() error { return w.comm.Queue(w.ctx, w.s, nccl.AllReduce(dst.tensor(), src.tensor(), nccl.Sum)) })
 	copy(dst.want, src.want)
 	w.free(srcItem)
+	return true
+}
+
+// replayNCCL closes the graph with its last launch still queued.
+func replayNCCL(w *worker, dstItem, srcItem *item) bool {
+	dst, src := w.matched(dstItem.piece, srcItem.piece)
+	var graph *gpumem.Graph
+	sum := func() error { return w.comm.Queue(w.ctx, w.s, nccl.AllReduce(dst.tensor(), src.tensor(), nccl.Sum)) }
+	if !w.do(func() (err error) { graph, err = w.s.Capture(sum); return err }, gpumem.ErrOutOfMemory) {
+		return false
+	}
+	for range 2 {
+		w.write(src)
+		w.stall(w.s)
+		w.do(func() error { return graph.Launch(w.s) })
+		copy(dst.want, src.want)
+	}
+	w.ok(graph.Close())
+	w.verify(dst)
 	return true
 }
