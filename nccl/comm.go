@@ -36,6 +36,9 @@ type Comm struct {
 	// publicHandle is the handle, for reading without sem.
 	publicHandle uintptr
 
+	// turn is a lock, held while a call or a graph's launch is being queued. NCCL orders the two only if they do not overlap.
+	// It comes before sem, and an abort does not need it.
+	turn          chan struct{}
 	sem           chan struct{} // a lock, held through each NCCL call
 	handle        libnccl.Comm  // under sem; 0 once destroyed or aborted
 	registrations []*Registration
@@ -87,7 +90,7 @@ func New(ctx context.Context, g *group.Group, dev *gpumem.Device, opts ...Option
 		lib: lib, dev: (*core.Device)(dev), group: own, checked: s.checked,
 		info: Info{Rank: own.Rank(), Size: own.Size(), Library: lib.Path, Version: lib.Version.String()},
 		sem:  make(chan struct{}, 1), ended: make(chan struct{}), freed: make(chan struct{}),
-		wake: make(chan struct{}, 1),
+		turn: make(chan struct{}, 1), wake: make(chan struct{}, 1),
 	}
 	if err := c.open(ctx); err != nil {
 		_ = c.close(ctx) // The first error is the cause.

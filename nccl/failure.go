@@ -41,6 +41,27 @@ func (c *Comm) withLock(ctx context.Context, fn func() error) error {
 	return c.dev.Driver().Do(fn)
 }
 
+// takeTurn is bounded by the group's timeout, since two graphs may take two communicators' turns in opposite orders.
+func (c *Comm) takeTurn(ctx context.Context) error {
+	select {
+	case c.turn <- struct{}{}:
+		return nil
+	default:
+	}
+	select {
+	case c.turn <- struct{}{}:
+		return nil
+	case <-c.ended:
+		return c.check()
+	case <-ctx.Done():
+		return c.fail(context.Cause(ctx)) // The peers may have queued theirs.
+	case <-time.After(c.group.Timeout()):
+		return c.fail(fmt.Errorf("another goroutine is still queueing its work: %w", c.errTimeout()))
+	}
+}
+
+func (c *Comm) endTurn() { <-c.turn }
+
 // awaitCall waits for a non-blocking NCCL call, which returned started, to finish in the background. On any error it
 // aborts the communicator, so either way NCCL is done with the call's arguments. The caller holds c.sem.
 func (c *Comm) awaitCall(ctx context.Context, started error) error {

@@ -22,9 +22,10 @@ type graphPart struct {
 	comm  *Comm
 	graph *core.Graph
 
+	launching *work // between BeforeLaunch and Launched, under the communicator's turn
+
 	// Under the communicator's mu.
 	registrations []*Registration // those that the captured calls could use
-	launching     []*work         // between BeforeLaunch and Launched
 	foreign       *foreignLaunches
 }
 
@@ -79,25 +80,23 @@ func (c *Comm) join(g *core.Graph) error {
 func (p *graphPart) BeforeLaunch(s *core.Stream, _ bool) error {
 	const operation = "work in the graph"
 	c := p.comm
-	if err := c.check(); err != nil {
-		return wrap(operation, err)
+	err := c.check()
+	if err == nil {
+		err = c.takeTurn(context.Background())
 	}
-	w, err := c.begin(context.Background(), s.Timeline())
 	if err != nil {
 		return wrap(operation, err)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	p.launching = append(p.launching, w)
-	return nil
+	if p.launching, err = c.begin(context.Background(), s.Timeline()); err != nil {
+		c.endTurn()
+	}
+	return wrap(operation, err)
 }
 
-func (p *graphPart) Launched(s *core.Stream, err error) {
-	c := p.comm
+func (p *graphPart) Launched(_ *core.Stream, err error) {
+	c, w := p.comm, p.launching
+	defer c.endTurn()
 	c.mu.Lock()
-	at := slices.IndexFunc(p.launching, func(w *work) bool { return w.line == s.Timeline() })
-	w := p.launching[at]
-	p.launching = slices.Delete(p.launching, at, at+1)
 	var end timeline.Mark
 	if err == nil && !p.graph.Foreign() {
 		end = c.handOver(w)

@@ -15,6 +15,7 @@ import (
 	"github.com/gpumem/gpumem/internal/ranks/libnccl"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
+	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testranks"
 	"github.com/gpumem/gpumem/nccl"
 )
@@ -344,5 +345,51 @@ func TestCapturesThatAreRefused(t *testing.T) {
 			g.OK(g.capture(func() error { refused(g, x, errors.ErrUnsupported, "unset $NCCL_GRAPH_REGISTER"); return nil }).close())
 			g.checkBroadcast()
 		})
+	})
+}
+
+// launchHook runs a function before each launch of a graph.
+type launchHook struct {
+	driver.Device
+	before func()
+}
+
+func (d launchHook) LaunchGraph(g driver.Graph, s driver.Stream) error {
+	d.before()
+	return d.Device.LaunchGraph(g, s)
+}
+
+func TestALaunchOverlapsNoOtherGoroutinesWork(t *testing.T) {
+	m := newMachine(t, standin.NCCLConfig{})
+	testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
+		during := make(chan func(), 1)
+		hook := func() {
+			select {
+			case fn := <-during:
+				fn()
+			default:
+			}
+		}
+		wrap := func(inner driver.Device) driver.Device { return launchHook{inner, hook} }
+		g := newCommRank(t, r, testdev.OpenNamed(t, "cuda:0", testdev.Options{Library: m.cuda.Path, Wrap: wrap}), m.Path)
+		g.OK(g.connect())
+		x, y, other := g.tensor(dtype.Float32, 4, zero), g.tensor(dtype.Float32, 4, zero), g.NewStream()
+		first, second := g.capture(g.summing(x)), g.capture(g.summing(y))
+		g.Sync(g.S)
+		for name, work := range map[string]func() error{
+			"call":   func() error { return g.comm.Queue(g.Ctx, other, nccl.AllReduce(y, y, nccl.Sum)) },
+			"launch": func() error { return second.launch(other) },
+		} {
+			queued := make(chan error, 1)
+			during <- func() {
+				go func() { queued <- work() }()
+				if time.Sleep(50 * time.Millisecond); len(queued) > 0 {
+					t.Errorf("a %s was queued in the middle of a launch", name)
+				}
+			}
+			g.OK(first.launch(g.S), <-queued)
+			g.Sync(g.S, other)
+		}
+		g.OK(first.close(), second.close())
 	})
 }

@@ -111,6 +111,10 @@ func (c *Comm) launch(ctx context.Context, s *core.Stream, queue func(stream uin
 		return err
 	}
 	defer s.EndCall()
+	if err := c.takeTurn(ctx); err != nil {
+		return err
+	}
+	defer c.endTurn()
 	var end timeline.Mark
 	err = c.withLock(ctx, func() error {
 		if ctx.Err() != nil {
