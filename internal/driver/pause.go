@@ -20,9 +20,10 @@ var pause struct {
 	holders   int
 	launchers []int // the threads whose calls go on
 	drainBy   time.Time
-	calls     int           // under way
-	held      int           // waiting for resumed
-	resumed   chan struct{} // nil while none is held
+	calls     int // under way
+	overdue   int // of those, how many have outlasted a drain; the next does not wait for them again
+	held      int
+	ended     int // counts the pauses
 }
 
 // Both waits are bounded, since a call may need the very launch that waits for it, and a launch a lock that a held call has.
@@ -45,10 +46,8 @@ func PauseOtherCalls() {
 	if pause.holders++; pause.holders == 1 {
 		pause.drainBy = time.Now().Add(longDrain)
 	}
-	for waits := 0; pause.calls > 0 && time.Now().Before(pause.drainBy); waits++ {
-		pause.mu.Unlock()
-		spin.BackOff(waits)
-		pause.mu.Lock()
+	if !awaitPause(pause.drainBy, func() bool { return pause.calls <= pause.overdue }) {
+		pause.overdue = pause.calls
 	}
 	runtime.LockOSThread()
 	pause.launchers = append(pause.launchers, thread.ID())
@@ -65,11 +64,10 @@ func ResumeOtherCalls(awaitLaunches func()) {
 
 	pause.mu.Lock()
 	defer pause.mu.Unlock()
-	if pause.holders--; pause.holders == 0 && pause.resumed != nil {
+	if pause.holders--; pause.holders == 0 {
 		// They count as under way from now, or one pause after another would hold them for good.
 		pause.calls, pause.held = pause.calls+pause.held, 0
-		close(pause.resumed)
-		pause.resumed = nil
+		pause.ended++
 	}
 }
 
@@ -96,17 +94,9 @@ func countCall() bool {
 	if slices.Contains(pause.launchers, thread.ID()) {
 		return false
 	}
-	if pause.held++; pause.resumed == nil {
-		pause.resumed = make(chan struct{})
-	}
-	resumed := pause.resumed
-	pause.mu.Unlock()
-	select {
-	case <-resumed:
-	case <-time.After(longPause):
-	}
-	pause.mu.Lock()
-	if pause.resumed == resumed {
+	pause.held++
+	ended := pause.ended
+	if !awaitPause(time.Now().Add(longPause), func() bool { return pause.ended != ended }) {
 		pause.calls, pause.held = pause.calls+1, pause.held-1
 	}
 	return true
@@ -116,4 +106,18 @@ func uncountCall() {
 	pause.mu.Lock()
 	defer pause.mu.Unlock()
 	pause.calls--
+	pause.overdue = min(pause.overdue, pause.calls)
+}
+
+// awaitPause needs pause.mu. It polls, since most waits are over sooner than a goroutine parks and wakes.
+func awaitPause(deadline time.Time, reached func() bool) bool {
+	for waits := 0; !reached(); waits++ {
+		if time.Now().After(deadline) {
+			return false
+		}
+		pause.mu.Unlock()
+		spin.BackOff(waits)
+		pause.mu.Lock()
+	}
+	return true
 }

@@ -86,8 +86,14 @@ func TestNeitherSideOfAPauseWaitsForEver(t *testing.T) {
 	time.AfterFunc(longDrain/10, func() { other <- BeginCall() })
 	PauseOtherCalls()
 	ResumeOtherCalls(func() { (<-other).End() })
+	start := time.Now()
+	PauseOtherCalls()
+	ResumeOtherCalls(func() {})
+	if time.Since(start) >= longDrain {
+		t.Error("the next pause waited for the same call again")
+	}
 	stuck.End()
-	if pause.calls != 0 || pause.held != 0 {
-		t.Errorf("%d calls and %d held ones are left", pause.calls, pause.held)
+	if pause.calls != 0 || pause.held != 0 || pause.overdue != 0 {
+		t.Errorf("%d calls, %d held ones and %d overdue ones are left", pause.calls, pause.held, pause.overdue)
 	}
 }

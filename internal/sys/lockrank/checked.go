@@ -8,9 +8,8 @@ import (
 	"slices"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gpumem/gpumem/internal/sys/spin"
+	"github.com/gpumem/gpumem/internal/sys/thread"
 )
 
 // Go gives a goroutine no identity, so one that holds a lock stays on its thread and goes by the thread's.
@@ -21,10 +20,10 @@ var held struct {
 
 func acquire(next Rank) {
 	runtime.LockOSThread()
-	thread := unix.Gettid()
+	id := thread.ID()
 	held.Lock()
 	defer held.Unlock()
-	for _, earlier := range held.byThread[thread] {
+	for _, earlier := range held.byThread[id] {
 		if earlier.rank() >= next.rank() && (!runsUserCode(earlier) || !runsUserCode(next)) {
 			runtime.UnlockOSThread()
 			panic(fmt.Sprintf("lock order: %T is taken while %T is held", next, earlier))
@@ -33,7 +32,7 @@ func acquire(next Rank) {
 	if held.byThread == nil {
 		held.byThread = map[int][]Rank{}
 	}
-	held.byThread[thread] = append(held.byThread[thread], next)
+	held.byThread[id] = append(held.byThread[id], next)
 }
 
 // runsUserCode is true of the locks under which a user's release may close or free memory of another allocator. They
@@ -41,14 +40,14 @@ func acquire(next Rank) {
 func runsUserCode(r Rank) bool { return r == AllocatorClose{} || r == Release{} }
 
 func release(r Rank) {
-	thread := unix.Gettid()
+	id := thread.ID()
 	held.Lock()
 	defer held.Unlock()
-	at := slices.Index(held.byThread[thread], r)
+	at := slices.Index(held.byThread[id], r)
 	if at < 0 {
 		panic(fmt.Sprintf("lock order: %T is freed by a goroutine that does not hold it", r))
 	}
-	held.byThread[thread] = slices.Delete(held.byThread[thread], at, at+1)
+	held.byThread[id] = slices.Delete(held.byThread[id], at, at+1)
 	runtime.UnlockOSThread()
 }
 
