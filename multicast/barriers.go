@@ -19,6 +19,7 @@ func (w *work) collective(c call, kernel func(kernels.Barrier) kernels.Call) err
 	case w.info.Barrier == Flags && c.size > 0 && c.size <= w.info.OneLaunchLimit:
 		return w.inTurn(st, &c, func() error { return w.launch(kernel(w.flags(c))) })
 	case w.info.Barrier == Flags:
+		st.ticks = 1 + uint32(min(c.size, 1))
 		enter = func() error { return w.launch(w.kernels.Barrier(w.ranks, w.flags(c))) }
 		leave = enter
 	case w.entry != nil && c.size > 0:
@@ -32,7 +33,10 @@ func (w *work) collective(c call, kernel func(kernels.Barrier) kernels.Call) err
 	return w.inTurn(st, &c, func() error {
 		err := enter()
 		if err == nil && c.size > 0 {
-			if err = w.launch(kernel(kernels.Barrier{})); err == nil {
+			if err = w.meetAtEntry(); err == nil {
+				err = w.launch(kernel(kernels.Barrier{}))
+			}
+			if err == nil {
 				err = leave()
 			}
 		}
@@ -41,6 +45,18 @@ func (w *work) collective(c call, kernel func(kernels.Barrier) kernels.Call) err
 		}
 		return w.faultIfFailed()
 	})
+}
+
+// meetAtEntry keeps the rest of a collective from being queued behind its first barrier's kernel before the siblings have
+// launched theirs, which it could hold up in a shared hardware queue.
+func (w *work) meetAtEntry() error {
+	seq := &w.barriers
+	if w.captured || !seq.byKernel || !w.siblingsShareGPU {
+		return nil
+	}
+	entered := seq.count.Load() + 1
+	seq.announceQueued(entered)
+	return w.awaitQueued(seq, entered)
 }
 
 func (r *region) flags(c call) kernels.Barrier {

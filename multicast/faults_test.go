@@ -156,7 +156,7 @@ func TestProcessKilledAtEachStep(t *testing.T) {
 }
 
 // sweepDriver fails each driver call of each rank in turn, or every stride-th.
-func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*testing.T, *testranks.Rank) (*multicastRank, *faulty.Device)) {
+func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*testing.T, *testranks.Rank) (*multicastRank, *faulty.Device), opts ...Option) {
 	cfg.Timeout = 10 * time.Second
 	for rank := range cfg.Size {
 		for nth, fired := 1+rank%stride, true; fired; nth += stride {
@@ -166,7 +166,8 @@ func sweepDriver(t *testing.T, cfg testranks.Config, stride int, open func(*test
 					drv.FailNth(nth)
 					defer func() { fired = drv.Fired() }()
 				}
-				if err := p.life(false); err != nil {
+				// Only WithDeviceFault loses a device, and that hides another rank's cause.
+				if err := p.life(false, opts...); err != nil && (len(opts) == 0 || !errors.Is(err, gpumem.ErrDeviceLost)) {
 					p.Fails(err, nil, faulty.ErrInjected.Error())
 				}
 			})
@@ -186,6 +187,14 @@ func TestEachDriverCallFails(t *testing.T) {
 	sweepDriver(t, testranks.Config{Size: 2}, stride, func(t *testing.T, r *testranks.Rank) (*multicastRank, *faulty.Device) {
 		return audited(t, r, "", testdev.Options{})
 	})
+}
+
+// A fault would cost a GPU's process its context, so this keeps to the host device.
+func TestEachDriverCallFailsUnderDeviceFault(t *testing.T) {
+	testdev.NeedLinux(t, "memory that ranks share")
+	sweepDriver(t, testranks.Config{Size: 2}, 1, func(t *testing.T, r *testranks.Rank) (*multicastRank, *faulty.Device) {
+		return audited(t, r, "host", testdev.Options{})
+	}, WithDeviceFault())
 }
 
 // outliveRank queues sums that the last rank never joins, because it calls die.

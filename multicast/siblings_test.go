@@ -80,3 +80,27 @@ func TestNoCallComesBetweenTheLaunchesOfRanksOnOneGPU(t *testing.T) {
 		})
 	}
 }
+
+func TestRanksOnOneGPUMeetAtALargeCollectivesEntry(t *testing.T) {
+	c := machine{Config: standin.Config{GPUs: 1}, ranks: 2}
+	lib := c.build(t)
+	testranks.Run(t, testranks.Config{Size: c.ranks, Timeout: 20 * time.Second}, func(t *testing.T, r *testranks.Rank) {
+		p, drv := c.open(t, r, lib)
+		m := p.alloc(blockSize)
+		lowerLimits(m)
+		before := lib.Calls("cuLaunchKernel")
+		p.OK(p.Barrier(p.Ctx))
+		drv.FailWhen(func(method string) error {
+			if p.Me == 1 && method == "Launch" {
+				drv.FailWhen(nil)
+				time.Sleep(100 * time.Millisecond)
+				if ahead := lib.Calls("cuLaunchKernel") - before; ahead > 1 {
+					t.Errorf("rank 0 got %d launches ahead", ahead)
+				}
+			}
+			return nil
+		})
+		p.OK(m.AllReduce(p.S, must.Get(TensorAt(must.Get(m.Local()), dtype.Float32, 0, m.Info().OneLaunchLimit))))
+		p.OK(m.Close(p.Ctx))
+	})
+}

@@ -6,6 +6,6 @@
 // The seed sets each goroutine's choices, but not how they interleave, so a failure may take a few runs to come back.
 // -soak.skip and -soak.only narrow it down.
 //
-// On a GPU many calls wait for the whole device, and streams share the hardware's queues. So no work here ever waits
-// for a caller: a stall ends by itself, and a signal is queued before its wait.
+// On a GPU many calls wait for the whole device, and streams share the hardware's queues. So a stall here ends by
+// itself, and a signal is queued before its wait. Only the ranks' kernels wait for work that has yet to be queued.
 package soak

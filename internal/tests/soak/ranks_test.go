@@ -91,7 +91,11 @@ func (r *rank) witness(size int) *item {
 func (r *rank) useMulticast() bool {
 	size := 4 * (1 + r.agreed.IntN(r.large/16))
 	witness := r.witness(size)
-	m, err := multicast.Alloc(r.ctx, r.g, r.dev, size)
+	var opts []multicast.Option
+	if r.agreed.IntN(3) == 0 {
+		opts = append(opts, multicast.WithBarrier(multicast.StreamOps))
+	}
+	m, err := multicast.Alloc(r.ctx, r.g, r.dev, size, opts...)
 	if !r.ok(err, gpumem.ErrOutOfMemory) {
 		return false
 	}
@@ -108,13 +112,32 @@ func (r *rank) useMulticast() bool {
 		r.ok(news.buf.Fill(r.s, byte(root)))
 	}
 	r.ok(m.Broadcast(r.s, news.tensor(), root))
-	r.ok(m.Barrier(r.s))
-	neighbour := piece{must.Get(m.Peer((r.g.Rank() + 1) % r.g.Size())), p.want}
+	r.gather(m, p)
+	next, previous := (r.g.Rank()+1)%r.g.Size(), (r.g.Rank()+r.g.Size()-1)%r.g.Size()
+	if r.agreed.IntN(2) == 0 {
+		r.ok(m.Barrier(r.s))
+	} else {
+		r.ok(errors.Join(m.Signal(r.s, previous), m.Wait(r.s, next)))
+	}
+	neighbour := piece{must.Get(m.Peer(next)), p.want}
 	r.verify(neighbour)
 	if witness != nil {
 		r.copy(r.matched(witness.piece, neighbour))
 	}
 	return r.ok(m.Close(r.ctx))
+}
+
+// gather has each rank fill a part at the end of p.
+func (r *rank) gather(m *multicast.Memory, p piece) {
+	size := 1 + r.agreed.IntN(len(p.want)/r.g.Size())
+	all := p.slice(len(p.want)-size*r.g.Size(), size*r.g.Size())
+	for rank := range r.g.Size() {
+		part, value := all.slice(rank*size, size), byte(0x80+rank)
+		if copy(part.want, bytes.Repeat([]byte{value}, size)); rank == r.g.Rank() {
+			r.ok(part.buf.Fill(r.s, value))
+		}
+	}
+	r.ok(m.AllGather(r.s, all.tensor()))
 }
 
 // useUserbuf frees each slot with its sum still queued.

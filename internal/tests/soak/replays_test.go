@@ -50,7 +50,7 @@ func (r *rank) replaySum() bool {
 		if err != nil {
 			return err
 		}
-		return errors.Join(slot.Buffer().CopyFrom(r.s, local), pool.AllReduce(r.ctx, r.s, slot), local.CopyFrom(r.s, slot.Buffer()),
+		return errors.Join(slot.Buffer().CopyFrom(r.s, local), pool.AllReduce(r.ctx, r.s, slot), r.copyByKernel(local, slot.Buffer()),
 			slot.Free(), m.Barrier(r.s))
 	})
 	neighbour := must.Get(m.Peer((r.g.Rank() + 1) % r.g.Size()))
@@ -61,6 +61,20 @@ func (r *rank) replaySum() bool {
 	r.ok(graph.Close())
 	r.ok(pool.Close(r.ctx))
 	return r.ok(m.Close(r.ctx))
+}
+
+// copyByKernel is for a copy behind a collective in a graph, which on a copy engine could hold up a sibling's. A batch of short
+// pieces takes the kernel.
+func (r *rank) copyByKernel(dst, src gpumem.Buffer) error {
+	if r.onHost { // There may be no room for the list.
+		return dst.CopyFrom(r.s, src)
+	}
+	var pieces []gpumem.Copy
+	for at, step := 0, min(small, dst.Len()/2); at < dst.Len(); at += step {
+		size := min(step, dst.Len()-at)
+		pieces = append(pieces, gpumem.Copy{Dst: must.Get(dst.Slice(at, size)), Src: must.Get(src.Slice(at, size))})
+	}
+	return r.s.CopyBatch(pieces)
 }
 
 func canNorm(w *world) error {
