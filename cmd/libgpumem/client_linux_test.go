@@ -60,7 +60,10 @@ func TestFromC(t *testing.T) {
 	defer server.Close()
 	t.Setenv("MODEL_URL", server.URL+"/model.safetensors?signature=1")
 
-	for _, name := range []string{"limits", "sleep_and_graphs", "struct_sizes", "threads", "closing_makes_room", "interrupt", "lost_signal_stack", "load"} {
+	for _, name := range []string{
+		"limits", "sleep_and_graphs", "struct_sizes", "threads", "closing_makes_room", "interrupt", "lost_signal_stack", "load",
+		"load_into_freed_memory",
+	} {
 		t.Run(name, func(t *testing.T) {
 			if got := run(t, name); got.Stdout+got.Stderr != "" {
 				t.Errorf("it printed %+v", got)

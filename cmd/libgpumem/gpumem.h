@@ -333,7 +333,8 @@ gpumem_status gpumem_model_tensor(gpumem_model model, size_t index, gpumem_tenso
  * NULL. A load that fails keeps no memory. */
 gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size_t *indexes, size_t count, void **ptrs);
 
-/* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */
+/* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. A tensor's memory that
+ * touches a pool's addresses must lie in one live block, or the status is GPUMEM_UNKNOWN_ADDRESS. */
 gpumem_status gpumem_model_load_into(gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes,
                                      size_t count, void *const *ptrs);
 
@@ -474,7 +475,8 @@ typedef struct gpumem_norm {
     size_t struct_size;
     const gpumem_tensor *x;   /* [..., hidden], of float16 or bfloat16 */
     const gpumem_tensor *out; /* x's shape, apart from x; of x's type, "float8_e4m3fn" or "float4_e2m1fn" */
-    /* These four have x's type, and may be any memory of the device. All but weight may be NULL. */
+    /* These four have x's type, and may be any memory of the device. Of a pool's, they may be in a live block or in what a
+     * graph pool keeps. All but weight may be NULL. */
     const gpumem_tensor *weight, *bias; /* [hidden] */
     const gpumem_tensor *residual;      /* added to the sum; it receives the result unless there is a residual_out */
     const gpumem_tensor *residual_out;

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sort"
 	"unsafe"
 
 	"github.com/gpumem/gpumem"
@@ -107,13 +106,11 @@ func gpumem_go_model_load_into(handle C.gpumem_model, on C.gpumem_device, stream
 		}
 		wrapped := safetensors.Tensors{}
 		defer wrapped.Free()
-		// Find would search for a foreign address, and so slow every later allocation.
-		ours := table.Blocks(func(*engine.Block) bool { return true })
 		for i, t := range chosen {
 			if t.Size == 0 {
 				continue
 			}
-			if err := checkOurs(ours, uintptr(ptrs[i]), t.Size); err != nil {
+			if err := table.CheckRange(pools.all, uintptr(ptrs[i]), t.Size, false); err != nil {
 				return fmt.Errorf("the memory for tensor %.100q: %w", t.Name, err)
 			}
 			if wrapped[t.Name], err = wrap(d.public, uintptr(ptrs[i]), t); err != nil {
@@ -131,22 +128,6 @@ func gpumem_go_model_load_into(handle C.gpumem_model, on C.gpumem_device, stream
 		defer s.Close()
 		return m.LoadInto(m.loads, s, wrapped, m.options...)
 	})
-}
-
-// checkOurs refuses a place in one of our blocks that cannot take size bytes. The driver sees only the pages around it.
-func checkOurs(blocks []engine.Block, ptr uintptr, size int) error {
-	at := sort.Search(len(blocks), func(i int) bool { return ptr < blocks[i].Addr+uintptr(blocks[i].Requested) })
-	if at == len(blocks) || ptr < blocks[at].Addr {
-		return nil
-	}
-	b := blocks[at]
-	if room := b.Requested - int(ptr-b.Addr); room < size {
-		return invalid("it needs %d bytes, and the block has %d bytes from %#x on", size, room, ptr)
-	}
-	if b.Pool.Allocator().Asleep() {
-		return gpumem.ErrAsleep
-	}
-	return nil
 }
 
 func wrap(dev *gpumem.Device, ptr uintptr, t safetensors.Info) (gpumem.Tensor, error) {

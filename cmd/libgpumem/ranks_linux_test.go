@@ -9,6 +9,7 @@ import (
 func testRanks(t *testing.T, program string) {
 	for name, statuses := range map[string][2]int{
 		"collectives": {}, "bad_input": {}, "giving_up": {}, "exit_closes": {}, "exit_is_no_hang": {}, "bad_exit_fails": {0, 3},
+		"norm_on_pool_memory": {},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

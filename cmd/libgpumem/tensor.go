@@ -66,6 +66,9 @@ func (w work) private(name string, t *C.const_tensor) (gpumem.Tensor, error) {
 		if b, _, err := w.find(addr, size); err == nil {
 			return b, nil
 		}
+		if err := table.CheckRange(pools.all, addr, size, true); err != nil {
+			return gpumem.Buffer{}, err
+		}
 		b, err := w.job.dev.foreign.View(w.job.dev.Core(), addr, size)
 		return gpumem.Buffer(b.Handle()), err
 	})

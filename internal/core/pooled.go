@@ -93,6 +93,20 @@ func (p pooled) close() { p.pool.Close() }
 
 func (p pooled) Segments() []pool.Segment { return p.pool.Segments() }
 
+func (p pooled) Locate(addr uintptr, size int) (touches, inSpan bool) {
+	return p.pool.Locate(addr, size)
+}
+
+// Locate is pool.Pool.Locate. Nothing touches a closed allocator, or one that is no pool.
+func (a *Allocator) Locate(addr uintptr, size int) (touches, inSpan bool) {
+	lister, ok := a.strategy.(segmentLister)
+	if !ok || !a.gate.enter() {
+		return false, false
+	}
+	defer a.exit()
+	return lister.Locate(addr, size)
+}
+
 // Segments lists a pool's memory.
 func (a *Allocator) Segments() ([]pool.Segment, error) {
 	if err := a.enter(); err != nil {

@@ -67,6 +67,7 @@ type streamCacher interface {
 // segmentLister can say what each byte of its memory is doing.
 type segmentLister interface {
 	Segments() []pool.Segment
+	Locate(addr uintptr, size int) (touches, inSpan bool)
 }
 
 // chunker takes its memory in chunks of a size that can be set.

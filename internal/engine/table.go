@@ -22,6 +22,8 @@ type Table struct {
 	// ordered has the same blocks, from the first search for an address inside one. Most engines never search.
 	ordered *btree.Map[uintptr, *block]
 	spare   []*block // so that a warm Alloc makes no garbage
+	// starts has, for addresses that CheckRange has found inside blocks, where those blocks started then.
+	starts map[uintptr]uintptr
 }
 
 // maxSpare bounds what a table keeps after a burst of allocations.

@@ -350,7 +350,7 @@ static void load(void) {
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){(void *)0x1230}), GPUMEM_INVALID, "0x1230");
     gpumem_pool gpu = new_pool(NULL, 0, GPUMEM_KIND_GPU);
     char *block = take(gpu, 20);
-    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 10}), GPUMEM_INVALID, "10 bytes");
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 10}), GPUMEM_UNKNOWN_ADDRESS, "10 bytes");
     OK(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 8}));
     OK(gpumem_pool_sleep(gpu, 0));
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block}), GPUMEM_ASLEEP, "asleep");
@@ -379,6 +379,41 @@ static void load(void) {
     OK(gpumem_model_describe(model, &info));
     CHECK(!memcmp(own, "twelve bytes", 12) && strstr(info.reads, "\"method\":\"ranges\""));
     OK(gpumem_model_close(model));
+}
+
+static gpumem_status load_twelve_bytes(gpumem_model model, void *ptr) {
+    return gpumem_model_load_into(model, device, NULL, (size_t[]){1}, 1, &ptr);
+}
+
+static void load_into_freed_memory(void) {
+    gpumem_model model;
+    OK(gpumem_model_open("model.safetensors", NULL, &model));
+    for (int32_t kind = GPUMEM_KIND_GPU; kind <= GPUMEM_KIND_MANAGED; kind++) {
+        gpumem_pool pool = new_pool(NULL, 0, kind);
+        char *first = take(pool, 512), *second = take(pool, 512), *large = take(pool, 8 * MIB);
+        OK(load_twelve_bytes(model, second + 500));
+        OK(gpumem_free(first));
+        FAILS(load_twelve_bytes(model, first), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        FAILS(load_twelve_bytes(model, second - 4), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        gpumem_free_later(second, 0, NULL);
+        FAILS(load_twelve_bytes(model, second + 500), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        if (kind != GPUMEM_KIND_GPU) continue;
+
+        // These keep their addresses, with no memory behind them.
+        take(pool, 8 * MIB);
+        OK(gpumem_free(large));
+        OK(gpumem_pool_trim(pool, 0));
+        FAILS(load_twelve_bytes(model, large), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        gpumem_graph_pool graphs;
+        void *piece;
+        OK(gpumem_graph_pool_create(device, &graphs));
+        OK(gpumem_graph_alloc(graphs, pool, 512, 0, NULL, &piece));
+        OK(load_twelve_bytes(model, piece));
+        OK(gpumem_free(piece));
+        FAILS(load_twelve_bytes(model, piece), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        OK(gpumem_pool_sleep(pool, 0));
+        FAILS(load_twelve_bytes(model, large), GPUMEM_UNKNOWN_ADDRESS, "freed");
+    }
 }
 
 // It prints the page's URL, and ends when its input does.
@@ -478,6 +513,7 @@ int main(int count, char **arguments) {
     CASE(interrupt);
     CASE(lost_signal_stack);
     CASE(load);
+    CASE(load_into_freed_memory);
     CASE(page);
     CASE(turns);
     return 2;

@@ -140,6 +140,33 @@ static void bad_input(void) {
     OK(gpumem_group_close(group)); // with a buffer still acquired
 }
 
+static void norm_on_pool_memory(void) {
+    SIZED(gpumem_group_info, info);
+    gpumem_pool own;
+    gpumem_graph_pool graphs;
+    void *block, *piece;
+    OK(gpumem_group_describe(group, &info));
+    OK(gpumem_pool_create(info.device, NULL, &own));
+    OK(gpumem_graph_pool_create(info.device, &graphs));
+    OK(gpumem_alloc(own, 32, 0, NULL, &block));
+    OK(gpumem_graph_alloc(graphs, own, 32, 0, NULL, &piece));
+    gpumem_norm norm = norm_at(at(rank, 0));
+
+    of_norm[3].ptr = (char *)block + 16;
+    OK(gpumem_all_reduce_norm(memory, NULL, &norm));
+    OK(gpumem_free(block));
+    FAILS(gpumem_all_reduce_norm(memory, NULL, &norm), GPUMEM_UNKNOWN_ADDRESS, "tensor residual");
+
+    OK(gpumem_free(piece));
+    of_norm[3].ptr = piece; // as a replay's result may be
+    OK(gpumem_all_reduce_norm(memory, NULL, &norm));
+    of_norm[3].ptr = (char *)piece + 64 * MIB;
+    FAILS(gpumem_all_reduce_norm(memory, NULL, &norm), GPUMEM_UNKNOWN_ADDRESS, "tensor residual");
+    OK(gpumem_pool_sleep(own, 0));
+    of_norm[3].ptr = piece;
+    FAILS(gpumem_all_reduce_norm(memory, NULL, &norm), GPUMEM_ASLEEP, "tensor residual");
+}
+
 static void giving_up(void) {
     gpumem_group_barrier(group); // so that rank 0 has finished setting up
     if (rank == 1) OK(gpumem_group_fail(group, "no weights"));
@@ -184,6 +211,7 @@ int main(int count, char **arguments) {
 #define CASE(name) if (count == 2 && !strcmp(arguments[1], #name)) return name(), 0
     CASE(collectives);
     CASE(bad_input);
+    CASE(norm_on_pool_memory);
     CASE(giving_up);
     CASE(exit_closes);
     CASE(exit_is_no_hang);

@@ -50,6 +50,27 @@ func (p *Pool) Segments() []Segment {
 	return segments
 }
 
+// Locate reports whether a range touches the pool's addresses, with or without memory behind them, and whether all of it is
+// in what a span's owner may touch. It does not wait for a mapping that is under way.
+func (p *Pool) Locate(addr uintptr, size int) (touches, inSpan bool) {
+	overlaps := func(r *region) bool { return addr-r.addr < uintptr(r.size) || r.addr-addr < uintptr(size) }
+	if pages := p.pages(); pages != nil {
+		for _, s := range pages.allSpans() {
+			if overlaps(s.region) {
+				return true, addr >= s.Addr() && size <= s.held()*p.cfg.PageSize-int(addr-s.Addr())
+			}
+		}
+	}
+	p.shared.Mu.Lock()
+	defer p.shared.Mu.Unlock()
+	for _, r := range p.shared.regions() {
+		if overlaps(r) {
+			return true, false
+		}
+	}
+	return false, false
+}
+
 func handleOf(stream *timeline.Timeline) uintptr {
 	if stream == nil {
 		return 0
