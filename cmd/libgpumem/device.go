@@ -136,6 +136,9 @@ func gpumem_go_device_set_limit(handle C.gpumem_device, limit C.size_t) C.gpumem
 // limitOf lets SIZE_MAX stand for no limit to speak of.
 func limitOf(limit C.size_t) int { return min(sizeOf(limit), core.MaxSize) }
 
+// delayCaptures keeps a capture from beginning after drain has found none, and blocking the rest of the call.
+func delayCaptures(d *engine.Device) (end func()) { return d.Core().Fences().DelayCaptures() }
+
 // drain comes before memory is unmapped, which streams that we have never heard of may be using.
 func drain(d *engine.Device, purpose string) error {
 	err := d.Drain()
@@ -148,6 +151,7 @@ func drain(d *engine.Device, purpose string) error {
 //export gpumem_go_device_trim
 func gpumem_go_device_trim(handle C.gpumem_device) C.gpumem_status {
 	return devices.with(handle, func(d *device) error {
+		defer delayCaptures(d.Device)()
 		if err := drain(d.Device, "trim"); err != nil {
 			return err
 		}

@@ -263,7 +263,8 @@ gpumem_status gpumem_stream_link(gpumem_device device, gpumem_stream first, gpum
 gpumem_status gpumem_graph_pool_create(gpumem_device device, gpumem_graph_pool *graph_pool);
 
 /* Call these before a capture begins and after it has ended. In between, gpumem queues nothing on your streams, does not
- * wait for the device, and asks about a stream only in a call that names it. The first may wait for the device itself. */
+ * wait for the device, and asks about a stream only in a call that names it. The first may wait for the device itself, and
+ * waits for any sleep, trim or close of a pool that is under way. */
 gpumem_status gpumem_graph_pool_begin(gpumem_graph_pool graph_pool);
 gpumem_status gpumem_graph_pool_end(gpumem_graph_pool graph_pool);
 

@@ -53,6 +53,7 @@ func gpumem_go_pool_create(handle C.gpumem_device, in *C.const_pool_config, out 
 //export gpumem_go_pool_close
 func gpumem_go_pool_close(handle C.gpumem_pool) C.gpumem_status {
 	return pools.with(handle, func(p *engine.Pool) error {
+		defer delayCaptures(p.Device())()
 		if err := drain(p.Device(), "close a pool"); err != nil && !errors.Is(err, gpumem.ErrDeviceLost) {
 			return err
 		}
@@ -77,6 +78,7 @@ func trim(p *engine.Pool, keep int) error {
 //export gpumem_go_pool_trim
 func gpumem_go_pool_trim(handle C.gpumem_pool, keep C.size_t) C.gpumem_status {
 	return pools.with(handle, func(p *engine.Pool) error {
+		defer delayCaptures(p.Device())()
 		if err := drain(p.Device(), "trim"); err != nil {
 			return err
 		}
@@ -90,6 +92,7 @@ func gpumem_go_pool_sleep(handle C.gpumem_pool, flags C.uint32_t) C.gpumem_statu
 		if err := checkFlags(flags, C.GPUMEM_SLEEP_DISCARD|C.GPUMEM_SLEEP_KEEP_COPY); err != nil {
 			return err
 		}
+		defer delayCaptures(p.Device())()
 		if err := drain(p.Device(), "sleep"); err != nil {
 			return err
 		}

@@ -77,7 +77,8 @@
 //
 // A grant is asked for under Pool.mu too. The keeper answers at once, and what reads its answer takes no lock before Budget.mu.
 //
-// Event.queueing and launchOrder.turn are held across whole calls, and come before all but the first three.
+// Event.queueing and launchOrder.turn are held across whole calls, and come before all but the first three. The timeline's
+// engines.beginning comes before them all.
 //
 // Wait queues are held across whole waits and come before all of these: an allocator's before a budget's, and then
 // the one for Sleep and Wake.

@@ -40,7 +40,9 @@ func (b *Budget) Rest(ctx context.Context) error {
 		return nil
 	}
 	b.completeFrees()
-	if err := b.sharing.Load().dev.awaitEngines(); err != nil {
+	dev := b.sharing.Load().dev
+	defer dev.fences.DelayCaptures()()
+	if err := dev.awaitEngines(); err != nil {
 		return err
 	}
 	var errs []error

@@ -1,12 +1,15 @@
 package engine
 
 import (
+	"context"
 	"runtime"
 	"testing"
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/driver"
+	"github.com/gpumem/gpumem/internal/mem/quota"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 )
 
@@ -59,6 +62,37 @@ func TestACaptureWaitsForADrain(t *testing.T) {
 	finish()
 	end()
 	r.OK(g.End())
+}
+
+type noLender struct{}
+
+func (noLender) Borrow(int) {}
+func (noLender) Refunded()  {}
+
+func TestACaptureWaitsForASleepBetweenTurns(t *testing.T) {
+	r, budget := newRig(t, gpumem.AllocatorConfig{}), new(core.Budget)
+	grant := quota.NewGrant(budget.Meter(), noLender{})
+	grant.Raise(8 * large)
+	r.OK(budget.Share(r.dev.core, nil, grant))
+	r.pool = r.newPool(gpumem.AllocatorConfig{Budget: (*gpumem.Budget)(budget)})
+	r.alloc(0, large)
+	g, resume := r.graphPool(), r.stall(r.adopted())
+
+	ctx, cancel := context.WithTimeout(r.Ctx, 10*time.Second)
+	defer cancel()
+	stillDrains, rested := r.start(func() error { return budget.Rest(ctx) })
+	for stillDrains(); r.drains.Load() == 0; {
+		stillDrains()
+	}
+	stillWaits, begun := r.start(g.Begin)
+	stillWaits()
+	resume()
+	begun()
+	defer g.End()
+	rested()
+	if !budget.Resting() {
+		t.Error("the pool is awake")
+	}
 }
 
 func TestAFailedDrainReleasesNothing(t *testing.T) {

@@ -272,6 +272,32 @@ static void closing_makes_room(void) {
     }
 }
 
+static _Atomic gpumem_status outcome; // of another thread's call, or -1 until it returns
+
+static void *sleep_pool(void *pool) {
+    outcome = gpumem_pool_sleep(*(gpumem_pool *)pool, 0);
+    return NULL;
+}
+
+static void capture_meets_sleep(void) {
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    gpumem_graph_pool graphs;
+    OK(gpumem_graph_pool_create(device, &graphs));
+    take(pool, MIB);
+    for (int round = 0; round < 400; round++) {
+        pthread_t sleeper;
+        outcome = -1;
+        CHECK(!pthread_create(&sleeper, NULL, sleep_pool, &pool));
+        usleep(round % 50 * 4);
+        OK(gpumem_graph_pool_begin(graphs));
+        for (int i = 0; i < 100000 && outcome < 0; i++) usleep(100);
+        CHECK(outcome == GPUMEM_OK || outcome == GPUMEM_BUSY);
+        OK(gpumem_pool_wake(pool));
+        OK(gpumem_graph_pool_end(graphs));
+        pthread_join(sleeper, NULL);
+    }
+}
+
 static gpumem_pool late_pool;
 static void *late_block;
 
@@ -509,6 +535,7 @@ int main(int count, char **arguments) {
     CASE(struct_sizes);
     CASE(threads);
     CASE(closing_makes_room);
+    CASE(capture_meets_sleep);
     CASE(fork_and_exit);
     CASE(interrupt);
     CASE(lost_signal_stack);

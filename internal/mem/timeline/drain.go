@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/gpumem/gpumem/internal/sys/lockrank"
 )
@@ -20,6 +21,8 @@ type engines struct {
 	captures  int // ours and the engines'
 	announced int // the engines' alone
 	drain     *drain
+
+	beginning sync.RWMutex // see DelayCaptures
 }
 
 // drain is one wait for all the work on the device. It has a goroutine of its own, since it cannot be cancelled.
@@ -30,6 +33,8 @@ type drain struct {
 
 // BeginCaptures says that an engine may capture on any of its streams until the matching EndCaptures.
 func (e *Events) BeginCaptures() {
+	e.engines.beginning.Lock()
+	defer e.engines.beginning.Unlock()
 	e.engines.mu.RLock()
 	streams := slices.Collect(maps.Keys(e.engines.streams))
 	e.engines.mu.RUnlock()
@@ -37,6 +42,13 @@ func (e *Events) BeginCaptures() {
 		t.BeforeStall() // What has been freed so far can then be reused during the capture.
 	}
 	e.engines.beginCapture(true)
+}
+
+// DelayCaptures makes BeginCaptures wait until end is called. It comes before a Drain that further waits for streams follow,
+// since a capture that began in between would hold those up until it ended. Calls must not nest.
+func (e *Events) DelayCaptures() (end func()) {
+	e.engines.beginning.RLock()
+	return e.engines.beginning.RUnlock
 }
 
 // EndCaptures ends one BeginCaptures.
