@@ -132,7 +132,7 @@ typedef struct gpumem_pool_config {
 gpumem_status gpumem_pool_create(gpumem_device device, const gpumem_pool_config *config, gpumem_pool *pool);
 
 /* Waits for the device, and gives all the pool's memory back. It returns GPUMEM_BUSY, and changes nothing, while a block is
- * live, a graph pool has some of the memory, or a capture has begun. */
+ * live, a model is loading into it, a graph pool has some of the memory, or a capture has begun. */
 gpumem_status gpumem_pool_close(gpumem_pool pool);
 
 gpumem_status gpumem_pool_set_limit(gpumem_pool pool, size_t limit);

@@ -54,6 +54,11 @@ func gpumem_go_model_load(handle C.gpumem_model, into C.gpumem_pool, indexes *C.
 			return err
 		}
 		clear(ptrs)
+		end, err := p.BeginLoad()
+		if err != nil {
+			return err
+		}
+		defer end()
 		p.Recover()
 		tensors, err := m.load(allocatorOf(p), chosen)
 		if err != nil {

@@ -28,6 +28,7 @@ type Pool struct {
 	// Under Table.mu.
 	blocks, regions int
 	bytes           int // of the blocks
+	loads           int // under way
 	closed          bool
 	stranded        stranded
 }
@@ -118,6 +119,22 @@ func (p *Pool) takeBuffer(b *block, size int) (addr uintptr, err error) {
 	return b.owner.Ptr(b.stream)
 }
 
+// BeginLoad keeps the pool open until end, for a load whose buffers become blocks only once they are filled.
+func (p *Pool) BeginLoad() (end func(), err error) {
+	t := p.dev.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if p.closed {
+		return nil, errPoolClosed
+	}
+	p.loads++
+	return func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		p.loads--
+	}, nil
+}
+
 // Own makes a block of an owner from the pool's allocator, whose work has finished. Any stream may use it, so its memory is
 // reused only after a wait for the whole device. If Own fails, the owner is still the caller's.
 func (p *Pool) Own(owner core.Buffer) (uintptr, error) {
@@ -142,6 +159,8 @@ func (p *Pool) Close() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
+	case p.loads > 0:
+		return fmt.Errorf("%w: a model is loading into it; wait for that load, or cancel it", core.ErrBusy)
 	case p.blocks > 0:
 		return fmt.Errorf("%w: free its %s first", core.ErrBusy, display.Count(p.blocks, "live block"))
 	case p.regions > 0:

@@ -442,6 +442,36 @@ static void load_into_freed_memory(void) {
     }
 }
 
+static gpumem_model long_model;
+static void *long_tensor;
+
+static void *load_long_model(void *pool) {
+    outcome = gpumem_model_load(long_model, *(gpumem_pool *)pool, NULL, 1, &long_tensor);
+    return NULL;
+}
+
+static void close_during_load(void) {
+    const char *header = "{\"a\":{\"dtype\":\"U8\",\"shape\":[134217728],\"data_offsets\":[0,134217728]}}";
+    uint64_t length = strlen(header);
+    FILE *file = fopen("long.safetensors", "w");
+    CHECK(file && fwrite(&length, sizeof length, 1, file) && fputs(header, file) >= 0 && !fclose(file));
+    CHECK(!truncate("long.safetensors", sizeof length + length + 128 * MIB));
+    OK(gpumem_model_open("long.safetensors", NULL, &long_model));
+
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    pthread_t loader;
+    outcome = -1;
+    CHECK(!pthread_create(&loader, NULL, load_long_model, &pool));
+    while (outcome < 0 && !stats_of(pool).in_use) usleep(100);
+    while (outcome < 0) CHECK(gpumem_pool_close(pool) == GPUMEM_BUSY), usleep(1000);
+    pthread_join(loader, NULL);
+    OK(outcome);
+    OK(gpumem_free(long_tensor));
+    OK(gpumem_model_cancel(long_model));
+    FAILS(gpumem_model_load(long_model, pool, NULL, 1, &long_tensor), GPUMEM_ERROR, "canceled");
+    OK(gpumem_pool_close(pool));
+}
+
 // It prints the page's URL, and ends when its input does.
 static void page(void) {
     const char *url;
@@ -541,6 +571,7 @@ int main(int count, char **arguments) {
     CASE(lost_signal_stack);
     CASE(load);
     CASE(load_into_freed_memory);
+    CASE(close_during_load);
     CASE(page);
     CASE(turns);
     return 2;
