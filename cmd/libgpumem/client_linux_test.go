@@ -62,7 +62,7 @@ func TestFromC(t *testing.T) {
 
 	for _, name := range []string{
 		"limits", "sleep_and_graphs", "struct_sizes", "threads", "closing_makes_room", "interrupt", "lost_signal_stack", "load",
-		"load_into_freed_memory", "capture_meets_sleep", "close_during_load",
+		"load_into_freed_memory", "capture_meets_sleep", "close_during_load", "peak_of_a_wake",
 	} {
 		t.Run(name, func(t *testing.T) {
 			if got := run(t, name); got.Stdout+got.Stderr != "" {

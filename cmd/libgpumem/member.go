@@ -64,6 +64,7 @@ func gpumem_go_turn_request(handle C.gpumem_device, outer C.gpumem_turn, out *C.
 		go func() {
 			defer close(t.answered)
 			t.inside, t.end, t.err = member.BeginTurn(ctx)
+			d.SampleReserved()
 		}()
 		*out = turns.add(t)
 		return nil

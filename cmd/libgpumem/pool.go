@@ -103,13 +103,17 @@ func gpumem_go_pool_sleep(handle C.gpumem_pool, flags C.uint32_t) C.gpumem_statu
 		if flags&C.GPUMEM_SLEEP_KEEP_COPY != 0 {
 			opts = append(opts, gpumem.WithKeptCopy())
 		}
+		defer p.Device().SampleReserved()
 		return allocatorOf(p).Sleep(context.Background(), opts...)
 	})
 }
 
 //export gpumem_go_pool_wake
 func gpumem_go_pool_wake(handle C.gpumem_pool) C.gpumem_status {
-	return pools.with(handle, func(p *engine.Pool) error { return allocatorOf(p).Wake(context.Background()) })
+	return pools.with(handle, func(p *engine.Pool) error {
+		defer p.Device().SampleReserved()
+		return allocatorOf(p).Wake(context.Background())
+	})
 }
 
 //export gpumem_go_pool_set_unchanged

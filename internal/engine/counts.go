@@ -19,7 +19,7 @@ type Counts struct {
 	Blocks Counter
 	// Allocated is the blocks' sizes, and Requested those before rounding.
 	Allocated, Requested Counter
-	// Reserved is sampled at each allocation and each reading.
+	// Reserved is sampled at each allocation, each reading and each SampleReserved.
 	Reserved Counter
 }
 
@@ -45,6 +45,9 @@ func (p *Pool) count(b *Block, sign int) {
 func (d *Device) sampleReserved() {
 	d.counts.Reserved.add(d.core.Reserved(driver.GPU) - int(d.counts.Reserved.Current))
 }
+
+// SampleReserved follows a sleep or a wake, which changes what is reserved with no allocation.
+func (d *Device) SampleReserved() { d.changeCounts(func(*Counter) {}) }
 
 // Counts reads the counters.
 func (d *Device) Counts() Counts { return d.changeCounts(func(*Counter) {}) }

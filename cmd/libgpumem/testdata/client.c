@@ -114,6 +114,16 @@ static void sleep_and_graphs(void) {
     OK(gpumem_pool_close(pool));
 }
 
+static void peak_of_a_wake(void) {
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    take(pool, 8 * MIB);
+    OK(gpumem_pool_sleep(pool, 0));
+    OK(gpumem_device_reset_stats(device, GPUMEM_RESET_PEAKS | GPUMEM_RESET_TOTALS));
+    for (int i = 0; i < 2; i++) OK(gpumem_pool_wake(pool)), OK(gpumem_pool_sleep(pool, 0));
+    gpumem_counter reserved = device_stats().reserved;
+    CHECK(reserved.current == 0 && reserved.peak == 8 * MIB && reserved.added == 16 * MIB);
+}
+
 static void bad_input(void) {
     gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU), none;
     gpumem_graph_pool graphs;
@@ -545,6 +555,18 @@ static void turns(void) {
     OK(gpumem_pool_get_stats(pool, &stats));
     CHECK(stats.unchanged && !stats.asleep && stats.reserved == 8 * MIB);
     CHECK(!on_host || ((char *)block)[8 * MIB - 1] == 7);
+    OK(gpumem_turn_end(turn));
+
+    while (stats_of(pool).reserved) usleep(1000);
+    OK(gpumem_device_reset_stats(device, GPUMEM_RESET_PEAKS));
+    OK(gpumem_turn_request(device, 0, &turn));
+    OK(gpumem_turn_wait(turn, 0));
+    OK(gpumem_turn_end(turn));
+    while (stats_of(pool).reserved) usleep(1000);
+    CHECK(device_stats().reserved.peak == 8 * MIB);
+
+    OK(gpumem_turn_request(device, 0, &turn));
+    OK(gpumem_turn_wait(turn, 0));
     OK(gpumem_turn_end(turn)); // It exits while it falls asleep.
 }
 
@@ -561,6 +583,7 @@ int main(int count, char **arguments) {
 #define CASE(name) if (count == 2 && !strcmp(arguments[1], #name)) return name(), 0
     CASE(limits);
     CASE(sleep_and_graphs);
+    CASE(peak_of_a_wake);
     CASE(bad_input);
     CASE(struct_sizes);
     CASE(threads);
