@@ -116,7 +116,7 @@ def test_a_pytorch_without_cuda():
         gpumem.torch.Pool("early")
 
 
-@pytest.mark.parametrize("version", ["2.9.1+cu128", "2.14.0a0+git1234", "3.0.0"])
+@pytest.mark.parametrize("version", ["2.9.1+cu128", "2.10.0", "2.12.1", "2.14.0a0+git1234", "3.0.0"])
 def test_an_untested_pytorch(version, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch, "__version__", version)

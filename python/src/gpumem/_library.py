@@ -66,7 +66,10 @@ def call(name: str, *arguments: object) -> None:
     """Call a function of _abi.FUNCTIONS, and raise its failure."""
     loaded = library()
     if status := getattr(loaded, "gpumem_" + name)(*arguments):
-        raise _ERRORS.get(status, Error)(loaded.gpumem_last_error().decode(errors="replace"))
+        text = loaded.gpumem_last_error().decode(errors="replace")
+        if status == _abi.UNAVAILABLE and "forked" in text:
+            text += '. Give a DataLoader multiprocessing_context="spawn", or have its workers load with safetensors'
+        raise _ERRORS.get(status, Error)(text)
 
 
 def sized(struct: type[Sized]) -> Sized:

@@ -1,6 +1,7 @@
 """The library's devices and pools."""
 
 import ctypes
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -24,9 +25,9 @@ on_open: list[Callable[[Device], None]] = []
 
 
 def device_name(device: object) -> bytes:
-    """The library's name for "cuda:N", N, "host", "cpu", a torch.device or, given None, the default device."""
+    """The library's name for "cuda:N", N, "host", "cpu", "cpu:N", a torch.device or, given None, the default."""
     name = "" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
-    return c_text("the device", "host" if name == "cpu" else name)
+    return c_text("the device", "host" if re.fullmatch(r"cpu(:[0-9]+)?", name) else name)
 
 
 def open_device(device: object = None) -> Device:

@@ -16,7 +16,7 @@ from ._errors import Error
 from ._limits import limit_of, size_of
 from ._torch_build import Target, built
 
-_OLDEST, _NEWEST = (2, 10), (2, 13)
+_TESTED = ("2.11", "2.13")  # as docs/hardware.md records
 
 _FUNCTIONS = {
     "install": (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_bool, *[ctypes.c_char_p] * 2, *[ctypes.c_size_t] * 2),
@@ -154,9 +154,8 @@ def _target() -> Target:
         raise Error(
             f"PyTorch {version} was built without CUDA; install a CUDA build, or leave out gpumem.torch.install"
         )
-    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST:
-        known = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-        advice = f"gpumem.torch is untested with PyTorch {version}; if it fails, use one from {known}"
+    if ".".join(re.findall(r"\d+", version)[:2]) not in _TESTED:
+        advice = f"gpumem.torch is untested with PyTorch {version}; if it fails, use {' or '.join(_TESTED)}"
         warnings.warn(advice, stacklevel=3)
     build = f"{version} ({torch.version.git_version})"
     return Target(Path(torch.__file__).parent, build, torch.version.cuda, torch.compiled_with_cxx11_abi())

@@ -18,12 +18,17 @@ from ._pools import open_device
 _FIRST_BATCH_BYTES, _BATCH_GROWTH = 256 << 20, 2
 
 
-def load_file(filename: str | os.PathLike[str], device: str | int | torch.device = "cpu") -> dict[str, torch.Tensor]:
+def load_file(
+    filename: str | os.PathLike[str], device: str | int | torch.device | None = "cpu", *, backend: str = "mmap"
+) -> dict[str, torch.Tensor]:
     """Load a safetensors file as safetensors.torch.load_file does. It also takes an index or a model's folder.
 
     The tensors come from PyTorch's current allocator, on its current stream, and are complete when this returns.
+    A device of None is the CPU. backend may be "mmap" or "pread", and has no effect.
     """
-    target = _target(device)
+    if backend not in ("mmap", "pread"):
+        raise ValueError(f'the backend is {backend!r}; give "mmap" or "pread", or leave it out')
+    target = _target("cpu" if device is None else device)
     on_gpu = target.type == "cuda"
     stream = torch.cuda.current_stream(target).cuda_stream if on_gpu else None
     with Model(filename) as model:

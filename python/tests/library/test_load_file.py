@@ -84,6 +84,29 @@ def test_the_host_device_is_the_cpu():
     assert load_file(CASES / "metadata.safetensors", "host")["w"].device == torch.device("cpu")
 
 
+@pytest.mark.parametrize("options", [{"device": None}, {"backend": "mmap"}, {"backend": "pread"}])
+def test_takes_the_arguments_of_safetensors(options):
+    path = CASES / "metadata.safetensors"
+    assert described(load_file(path, **options)) == described(safetensors.torch.load_file(path))
+
+
+@pytest.mark.parametrize("device", ["cpu:0", torch.device("cpu", 0)])
+def test_a_cpu_with_a_number(device):
+    path = CASES / "metadata.safetensors"
+    assert (load_file(path, device)["w"].device.type, gpumem.load(path, device).device) == ("cpu", "host")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_is_told_what_to_do():
+    path = CASES / "metadata.safetensors"
+    load_file(path)
+    paths = torch.utils.data.DataLoader(
+        [path], batch_size=None, collate_fn=load_file, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    with pytest.raises(gpumem.Error, match=r'multiprocessing_context="spawn".*safetensors'):
+        list(paths)
+
+
 def test_bad_input(tmp_path):
     for case in BAD:
         with pytest.raises(gpumem.Error, match=case):
@@ -92,6 +115,8 @@ def test_bad_input(tmp_path):
         load_file(tmp_path / "absent")
     with pytest.raises(ValueError, match="'meta'"):
         load_file(CASES / "sharded", "meta")
+    with pytest.raises(ValueError, match="backend is 'read'"):
+        load_file(CASES / "sharded", backend="read")
     with pytest.raises(gpumem.Error, match=r"'x' is float6_e2m3fn, which PyTorch .* lacks"):
         load_file(write(tmp_path / "six.safetensors", {"x": ("F6_E2M3", [4], b"123")}))
     with pytest.raises(gpumem.Error, match=r"even last dimension .* 'x' has \(2, 3\)"):

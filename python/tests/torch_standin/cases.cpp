@@ -118,6 +118,17 @@ CASE(bad_input) {
     RAISES(Error, caching::allocateWithAddress(1, &other), "chosen address");
     RAISES(Error, caching::recordHistory(true, nullptr, 0, {}, false, {}), "GPUMEM_TRACE");
     RAISES(Error, caching::createOrIncrefPool(0, {0, 1}, {caching::get(), [](auto *) {}}), "allocator of its own");
+    RAISES(Error, caching::attachAllocatorTraceTracker({}), "unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
+
+    struct Warnings : c10::WarningHandler {
+        void process(const c10::Warning &warning) override { seen.push_back(warning.msg()); }
+        std::vector<std::string> seen;
+    } warnings;
+    c10::WarningUtils::WarningHandlerGuard listening(&warnings);
+    caching::setUseOnOOM(0, {0, 1}, false);
+    EXPECT(warnings.seen.empty());
+    caching::setUseOnOOM(0, {0, 1}, true);
+    EXPECT(warnings.seen.size() == 1 && strstr(warnings.seen[0].c_str(), "use_on_oom has no effect"));
     EXPECT(allocated().current == 0);
 }
 
