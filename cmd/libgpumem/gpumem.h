@@ -132,7 +132,7 @@ typedef struct gpumem_pool_config {
 gpumem_status gpumem_pool_create(gpumem_device device, const gpumem_pool_config *config, gpumem_pool *pool);
 
 /* Waits for the device, and gives all the pool's memory back. It returns GPUMEM_BUSY, and changes nothing, while a block is
- * live, a graph pool has some of the memory, or a capture has begun. */
+ * live, a model is loading into it, a graph pool has some of the memory, or a capture has begun. */
 gpumem_status gpumem_pool_close(gpumem_pool pool);
 
 gpumem_status gpumem_pool_set_limit(gpumem_pool pool, size_t limit);
@@ -263,7 +263,8 @@ gpumem_status gpumem_stream_link(gpumem_device device, gpumem_stream first, gpum
 gpumem_status gpumem_graph_pool_create(gpumem_device device, gpumem_graph_pool *graph_pool);
 
 /* Call these before a capture begins and after it has ended. In between, gpumem queues nothing on your streams, does not
- * wait for the device, and asks about a stream only in a call that names it. The first may wait for the device itself. */
+ * wait for the device, and asks about a stream only in a call that names it. The first may wait for the device itself, and
+ * waits for any sleep, trim or close of a pool that is under way. */
 gpumem_status gpumem_graph_pool_begin(gpumem_graph_pool graph_pool);
 gpumem_status gpumem_graph_pool_end(gpumem_graph_pool graph_pool);
 
@@ -333,7 +334,8 @@ gpumem_status gpumem_model_tensor(gpumem_model model, size_t index, gpumem_tenso
  * NULL. A load that fails keeps no memory. */
 gpumem_status gpumem_model_load(gpumem_model model, gpumem_pool pool, const size_t *indexes, size_t count, void **ptrs);
 
-/* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. */
+/* The same into memory of the caller's, of any kind and origin, after the work that is queued on stream. A tensor's memory that
+ * touches a pool's addresses must lie in one live block, or the status is GPUMEM_UNKNOWN_ADDRESS. */
 gpumem_status gpumem_model_load_into(gpumem_model model, gpumem_device device, gpumem_stream stream, const size_t *indexes,
                                      size_t count, void *const *ptrs);
 
@@ -474,7 +476,8 @@ typedef struct gpumem_norm {
     size_t struct_size;
     const gpumem_tensor *x;   /* [..., hidden], of float16 or bfloat16 */
     const gpumem_tensor *out; /* x's shape, apart from x; of x's type, "float8_e4m3fn" or "float4_e2m1fn" */
-    /* These four have x's type, and may be any memory of the device. All but weight may be NULL. */
+    /* These four have x's type, and may be any memory of the device. Of a pool's, they may be in a live block or in what a
+     * graph pool keeps. All but weight may be NULL. */
     const gpumem_tensor *weight, *bias; /* [hidden] */
     const gpumem_tensor *residual;      /* added to the sum; it receives the result unless there is a residual_out */
     const gpumem_tensor *residual_out;

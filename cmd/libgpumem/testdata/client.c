@@ -114,6 +114,16 @@ static void sleep_and_graphs(void) {
     OK(gpumem_pool_close(pool));
 }
 
+static void peak_of_a_wake(void) {
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    take(pool, 8 * MIB);
+    OK(gpumem_pool_sleep(pool, 0));
+    OK(gpumem_device_reset_stats(device, GPUMEM_RESET_PEAKS | GPUMEM_RESET_TOTALS));
+    for (int i = 0; i < 2; i++) OK(gpumem_pool_wake(pool)), OK(gpumem_pool_sleep(pool, 0));
+    gpumem_counter reserved = device_stats().reserved;
+    CHECK(reserved.current == 0 && reserved.peak == 8 * MIB && reserved.added == 16 * MIB);
+}
+
 static void bad_input(void) {
     gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU), none;
     gpumem_graph_pool graphs;
@@ -272,6 +282,32 @@ static void closing_makes_room(void) {
     }
 }
 
+static _Atomic gpumem_status outcome; // of another thread's call, or -1 until it returns
+
+static void *sleep_pool(void *pool) {
+    outcome = gpumem_pool_sleep(*(gpumem_pool *)pool, 0);
+    return NULL;
+}
+
+static void capture_meets_sleep(void) {
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    gpumem_graph_pool graphs;
+    OK(gpumem_graph_pool_create(device, &graphs));
+    take(pool, MIB);
+    for (int round = 0; round < 400; round++) {
+        pthread_t sleeper;
+        outcome = -1;
+        CHECK(!pthread_create(&sleeper, NULL, sleep_pool, &pool));
+        usleep(round % 50 * 4);
+        OK(gpumem_graph_pool_begin(graphs));
+        for (int i = 0; i < 100000 && outcome < 0; i++) usleep(100);
+        CHECK(outcome == GPUMEM_OK || outcome == GPUMEM_BUSY);
+        OK(gpumem_pool_wake(pool));
+        OK(gpumem_graph_pool_end(graphs));
+        pthread_join(sleeper, NULL);
+    }
+}
+
 static gpumem_pool late_pool;
 static void *late_block;
 
@@ -350,7 +386,7 @@ static void load(void) {
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){(void *)0x1230}), GPUMEM_INVALID, "0x1230");
     gpumem_pool gpu = new_pool(NULL, 0, GPUMEM_KIND_GPU);
     char *block = take(gpu, 20);
-    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 10}), GPUMEM_INVALID, "10 bytes");
+    FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 10}), GPUMEM_UNKNOWN_ADDRESS, "10 bytes");
     OK(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block + 8}));
     OK(gpumem_pool_sleep(gpu, 0));
     FAILS(gpumem_model_load_into(model, device, NULL, both, 1, (void *[]){block}), GPUMEM_ASLEEP, "asleep");
@@ -379,6 +415,71 @@ static void load(void) {
     OK(gpumem_model_describe(model, &info));
     CHECK(!memcmp(own, "twelve bytes", 12) && strstr(info.reads, "\"method\":\"ranges\""));
     OK(gpumem_model_close(model));
+}
+
+static gpumem_status load_twelve_bytes(gpumem_model model, void *ptr) {
+    return gpumem_model_load_into(model, device, NULL, (size_t[]){1}, 1, &ptr);
+}
+
+static void load_into_freed_memory(void) {
+    gpumem_model model;
+    OK(gpumem_model_open("model.safetensors", NULL, &model));
+    for (int32_t kind = GPUMEM_KIND_GPU; kind <= GPUMEM_KIND_MANAGED; kind++) {
+        gpumem_pool pool = new_pool(NULL, 0, kind);
+        char *first = take(pool, 512), *second = take(pool, 512), *large = take(pool, 8 * MIB);
+        OK(load_twelve_bytes(model, second + 500));
+        OK(gpumem_free(first));
+        FAILS(load_twelve_bytes(model, first), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        FAILS(load_twelve_bytes(model, second - 4), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        gpumem_free_later(second, 0, NULL);
+        FAILS(load_twelve_bytes(model, second + 500), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        if (kind != GPUMEM_KIND_GPU) continue;
+
+        // These keep their addresses, with no memory behind them.
+        take(pool, 8 * MIB);
+        OK(gpumem_free(large));
+        OK(gpumem_pool_trim(pool, 0));
+        FAILS(load_twelve_bytes(model, large), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        gpumem_graph_pool graphs;
+        void *piece;
+        OK(gpumem_graph_pool_create(device, &graphs));
+        OK(gpumem_graph_alloc(graphs, pool, 512, 0, NULL, &piece));
+        OK(load_twelve_bytes(model, piece));
+        OK(gpumem_free(piece));
+        FAILS(load_twelve_bytes(model, piece), GPUMEM_UNKNOWN_ADDRESS, "freed");
+        OK(gpumem_pool_sleep(pool, 0));
+        FAILS(load_twelve_bytes(model, large), GPUMEM_UNKNOWN_ADDRESS, "freed");
+    }
+}
+
+static gpumem_model long_model;
+static void *long_tensor;
+
+static void *load_long_model(void *pool) {
+    outcome = gpumem_model_load(long_model, *(gpumem_pool *)pool, NULL, 1, &long_tensor);
+    return NULL;
+}
+
+static void close_during_load(void) {
+    const char *header = "{\"a\":{\"dtype\":\"U8\",\"shape\":[134217728],\"data_offsets\":[0,134217728]}}";
+    uint64_t length = strlen(header);
+    FILE *file = fopen("long.safetensors", "w");
+    CHECK(file && fwrite(&length, sizeof length, 1, file) && fputs(header, file) >= 0 && !fclose(file));
+    CHECK(!truncate("long.safetensors", sizeof length + length + 128 * MIB));
+    OK(gpumem_model_open("long.safetensors", NULL, &long_model));
+
+    gpumem_pool pool = new_pool(NULL, 0, GPUMEM_KIND_GPU);
+    pthread_t loader;
+    outcome = -1;
+    CHECK(!pthread_create(&loader, NULL, load_long_model, &pool));
+    while (outcome < 0 && !stats_of(pool).in_use) usleep(100);
+    while (outcome < 0) CHECK(gpumem_pool_close(pool) == GPUMEM_BUSY), usleep(1000);
+    pthread_join(loader, NULL);
+    OK(outcome);
+    OK(gpumem_free(long_tensor));
+    OK(gpumem_model_cancel(long_model));
+    FAILS(gpumem_model_load(long_model, pool, NULL, 1, &long_tensor), GPUMEM_ERROR, "canceled");
+    OK(gpumem_pool_close(pool));
 }
 
 // It prints the page's URL, and ends when its input does.
@@ -454,6 +555,18 @@ static void turns(void) {
     OK(gpumem_pool_get_stats(pool, &stats));
     CHECK(stats.unchanged && !stats.asleep && stats.reserved == 8 * MIB);
     CHECK(!on_host || ((char *)block)[8 * MIB - 1] == 7);
+    OK(gpumem_turn_end(turn));
+
+    while (stats_of(pool).reserved) usleep(1000);
+    OK(gpumem_device_reset_stats(device, GPUMEM_RESET_PEAKS));
+    OK(gpumem_turn_request(device, 0, &turn));
+    OK(gpumem_turn_wait(turn, 0));
+    OK(gpumem_turn_end(turn));
+    while (stats_of(pool).reserved) usleep(1000);
+    CHECK(device_stats().reserved.peak == 8 * MIB);
+
+    OK(gpumem_turn_request(device, 0, &turn));
+    OK(gpumem_turn_wait(turn, 0));
     OK(gpumem_turn_end(turn)); // It exits while it falls asleep.
 }
 
@@ -470,14 +583,18 @@ int main(int count, char **arguments) {
 #define CASE(name) if (count == 2 && !strcmp(arguments[1], #name)) return name(), 0
     CASE(limits);
     CASE(sleep_and_graphs);
+    CASE(peak_of_a_wake);
     CASE(bad_input);
     CASE(struct_sizes);
     CASE(threads);
     CASE(closing_makes_room);
+    CASE(capture_meets_sleep);
     CASE(fork_and_exit);
     CASE(interrupt);
     CASE(lost_signal_stack);
     CASE(load);
+    CASE(load_into_freed_memory);
+    CASE(close_during_load);
     CASE(page);
     CASE(turns);
     return 2;
