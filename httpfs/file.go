@@ -32,7 +32,7 @@ func (f *file) Stat() (fs.FileInfo, error) {
 	return info{name: path.Base(f.name), size: f.object.size, modified: f.object.modified, mode: 0o444}, nil
 }
 
-// RangeLimits and ReadRange are what package safetensors looks for, to read long ranges at once.
+// RangeLimits, ReadRange and CheckUnchanged are what package safetensors looks for, to read long ranges at once.
 func (f *file) RangeLimits() (size int64, parallel int) {
 	if f.object.servesRanges {
 		size = longestRange
@@ -50,6 +50,16 @@ func (f *file) ReadRange(ctx context.Context, offset, size int64) (io.ReadCloser
 		return nil, fmt.Errorf("%w: the offset or the size is negative", fs.ErrInvalid)
 	}
 	return &rangeReader{ctx: ctx, object: f.object, offset: offset, end: offset + min(size, f.object.size-offset)}, nil
+}
+
+func (f *file) CheckUnchanged(ctx context.Context) error {
+	switch err := callargs.CheckContext(ctx); {
+	case err != nil:
+		return err
+	case f.closed.Load():
+		return fs.ErrClosed
+	}
+	return f.object.confirm(ctx)
 }
 
 func (f *file) ReadAt(p []byte, offset int64) (int, error) {

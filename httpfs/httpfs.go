@@ -2,7 +2,8 @@
 // safetensors.OpenFS.
 //
 // A request that fails for a reason that may pass is tried again, and a reply that is cut short is resumed. Every
-// reply is checked against the size and the ETag or Last-Modified that its file had when it was opened.
+// reply is checked against the size and the ETag or Last-Modified that its file had when it was opened. A load
+// checks once more at its end, since a file can be overwritten while a reply is under way.
 //
 // Tokens, headers, and a URL's password and query are secrets: a redirect to another scheme, host or port gets none of
 // them, and no error or String method shows them.

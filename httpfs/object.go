@@ -44,6 +44,23 @@ func (o *object) probe(ctx context.Context) error {
 	})
 }
 
+// confirm fails unless the server still has this version.
+func (o *object) confirm(ctx context.Context) error {
+	return o.client.retry(ctx, func() error {
+		r, _, err := o.request(ctx, 0, 1)
+		if err != nil {
+			return err
+		}
+		o.client.arrivals.Add(1) // The requests that a busy server refuses meanwhile keep their tries.
+		if r.StatusCode == http.StatusPartialContent {
+			r.discard()
+		} else {
+			r.close() // Its body may be the whole file.
+		}
+		return nil
+	})
+}
+
 // request returns a reply whose next byte is the one at offset, and how many of the size bytes it has.
 func (o *object) request(ctx context.Context, offset, size int64) (*reply, int64, error) {
 	r, err := o.get(ctx, offset, size)

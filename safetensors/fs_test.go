@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
@@ -37,7 +38,9 @@ var offers = map[string]safetensors.ReadMethod{
 type (
 	plainFile struct {
 		fs.File
-		of *limitedFS
+		of   *limitedFS
+		name string
+		info fs.FileInfo
 	}
 	seekFile   struct{ plainFile }
 	readAtFile struct{ plainFile }
@@ -50,11 +53,24 @@ func (l *limitedFS) Open(name string) (fs.File, error) {
 		return nil, err
 	}
 	l.open.Add(1)
-	f := plainFile{file, l}
+	info := must.Get(file.Stat())
+	f := plainFile{file, l, name, snapshot{info, info.Size(), info.ModTime()}}
 	return map[string]fs.File{
 		"ReadRange": rangeFile{readAtFile{f}}, "ReadAt": readAtFile{f}, "Seek": seekFile{f}, "a Seek that fails": seekFile{f}, "Read": f,
 	}[l.offers], nil
 }
+
+// snapshot is what an object store's client gives: the file as it was when it was opened.
+type snapshot struct {
+	fs.FileInfo
+	size     int64
+	modified time.Time
+}
+
+func (s snapshot) Size() int64        { return s.size }
+func (s snapshot) ModTime() time.Time { return s.modified }
+
+func (f plainFile) Stat() (fs.FileInfo, error) { return f.info, nil }
 
 func (f plainFile) Read(p []byte) (int, error) {
 	n, err := f.File.Read(p[:min(len(p), 100_001)])
@@ -83,6 +99,13 @@ func (f rangeFile) RangeLimits() (int64, int) { return 4 << 20, 2 }
 
 func (f rangeFile) ReadRange(_ context.Context, offset, size int64) (io.ReadCloser, error) {
 	return io.NopCloser(io.NewSectionReader(f, offset, size)), nil
+}
+
+func (f rangeFile) CheckUnchanged(context.Context) error {
+	if !must.Get(fs.Stat(f.of.files, f.name)).ModTime().Equal(f.info.ModTime()) {
+		return errors.New("the file has changed")
+	}
+	return nil
 }
 
 func openFS(t *testing.T, fsys fs.FS, name string, opts ...safetensors.OpenOption) *safetensors.Model {
@@ -218,6 +241,24 @@ func TestAFileOfAnFSThatShrinksFailsTheLoad(t *testing.T) {
 		}))
 		if err == nil || !strings.Contains(err.Error(), "has changed") && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, fs.ErrInvalid) || a.Stats().InUse != 0 {
 			t.Errorf("with %s: got %v and %v", offer, err, a.Stats())
+		}
+	}
+}
+
+func TestAFileOfAnFSThatIsOverwrittenFailsTheLoad(t *testing.T) {
+	s, a := newStream(t)
+	for offer := range offers {
+		files := oneFile(encode(rawBytes("a", noise(100)), rawBytes("b", noise(100))))
+		fsys := &limitedFS{files: files, offers: offer}
+		m := openFS(t, fsys, "w")
+		overwrite := safetensors.WithProgress(func(done, total int) {
+			if done == total {
+				files["w"].ModTime = files["w"].ModTime.Add(time.Second)
+			}
+		})
+		_, err := m.Load(t.Context(), s, a, safetensors.WithNames("b"), overwrite)
+		if m.Close(); err == nil || !strings.Contains(err.Error(), "w: the file has changed") || a.Stats().InUse != 0 || fsys.open.Load() != 0 {
+			t.Errorf("with %s: got %v, %d bytes in use and %d open files", offer, err, a.Stats().InUse, fsys.open.Load())
 		}
 	}
 }

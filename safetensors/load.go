@@ -124,6 +124,9 @@ func (m *Model) fill(ctx context.Context, s *gpumem.Stream, p *plan, destination
 	if err := cmp.Or(s.Sync(ctx), p.checkFiles()); err != nil {
 		return err
 	}
+	if err := p.checkSources(ctx); err != nil {
+		return err
+	}
 	if p.report != nil {
 		p.report(m.describeReads(routes))
 	}

@@ -2,9 +2,12 @@ package safetensors
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/kernels"
@@ -99,6 +102,25 @@ func (p *plan) checkFiles() error {
 		}
 	}
 	return nil
+}
+
+// checkSources asks the source of each file that is not the system's, several at once.
+func (p *plan) checkSources(ctx context.Context) error {
+	limit := maxOpenFiles
+	for _, s := range p.shards {
+		if f, ok := s.data.(rangeFile); ok {
+			_, parallel := f.RangeLimits()
+			limit = min(limit, max(parallel, 1))
+		}
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(limit)
+	for _, s := range p.shards {
+		if s.direct == nil {
+			group.Go(func() error { return s.checkAtSource(ctx) })
+		}
+	}
+	return group.Wait()
 }
 
 func (m *Model) choose(settings loadSettings) (entries []*entry, err error) {

@@ -9,7 +9,7 @@ import (
 )
 
 // rangeFile is what package httpfs opens: a file that is best read in long stretches, many at once. A model
-// keeps it open until Close, and relies on its reads to fail if its contents have changed since it was opened.
+// keeps it open until Close.
 type rangeFile interface {
 	fs.File
 	// ReaderAt reads the header.
@@ -19,6 +19,8 @@ type rangeFile interface {
 	// RangeLimits gives the longest range that is worth asking for, and how many to read at once. Each takes up to 2 MiB
 	// of memory, whatever its length. A size of 0 asks for a single pass through the file.
 	RangeLimits() (size int64, parallel int)
+	// CheckUnchanged fails if the contents have changed since the file was opened. A read shows that only as it starts.
+	CheckUnchanged(ctx context.Context) error
 }
 
 // shard is one file of a model.
@@ -66,10 +68,25 @@ func (s *shard) check() (err error) {
 	case *cachedFile:
 		err = f.check()
 	case *streamFile:
-		err = f.check()
+		err = f.checkAnew()
 	}
-	if err != nil {
-		return fmt.Errorf("%s: %w", printable(s.path), err)
+	return s.named(err)
+}
+
+// checkAtSource finds the changes that check cannot see in a file that is not the system's. It may take a round trip.
+func (s *shard) checkAtSource(ctx context.Context) (err error) {
+	switch f := s.data.(type) {
+	case rangeFile:
+		err = f.CheckUnchanged(ctx)
+	case *cachedFile:
+		err = f.checkAnew() // Its Stat may only repeat what was true when it was opened.
 	}
-	return nil
+	return s.named(err)
+}
+
+func (s *shard) named(err error) error {
+	if err == nil || s.path == "" {
+		return err
+	}
+	return fmt.Errorf("%s: %w", printable(s.path), err)
 }

@@ -130,6 +130,14 @@ func (f knownFile) reopen() (fs.File, error) {
 	return file, err
 }
 
+func (f knownFile) checkAnew() error {
+	file, err := f.reopen()
+	if err == nil {
+		file.Close()
+	}
+	return err
+}
+
 func (f knownFile) unchanged(now fs.FileInfo) bool {
 	hasInode := os.SameFile(now, now)
 	return (!hasInode || os.SameFile(f.identity, now)) && f.identity.Size() == now.Size() && f.identity.ModTime().Equal(now.ModTime())

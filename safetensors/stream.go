@@ -23,14 +23,6 @@ func canSeek(file fs.File) bool {
 	return err == nil && at == 1
 }
 
-func (f *streamFile) check() error {
-	file, err := f.reopen()
-	if err == nil {
-		file.Close()
-	}
-	return err
-}
-
 func (f *streamFile) readRange(ctx context.Context, offset, _ int64) (io.ReadCloser, error) {
 	file, err := f.reopen()
 	if err != nil {
