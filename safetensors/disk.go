@@ -17,6 +17,8 @@ const (
 	// Shorter runs make poor requests to a disk, and the gaps between them are what the other ranks want.
 	leastDirectRun = 64 * bytesize.KiB
 	cacheSamples   = 64
+
+	tooShortForDirect = "the load is too short for direct I/O"
 )
 
 var (
@@ -40,6 +42,8 @@ func (c *routeChooser) chooseOnDisk() error {
 	case !cold:
 		c.assign(c.newRoute(Buffered, reason))
 		return nil
+	case c.wanted() < leastDirectLoad:
+		reason += ", and " + tooShortForDirect
 	case c.plan.forbidDirect:
 		reason += ", and direct I/O was turned off"
 	default:
@@ -50,16 +54,21 @@ func (c *routeChooser) chooseOnDisk() error {
 		}
 		reason += fmt.Sprintf(", and direct I/O failed: %v", err)
 	}
+	c.assign(c.coldBufferedRoute(reason))
+	return nil
+}
+
+// coldBufferedRoute skips the gaps between runs that are cheap to read through only when they are cached.
+func (c *routeChooser) coldBufferedRoute(reason string) *route {
 	style := coldBufferedStyle
 	style.Request = min(style.Request, int64(c.plan.size/style.Depth))
-	c.assign(c.newRoute(Buffered, reason).inRequests(sectionsOf(c.shard.data), style))
-	return nil
+	return c.newRoute(Buffered, reason).inRequests(sectionsOf(c.shard.data), style)
 }
 
 // assignDirect leaves to the page cache the parts with runs below leastRun bytes, and those that split bytes.
 func (c *routeChooser) assignDirect(reason string, leastRun int) {
 	direct := c.newRoute(Direct, reason).inRequests(sectionsOf(c.shard.direct), directStyle)
-	buffered := c.newRoute(Buffered, "some parts have rows that are too short for direct I/O, or that split bytes")
+	buffered := c.coldBufferedRoute("some parts have rows that are too short for direct I/O, or that split bytes")
 	for i := range c.items {
 		it := &c.items[i]
 		if it.route = direct; it.runs.splitsBytes() || it.runs.count > 1 && it.runs.width/8 < leastRun {
@@ -68,14 +77,28 @@ func (c *routeChooser) assignDirect(reason string, leastRun int) {
 	}
 }
 
-// isCold reports whether the load wants much of the file, and most of that is known not to be cached.
-func (c *routeChooser) isCold() (cold bool, reason string) {
-	wanted := 0
+func (c *routeChooser) wanted() (bytes int) {
 	for i := range c.items {
-		wanted += c.items[i].runs.size()
+		bytes += c.items[i].runs.size()
 	}
-	if wanted < leastDirectLoad {
-		return false, "the load is too short for direct I/O"
+	return bytes
+}
+
+// spanned is the wanted bytes and the gaps between their runs.
+func (c *routeChooser) spanned() (bytes int) {
+	for i := range c.items {
+		if r := c.items[i].runs; r.size() > 0 {
+			bytes += ((r.count-1)*r.pitch + r.width + 7) / 8
+		}
+	}
+	return bytes
+}
+
+// isCold reports whether the load spans much of the file, and most of what it wants is known not to be cached.
+func (c *routeChooser) isCold() (cold bool, reason string) {
+	wanted := c.wanted()
+	if wanted < cacheSamples || c.spanned() < leastDirectLoad {
+		return false, tooShortForDirect
 	}
 	cached, err := c.countCached(c.sampleOffsets(wanted))
 	switch {

@@ -123,6 +123,21 @@ func TestShortRowsOfAColdFileShareThePageCache(t *testing.T) {
 	}
 }
 
+func TestColumnsOfAColdFileAreReadWithoutTheirGaps(t *testing.T) {
+	s, _ := newStream(t)
+	const rows, rowBytes = 2400, 28672 * 2 // the rows of Llama 70B's down_proj, in bfloat16
+	file, part := matrix(rows, rowBytes)
+	path := directFile(t, file)
+	m := open(t, path)
+	for _, ranks := range []int{8, 16} { // The second part is too short for direct I/O.
+		evict(t, path)
+		reads := loadAndCompare(t, s, m, part(1, 1, ranks), everyPart(safetensors.Split(1, 1, ranks)))
+		if len(reads) != 1 || reads[0].Method != safetensors.Buffered || reads[0].Bytes != int64(rows*rowBytes/ranks) {
+			t.Errorf("a part of %d bytes gave %+v", rows*rowBytes/ranks, reads)
+		}
+	}
+}
+
 func TestDriverCallsOfADirectLoadMayFail(t *testing.T) {
 	want := noise(100_001)
 	m := open(t, directFile(t, encode(rawBytes("a", noise(5)), rawBytes("b", want))))
