@@ -19,7 +19,7 @@ func TestRedirectsKeepSecretsFromOtherOrigins(t *testing.T) {
 	for path, trusted := range map[string]bool{
 		"/m": true, "http://STORE.test:80/m": true,
 		"http://store.test:81/m": false, "https://store.test/m": false, "https://store.test:80/m": false, "http://cdn.store.test/m": false,
-		"http://other.test/back": false,
+		"http://other.test/back": false, "http://other.test/on": false,
 	} {
 		var requests atomic.Int64
 		newLoader(t).succeeds(start, httpfs.WithHeader("X-Key", secret), httpfs.WithTransport(inMemory(func(w http.ResponseWriter, r *http.Request) {
@@ -29,6 +29,8 @@ func TestRedirectsKeepSecretsFromOtherOrigins(t *testing.T) {
 				return
 			case "/back":
 				http.Redirect(w, r, "http://store.test/m", http.StatusTemporaryRedirect)
+			case "/on":
+				http.Redirect(w, r, "/m", http.StatusTemporaryRedirect)
 			default:
 				sendModel(w, r)
 			}

@@ -1,6 +1,7 @@
 package httpfs_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -125,5 +126,42 @@ func TestTheShardsThatWereReadAreCheckedTogether(t *testing.T) {
 	must.Pass(t, must.Get(model.Load(t.Context(), l.s, l.s.Device().Allocator(gpumem.GPU), safetensors.WithNames("a", "c"))).Free())
 	if checks.Load() != 2 {
 		t.Errorf("there were %d checks", checks.Load())
+	}
+}
+
+func TestConditionsDoNotFollowARedirect(t *testing.T) {
+	fsys, name := newFS(t, serve(t, func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case r.URL.Path == "/mirror":
+			send(w, r, modelFile) // With no ETag, it refuses any If-Match.
+		case wantsData(r):
+			http.Redirect(w, r, "/mirror", http.StatusFound)
+		default:
+			sendModel(w, r)
+		}
+	})+"/m")
+	file := must.Get(fsys.Open(name))
+	defer file.Close()
+	_, err := file.(io.ReaderAt).ReadAt(make([]byte, 2000), 0)
+	must.Pass(t, err)
+}
+
+func TestADateIsAConditionWhereNoStrongTagIs(t *testing.T) {
+	l := newLoader(t)
+	for _, tag := range []string{"", `W/"1"`} {
+		_, err := l.load(serve(t, func(w http.ResponseWriter, r *http.Request) {
+			switch {
+			case !wantsData(r):
+				w.Header().Set("ETag", tag)
+				send(w, r, modelFile)
+			case r.Header.Get("If-Unmodified-Since") == modified.Format(http.TimeFormat):
+				w.WriteHeader(http.StatusPreconditionFailed)
+			default: // The new version has the same size, and its replies have no date.
+				http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(make([]byte, len(modelFile))))
+			}
+		}) + "/m")
+		if !errors.Is(err, httpfs.ErrChanged) {
+			t.Errorf("with the tag %q, got %v", tag, err)
+		}
 	}
 }

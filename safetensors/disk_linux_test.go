@@ -67,6 +67,23 @@ func TestDirectIOIsForColdFiles(t *testing.T) {
 	wantError(t, err, "direct I/O is required", "no such file")
 }
 
+func TestAPartlyCachedFileGoesByItsLargerShare(t *testing.T) {
+	s, _ := newStream(t)
+	file, part := matrix(32, 1<<20)
+	path := directFile(t, file)
+	m := open(t, path)
+	f := must.Get(os.Open(path))
+	defer f.Close()
+	for quarters, want := range map[int]safetensors.ReadMethod{1: safetensors.Direct, 3: safetensors.Buffered} {
+		evict(t, path)
+		tail := make([]byte, len(file)/4*quarters) // The system cannot read ahead of the end.
+		must.Get(f.ReadAt(tail, int64(len(file)-len(tail))))
+		if reads := loadAndCompare(t, s, m, part(0, 0, 1)); len(reads) != 1 || reads[0].Method != want {
+			t.Errorf("with %d quarters cached, got %+v", quarters, reads)
+		}
+	}
+}
+
 func TestDirectReadsCloseNoFileThatTheModelKeptOpen(t *testing.T) {
 	s, a := newStream(t)
 	directFile(t, noise(1))
