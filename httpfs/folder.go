@@ -14,16 +14,18 @@ import (
 type folder struct {
 	address *url.URL // as the user gave it
 	prefix  string   // its escaped path, up to the last slash
+	slash   string   // how that slash is spelled
 	given   string   // the name that the rest of the path stands for
 	shown   string
 }
 
+// lastSlash may be escaped: some stores put an object's whole key in one part of the path.
+var lastSlash = regexp.MustCompile(`(?i)^(.*(/|%2F))(.*)$`)
+
 func folderOf(address *url.URL) *folder {
-	path := "/" + strings.TrimPrefix(address.EscapedPath(), "/")
-	cut := strings.LastIndex(path, "/") + 1
-	f := &folder{address: address, prefix: path[:cut], given: path[cut:]}
-	// Some stores put an object's whole key in the last part, with its slashes escaped. That stays as it is.
-	if name, _ := url.PathUnescape(f.given); !strings.Contains(name, "/") && fs.ValidPath(name) {
+	parts := lastSlash.FindStringSubmatch("/" + strings.TrimPrefix(address.EscapedPath(), "/"))
+	f := &folder{address: address, prefix: parts[1], slash: parts[2], given: parts[3]}
+	if name, _ := url.PathUnescape(f.given); fs.ValidPath(name) {
 		f.given = name
 	}
 	if f.given == "" {
@@ -49,7 +51,7 @@ func (f *folder) resolve(name string) (*url.URL, error) {
 		parts[i] = url.PathEscape(part)
 	}
 	address := *f.address
-	address.RawPath = f.prefix + strings.Join(parts, "/")
+	address.RawPath = f.prefix + strings.Join(parts, f.slash)
 	address.Path, _ = url.PathUnescape(address.RawPath) // Both halves were escaped by package url.
 	return &address, nil
 }

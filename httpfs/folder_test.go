@@ -47,6 +47,29 @@ func TestShardsOfAnyNameLoadFromAFolder(t *testing.T) {
 	}
 }
 
+func TestEscapedSlashesMarkAFolderToo(t *testing.T) {
+	l := newLoader(t)
+	for _, slash := range []string{"%2F", "%2f"} {
+		files, folder := indexed("sub/first"), "/o/org"+slash+"llama"+slash
+		files["sub"+slash+"first"] = modelFile
+		address := serve(t, func(w http.ResponseWriter, r *http.Request) {
+			name, inside := strings.CutPrefix(r.URL.EscapedPath(), folder)
+			if !inside {
+				t.Errorf("a request went to %s", r.RequestURI)
+			}
+			if data, ok := files[name]; ok {
+				send(w, r, data)
+			} else {
+				http.NotFound(w, r)
+			}
+		}) + folder
+		l.succeeds(address + "model.safetensors.index.json")
+		l.succeeds(address)
+		_, err := l.load(address + "absent")
+		wantError(t, err, address+"absent: ")
+	}
+}
+
 func TestAnIndexCannotLeaveItsFolder(t *testing.T) {
 	l := newLoader(t)
 	elsewhere := serve(t, func(_ http.ResponseWriter, r *http.Request) { t.Errorf("a request left for %s", r.URL) })

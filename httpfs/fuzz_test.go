@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"net/http"
 	"net/url"
-	"path"
 	"regexp"
 	"strconv"
 	"strings"
@@ -79,9 +78,11 @@ func FuzzReply(f *testing.F) {
 	})
 }
 
+var upToLastSlash = regexp.MustCompile(`(?i)^.*(/|%2F)`)
+
 // Whatever the URL and the index say, each request is for the URL itself or for something below its folder.
 func FuzzURLAndIndex(f *testing.F) {
-	for _, address := range []string{"http://store.test/a/", "https://[::1]:8/a%2Fb/x.json", "http://store.test", "http://store.test/a/../b%20c/"} {
+	for _, address := range []string{"http://store.test/a/", "https://[::1]:8/a%2Fb/x.json", "http://store.test/a%2Fx.json", "http://store.test", "http://store.test/a/../b%20c/"} {
 		for _, shard := range []string{"first", "sub/é 100%", "../m", "%2e%2e/m", "a?b#c", "//other.test/m", `a\..\..\m`} {
 			f.Add(address, shard)
 		}
@@ -94,7 +95,7 @@ func FuzzURLAndIndex(f *testing.F) {
 		index := must.Get(json.Marshal(map[string]any{"weight_map": map[string]string{"w": shard}}))
 		fsys, name, err := httpfs.New(t.Context(), address, httpfs.WithTransport(inMemory(func(w http.ResponseWriter, r *http.Request) {
 			given := must.Get(url.Parse(address))
-			folder, _ := path.Split("/" + strings.TrimPrefix(given.EscapedPath(), "/"))
+			folder := upToLastSlash.FindString("/" + strings.TrimPrefix(given.EscapedPath(), "/"))
 			below, inside := strings.CutPrefix(r.URL.EscapedPath(), folder)
 			for range 3 { // as a server might that decodes more than once
 				if plain, err := url.PathUnescape(below); err == nil {

@@ -33,7 +33,8 @@ type FS struct {
 }
 
 // New returns the folder that rawURL is in, and the name in it that rawURL has. A URL that ends in a slash is that of a
-// folder, whose name is ".". The URL's query is sent for every file. New sends no request.
+// folder, whose name is ".". A slash that is escaped as %2F counts too. The URL's query is sent for every file. New
+// sends no request.
 //
 // Ending ctx ends all calls on the file system and its files, and so the opening of a model. A load of that model obeys its
 // own context instead.

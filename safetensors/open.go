@@ -49,7 +49,11 @@ func OpenFS(fsys fs.FS, name string, opts ...OpenOption) (*Model, error) {
 		name = ""
 	}
 	if named, ok := fsys.(fmt.Stringer); ok {
-		m.name = printable(strings.TrimSuffix(named.String(), "/") + "/" + name)
+		folder := named.String()
+		if !strings.HasSuffix(folder, "/") && !strings.HasSuffix(strings.ToUpper(folder), "%2F") { // A URL may escape its slash.
+			folder += "/"
+		}
+		m.name = printable(folder + name)
 	}
 	return openModel(m, name, opts)
 }
