@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/url"
+	"strings"
 
 	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
@@ -62,6 +63,8 @@ func parseURL(rawURL string) (*url.URL, error) {
 		return nil, fmt.Errorf("%w: it is malformed; check its port, and percent-encode any special characters in it", fs.ErrInvalid)
 	case address.Scheme != "http" && address.Scheme != "https":
 		return nil, fmt.Errorf("%w: its scheme is %q; give an http or https address", fs.ErrInvalid, display.Short(address.Scheme, 20))
+	case strings.HasSuffix(address.Host, ":") && strings.HasPrefix(address.Path, "//"): // Any password would pass for its path.
+		return nil, fmt.Errorf("%w: it has two schemes; remove one", fs.ErrInvalid)
 	case address.Hostname() == "":
 		return nil, fmt.Errorf("%w: it has no host", fs.ErrInvalid)
 	}

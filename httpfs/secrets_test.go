@@ -98,7 +98,10 @@ func TestBadSettingsAreRefused(t *testing.T) {
 		_, _, err := httpfs.New(t.Context(), url, opt)
 		wantError(t, err, says)
 	}
-	for url, says := range map[string]string{"http://me:" + secret + "/x@host/": "malformed", "ftp://me:" + secret + "@host/": `"ftp"`, "http:///?" + secret: "no host"} {
+	for url, says := range map[string]string{
+		"http://me:" + secret + "/x@host/": "malformed", "ftp://me:" + secret + "@host/": `"ftp"`, "http:///?" + secret: "no host",
+		"https://https://me:" + secret + "@host/": "two schemes",
+	} {
 		_, _, err := httpfs.New(t.Context(), url)
 		wantError(t, err, says)
 	}

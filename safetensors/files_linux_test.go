@@ -3,6 +3,7 @@ package safetensors_test
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -96,4 +97,25 @@ func TestSaveKeepsTheModeAndFollowsLinks(t *testing.T) {
 		}
 	}
 	wantError(t, safetensors.Save(t.Context(), s, at("loop"), nil), "symbolic links")
+}
+
+func TestAMissingPathIsShownWithoutWhatMayBeAURLsSecrets(t *testing.T) {
+	t.Chdir(folderOf(t, map[string][]byte{"me@home?/a@b?c": encode(rawBytes("a", nil)), "me@home?/bad@b?c": noise(3)}))
+	open(t, "me@home?/a@b?c")
+	for path, shown := range map[string]string{
+		"https://me:hush@host/m?sig=hush": "…@host/m?…",
+		"host/m?sig=hush":                 "host/m?…",
+		"me:hush/hush@hush@host/m":        "…@host/m",
+		"me:hush?hush@host/m":             "…",
+		"host/m?user=a@b&sig=hush":        "…",
+		"me@home?/host/m?sig=hush":        "me@home?/host/m?…",
+		"me@home?/absent":                 "me@home?/absent",
+	} {
+		_, err := safetensors.Open(path)
+		if wantError(t, err, "open "+shown+": no such file"); !errors.Is(err, os.ErrNotExist) {
+			t.Errorf("%v is not ErrNotExist", err)
+		}
+	}
+	_, err := safetensors.Open("me@home?/bad@b?c")
+	wantError(t, err, "open me@home?/bad@b?c: ")
 }

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
 )
 
@@ -29,7 +30,7 @@ func Open(path string) (*Model, error) { return OpenWith(path) }
 
 // OpenWith is [Open] with options.
 func OpenWith(path string, opts ...OpenOption) (*Model, error) {
-	return openModel(&Model{name: printable(path)}, path, opts)
+	return openModel(&Model{name: printable(display.WithoutSecrets(path))}, path, opts)
 }
 
 // OpenFS is [OpenWith] for a file, an index or a folder in fsys, whose top is ".". In a folder that cannot be listed, it

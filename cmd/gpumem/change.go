@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpumem/gpumem/cmd/gpumem/internal/models"
 	"github.com/gpumem/gpumem/internal/control"
+	"github.com/gpumem/gpumem/internal/format/display"
 )
 
 // serverFlags are the flags of every command that asks something of a running server.
@@ -52,7 +53,7 @@ func pathForServer(path string) (string, error) {
 		path = folder + string(filepath.Separator) + path
 	}
 	if !utf8.ValidString(path) {
-		return "", fmt.Errorf("the path %q is not UTF-8, so it cannot be sent to the server; give it a link whose name is", path)
+		return "", fmt.Errorf("the path %q is not UTF-8, so it cannot be sent to the server; give it a link whose name is", display.WithoutSecrets(path))
 	}
 	return path, nil
 }

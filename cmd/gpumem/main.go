@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"regexp"
 
 	"github.com/alecthomas/kong"
 )
@@ -19,9 +18,6 @@ const (
 	exitFailure = 1
 	exitUsage   = 2
 )
-
-// urlTail is left out of usage errors, which quote arguments: it may hold a password or a signature.
-var urlTail = regexp.MustCompile(`://[^\s"]*`)
 
 type commands struct {
 	Info    infoCommand   `cmd:"" help:"List the devices, their memory and their features."`
@@ -75,7 +71,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	case err == nil:
 		err = command.Run()
 	default:
-		printError(stderr, errors.New(urlTail.ReplaceAllString(err.Error(), "://…")))
+		printError(stderr, errors.New(hideArgumentSecrets(err.Error())))
 		fmt.Fprintln(stderr, `Run "gpumem --help" or "gpumem COMMAND --help" for usage.`)
 		return exitUsage
 	}

@@ -74,7 +74,7 @@ func printJSON(out io.Writer, report any) error {
 }
 
 func printError(out io.Writer, err error) {
-	for line := range strings.SplitSeq(err.Error(), "\n") {
+	for line := range strings.SplitSeq(hideURLSecrets(err.Error()), "\n") {
 		// The library's errors carry the same prefix, which need be said only once.
 		line = strings.Replace(strings.TrimPrefix(line, "gpumem: "), ": gpumem: ", ": ", 1)
 		fmt.Fprintln(out, "gpumem:", display.Printable(line))

@@ -47,6 +47,9 @@ func (c *serveCommand) AfterApply() error {
 		return errors.New("--budget is 0; give a size such as 60GiB, or leave the flag out")
 	}
 	for _, argument := range c.Models {
+		if err := models.CheckArgument(argument); err != nil {
+			return err
+		}
 		name, path := models.SplitArgument(argument)
 		if path == "" {
 			return fmt.Errorf("%.200q has no path; write PATH or NAME=PATH", argument)

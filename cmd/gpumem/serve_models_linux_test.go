@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -104,6 +105,44 @@ func TestServeFromURLsShowsNoSecret(t *testing.T) {
 	if output += server.stderr.String(); strings.Contains(output, "hush") || !strings.Contains(output, "reads: ranges") {
 		t.Errorf("the output is %s", output)
 	}
+}
+
+func TestMistypedURLsShowNoSecret(t *testing.T) {
+	s := newServing(t)
+	const tail = "me:hush@127.0.0.1:1/llama/?key=hush&sig=hush" // No case gets as far as a request.
+	var output string
+	for _, name := range []string{"llama:8b", "org/model", ""} {
+		output += s.ask(2, `"`+name+`" cannot name a model`, "serve", name+"=http://"+tail)
+	}
+	server := s.serve(s.model("a", 1)).expect("serving")
+	for _, typo := range []string{"http:/" + tail, "b=http://" + tail, "HTTPS:" + tail, "http//" + tail, "s3:/" + tail, tail, "127.0.0.1:1/llama/?sig=hush", "me:hush?@127.0.0.1:1/"} {
+		output += s.ask(1, "URL", "reload", "a="+typo) + s.ask(0, "URL", "status") + s.ask(0, "URL", "status", "--json")
+		output += s.ask(1, "URL", "add", "b="+typo) + s.ask(1, "URL", "serve", "b="+typo)
+		output += s.ask(1, "not UTF-8", "add", "b="+typo+"\xff") + s.ask(2, "cannot name a model", "remove", typo)
+		for _, args := range [][]string{{"load", typo}, {"load", "x", typo}, {"load", "--direct-io", typo, "x"}} {
+			status, stdout, stderr := call(t, args...)
+			if output += stdout + stderr; status == 0 {
+				t.Errorf("%q succeeded", args)
+			}
+		}
+	}
+	output += s.ask(2, "cannot name a model", "add", tail) + s.ask(1, "--header-file", "serve", "--header-file", "http://"+tail, "x")
+	server.end(syscall.SIGTERM)
+	for line := range strings.Lines(output + server.stderr.String()) {
+		if strings.Contains(line, "hush") {
+			t.Errorf("it printed %s", line)
+		}
+	}
+}
+
+func TestLocalPathsMayLookLikeURLs(t *testing.T) {
+	s := newServing(t)
+	const path = "a:b=http:/me:x@host/m?v=1"
+	must.Do(os.MkdirAll(filepath.Dir(path), 0o700))
+	must.Do(os.Rename(testmodel.Write("m", 1, 1), path))
+	s.serve(must.Get(filepath.Abs(path))).expect("serving")
+	s.ask(0, path, "add", "b="+path)
+	s.serves("b", 1)
 }
 
 func TestWrongCommandLinesAboutModels(t *testing.T) {

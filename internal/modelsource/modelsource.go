@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/gpumem/gpumem/httpfs"
+	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/safetensors"
 )
 
@@ -27,18 +28,16 @@ type Model struct {
 // Any scheme counts, so that s3://bucket is refused for what it is rather than looked for on the disk.
 var scheme = regexp.MustCompile(`^[a-zA-Z][a-zA-Z0-9+.-]+://`)
 
-// damagedURL matches what Python's pathlib, a configuration file or a careless paste makes of a URL.
-var damagedURL = regexp.MustCompile(`(?i)^[\s"'<]*https?:[/\\]`)
+// damagedURL matches what Python's pathlib, a configuration file or a careless paste makes of a URL. A folder or a
+// model's name may have been put before it.
+var damagedURL = regexp.MustCompile(`(?i)https?:[/\\]`)
 
 // Open opens location. The options apply if it is a URL.
 func Open(ctx context.Context, location, variant string, opts ...httpfs.Option) (*Model, error) {
 	if !scheme.MatchString(location) {
 		model, err := safetensors.OpenWith(location, safetensors.WithVariant(variant))
-		if err != nil && damagedURL.MatchString(location) { // That error quotes it, secrets and all.
-			err = fmt.Errorf("gpumem: open a URL: %w: it has lost a slash, or has a space or a quote before it; give it as plain text, not as a path", fs.ErrInvalid)
-		}
 		if err != nil {
-			return nil, err
+			return nil, explainAsURL(location, err)
 		}
 		return &Model{Model: model, Name: location}, nil
 	}
@@ -58,6 +57,18 @@ func Open(ctx context.Context, location, variant string, opts ...httpfs.Option) 
 		name = ""
 	}
 	return &Model{model, server.String() + name, server}, nil
+}
+
+// explainAsURL adds to the error of a path that does not exist, and may have been meant as a URL.
+func explainAsURL(path string, err error) error {
+	switch _, absent := os.Lstat(path); {
+	case absent == nil:
+	case damagedURL.MatchString(path):
+		return fmt.Errorf("gpumem: open a URL: %w: it has lost a slash, or has a name, a folder, a space or a quote before it; give it alone as plain text, not as a path", fs.ErrInvalid)
+	case display.WithoutSecrets(path) != path:
+		return fmt.Errorf("%w. If it is a URL, start it with http:// or https://", err)
+	}
+	return err
 }
 
 // Folder has the files that lie beside the model's, such as its config.json.

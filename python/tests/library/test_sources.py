@@ -60,6 +60,8 @@ def test_secrets_are_not_shown(url):
         (FileNotFoundError, "404", url + "absent?signature=hush", ACCESS),
         (gpumem.NotFoundError, "no tensor", shard, ACCESS | {"names": ["absent"]}),
         (gpumem.Error, "lost a slash", Path(shard), {}),
+        (gpumem.Error, "lost a slash", Path(shard).absolute(), {}),
+        (FileNotFoundError, "start it with http", shard.removeprefix("http://"), {}),
         (ValueError, "NUL", shard, {"token": "hush\0"}),
         (ValueError, "line break", shard, {"headers": {"A": "hush\nB: c"}}),
         (TypeError, "headers is a list", shard, {"headers": ["A: hush"]}),

@@ -18,6 +18,18 @@ func CheckName(name string) error {
 	return nil
 }
 
+// nameAndURL matches NAME=URL, whatever the name, but not a URL that has another in its query.
+var nameAndURL = regexp.MustCompile(`^([^=?]*)=[a-zA-Z][a-zA-Z0-9+.-]+:/`)
+
+// CheckArgument refuses NAME=URL with a bad name, which [SplitArgument] would take for a path.
+func CheckArgument(argument string) error {
+	parts := nameAndURL.FindStringSubmatch(argument)
+	if _, err := os.Lstat(argument); err == nil || parts == nil || strings.Contains(parts[1], "://") {
+		return nil
+	}
+	return CheckName(parts[1])
+}
+
 // SplitArgument reads NAME=PATH or PATH, for which the name is "". An argument that names a file is always a PATH.
 func SplitArgument(argument string) (name, path string) {
 	name, path, found := strings.Cut(argument, "=")
