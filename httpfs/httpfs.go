@@ -2,7 +2,8 @@
 // safetensors.OpenFS.
 //
 // A request that fails for a reason that may pass is tried again, and a reply that is cut short is resumed. Every
-// reply is checked against the size and the ETag or Last-Modified that its file had when it was opened.
+// reply is checked against the size and the ETag or Last-Modified that its file had when it was opened. A load
+// checks once more at its end, since a file can be overwritten while a reply is under way.
 //
 // Tokens, headers, and a URL's password and query are secrets: a redirect to another scheme, host or port gets none of
 // them, and no error or String method shows them.
@@ -14,6 +15,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/url"
+	"strings"
 
 	"github.com/gpumem/gpumem/internal/format/display"
 	"github.com/gpumem/gpumem/internal/sys/callargs"
@@ -32,7 +34,8 @@ type FS struct {
 }
 
 // New returns the folder that rawURL is in, and the name in it that rawURL has. A URL that ends in a slash is that of a
-// folder, whose name is ".". The URL's query is sent for every file. New sends no request.
+// folder, whose name is ".". A slash that is escaped as %2F counts too. The URL's query is sent for every file. New
+// sends no request.
 //
 // Ending ctx ends all calls on the file system and its files, and so the opening of a model. A load of that model obeys its
 // own context instead.
@@ -60,6 +63,8 @@ func parseURL(rawURL string) (*url.URL, error) {
 		return nil, fmt.Errorf("%w: it is malformed; check its port, and percent-encode any special characters in it", fs.ErrInvalid)
 	case address.Scheme != "http" && address.Scheme != "https":
 		return nil, fmt.Errorf("%w: its scheme is %q; give an http or https address", fs.ErrInvalid, display.Short(address.Scheme, 20))
+	case strings.HasSuffix(address.Host, ":") && strings.HasPrefix(address.Path, "//"): // Any password would pass for its path.
+		return nil, fmt.Errorf("%w: it has two schemes; remove one", fs.ErrInvalid)
 	case address.Hostname() == "":
 		return nil, fmt.Errorf("%w: it has no host", fs.ErrInvalid)
 	}

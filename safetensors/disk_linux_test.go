@@ -67,6 +67,23 @@ func TestDirectIOIsForColdFiles(t *testing.T) {
 	wantError(t, err, "direct I/O is required", "no such file")
 }
 
+func TestAPartlyCachedFileGoesByItsLargerShare(t *testing.T) {
+	s, _ := newStream(t)
+	file, part := matrix(32, 1<<20)
+	path := directFile(t, file)
+	m := open(t, path)
+	f := must.Get(os.Open(path))
+	defer f.Close()
+	for quarters, want := range map[int]safetensors.ReadMethod{1: safetensors.Direct, 3: safetensors.Buffered} {
+		evict(t, path)
+		tail := make([]byte, len(file)/4*quarters) // The system cannot read ahead of the end.
+		must.Get(f.ReadAt(tail, int64(len(file)-len(tail))))
+		if reads := loadAndCompare(t, s, m, part(0, 0, 1)); len(reads) != 1 || reads[0].Method != want {
+			t.Errorf("with %d quarters cached, got %+v", quarters, reads)
+		}
+	}
+}
+
 func TestDirectReadsCloseNoFileThatTheModelKeptOpen(t *testing.T) {
 	s, a := newStream(t)
 	directFile(t, noise(1))
@@ -120,6 +137,21 @@ func TestShortRowsOfAColdFileShareThePageCache(t *testing.T) {
 	}))
 	if len(reads) != 2 || reads[0].Method != safetensors.Direct || reads[1].Method != safetensors.Buffered || reads[1].Bytes != 6 {
 		t.Errorf("got %+v", reads)
+	}
+}
+
+func TestColumnsOfAColdFileAreReadWithoutTheirGaps(t *testing.T) {
+	s, _ := newStream(t)
+	const rows, rowBytes = 2400, 28672 * 2 // the rows of Llama 70B's down_proj, in bfloat16
+	file, part := matrix(rows, rowBytes)
+	path := directFile(t, file)
+	m := open(t, path)
+	for _, ranks := range []int{8, 16} { // The second part is too short for direct I/O.
+		evict(t, path)
+		reads := loadAndCompare(t, s, m, part(1, 1, ranks), everyPart(safetensors.Split(1, 1, ranks)))
+		if len(reads) != 1 || reads[0].Method != safetensors.Buffered || reads[0].Bytes != int64(rows*rowBytes/ranks) {
+			t.Errorf("a part of %d bytes gave %+v", rows*rowBytes/ranks, reads)
+		}
 	}
 }
 
