@@ -156,16 +156,24 @@ func (k *keeper) removeTheGone(now time.Time, matters func(*account) bool) {
 			k.note(slog.LevelInfo, "a member's process has ended", a)
 		case !a.Lost:
 			continue
-		case a.process.Stopped(), a.process != nil && isExiting(a.pid):
-			a.absentAt = now
-			continue
-		case now.Sub(a.absentAt) < k.absence:
+		case k.awaitsLost(a, now):
 			continue
 		default:
 			k.note(slog.LevelWarn, "a lost member has not come back, and its share is free", a)
 		}
 		k.remove(a)
 	}
+}
+
+// awaitsLost reports whether a lost member, whose process has not ended, still keeps its share.
+func (k *keeper) awaitsLost(a *account, now time.Time) bool {
+	stopped := a.process.Stopped()
+	k.ledger.SetLingering(&a.Member, stopped)
+	if stopped || a.process != nil && isExiting(a.pid) {
+		a.absentAt = now
+		return true
+	}
+	return now.Sub(a.absentAt) < k.absence
 }
 
 func (k *keeper) add(a *account, now time.Time) error {

@@ -298,6 +298,26 @@ func TestTheKeeperIsKilledAndTheNextKeepsAStoppedMembersShare(t *testing.T) {
 	testkit.Eventually(t, "the roll is gone", func() bool { return len(must.Get(os.ReadDir(filepath.Dir(r.path)))) == 1 })
 }
 
+func TestAStoppedMemberKeepsNobodyFromFreeMemory(t *testing.T) {
+	for _, state := range []string{"not-answering", "lost"} {
+		t.Run(state, func(t *testing.T) {
+			inParallelOnHost(t)
+			r := newBudgetRig(t, oneModel, impatient)
+			stopped := r.puppet("member").do("load")
+			if stopped.stop(); state == "lost" {
+				r.OK(r.server.Close())
+				r.listen(oneModel)
+			}
+			r.awaitState("child", state)
+			big := r.tenant(MemberConfig{Name: "big"}).allocLater(r.Ctx, modelSize)
+			r.awaitWaiting("big")
+			r.OK(<-r.tenant(MemberConfig{Name: "small"}).allocLater(r.Within(time.Second).Ctx, 2*mib))
+			stopped.kill()
+			r.OK(<-big)
+		})
+	}
+}
+
 func TestANewKeeperWaitsForReportsEvenWithNoRoll(t *testing.T) {
 	inParallelOnHost(t)
 	r := newBudgetRig(t, oneModel)

@@ -197,7 +197,8 @@ func (w *world) check(p *process, n Notice, notices []Notice) {
 // checkOrderOfArrival is for a wake that had no memory before this grant.
 func (w *world) checkOrderOfArrival(served *process) {
 	for _, p := range w.processes {
-		if p.State == Waking && p.want < served.want && p.Held < p.total && p.responsive() {
+		needsSilent := p.total > w.Ceiling(p.Member)-w.withheld()
+		if p.State == Waking && p.want < served.want && p.Held < p.total && p.responsive() && !needsSilent {
 			w.Fatalf("want %d has passed want %d", served.want, p.want)
 		}
 	}

@@ -9,8 +9,9 @@
 //   - A survey asks a member what it could spare. One that does not answer it is silent, and is not counted on.
 //   - An errand is a trim or an eviction. A member has one at a time.
 //   - A member is lost when its connection has ended. It holds its share until its process is known to have gone.
+//     It is silent too while that is not to be expected, as when the process is stopped.
 //   - The head is the first want that the members who are not waiting could satisfy. Those before it need the memory of
-//     other waiters, so members that have memory in use pass them.
+//     other waiters, so members that have memory in use pass them. Anybody passes one that needs a silent member's.
 //
 // # The queue
 //
@@ -191,6 +192,9 @@ func (l *Ledger) Lose(m *Member) {
 	l.dequeue(func(w *want) bool { return w.from == m })
 }
 
+// SetLingering says whether a lost member may keep its share for long, so that no want holds up others to wait for it.
+func (l *Ledger) SetLingering(m *Member, lingers bool) { m.Silent = lingers }
+
 // Remove frees the share of a member whose memory has gone back to the device.
 func (l *Ledger) Remove(m *Member) {
 	l.Lose(m)
@@ -281,7 +285,7 @@ func (l *Ledger) announceRoom() {
 }
 
 func (l *Ledger) nextDue(now time.Time) time.Time {
-	if len(l.queue) > 0 || !l.open || slices.ContainsFunc(l.members, func(m *Member) bool { return m.Lost }) {
+	if len(l.queue) > 0 || !l.open || slices.ContainsFunc(l.members, func(m *Member) bool { return m.Lost && !m.Silent }) {
 		return now.Add(l.timing.Poll)
 	}
 	return l.nextSurvey

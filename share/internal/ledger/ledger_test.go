@@ -140,6 +140,23 @@ func TestAStoppedMemberIsPassedOver(t *testing.T) {
 	s.after(timing.Patience).expect("silent stopped", "sleep idle")
 }
 
+func TestAWantForAStoppedMembersMemoryHoldsUpNobody(t *testing.T) {
+	s := newScript(t)
+	stopped, small := s.member("stopped", Member{Held: 60, State: Idle}), s.member("small", Member{})
+	s.stopped[stopped] = true
+	s.want(s.member("big", Member{}), 50)
+	s.expect()
+	s.after(timing.Patience).expect("silent stopped", "stall big")
+	s.Take(small, 4, 0)
+	s.want(small, 8)
+	s.expect("taken small 4", "grant small 4")
+
+	s.stopped[stopped] = false
+	s.Surveyed(stopped, 0, 0)
+	s.want(small, 12)
+	s.after(timing.Poll).expect("sleep stopped")
+}
+
 func TestASleepThatNeverEndsIsPassedOver(t *testing.T) {
 	s := newScript(t)
 	s.member("slow", Member{Held: 50, State: Idle})

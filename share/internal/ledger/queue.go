@@ -118,7 +118,7 @@ func (l *Ledger) serveOne() bool {
 	if l.head, l.first = nil, nil; len(l.queue) == 0 {
 		return false
 	}
-	free, obtainable := l.Free(), l.obtainable()
+	free, obtainable, withheld := l.Free(), l.obtainable(), l.withheld()
 	for w := range l.ordered {
 		switch mayGo := l.head == nil && (l.first == nil || w.from.inTheWay()); {
 		case w.need() <= 0, mayGo && l.fits(w, free):
@@ -127,7 +127,7 @@ func (l *Ledger) serveOne() bool {
 		case mayGo && l.fits(w, obtainable-w.from.trimmable()):
 			l.head = w
 		}
-		if l.first == nil && w.total <= l.Ceiling(w.from) {
+		if l.first == nil && w.total <= l.Ceiling(w.from)-withheld {
 			l.first = w
 		}
 	}
@@ -150,6 +150,7 @@ func (l *Ledger) obtainable() int {
 	free := l.Free()
 	for _, m := range l.members {
 		switch {
+		case m.Silent:
 		case m.Lost:
 			free += m.Held
 		case m.waits():
@@ -159,6 +160,16 @@ func (l *Ledger) obtainable() int {
 		}
 	}
 	return free
+}
+
+// withheld is what silent members hold of the others' ceilings.
+func (l *Ledger) withheld() (bytes int) {
+	for _, m := range l.members {
+		if m.Silent {
+			bytes += max(m.Held-m.activeGuarantee(), 0)
+		}
+	}
+	return bytes
 }
 
 // handOver gives a gradual head what is free, once sleeps that are under way will bring the rest. No other want gets
