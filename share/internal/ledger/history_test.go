@@ -31,7 +31,8 @@ type process struct {
 	want, total int // the ID of its want or 0, and its total
 	asked       time.Time
 	jobs        int
-	heldBefore  int // the last Settle
+	heldBefore  int       // the last Settle
+	blameless   time.Time // when it last had no want, or one that had a reason to wait
 }
 
 // world runs processes against a ledger, on a clock of its own.
@@ -55,7 +56,7 @@ func (w *world) must(err error) {
 }
 
 func (w *world) spawn() {
-	p := &process{Member: &Member{}, takesTurns: w.random.IntN(4) > 0, scratch: 1 + w.random.IntN(15)}
+	p := &process{Member: &Member{}, takesTurns: w.random.IntN(4) > 0, scratch: 1 + w.random.IntN(15), blameless: w.now}
 	if p.takesTurns {
 		p.weights = 10 + w.random.IntN(45)
 	}
@@ -198,9 +199,33 @@ func (w *world) check(p *process, n Notice, notices []Notice) {
 func (w *world) checkOrderOfArrival(served *process) {
 	for _, p := range w.processes {
 		needsSilent := p.total > w.Ceiling(p.Member)-w.withheld()
-		if p.State == Waking && p.want < served.want && p.Held < p.total && p.responsive() && !needsSilent {
+		overdue := w.now.Sub(p.asked) >= doubt*timing.Deadlock
+		if p.State == Waking && p.want < served.want && p.Held < p.total && p.responsive() && !needsSilent && !overdue {
 			w.Fatalf("want %d has passed want %d", served.want, p.want)
 		}
+	}
+}
+
+// checkLiveness fails if p is kept for too long from memory that is free, or that only another waiter holds.
+func (w *world) checkLiveness(p *process) {
+	const slack = 3 * time.Second
+	need, limit := p.total-p.Held, doubt*timing.Deadlock
+	holdsAndWaits := func(o *process) bool { return o.want != 0 && o.Held < o.total && o.used > o.Guarantee }
+	switch {
+	case p.want == 0 || need <= 0 || p.total > w.Ceiling(p.Member):
+		p.blameless = w.now
+	case need <= w.Free() && holdsAndWaits(p):
+		limit = timing.Patience
+	case need <= w.Free():
+	case !holdsAndWaits(p) || !slices.ContainsFunc(w.processes, func(o *process) bool {
+		return o != p && holdsAndWaits(o) && need <= w.Free()+o.above()
+	}):
+		p.blameless = w.now
+	default:
+		limit *= 2 // Another may be refused first.
+	}
+	if w.now.Sub(p.blameless) > limit+slack {
+		w.Fatalf("%+v has lacked %d since %v, and %d is free", p.Member, need, p.blameless.Sub(w.start), w.Free())
 	}
 }
 
@@ -224,6 +249,8 @@ func (w *world) run(length, longestWait time.Duration) {
 				w.check(p, n, notices)
 				w.seen[n.Kind]++
 				p.orders = append(p.orders, n)
+			} else if n.Kind == Survey && !n.To.Lost {
+				w.Surveyed(n.To, 0, 0)
 			}
 		}
 		held := 0
@@ -237,6 +264,9 @@ func (w *world) run(length, longestWait time.Duration) {
 			if p.used > p.Held {
 				w.Fatalf("a member uses %d, and holds %d", p.used, p.Held)
 			}
+			if !w.faults {
+				w.checkLiveness(p)
+			}
 			if p.want != 0 && w.now.Sub(p.asked) > longestWait {
 				w.Fatalf("%+v has waited since %v", p.Member, p.asked.Sub(w.start))
 			}
@@ -247,18 +277,32 @@ func (w *world) run(length, longestWait time.Duration) {
 	}
 }
 
+func newWorld(t *testing.T, seed int, seen map[Kind]int) *world {
+	start := time.Unix(1, 0)
+	w := &world{T: t, Ledger: New(budget, timing, start), random: rand.New(rand.NewPCG(uint64(seed), 0)), now: start, start: start, seen: seen}
+	for range 2 + seed%5 {
+		w.spawn()
+	}
+	return w
+}
+
+// Some wants can never be met here, so only checkLiveness bounds a wait.
+func TestRandomHistoriesBesideAMemberThatKeepsItsMemory(t *testing.T) {
+	for seed := range 20 {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			w := newWorld(t, seed, map[Kind]int{})
+			w.must(w.Join(&Member{Held: 45 + seed%20}, w.now))
+			w.run(80*time.Second, time.Hour)
+		})
+	}
+}
+
 func TestRandomHistories(t *testing.T) {
 	seen := map[Kind]int{}
 	for seed := range 40 {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			start := time.Unix(1, 0)
-			w := &world{
-				T: t, Ledger: New(budget, timing, start), random: rand.New(rand.NewPCG(uint64(seed), 0)),
-				now: start, start: start, faults: seed%2 == 1, seen: seen,
-			}
-			for range 2 + seed%5 {
-				w.spawn()
-			}
+			w := newWorld(t, seed, seen)
+			w.faults = seed%2 == 1
 			w.run(60*time.Second, 25*time.Second)
 			for _, p := range w.processes {
 				if !w.faults && p.jobs < 3 {

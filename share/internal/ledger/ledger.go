@@ -12,6 +12,9 @@
 //     It is silent too while that is not to be expected, as when the process is stopped.
 //   - The head is the first want that the members who are not waiting could satisfy. Those before it need the memory of
 //     other waiters, so members that have memory in use pass them. Anybody passes one that needs a silent member's.
+//   - A want is hopeless when it has waited long, and trims and sleeps cannot meet it. It keeps its place, but is not the head and
+//     holds up no other.
+//   - A want is stuck when it has waited for a while, and its member has memory in use.
 //
 // # The queue
 //
@@ -114,6 +117,9 @@ func (m *Member) activeGuarantee() int {
 	}
 	return m.Guarantee
 }
+
+// unguaranteed is what the member holds of the others' ceilings.
+func (m *Member) unguaranteed() int { return max(m.Held-m.activeGuarantee(), 0) }
 
 // Kind is what a notice says.
 type Kind uint8
@@ -241,9 +247,9 @@ func (l *Ledger) SleepDone(m *Member, now time.Time) {
 func (l *Ledger) Settle(now time.Time) (notices []Notice, next time.Time) {
 	l.checkAnswers(now)
 	if l.open = !now.Before(l.opens); l.open {
-		l.serve()
+		l.serve(now)
 		for l.breakDeadlock(now) {
-			l.serve()
+			l.serve(now)
 		}
 		l.pursue(now)
 		l.handOver()

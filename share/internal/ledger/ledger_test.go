@@ -188,6 +188,78 @@ func TestDeadlocks(t *testing.T) {
 	begin(25, 50).after(timing.Patience).expect("grant second 5")
 }
 
+// besidePinned has a member that could make room and never does, as with a model that has a client.
+func besidePinned(t *testing.T, firstHolds, firstWants, secondHolds, secondWants int) *script {
+	s := newScript(t)
+	s.member("pinned", Member{Held: 60})
+	s.want(s.member("first", Member{Held: firstHolds}), firstWants)
+	s.want(s.member("second", Member{Held: secondHolds}), secondWants)
+	s.expect("stall first", "stall second")
+	return s
+}
+
+func TestHoldersBehindAHeadThatTheyCannotSatisfy(t *testing.T) {
+	besidePinned(t, 10, 50, 20, 24).after(timing.Patience).expect("grant second 4")
+
+	// Refusing the last to ask would help nobody.
+	s := besidePinned(t, 10, 50, 20, 35)
+	s.after(timing.Deadlock).expect()
+	s.after(doubt * timing.Deadlock).expect("refuse first")
+
+	// Neither waits for the other.
+	besidePinned(t, 10, 50, 20, 50).after(2 * doubt * timing.Deadlock).expect()
+}
+
+func TestHoldersThatWaitForAStoppedMemberAreNoDeadlock(t *testing.T) {
+	s := besidePinned(t, 10, 50, 20, 50)
+	s.stopped[s.members[0]] = true
+	s.after(timing.Poll).expect()
+	s.after(timing.Patience).expect("silent pinned")
+	s.after(2 * doubt * timing.Deadlock).expect()
+}
+
+func TestAHopelessHeadHoldsUpOthersOnlyForAWhile(t *testing.T) {
+	s := besidePinned(t, 0, 50, 0, 30)
+	pinned, second := s.members[0], s.members[2]
+	s.after(doubt*timing.Deadlock - 2*ms).expect()
+	s.after(ms).expect("grant second 30")
+
+	s.SetState(second, Idle, s.now)
+	waker := s.member("waker", Member{State: Waking})
+	s.want(waker, 30)
+	s.expect("sleep second", "grant waker 10")
+	s.giveBack(second, 30)
+	s.SleepDone(second, s.now)
+	s.expect("grant waker 20")
+
+	// It has kept its place.
+	s.want(second, 30)
+	s.giveBack(pinned, 40)
+	s.expect("grant first 50", "stall second")
+}
+
+func TestModelsAreStillEvictedForAHopelessWant(t *testing.T) {
+	s := newScript(t)
+	s.member("plain", Member{Held: 50})
+	models := s.member("models", Member{Held: 40, Evicts: true})
+	s.want(s.member("huge", Member{}), 90)
+	s.want(s.member("large", Member{}), 40)
+	s.expect("stall huge", "stall large")
+	s.after(doubt * timing.Deadlock).expect("evict models 30")
+	s.giveBack(models, 40)
+	s.ErrandDone(models)
+	s.expect("grant large 40")
+}
+
+func TestAWaitForALongTurnKeepsTheQueue(t *testing.T) {
+	s := newScript(t)
+	s.member("working", Member{Held: 60, State: InTurn})
+	s.want(s.member("waker", Member{State: Waking}), 60)
+	s.want(s.member("small", Member{}), 1)
+	s.expect("sleep working", "stall waker", "stall small")
+	s.after(2 * doubt * timing.Deadlock).expect()
+}
+
 func TestBadReportsAreErrors(t *testing.T) {
 	s := newScript(t)
 	m := s.member("m", Member{Held: 5})

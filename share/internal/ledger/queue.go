@@ -19,6 +19,9 @@ type want struct {
 	resumes time.Time // when its next round may begin
 	rounds  int
 	stalled bool // it has been told so
+
+	arrived  time.Time
+	hopeless bool // as of the last Settle
 }
 
 func (w *want) need() int { return w.total - w.from.Held }
@@ -80,7 +83,7 @@ func (l *Ledger) Want(m *Member, id uint64, total int, gradual bool, now time.Ti
 	if len(m.wants) >= MaxWants {
 		return fmt.Errorf("it has more than %d wants", MaxWants)
 	}
-	w := &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now}
+	w := &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now, arrived: now}
 	l.queue, m.wants = append(l.queue, w), append(m.wants, w)
 	return nil
 }
@@ -109,21 +112,24 @@ func (l *Ledger) ordered(yield func(*want) bool) {
 }
 
 // serve meets wants up to the first that has to wait and can hope to be met, which becomes the head.
-func (l *Ledger) serve() {
-	for l.serveOne() {
+func (l *Ledger) serve(now time.Time) {
+	for l.serveOne(now) {
 	}
 }
 
-func (l *Ledger) serveOne() bool {
+func (l *Ledger) serveOne(now time.Time) bool {
 	if l.head, l.first = nil, nil; len(l.queue) == 0 {
 		return false
 	}
+	l.markHopeless(now)
 	free, obtainable, withheld := l.Free(), l.obtainable(), l.withheld()
 	for w := range l.ordered {
 		switch mayGo := l.head == nil && (l.first == nil || w.from.inTheWay()); {
 		case w.need() <= 0, mayGo && l.fits(w, free):
 			l.meet(w)
 			return true
+		case w.hopeless:
+			continue
 		case mayGo && l.fits(w, obtainable-w.from.trimmable()):
 			l.head = w
 		}
@@ -132,6 +138,18 @@ func (l *Ledger) serveOne() bool {
 		}
 	}
 	return false
+}
+
+// markHopeless finds the wants that have waited long for memory that no trim or sleep can bring. Its holder may keep that for ever.
+func (l *Ledger) markHopeless(now time.Time) {
+	overdue := func(w *want) bool { return now.Sub(w.arrived) >= doubt*l.timing.Deadlock }
+	if !overdue(l.queue[0]) { // It is the oldest.
+		return
+	}
+	assured, _ := l.reach(now)
+	for _, w := range l.queue {
+		w.hopeless = overdue(w) && !l.fits(w, assured-w.from.trimmable())
+	}
 }
 
 func (l *Ledger) fits(w *want, free int) bool {
@@ -166,7 +184,7 @@ func (l *Ledger) obtainable() int {
 func (l *Ledger) withheld() (bytes int) {
 	for _, m := range l.members {
 		if m.Silent {
-			bytes += max(m.Held-m.activeGuarantee(), 0)
+			bytes += m.unguaranteed()
 		}
 	}
 	return bytes

@@ -18,14 +18,9 @@ const (
 	stepCount
 )
 
-// pursue takes the head through its round as far as the members have answered. With no head it takes the first want,
-// since a survey may bring hope.
+// pursue takes a want through its round as far as the members have answered.
 func (l *Ledger) pursue(now time.Time) {
-	w := l.head
-	for first := range l.ordered {
-		w = cmp.Or(w, first)
-		break
-	}
+	w := l.pursued(now)
 	if w == nil {
 		return
 	}
@@ -43,6 +38,22 @@ func (l *Ledger) pursue(now time.Time) {
 			w.rounds, w.resumes = w.rounds+1, now.Add(l.timing.Poll)
 		}
 	}
+}
+
+// pursued is the head. With none it is a hopeless want that an eviction could yet meet, or else the first, since a survey may
+// bring hope.
+func (l *Ledger) pursued(now time.Time) (first *want) {
+	if l.head != nil || len(l.queue) == 0 {
+		return l.head
+	}
+	_, possible := l.reach(now)
+	for w := range l.ordered {
+		if w.hopeless && l.fits(w, possible-w.from.trimmable()) {
+			return w
+		}
+		first = cmp.Or(first, w)
+	}
+	return first
 }
 
 func (l *Ledger) awaitsAnswers(now time.Time) bool {
@@ -115,6 +126,12 @@ func (l *Ledger) prospectsOf(w *want, now time.Time) prospects {
 		p.byTrim, p.bySleep, p.byEviction = p.byTrim+trim, p.bySleep+max(trim, sleep), p.byEviction+max(trim, sleep, eviction)
 	}
 	return p
+}
+
+// reach is what would be free after all trims and sleeps, and after all evictions too.
+func (l *Ledger) reach(now time.Time) (assured, possible int) {
+	p := l.prospectsOf(&want{from: new(Member)}, now) // It needs nothing, so it lacks minus what is free or coming.
+	return p.bySleep - p.lack, p.byEviction - p.lack
 }
 
 // trim spares a working member after the first round, unless that settles the matter: it would only map its pages again.
