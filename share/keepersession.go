@@ -139,7 +139,7 @@ func (k *keeper) obey(a *account, m budgetMessage, now time.Time) error {
 			k.note(slog.LevelInfo, "a member is asleep", a)
 		}
 	case opHolders:
-		a.send(budgetMessage{Op: opHolders, Text: k.status().describeHolders()})
+		a.send(budgetMessage{Op: opHolders, Text: k.status().describeHolders() + k.describeQueue(a)})
 	case opLeave:
 		k.note(slog.LevelInfo, "a member has left", a)
 		k.remove(a)

@@ -89,3 +89,12 @@ func (s BudgetStatus) describeHolders() string {
 	parts = append(parts, bytesize.Format(max(s.Limit-s.Held, 0))+" is free")
 	return fmt.Sprintf("of the shared budget of %s, %s", bytesize.Format(s.Limit), strings.Join(parts, ", "))
 }
+
+// describeQueue continues describeHolders with why the asker may not have what is free. It needs the lock.
+func (k *keeper) describeQueue(asker *account) string {
+	other, lack := k.ledger.Ahead(&asker.Member)
+	if a := k.byMember[other]; a != nil {
+		return fmt.Sprintf(", and %.80q waits ahead for %s", a.name, bytesize.Format(lack))
+	}
+	return ""
+}

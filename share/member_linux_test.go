@@ -63,7 +63,7 @@ func TestErrorsSayWhoHoldsTheBudget(t *testing.T) {
 	r.OK(brief.SetEvictor(func(gpumem.Shortfall) bool { evicted = true; return false }))
 	_, err := brief.Alloc(b.S, 32*mib)
 	r.Fails(err, gpumem.ErrOutOfMemory, `"hog\x1b[2J" holds`, "running", "shared budget of 64.0 MiB")
-	if oom, _ := errors.AsType[*gpumem.OutOfMemoryError](err); oom.Bound != gpumem.BoundBudget || !evicted {
+	if oom, _ := errors.AsType[*gpumem.OutOfMemoryError](err); oom.Bound != gpumem.BoundBudget || !evicted || strings.Contains(err.Error(), "ahead") {
 		t.Errorf("got %+v, and the evictor ran: %v", oom, evicted)
 	}
 	_, err = b.pool.AllocWait(r.Ctx, b.S, 66*mib)
@@ -84,6 +84,9 @@ func TestMembersAreServedInOrderOfArrival(t *testing.T) {
 	small := r.tenant(MemberConfig{Name: "small"}).allocLater(r.Ctx, 2*mib)
 	r.awaitWaiting("small")
 	r.stillWaiting(small)
+	late := r.tenant(MemberConfig{Name: "late"})
+	_, err := late.newPool(grace).Alloc(late.S, 2*mib)
+	r.Fails(err, gpumem.ErrOutOfMemory, `is free, and "large" waits ahead for 60.0 MiB`)
 	r.Free(held)
 	r.OK(<-large, <-small)
 }

@@ -61,9 +61,26 @@ func (l *Ledger) Take(m *Member, total, extra int) {
 	l.tell(Notice{To: m, Kind: Taken, Bytes: bytes})
 }
 
-func (l *Ledger) mayTake(m *Member) bool {
+func (l *Ledger) mayTake(m *Member) bool { return l.open && l.keptFor(m) == nil }
+
+// keptFor is the want for which free memory is kept from m, or nil. It may be m's own.
+func (l *Ledger) keptFor(m *Member) *want {
 	passes := func(w *want) bool { return w == nil || classOf(m, m.Guarantee+1) < w.class() }
-	return l.open && passes(l.head) && (passes(l.first) || m.inTheWay())
+	switch {
+	case !passes(l.first) && !m.inTheWay():
+		return l.first
+	case !passes(l.head):
+		return l.head
+	}
+	return nil
+}
+
+// Ahead gives the other member that m has to wait behind and what that one lacks, or nil.
+func (l *Ledger) Ahead(m *Member) (other *Member, lack int) {
+	if w := l.keptFor(m); w != nil && w.from != m {
+		return w.from, w.need()
+	}
+	return nil, 0
 }
 
 // Want puts a request in the queue, or changes its total and leaves it in its place. A total of 0 withdraws it.
