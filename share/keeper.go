@@ -21,7 +21,9 @@ import (
 // The keeper lists its members in a file beside the socket, so that the next server there knows what they still hold. It
 // logs what it does to the device's logger.
 func WithBudget(bytes int) ListenOption {
-	return func(s *listenSettings) { s.budget = &budgetSettings{bytes, defaultTiming, defaultAbsence} }
+	return func(s *listenSettings) {
+		s.budget = &budgetSettings{bytes: bytes, timing: defaultTiming, absence: defaultAbsence}
+	}
 }
 
 type budgetSettings struct {
@@ -29,6 +31,8 @@ type budgetSettings struct {
 	timing ledger.Timing
 	// absence is how long a running process keeps its share with no connection.
 	absence time.Duration
+	// ownGivesUp is set for gpumem serve, whose own member's wants are loads with a deadline.
+	ownGivesUp bool
 }
 
 var defaultTiming = ledger.Timing{

@@ -71,7 +71,7 @@ func (k *keeper) enrol(l link, r request, local bool) (a *account, outbox <-chan
 		return nil, nil, err
 	}
 	a = &account{
-		Member: ledger.Member{Guarantee: r.Guarantee, Held: r.Total, Evicts: r.Evicts},
+		Member: ledger.Member{Guarantee: r.Guarantee, Held: r.Total, Evicts: r.Evicts, GivesUp: local && k.ownGivesUp},
 		token:  r.Token, name: r.Name, local: local, link: l, outbox: make(chan *budgetMessage, outboxSize),
 		pid: unixsock.PeerPID(l.UnixConn), process: unixsock.PeerProcess(l.UnixConn),
 	}

@@ -103,6 +103,9 @@ func listen(dev *gpumem.Device, path string, settings listenSettings) (*Server, 
 	if err := settings.budget.check(d); err != nil {
 		return nil, err
 	}
+	if settings.budget != nil {
+		settings.budget.ownGivesUp = settings.catalog != nil
+	}
 	var mode os.FileMode = 0o600
 	if len(settings.users) > 0 {
 		mode = 0o666 // A mode cannot name users, so their credentials decide.

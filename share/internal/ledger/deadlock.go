@@ -23,6 +23,7 @@ func (l *Ledger) breakDeadlock(now time.Time) bool {
 		l.meet(stuck[at])
 		return true
 	}
+	stuck = slices.DeleteFunc(stuck, func(w *want) bool { return w.from.GivesUp })
 	victim := l.chooseVictim(stuck, now)
 	if victim == nil {
 		return false

@@ -68,6 +68,7 @@ const (
 type Member struct {
 	Guarantee, Held int
 	Evicts          bool
+	GivesUp         bool // It ends its own waits in time, and frees nothing when refused. So it is part of no deadlock.
 	State           State
 	Silent, Lost    bool
 

@@ -1,6 +1,7 @@
 package models
 
 import (
+	"errors"
 	"slices"
 	"testing"
 	"time"
@@ -143,4 +144,22 @@ func TestIdleModelsMakeRoomWhenOnlyTheDeviceIsShort(t *testing.T) {
 		r.OK(r.use("b", 2).Close())
 		r.reaches("a unloaded 0 0, b loaded 0 2")
 	}
+}
+
+func TestALoadIsNotRefusedAsADeadlock(t *testing.T) {
+	t.Parallel()
+	const maxWait = 3500 * time.Millisecond // beyond the keeper's time for a deadlock
+	r := newSharedRig(t, 4, 0, maxWait)
+	r.add("a", 1, 1)
+	r.add("b", 2, 2)
+	holder := r.use("a", 1)
+	_, pool := r.join(share.MemberConfig{Name: "worker"})
+	r.Own(pool.AllocWait(r.Ctx, r.S, 2*page))
+	grown := later(func() error {
+		b, err := pool.AllocWait(r.Ctx, r.S, 2*page)
+		return errors.Join(err, b.Free())
+	})
+	client, outcome := r.useLater("b", 2)
+	r.Fails(outcome(), gpumem.ErrOutOfMemory, "no room came within 3.5s")
+	r.OK(client.Close(), holder.Close(), grown())
 }
