@@ -92,6 +92,22 @@ func (k *keeper) tightenRoll() {
 	}
 }
 
+// closeRoll lists exactly what is held, since nothing more is granted once the keeper's life has ended. Call it while the socket
+// still keeps the next server out. A nil keeper has no roll.
+func (k *keeper) closeRoll() {
+	if k == nil {
+		return
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, a := range k.accounts {
+		if !a.local && a.rollBytes != a.Held {
+			a.rollBytes, k.roll.stale = a.Held, true
+		}
+	}
+	k.updateRoll()
+}
+
 func (r *roll) read() (entries []rollEntry, err error) {
 	file, err := openOwnFile(r.path)
 	if errors.Is(err, fs.ErrNotExist) {

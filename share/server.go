@@ -222,6 +222,7 @@ func (s *Server) Close() error {
 }
 
 func (s *Server) shutDown() error {
+	s.keeper.closeRoll()
 	err := s.socket.Close()
 	s.workers.Wait()
 	s.channels.close()
