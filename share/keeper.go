@@ -82,7 +82,7 @@ type account struct {
 	pid         int
 	process     *unixsock.Process // nil if its end cannot be seen
 	birth       string
-	local       bool // from Server.Join, and so it ends with this keeper
+	local       bool // from Server.Join, and so it ends with this process
 
 	link      link
 	outbox    chan *budgetMessage // nil once it is lost

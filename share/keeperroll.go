@@ -92,8 +92,9 @@ func (k *keeper) tightenRoll() {
 	}
 }
 
-// closeRoll lists exactly what is held, since nothing more is granted once the keeper's life has ended. Call it while the socket
-// still keeps the next server out. A nil keeper has no roll.
+// closeRoll lists exactly what is held, since nothing more is granted once the keeper's life has ended. Only now does it add the
+// server's own members, which would not have outlived a kill. Call it while the socket still keeps the next server out. A nil keeper
+// has no roll.
 func (k *keeper) closeRoll() {
 	if k == nil {
 		return
@@ -101,7 +102,7 @@ func (k *keeper) closeRoll() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, a := range k.accounts {
-		if !a.local && a.rollBytes != a.Held {
+		if a.rollBytes != a.Held {
 			a.rollBytes, k.roll.stale = a.Held, true
 		}
 	}

@@ -75,7 +75,7 @@ func (k *keeper) enrol(l link, r request, local bool) (a *account, outbox <-chan
 		token:  r.Token, name: r.Name, local: local, link: l, outbox: make(chan *budgetMessage, outboxSize),
 		pid: unixsock.PeerPID(l.UnixConn), process: unixsock.PeerProcess(l.UnixConn),
 	}
-	a.birth, outbox, err = a.process.Birth(), a.outbox, errServerClosed
+	a.birth, outbox, err = unixsock.BirthOf(a.pid), a.outbox, errServerClosed
 	k.change(func(now time.Time) {
 		// A restarted worker may need its predecessor's guarantee.
 		k.removeTheGone(now, func(old *account) bool { return a.Guarantee > 0 && old.Guarantee > 0 })

@@ -86,20 +86,23 @@ func joinAt(ctx context.Context, dev *gpumem.Device, path string, config MemberC
 		path = whole // The process may change folder before it joins again.
 	}
 	d := (*core.Device)(dev)
-	return newMember(ctx, d, config, func(ctx context.Context) (link, error) {
-		l, greeting, err := connectWith(ctx, path, request{Member: true})
-		if err != nil {
-			return link{}, err
-		}
-		if ours, theirs := d.Info(), greeting.Device; theirs != (deviceID{ours.Backend, ours.UUID}) {
-			l.Close()
-			return link{}, fmt.Errorf("the server is on the device %.80q, and %s is %q; use the server's device", theirs.UUID, ours.Name(), ours.UUID)
-		}
-		return l, nil
-	})
+	return newMember(ctx, d, config, func(ctx context.Context) (link, error) { return dialKeeper(ctx, d, path) })
 }
 
-// Join is [Join] for the server's own process and device. Once the server has closed, the member gets no more grants.
+func dialKeeper(ctx context.Context, dev *core.Device, path string) (link, error) {
+	l, greeting, err := connectWith(ctx, path, request{Member: true})
+	if err != nil {
+		return link{}, err
+	}
+	if ours, theirs := dev.Info(), greeting.Device; theirs != (deviceID{ours.Backend, ours.UUID}) {
+		l.Close()
+		return link{}, fmt.Errorf("the server is on the device %.80q, and %s is %q; use the server's device", theirs.UUID, ours.Name(), ours.UUID)
+	}
+	return l, nil
+}
+
+// Join is [Join] for the server's own process and device. Once the server has closed, the member goes on like any other,
+// and joins the next one at the same path.
 func (s *Server) Join(ctx context.Context, config MemberConfig) (*Member, error) {
 	const op = "join the server's own budget"
 	if s == nil || s.dev == nil {
@@ -108,14 +111,19 @@ func (s *Server) Join(ctx context.Context, config MemberConfig) (*Member, error)
 	if s.keeper == nil {
 		return nil, fail(errors.New("the server keeps none; give Listen the option WithBudget"), op)
 	}
-	m, err := newMember(ctx, s.dev, config, s.keeper.dialLocally)
+	if s.life.Err() != nil {
+		return nil, fail(errServerClosed, op)
+	}
+	m, err := newMember(ctx, s.dev, config, func(ctx context.Context) (link, error) {
+		if s.life.Err() != nil {
+			return dialKeeper(ctx, s.dev, s.socket.path)
+		}
+		return s.keeper.dialLocally()
+	})
 	return m, fail(err, op)
 }
 
-func (k *keeper) dialLocally(context.Context) (link, error) {
-	if k.life.Err() != nil {
-		return link{}, errServerClosed
-	}
+func (k *keeper) dialLocally() (link, error) {
 	files, err := socketPair()
 	if err != nil {
 		return link{}, err

@@ -124,7 +124,7 @@ func (m *Member) rejoin() *keeperLink {
 			return k
 		case errors.Is(err, ErrPeerGone), errors.Is(err, context.DeadlineExceeded):
 			continue
-		case !warned && !errors.Is(err, errServerClosed):
+		case !warned:
 			m.dev.Logger().Warn("could not join the budget again", "error", err)
 			warned = true
 		}

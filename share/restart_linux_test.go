@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gpumem/gpumem"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
@@ -30,4 +31,24 @@ func TestAClosingKeeperListsOnlyWhatIsHeld(t *testing.T) {
 	if got := r.listed(); got["a"] != 0 || got["b"] < modelSize {
 		t.Errorf("the file has %v", got)
 	}
+}
+
+func TestTheNextKeeperCountsTheLastServersOwnMember(t *testing.T) {
+	inParallelOnHost(t)
+	r := newBudgetRig(t, oneModel)
+	own := must.Get(r.server.Join(r.Ctx, MemberConfig{Name: "own"}))
+	pool := r.NewAllocator(gpumem.AllocatorConfig{Budget: own.Budget()})
+	held := must.Get(pool.AllocWait(r.Ctx, r.S, modelSize))
+	r.OK(r.server.Close())
+	_, err := r.server.Join(r.Ctx, MemberConfig{})
+	r.Is(err, gpumem.ErrClosed)
+
+	r.listen(oneModel)
+	if got := r.statusOf("own").Held; got < modelSize {
+		t.Errorf("the next keeper starts with %d bytes for it", got)
+	}
+	waiter := r.tenant(MemberConfig{Name: "waiter"}).allocLater(r.Ctx, modelSize)
+	r.awaitState("own", "running")
+	r.stillWaiting(waiter)
+	r.OK(held.Free(), <-waiter)
 }

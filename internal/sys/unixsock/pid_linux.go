@@ -16,18 +16,18 @@ func PeerPID(conn *net.UnixConn) int {
 	return int(peer.Pid)
 }
 
-// FindProcess is nil unless the process with this number is the one whose Birth is given.
+// FindProcess is nil unless the process with this number has the birth that BirthOf once gave.
 func FindProcess(pid int, birth string) *Process {
-	if p := (&Process{pid: pid}); birth != "" && p.Birth() == birth {
-		return p
+	if birth != "" && BirthOf(pid) == birth {
+		return &Process{pid: pid}
 	}
 	return nil
 }
 
-// Birth tells the process from others that have had its number. It is "" if that cannot be seen.
-func (p *Process) Birth() string {
+// BirthOf tells a process from others that have had its number. It is "" if that cannot be seen.
+func BirthOf(pid int) string {
 	const startTime = 22
-	return p.statField(startTime)
+	return (&Process{pid: pid}).statField(startTime)
 }
 
 // Stopped reports whether a signal or a debugger has stopped the process.

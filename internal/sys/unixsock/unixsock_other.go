@@ -28,8 +28,8 @@ func PeerPID(*net.UnixConn) int { return 0 }
 // FindProcess needs Linux.
 func FindProcess(int, string) *Process { return nil }
 
-// Birth is never known.
-func (*Process) Birth() string { return "" }
+// BirthOf is never known.
+func BirthOf(int) string { return "" }
 
 // Stopped is never known.
 func (*Process) Stopped() bool { return false }
