@@ -124,7 +124,8 @@ func FuzzMemberHearsKeeper(f *testing.F) {
 func FuzzListOfMembers(f *testing.F) {
 	f.Add(`[{"token":"t","name":"a","pid":1,"birth":"","bytes":50},{"token":"u","name":"\u001b","bytes":70}]`)
 	f.Add(`[{"name":"","bytes":1},{"name":"ended","pid":-1,"birth":"1","bytes":1},{"name":"a","bytes":-1},{"name":"a","bytes":9223372036854775807}]`)
-	f.Add("[" + strings.Repeat(`{"name":"a","bytes":1},`, maxMembers) + "{}]")
+	f.Add("[" + strings.Repeat(`{"name":"a","bytes":1},`, maxRollEntries) + "{}]")
+	f.Add(`[{"name":"a","bytes":1,"clients":[{"pid":-1},{"pid":1,"birth":"x"}]},{"name":"b","bytes":1,"clients":[]}]`)
 	socket := socketPath(f)
 	f.Fuzz(func(t *testing.T, list string) {
 		must.Do(os.WriteFile(socket+".members", []byte(list), 0o600))

@@ -18,8 +18,8 @@ import (
 // WithBudget makes the server the keeper of a budget of so many bytes of its device's memory, which processes share through
 // [Join]. The server's own allocators count only if they use the budget of [Server.Join].
 //
-// The keeper lists its members in a file beside the socket, so that the next server there knows what they still hold. It
-// logs what it does to the device's logger.
+// The keeper lists its members, and the clients that map memory of the budget, in a file beside the socket, so that the next
+// server there knows what they still hold. It logs what it does to the device's logger.
 func WithBudget(bytes int) ListenOption {
 	return func(s *listenSettings) {
 		s.budget = &budgetSettings{bytes: bytes, timing: defaultTiming, absence: defaultAbsence}
@@ -70,6 +70,7 @@ type keeper struct {
 	accounts []*account // in order of joining
 	byMember map[*ledger.Member]*account
 	roll     roll
+	mapped   map[uint64]*mappedChunk // by ID
 	timer    *time.Timer
 	due      time.Time // when the timer fires; zero once it has
 	swept    time.Time // when it last looked at all the members
@@ -83,6 +84,8 @@ type account struct {
 	process     *unixsock.Process // nil if its end cannot be seen
 	birth       string
 	local       bool // from Server.Join, and so it ends with this process
+	// clients is set if this is no member, but an earlier server's memory that these processes may still map.
+	clients []clientProcess
 
 	link      link
 	outbox    chan *budgetMessage // nil once it is lost
@@ -98,6 +101,7 @@ func newKeeper(life context.Context, settings *budgetSettings, socket string, lo
 	k := &keeper{
 		budgetSettings: settings, life: life, log: log, roll: roll{path: socket + ".members"},
 		ledger: ledger.New(settings.bytes, settings.timing, time.Now()), byMember: map[*ledger.Member]*account{},
+		mapped: map[uint64]*mappedChunk{},
 	}
 	k.change(k.readRoll)
 	return k
@@ -156,6 +160,11 @@ func (k *keeper) removeTheGone(now time.Time, matters func(*account) bool) {
 		switch {
 		case !matters(a):
 			continue
+		case len(a.clients) > 0:
+			if a.keepsClient() {
+				continue
+			}
+			k.note(slog.LevelInfo, "the clients of an earlier server's memory have ended", a)
 		case a.process != nil && a.process.Exited():
 			k.note(slog.LevelInfo, "a member's process has ended", a)
 		case !a.Lost:

@@ -17,8 +17,12 @@ import (
 	"github.com/gpumem/gpumem/share/internal/ledger"
 )
 
-// maxRoll fits the most members, even if every byte of their names and tokens is escaped.
-const maxRoll = maxMembers * 2560
+const (
+	// maxRollEntries leaves as many for what clients map as for members.
+	maxRollEntries = 2 * maxMembers
+	// maxRoll fits them even if every byte of their names and tokens is escaped, and 100,000 clients.
+	maxRoll = maxRollEntries*2560 + 100_000*48
+)
 
 // roll is the file that tells the next keeper how much to keep back for members that have not reported yet, as a stopped one
 // cannot. It need not reach the disk, since no member outlives the machine.
@@ -34,6 +38,8 @@ type rollEntry struct {
 	PID   int    `json:"pid"`
 	Birth string `json:"birth"`
 	Bytes int    `json:"bytes"`
+	// Clients is set in place of a token and a process, for shared memory.
+	Clients []clientProcess `json:"clients,omitempty"`
 }
 
 // readRoll enters the last keeper's members as lost.
@@ -46,9 +52,13 @@ func (k *keeper) readRoll(now time.Time) {
 	for _, e := range entries {
 		a := &account{
 			Member: ledger.Member{Held: e.Bytes, Lost: true}, token: e.Token, name: e.Name, pid: e.PID, birth: e.Birth,
-			process: unixsock.FindProcess(e.PID, e.Birth), absentAt: now,
+			process: unixsock.FindProcess(e.PID, e.Birth), absentAt: now, clients: e.Clients,
 		}
 		ended := e.Birth != "" && a.process == nil
+		if len(a.clients) > 0 {
+			ended = !a.keepsClient()
+			k.ledger.SetLingering(&a.Member, true)
+		}
 		if !ended && e.Bytes > 0 && e.Bytes <= core.MaxSize && checkMemberName(e.Name) == nil && k.add(a, now) == nil {
 			k.note(slog.LevelInfo, "keeping a share for a member of the last keeper", a)
 		}
@@ -68,10 +78,10 @@ func (k *keeper) updateRoll() {
 	var entries []rollEntry
 	for _, a := range k.accounts {
 		if a.rollBytes > 0 {
-			entries = append(entries, rollEntry{a.token, a.name, a.pid, a.birth, a.rollBytes})
+			entries = append(entries, rollEntry{a.token, a.name, a.pid, a.birth, a.rollBytes, a.clients})
 		}
 	}
-	err := k.roll.write(entries)
+	err := k.roll.write(append(entries, k.mappedEntries()...))
 	if err != nil && !k.roll.failing {
 		k.log.Warn("could not list the members; the next keeper will not wait for a stopped one", "file", k.roll.path, "error", err)
 	}
@@ -85,6 +95,7 @@ func (k *keeper) mayComeToHold(a *account) int {
 
 // tightenRoll drops what members have returned. Leaving that to the timer keeps the file off the path of a sleep.
 func (k *keeper) tightenRoll() {
+	k.tightenMapped()
 	for _, a := range k.accounts {
 		if bytes := k.mayComeToHold(a); bytes < a.rollBytes {
 			a.rollBytes, k.roll.stale = bytes, true
@@ -106,6 +117,7 @@ func (k *keeper) closeRoll() {
 			a.rollBytes, k.roll.stale = a.Held, true
 		}
 	}
+	k.tightenMapped()
 	k.updateRoll()
 }
 
@@ -121,8 +133,8 @@ func (r *roll) read() (entries []rollEntry, err error) {
 	if err := json.NewDecoder(io.LimitReader(file, maxRoll)).Decode(&entries); err != nil {
 		return nil, err
 	}
-	if len(entries) > maxMembers {
-		return nil, fmt.Errorf("it has %d entries, and a budget at most %d members", len(entries), maxMembers)
+	if len(entries) > maxRollEntries {
+		return nil, fmt.Errorf("it has %d entries, and may have %d", len(entries), maxRollEntries)
 	}
 	return entries, nil
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"sync"
 
 	"github.com/gpumem/gpumem/internal/control"
 	"github.com/gpumem/gpumem/internal/sys/shm"
@@ -20,6 +21,7 @@ type session struct {
 	process   *unixsock.Process // nil if its end cannot be seen
 	leases    map[uint64]*publication
 	lastLease uint64
+	mappings  *mappings
 	channels  []*Channel
 
 	user       int
@@ -30,10 +32,9 @@ type session struct {
 
 func (s *Server) serve(l link) {
 	s.count(&s.stats.Clients, 1)
-	defer s.count(&s.stats.Clients, -1)
 	defer context.AfterFunc(s.life, func() { l.Close() })()
 	c := &session{server: s, link: l, process: unixsock.PeerProcess(l.UnixConn), leases: map[uint64]*publication{}}
-	c.leaveModel = func() {}
+	c.leaveModel, c.mappings = func() {}, c.newMappings()
 	err := c.greet()
 	for err == nil {
 		err = c.answer()
@@ -57,9 +58,15 @@ func (c *session) abandon() {
 	for _, channel := range c.channels {
 		channel.end(cause)
 	}
+	c.watch.close()
+	disconnect := sync.OnceFunc(func() { c.server.count(&c.server.stats.Clients, -1) })
+	defer disconnect()
+	if c.mappings.any() {
+		disconnect() // The wait for its process may be long.
+	}
+	c.mappings.end(c.process)
 	c.retireLeases()
 	c.server.count(&c.server.stats.Leases, -len(c.leases))
-	c.watch.close()
 	c.leaveModel() // last, so that a model with no client has no lease either
 }
 
@@ -168,14 +175,26 @@ func (c *session) take(r request) error {
 			f.Tensors[i].Lease, c.leases[c.lastLease] = c.lastLease, rest[i]
 		}
 		c.server.count(&c.server.stats.Leases, len(f.Tensors))
-		rest, more = rest[len(f.Tensors):], f.More
-		err = c.link.send(f.reply, f.files...)
-		closeAll(f.files)
-		if err != nil {
+		leased := rest[:len(f.Tensors)]
+		rest, more = rest[len(leased):], f.More
+		if err := c.sendLeases(f, leased); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// sendLeases closes the frame's files.
+func (c *session) sendLeases(f frame, leased []*publication) error {
+	defer closeAll(f.files)
+	err := c.mappings.add(leased)
+	if err == nil {
+		err = c.link.send(f.reply, f.files...)
+	}
+	if err != nil {
+		c.mappings.drop(leased...) // No client can map a chunk without the whole frame.
+	}
+	return err
 }
 
 // pack fills one frame from the start of the list, with the chunks that are not listed yet.
@@ -212,6 +231,7 @@ func (c *session) release(leases []uint64) error {
 			return fmt.Errorf("it released the lease %d, which it does not have", lease)
 		}
 		delete(c.leases, lease)
+		c.mappings.drop(p)
 		p.unref()
 		c.server.count(&c.server.stats.Leases, -1)
 	}

@@ -165,6 +165,26 @@ func TestANewServerKeepsTheSharesOfAKilledOnesMembers(t *testing.T) {
 	sleeper.beginTurn()
 }
 
+func TestANewServerCountsTheModelThatAClientStillMaps(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+		s := newServing(t)
+		args := []string{"--budget", "8MiB", s.modelOf("a", 3, 1)}
+		server := s.serve(args...).expect("serving")
+		client := s.prepare("client", s.socket, "a", "holding").start().expect("holding")
+		server.end(signal)
+
+		s.serve(args...).expect("serving")
+		waiter := s.member("waiter", 2).tell("begin")
+		s.shows(waiter, "waking", 0, 2)
+		want := control.MemberStatus{Name: "clients of model a", PID: client.Process.Pid, State: "lost", HeldBytes: 3 * testmodel.Page}
+		if status := s.status(); !slices.Contains(status.Members, want) || status.HeldBytes != want.HeldBytes {
+			t.Fatalf("after %v the status is %+v", signal, status)
+		}
+		client.end(syscall.SIGKILL)
+		waiter.expect("in")
+	}
+}
+
 func TestAStoppedMemberIsNamedEverywhere(t *testing.T) {
 	s := newServing(t)
 	server := s.serve("--budget", "8MiB", "--http", "127.0.0.1:0").expect("serving a budget of 8.0 MiB, on ")
