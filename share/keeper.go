@@ -18,10 +18,12 @@ import (
 // WithBudget makes the server the keeper of a budget of so many bytes of its device's memory, which processes share through
 // [Join]. The server's own allocators count only if they use the budget of [Server.Join].
 //
-// The keeper lists its members in a file beside the socket, so that the next server there knows what they still hold. It
-// logs what it does to the device's logger.
+// The keeper lists its members, and the clients that map memory of the budget, in a file beside the socket, so that the next
+// server there knows what they still hold. It logs what it does to the device's logger.
 func WithBudget(bytes int) ListenOption {
-	return func(s *listenSettings) { s.budget = &budgetSettings{bytes, defaultTiming, defaultAbsence} }
+	return func(s *listenSettings) {
+		s.budget = &budgetSettings{bytes: bytes, timing: defaultTiming, absence: defaultAbsence}
+	}
 }
 
 type budgetSettings struct {
@@ -29,6 +31,8 @@ type budgetSettings struct {
 	timing ledger.Timing
 	// absence is how long a running process keeps its share with no connection.
 	absence time.Duration
+	// ownGivesUp is set for gpumem serve, whose own member's wants are loads with a deadline.
+	ownGivesUp bool
 }
 
 var defaultTiming = ledger.Timing{
@@ -66,6 +70,7 @@ type keeper struct {
 	accounts []*account // in order of joining
 	byMember map[*ledger.Member]*account
 	roll     roll
+	mapped   map[uint64]*mappedChunk // by ID
 	timer    *time.Timer
 	due      time.Time // when the timer fires; zero once it has
 	swept    time.Time // when it last looked at all the members
@@ -78,7 +83,9 @@ type account struct {
 	pid         int
 	process     *unixsock.Process // nil if its end cannot be seen
 	birth       string
-	local       bool // from Server.Join, and so it ends with this keeper
+	local       bool // from Server.Join, and so it ends with this process
+	// clients is set if this is no member, but an earlier server's memory that these processes may still map.
+	clients []clientProcess
 
 	link      link
 	outbox    chan *budgetMessage // nil once it is lost
@@ -94,6 +101,7 @@ func newKeeper(life context.Context, settings *budgetSettings, socket string, lo
 	k := &keeper{
 		budgetSettings: settings, life: life, log: log, roll: roll{path: socket + ".members"},
 		ledger: ledger.New(settings.bytes, settings.timing, time.Now()), byMember: map[*ledger.Member]*account{},
+		mapped: map[uint64]*mappedChunk{},
 	}
 	k.change(k.readRoll)
 	return k
@@ -152,20 +160,33 @@ func (k *keeper) removeTheGone(now time.Time, matters func(*account) bool) {
 		switch {
 		case !matters(a):
 			continue
+		case len(a.clients) > 0:
+			if a.keepsClient() {
+				continue
+			}
+			k.note(slog.LevelInfo, "the clients of an earlier server's memory have ended", a)
 		case a.process != nil && a.process.Exited():
 			k.note(slog.LevelInfo, "a member's process has ended", a)
 		case !a.Lost:
 			continue
-		case a.process.Stopped(), a.process != nil && isExiting(a.pid):
-			a.absentAt = now
-			continue
-		case now.Sub(a.absentAt) < k.absence:
+		case k.awaitsLost(a, now):
 			continue
 		default:
 			k.note(slog.LevelWarn, "a lost member has not come back, and its share is free", a)
 		}
 		k.remove(a)
 	}
+}
+
+// awaitsLost reports whether a lost member, whose process has not ended, still keeps its share.
+func (k *keeper) awaitsLost(a *account, now time.Time) bool {
+	stopped := a.process.Stopped()
+	k.ledger.SetLingering(&a.Member, stopped)
+	if stopped || a.process != nil && isExiting(a.pid) {
+		a.absentAt = now
+		return true
+	}
+	return now.Sub(a.absentAt) < k.absence
 }
 
 func (k *keeper) add(a *account, now time.Time) error {

@@ -71,11 +71,11 @@ func (k *keeper) enrol(l link, r request, local bool) (a *account, outbox <-chan
 		return nil, nil, err
 	}
 	a = &account{
-		Member: ledger.Member{Guarantee: r.Guarantee, Held: r.Total, Evicts: r.Evicts},
+		Member: ledger.Member{Guarantee: r.Guarantee, Held: r.Total, Evicts: r.Evicts, GivesUp: local && k.ownGivesUp},
 		token:  r.Token, name: r.Name, local: local, link: l, outbox: make(chan *budgetMessage, outboxSize),
 		pid: unixsock.PeerPID(l.UnixConn), process: unixsock.PeerProcess(l.UnixConn),
 	}
-	a.birth, outbox, err = a.process.Birth(), a.outbox, errServerClosed
+	a.birth, outbox, err = unixsock.BirthOf(a.pid), a.outbox, errServerClosed
 	k.change(func(now time.Time) {
 		// A restarted worker may need its predecessor's guarantee.
 		k.removeTheGone(now, func(old *account) bool { return a.Guarantee > 0 && old.Guarantee > 0 })
@@ -139,7 +139,7 @@ func (k *keeper) obey(a *account, m budgetMessage, now time.Time) error {
 			k.note(slog.LevelInfo, "a member is asleep", a)
 		}
 	case opHolders:
-		a.send(budgetMessage{Op: opHolders, Text: k.status().describeHolders()})
+		a.send(budgetMessage{Op: opHolders, Text: k.status().describeHolders() + k.describeQueue(a)})
 	case opLeave:
 		k.note(slog.LevelInfo, "a member has left", a)
 		k.remove(a)

@@ -9,8 +9,12 @@
 //   - A survey asks a member what it could spare. One that does not answer it is silent, and is not counted on.
 //   - An errand is a trim or an eviction. A member has one at a time.
 //   - A member is lost when its connection has ended. It holds its share until its process is known to have gone.
+//     It is silent too while that is not to be expected, as when the process is stopped.
 //   - The head is the first want that the members who are not waiting could satisfy. Those before it need the memory of
-//     other waiters, so members that have memory in use pass them.
+//     other waiters, so members that have memory in use pass them. Anybody passes one that needs a silent member's.
+//   - A want is hopeless when it has waited long, and trims and sleeps cannot meet it. It keeps its place, but is not the head and
+//     holds up no other.
+//   - A want is stuck when it has waited for a while, and its member has memory in use.
 //
 // # The queue
 //
@@ -64,6 +68,7 @@ const (
 type Member struct {
 	Guarantee, Held int
 	Evicts          bool
+	GivesUp         bool // It ends its own waits in time, and frees nothing when refused. So it is part of no deadlock.
 	State           State
 	Silent, Lost    bool
 
@@ -113,6 +118,9 @@ func (m *Member) activeGuarantee() int {
 	}
 	return m.Guarantee
 }
+
+// unguaranteed is what the member holds of the others' ceilings.
+func (m *Member) unguaranteed() int { return max(m.Held-m.activeGuarantee(), 0) }
 
 // Kind is what a notice says.
 type Kind uint8
@@ -191,6 +199,9 @@ func (l *Ledger) Lose(m *Member) {
 	l.dequeue(func(w *want) bool { return w.from == m })
 }
 
+// SetLingering says whether a lost member may keep its share for long, so that no want holds up others to wait for it.
+func (l *Ledger) SetLingering(m *Member, lingers bool) { m.Silent = lingers }
+
 // Remove frees the share of a member whose memory has gone back to the device.
 func (l *Ledger) Remove(m *Member) {
 	l.Lose(m)
@@ -237,9 +248,9 @@ func (l *Ledger) SleepDone(m *Member, now time.Time) {
 func (l *Ledger) Settle(now time.Time) (notices []Notice, next time.Time) {
 	l.checkAnswers(now)
 	if l.open = !now.Before(l.opens); l.open {
-		l.serve()
+		l.serve(now)
 		for l.breakDeadlock(now) {
-			l.serve()
+			l.serve(now)
 		}
 		l.pursue(now)
 		l.handOver()
@@ -281,7 +292,7 @@ func (l *Ledger) announceRoom() {
 }
 
 func (l *Ledger) nextDue(now time.Time) time.Time {
-	if len(l.queue) > 0 || !l.open || slices.ContainsFunc(l.members, func(m *Member) bool { return m.Lost }) {
+	if len(l.queue) > 0 || !l.open || slices.ContainsFunc(l.members, func(m *Member) bool { return m.Lost && !m.Silent }) {
 		return now.Add(l.timing.Poll)
 	}
 	return l.nextSurvey

@@ -19,6 +19,9 @@ type want struct {
 	resumes time.Time // when its next round may begin
 	rounds  int
 	stalled bool // it has been told so
+
+	arrived  time.Time
+	hopeless bool // as of the last Settle
 }
 
 func (w *want) need() int { return w.total - w.from.Held }
@@ -58,9 +61,26 @@ func (l *Ledger) Take(m *Member, total, extra int) {
 	l.tell(Notice{To: m, Kind: Taken, Bytes: bytes})
 }
 
-func (l *Ledger) mayTake(m *Member) bool {
+func (l *Ledger) mayTake(m *Member) bool { return l.open && l.keptFor(m) == nil }
+
+// keptFor is the want for which free memory is kept from m, or nil. It may be m's own.
+func (l *Ledger) keptFor(m *Member) *want {
 	passes := func(w *want) bool { return w == nil || classOf(m, m.Guarantee+1) < w.class() }
-	return l.open && passes(l.head) && (passes(l.first) || m.inTheWay())
+	switch {
+	case !passes(l.first) && !m.inTheWay():
+		return l.first
+	case !passes(l.head):
+		return l.head
+	}
+	return nil
+}
+
+// Ahead gives the other member that m has to wait behind and what that one lacks, or nil.
+func (l *Ledger) Ahead(m *Member) (other *Member, lack int) {
+	if w := l.keptFor(m); w != nil && w.from != m {
+		return w.from, w.need()
+	}
+	return nil, 0
 }
 
 // Want puts a request in the queue, or changes its total and leaves it in its place. A total of 0 withdraws it.
@@ -80,7 +100,7 @@ func (l *Ledger) Want(m *Member, id uint64, total int, gradual bool, now time.Ti
 	if len(m.wants) >= MaxWants {
 		return fmt.Errorf("it has more than %d wants", MaxWants)
 	}
-	w := &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now}
+	w := &want{from: m, id: id, total: total, gradual: gradual, least: total, since: now, arrived: now}
 	l.queue, m.wants = append(l.queue, w), append(m.wants, w)
 	return nil
 }
@@ -109,29 +129,44 @@ func (l *Ledger) ordered(yield func(*want) bool) {
 }
 
 // serve meets wants up to the first that has to wait and can hope to be met, which becomes the head.
-func (l *Ledger) serve() {
-	for l.serveOne() {
+func (l *Ledger) serve(now time.Time) {
+	for l.serveOne(now) {
 	}
 }
 
-func (l *Ledger) serveOne() bool {
+func (l *Ledger) serveOne(now time.Time) bool {
 	if l.head, l.first = nil, nil; len(l.queue) == 0 {
 		return false
 	}
-	free, obtainable := l.Free(), l.obtainable()
+	l.markHopeless(now)
+	free, obtainable, withheld := l.Free(), l.obtainable(), l.withheld()
 	for w := range l.ordered {
 		switch mayGo := l.head == nil && (l.first == nil || w.from.inTheWay()); {
 		case w.need() <= 0, mayGo && l.fits(w, free):
 			l.meet(w)
 			return true
+		case w.hopeless:
+			continue
 		case mayGo && l.fits(w, obtainable-w.from.trimmable()):
 			l.head = w
 		}
-		if l.first == nil && w.total <= l.Ceiling(w.from) {
+		if l.first == nil && w.total <= l.Ceiling(w.from)-withheld {
 			l.first = w
 		}
 	}
 	return false
+}
+
+// markHopeless finds the wants that have waited long for memory that no trim or sleep can bring. Its holder may keep that for ever.
+func (l *Ledger) markHopeless(now time.Time) {
+	overdue := func(w *want) bool { return now.Sub(w.arrived) >= doubt*l.timing.Deadlock }
+	if !overdue(l.queue[0]) { // It is the oldest.
+		return
+	}
+	assured, _ := l.reach(now)
+	for _, w := range l.queue {
+		w.hopeless = overdue(w) && !l.fits(w, assured-w.from.trimmable())
+	}
 }
 
 func (l *Ledger) fits(w *want, free int) bool {
@@ -150,6 +185,7 @@ func (l *Ledger) obtainable() int {
 	free := l.Free()
 	for _, m := range l.members {
 		switch {
+		case m.Silent:
 		case m.Lost:
 			free += m.Held
 		case m.waits():
@@ -159,6 +195,16 @@ func (l *Ledger) obtainable() int {
 		}
 	}
 	return free
+}
+
+// withheld is what silent members hold of the others' ceilings.
+func (l *Ledger) withheld() (bytes int) {
+	for _, m := range l.members {
+		if m.Silent {
+			bytes += m.unguaranteed()
+		}
+	}
+	return bytes
 }
 
 // handOver gives a gradual head what is free, once sleeps that are under way will bring the rest. No other want gets
