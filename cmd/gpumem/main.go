@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"reflect"
 
 	"github.com/alecthomas/kong"
 )
@@ -45,6 +46,15 @@ func (versionFlag) BeforeReset(parser *kong.Kong, out io.Writer) error {
 	return nil
 }
 
+// verbatim keeps an argument's bytes. The parser's own mapper replaces those that are not UTF-8, which a file's name may have.
+func verbatim(ctx *kong.DecodeContext, target reflect.Value) error {
+	token, err := ctx.Scan.PopValue("string")
+	if err == nil {
+		target.SetString(token.String())
+	}
+	return err
+}
+
 func main() {
 	os.Exit(run(context.Background(), os.Args[1:], os.Stdout, os.Stderr))
 }
@@ -59,6 +69,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 			out.err = cmp.Or(out.err, kong.DefaultHelpPrinter(options, cli)) // It needs stdout itself, for the terminal's width.
 			return nil
 		}),
+		kong.KindMapper(reflect.String, kong.MapperFunc(verbatim)),
 		kong.Writers(stdout, stderr),
 		kong.Exit(func(int) { answered = true }),
 		kong.BindTo(ctx, (*context.Context)(nil)),

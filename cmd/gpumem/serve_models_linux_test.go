@@ -183,3 +183,10 @@ func TestAnotherUserMayLookButNotChange(t *testing.T) {
 		t.Errorf("the models are now %+v", after.Models)
 	}
 }
+
+func TestAFilesNameNeedNotBeUTF8(t *testing.T) {
+	path := testmodel.Write(filepath.Join(t.TempDir(), "caf\xe9"), 1, 1)
+	if status, _, stderr := call(t, "load", path); status != 0 {
+		t.Errorf("status %d: %s", status, stderr)
+	}
+}
