@@ -88,7 +88,7 @@ func TestACaptureWaitsForASleepBetweenTurns(t *testing.T) {
 	stillWaits()
 	resume()
 	begun()
-	defer g.End()
+	defer func() { r.OK(g.End()) }()
 	rested()
 	if !budget.Resting() {
 		t.Error("the pool is awake")
