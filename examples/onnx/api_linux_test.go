@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 	"unsafe"
+
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 // The C compiler checks the declarations. It is the only check of the functions for CUDA.
@@ -16,7 +18,7 @@ func TestDeclarationsMatchTheHeader(t *testing.T) {
 	library := findLibrary(t)
 	header := filepath.Join(filepath.Dir(library), "../include/onnxruntime/core/session/onnxruntime_c_api.h")
 	if _, err := os.Stat(header); err != nil {
-		lack(t, "%s came without its header: %v", library, err)
+		testkit.SkipUnlessRequired(t, requireRuntime, "%s came without its header: %v", library, err)
 	}
 	var program strings.Builder
 	expect := func(format string, args ...any) {
@@ -55,7 +57,7 @@ constexpr OrtApi api{};
 	compile := exec.CommandContext(t.Context(), "g++", "-std=c++17", "-fsyntax-only", "-include", header,
 		"-include", "initializer_list", "-x", "c++", "-")
 	if compile.Err != nil {
-		lack(t, "this test needs a C++ compiler: %v", compile.Err)
+		testkit.SkipUnlessRequired(t, requireRuntime, "this test needs a C++ compiler: %v", compile.Err)
 	}
 	compile.Stdin = strings.NewReader(program.String())
 	if output, err := compile.CombinedOutput(); err != nil {

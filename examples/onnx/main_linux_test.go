@@ -16,15 +16,10 @@ import (
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/standin"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
-func lack(t *testing.T, format string, args ...any) {
-	t.Helper()
-	if os.Getenv("GPUMEM_REQUIRE_ONNXRUNTIME") != "" {
-		t.Fatalf(format, args...)
-	}
-	t.Skipf(format, args...)
-}
+const requireRuntime = "GPUMEM_REQUIRE_ONNXRUNTIME"
 
 // findLibrary falls back on the one in the Python package.
 func findLibrary(t *testing.T) string {
@@ -37,7 +32,7 @@ func findLibrary(t *testing.T) string {
 			return found[0]
 		}
 	}
-	lack(t, "this test needs ONNX Runtime: set $ONNXRUNTIME_LIBRARY, or install its Python package")
+	testkit.SkipUnlessRequired(t, requireRuntime, "this test needs ONNX Runtime: set $ONNXRUNTIME_LIBRARY, or install its Python package")
 	return ""
 }
 

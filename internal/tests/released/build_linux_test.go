@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/internal/testutil/must"
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 // commit is the first release. scripts/api reads it here, and .ci/run repeats it.
@@ -17,14 +18,7 @@ const root = "../../.."
 // release is a version of the command and of the Python package.
 type release struct{ command, pythonPath string }
 
-// giveUp skips the test, or fails it if $GPUMEM_REQUIRE_HISTORY is set.
-func giveUp(t *testing.T, format string, args ...any) {
-	t.Helper()
-	if os.Getenv("GPUMEM_REQUIRE_HISTORY") != "" {
-		t.Fatalf(format, args...)
-	}
-	t.Skipf(format, args...)
-}
+const requireHistory = "GPUMEM_REQUIRE_HISTORY"
 
 // oldSource returns a folder with the files of commit, from the git history.
 func oldSource(t *testing.T) string {
@@ -35,7 +29,7 @@ func oldSource(t *testing.T) string {
 		return exec.CommandContext(t.Context(), "git", append([]string{"-c", "safe.directory=" + must.Get(filepath.Abs(root)), "-C", root}, args...)...)
 	}
 	if output, err := git("cat-file", "-e", commit+"^{tree}").CombinedOutput(); err != nil {
-		giveUp(t, "this test needs git and the commit %.7s; in a shallow clone, run git fetch --unshallow: %v %s", commit, err, output)
+		testkit.SkipUnlessRequired(t, requireHistory, "this test needs git and the commit %.7s; in a shallow clone, run git fetch --unshallow: %v %s", commit, err, output)
 	}
 
 	// Go's build cache goes by folder, so a folder that stays spares later runs the compiling.
@@ -63,7 +57,7 @@ func buildOld(t *testing.T) release {
 		return cmd
 	}
 	if output, err := inSource("list", "-buildvcs=false", "-deps", "./cmd/gpumem").CombinedOutput(); err != nil {
-		giveUp(t, "this test needs the modules that %.7s depends on: %v\n%s", commit, err, output)
+		testkit.SkipUnlessRequired(t, requireHistory, "this test needs the modules that %.7s depends on: %v\n%s", commit, err, output)
 	}
 	mustRun(t, inSource("build", "-buildvcs=false", "-o", old.command, "./cmd/gpumem"))
 	return old

@@ -2,9 +2,10 @@ package testdev
 
 import (
 	"bytes"
-	"os"
 	"os/exec"
 	"testing"
+
+	"github.com/gpumem/gpumem/internal/testutil/testkit"
 )
 
 // Looking for a module is quick; importing PyTorch takes seconds.
@@ -22,17 +23,14 @@ func Python(tb testing.TB, modules ...string) string {
 	if testing.Short() {
 		tb.Skip("-short starts no Python")
 	}
-	giveUp := tb.Skipf
-	if os.Getenv("GPUMEM_REQUIRE_PYTHON") != "" {
-		giveUp = tb.Fatalf
-	}
+	const required = "GPUMEM_REQUIRE_PYTHON"
 	python, err := exec.LookPath("python3")
 	if err != nil {
-		giveUp("this test needs Python: %v", err)
+		testkit.SkipUnlessRequired(tb, required, "this test needs Python: %v", err)
 	}
 	probe := exec.CommandContext(tb.Context(), python, append([]string{"-c", findModules}, modules...)...)
 	if output, err := probe.CombinedOutput(); err != nil {
-		giveUp("%s will not do: %s (%v)", python, bytes.TrimSpace(output), err)
+		testkit.SkipUnlessRequired(tb, required, "%s will not do: %s (%v)", python, bytes.TrimSpace(output), err)
 	}
 	return python
 }

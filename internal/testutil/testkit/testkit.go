@@ -54,3 +54,12 @@ func Compare(got, want []byte) error {
 	}
 	return fmt.Errorf("wrong from byte %d of %d: got %x, want %x", i, len(want), got[i:min(i+8, len(got))], want[i:min(i+8, len(want))])
 }
+
+// SkipUnlessRequired ends a test that lacks something. It fails instead if the variable is set, as it is in CI.
+func SkipUnlessRequired(tb testing.TB, variable, format string, args ...any) {
+	tb.Helper()
+	if os.Getenv(variable) != "" {
+		tb.Fatalf(format, args...)
+	}
+	tb.Skipf(format, args...)
+}
