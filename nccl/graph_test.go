@@ -348,30 +348,20 @@ func TestCapturesThatAreRefused(t *testing.T) {
 	})
 }
 
-// launchHook runs a function before each launch of a graph.
-type launchHook struct {
-	driver.Device
-	before func()
-}
-
-func (d launchHook) LaunchGraph(g driver.Graph, s driver.Stream) error {
-	d.before()
-	return d.Device.LaunchGraph(g, s)
-}
-
 func TestALaunchOverlapsNoOtherGoroutinesWork(t *testing.T) {
 	m := newMachine(t, standin.NCCLConfig{})
 	testranks.Run(t, testranks.Config{Size: 1}, func(t *testing.T, r *testranks.Rank) {
 		during := make(chan func(), 1)
-		hook := func() {
-			select {
-			case fn := <-during:
-				fn()
-			default:
+		dev, drv, err := testdev.OpenWith("cuda:0", testdev.Options{Library: m.cuda.Path}, nil)
+		must.Pass(t, err)
+		t.Cleanup(func() { must.Pass(t, dev.Close()) })
+		drv.FailWhen(func(method string) error {
+			if method == "LaunchGraph" && len(during) > 0 {
+				(<-during)()
 			}
-		}
-		wrap := func(inner driver.Device) driver.Device { return launchHook{inner, hook} }
-		g := newCommRank(t, r, testdev.OpenNamed(t, "cuda:0", testdev.Options{Library: m.cuda.Path, Wrap: wrap}), m.Path)
+			return nil
+		})
+		g := newCommRank(t, r, dev, m.Path)
 		g.OK(g.connect())
 		x, y, other := g.tensor(dtype.Float32, 4, zero), g.tensor(dtype.Float32, 4, zero), g.NewStream()
 		first, second := g.capture(g.summing(x)), g.capture(g.summing(y))
