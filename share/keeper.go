@@ -182,7 +182,7 @@ func (k *keeper) removeTheGone(now time.Time, matters func(*account) bool) {
 func (k *keeper) awaitsLost(a *account, now time.Time) bool {
 	stopped := a.process.Stopped()
 	k.ledger.SetLingering(&a.Member, stopped)
-	if stopped || a.process != nil && isExiting(a.pid) {
+	if stopped || a.process != nil && unixsock.Exiting(a.pid) {
 		a.absentAt = now
 		return true
 	}

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem"
+	"github.com/gpumem/gpumem/internal/sys/unixsock"
 	"github.com/gpumem/gpumem/internal/testutil/must"
 	"github.com/gpumem/gpumem/internal/testutil/testdev"
 	"github.com/gpumem/gpumem/internal/testutil/testkit"
@@ -38,7 +39,7 @@ func exitSlowly(ctx context.Context, path string) {
 	must.Do(err)
 	ask(l, request{Op: opJoin, Token: "t", Name: "child", Total: modelSize})
 	go func() {
-		for !isExiting(os.Getpid()) {
+		for !unixsock.Exiting(os.Getpid()) {
 			time.Sleep(time.Millisecond)
 		}
 		l.Close()
@@ -256,7 +257,7 @@ func TestAMemberKeepsItsShareForAsLongAsItTakesToExit(t *testing.T) {
 	r.stillWaiting(waiter)
 	p.signal(syscall.SIGKILL)
 	r.OK(<-waiter)
-	if isExiting(p.cmd.Process.Pid) || isExiting(os.Getpid()) {
+	if unixsock.Exiting(p.cmd.Process.Pid) || unixsock.Exiting(os.Getpid()) {
 		t.Error("a process that has ended, or one that runs, is taken to be exiting")
 	}
 }

@@ -1,9 +1,7 @@
 package share
 
 import (
-	"bytes"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"os"
@@ -110,14 +108,6 @@ func lockFolder(path string) (unlock func(), err error) {
 			return nil, &os.PathError{Op: "lock", Path: path, Err: err}
 		}
 	}
-}
-
-// isExiting reports whether a process is on its way out. Its address space goes first, then its sockets and the GPU's driver,
-// which can take many seconds. One that only waits for its parent has finished.
-func isExiting(pid int) bool {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	has := func(line string) bool { return bytes.Contains(status, []byte("\n"+line)) }
-	return err == nil && !has("VmSize:") && (!has("State:\tZ") || !has("Threads:\t1\n"))
 }
 
 func checkPlatform() error { return nil }

@@ -21,7 +21,6 @@ func readWithFiles(*net.UnixConn, []byte) (int, []*os.File, bool, error) {
 	return 0, nil, false, errors.ErrUnsupported
 }
 
-func isExiting(int) bool                                       { return false }
 func socketPair() ([]*os.File, error)                          { return nil, errors.ErrUnsupported }
 func listenWithMode(string, os.FileMode) (net.Listener, error) { return nil, errors.ErrUnsupported }
 func lockFolder(string) (func(), error)                        { return nil, errors.ErrUnsupported }

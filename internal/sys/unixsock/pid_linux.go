@@ -37,6 +37,14 @@ func (p *Process) Stopped() bool {
 	return now == "T" || now == "t"
 }
 
+// Exiting reports whether a process is on its way out. Its address space goes first, then its sockets and the GPU's driver,
+// which can take many seconds. One that only waits for its parent has finished.
+func Exiting(pid int) bool {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	has := func(line string) bool { return bytes.Contains(status, []byte("\n"+line)) }
+	return err == nil && !has("VmSize:") && (!has("State:\tZ") || !has("Threads:\t1\n"))
+}
+
 // statField counts as proc(5) does. The second field is a name in brackets, which may hold anything.
 func (p *Process) statField(number int) string {
 	if p == nil || p.pid <= 0 {

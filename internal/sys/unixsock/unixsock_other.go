@@ -31,5 +31,8 @@ func FindProcess(int, string) *Process { return nil }
 // BirthOf is never known.
 func BirthOf(int) string { return "" }
 
+// Exiting is never known.
+func Exiting(int) bool { return false }
+
 // Stopped is never known.
 func (*Process) Stopped() bool { return false }
