@@ -41,25 +41,28 @@ func (f *file) RangeLimits() (size int64, parallel int) {
 }
 
 func (f *file) ReadRange(ctx context.Context, offset, size int64) (io.ReadCloser, error) {
-	switch err := callargs.CheckContext(ctx); {
-	case err != nil:
+	if err := f.checkCall(ctx); err != nil {
 		return nil, err
-	case f.closed.Load():
-		return nil, fs.ErrClosed
-	case offset < 0 || size < 0:
+	}
+	if offset < 0 || size < 0 {
 		return nil, fmt.Errorf("%w: the offset or the size is negative", fs.ErrInvalid)
 	}
 	return &rangeReader{ctx: ctx, object: f.object, offset: offset, end: offset + min(size, f.object.size-offset)}, nil
 }
 
 func (f *file) CheckUnchanged(ctx context.Context) error {
-	switch err := callargs.CheckContext(ctx); {
-	case err != nil:
+	if err := f.checkCall(ctx); err != nil {
 		return err
-	case f.closed.Load():
-		return fs.ErrClosed
 	}
 	return f.object.confirm(ctx)
+}
+
+func (f *file) checkCall(ctx context.Context) error {
+	err := callargs.CheckContext(ctx)
+	if err == nil && f.closed.Load() {
+		return fs.ErrClosed
+	}
+	return err
 }
 
 func (f *file) ReadAt(p []byte, offset int64) (int, error) {
