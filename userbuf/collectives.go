@@ -103,8 +103,10 @@ func (p *Pool) expose(ctx context.Context, s *gpumem.Stream, b gpumem.Buffer) ([
 	if err == nil {
 		_, err = b.Ptr(s) // Puts s, and so the barrier, after the slot's earlier users.
 	}
-	description := fmt.Sprintf("the peers of %d bytes at byte %d of slot %d", b.Len(), offset, slot.Index)
-	if err := p.compareIfChecked(ctx, description, err); err != nil {
+	if p.cfg.Checked { // Only then is the text worth formatting.
+		err = p.compare(ctx, fmt.Sprintf("the peers of %d bytes at byte %d of slot %d", b.Len(), offset, slot.Index), err)
+	}
+	if err != nil {
 		return nil, err
 	}
 	blocks, err := slot.Memory.PeerPtrs()
