@@ -380,7 +380,7 @@ gpumem_status gpumem_group_barrier(gpumem_group group);
 /* Returns GPUMEM_GROUP_FAILED, with the rank at fault and the cause, if the group has failed. It does not wait. */
 gpumem_status gpumem_group_check(gpumem_group group);
 
-/* Fails the group on every rank, which ends all their waits. reason may be NULL. */
+/* Fails the group on every rank, which ends all their waits, also in gpumem_group_close. reason may be NULL. */
 gpumem_status gpumem_group_fail(gpumem_group group, const char *reason);
 
 /* Collective. Closes the group's multicast memory, with the rules of gpumem_multicast_close, and then the group. */

@@ -127,7 +127,13 @@ func gpumem_go_group_check(handle C.gpumem_group) C.gpumem_status {
 
 //export gpumem_go_group_fail
 func gpumem_go_group_fail(handle C.gpumem_group, reason *C.const_char) C.gpumem_status {
-	return jobs.with(handle, func(j *job) error {
+	return call(func() error {
+		j, err := jobs.get(handle)
+		if closing, found := closingJobs.Load(handle); found {
+			j = closing.(*job)
+		} else if err != nil {
+			return err
+		}
 		j.Fail(errors.New(cmp.Or(textOf(reason), "it gave up")))
 		return nil
 	})

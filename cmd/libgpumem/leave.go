@@ -18,6 +18,9 @@ import (
 	"github.com/gpumem/gpumem/internal/ranks"
 )
 
+// closingJobs has, by their handles, the jobs that wait in close. Those handles serve only to fail them.
+var closingJobs sync.Map
+
 //export gpumem_go_multicast_close
 func gpumem_go_multicast_close(handle C.gpumem_multicast) C.gpumem_status {
 	return memories.with(handle, func(m *memory) error {
@@ -80,6 +83,9 @@ func (j *job) close() error {
 			return err
 		}
 	}
+	handle := jobs.of(j)
+	closingJobs.Store(handle, j)
+	defer closingJobs.Delete(handle)
 	jobs.remove(j)
 	errs := make([]error, len(open))
 	var all sync.WaitGroup

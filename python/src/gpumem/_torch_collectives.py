@@ -22,8 +22,8 @@ class Collectives(JointHandle):
     waits for the work. Autograd does not see it.
     """
 
-    def __init__(self, noun: str, device: TorchDevice, handle: int) -> None:
-        self._noun, self._device, self._handle = noun, device, handle
+    def __init__(self, noun: str, device: TorchDevice, group: int, handle: int) -> None:
+        self._noun, self._device, self._group, self._handle = noun, device, group, handle
         self._views = Views(device.device)
 
     def __repr__(self) -> str:

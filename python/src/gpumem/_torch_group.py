@@ -7,7 +7,7 @@ import torch
 
 from . import _abi
 from ._background import abandonably, beside
-from ._handles import JointHandle
+from ._handles import INTERRUPTED, JointHandle, fail_group
 from ._library import c_number, call, sized
 from ._limits import size_of
 from ._pools import device_name, device_of
@@ -32,7 +32,8 @@ class Group(JointHandle):
     def __init__(self, handle: int) -> None:
         info = sized(_abi.GroupInfo)
         call("group_describe", handle, info)
-        self._handle, self._device = handle, TorchDevice(device_of(info.device))
+        self._handle = self._group = handle
+        self._device = TorchDevice(device_of(info.device))
         self._memories: list[Collectives] = []
         self.rank: int = info.rank
         self.size: int = info.size
@@ -46,7 +47,8 @@ class Group(JointHandle):
         """Give every rank a zeroed block of a size such as "16MiB". It is collective."""
         config = sized(_abi.MulticastConfig)
         config.size = size_of("the size", size)
-        memory = MulticastMemory(self._device, self._allocate("multicast_create", config), config.size, self.rank)
+        handle = self._allocate("multicast_create", config)
+        memory = MulticastMemory(self._device, self._group, handle, config.size, self.rank)
         self._memories.append(memory)
         return memory
 
@@ -68,7 +70,7 @@ class Group(JointHandle):
         config.min_slots = 0 if min_slots is None else c_number("min_slots", min_slots)
         config.max_slots = 0 if max_slots is None else c_number("max_slots", max_slots)
         handle = self._allocate("userbuf_create", config)
-        pool = UserBuffers(self._device, handle, config.buffer_size, bool(share_between_graphs))
+        pool = UserBuffers(self._device, self._group, handle, config.buffer_size, bool(share_between_graphs))
         self._memories.append(pool)
         return pool
 
@@ -89,7 +91,7 @@ class Group(JointHandle):
 
     def fail(self, reason: object = "") -> None:
         """Fail the group on every rank, which ends all their waits."""
-        _fail(self._open(), reason)
+        fail_group(self._open(), reason)
 
     def close(self) -> None:
         """Close the group's memory and pools, by their own rules, and then the group. It is collective."""
@@ -126,22 +128,20 @@ def join(
     config.device, config.flags = device_name(device), 0 if device_fault else _abi.GROUP_NO_DEVICE_FAULT
     config.timeout_ms = _milliseconds("timeout", timeout)
     config.heartbeat_timeout_ms = _milliseconds("heartbeat_timeout", heartbeat_timeout)
-    abandonably(lambda: call("group_join", config, handle), lambda: _fail(handle.value, "its join was interrupted"))
+    abandonably(
+        lambda: call("group_join", config, handle), lambda: fail_group(handle.value, "its join was interrupted")
+    )
     try:
         return Group(handle.value)
     except BaseException as error:
-        _fail(handle.value, error)
+        fail_group(handle.value, error)
         raise
 
 
 def _await_ranks(function: str, group: int, *arguments: object) -> None:
     """Make a collective call. Only the group's failure ends one, so Ctrl-C fails it."""
-    with beside(lambda: call(function, group, *arguments), lambda _: _fail(group, "its wait was interrupted")):
+    with beside(lambda: call(function, group, *arguments), lambda _: fail_group(group, INTERRUPTED)):
         pass
-
-
-def _fail(handle: int, reason: object) -> None:
-    call("group_fail", handle, str(reason).replace("\0", " ").encode(errors="replace"))
 
 
 def _milliseconds(what: str, seconds: object) -> int:

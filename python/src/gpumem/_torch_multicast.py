@@ -19,8 +19,8 @@ class MulticastMemory(Collectives):
         size: The bytes of each block.
     """
 
-    def __init__(self, device: TorchDevice, handle: int, size: int, rank: int) -> None:
-        super().__init__("multicast memory", device, handle)
+    def __init__(self, device: TorchDevice, group: int, handle: int, size: int, rank: int) -> None:
+        super().__init__("multicast memory", device, group, handle)
         self.size, self._rank = size, rank
 
     def tensor(

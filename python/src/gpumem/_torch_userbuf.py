@@ -20,8 +20,10 @@ class UserBuffers(Collectives):
         buffer_size: The most bytes that one acquire can ask for.
     """
 
-    def __init__(self, device: TorchDevice, handle: int, buffer_size: int, share_between_graphs: bool) -> None:
-        super().__init__("pool of user buffers", device, handle)
+    def __init__(
+        self, device: TorchDevice, group: int, handle: int, buffer_size: int, share_between_graphs: bool
+    ) -> None:
+        super().__init__("pool of user buffers", device, group, handle)
         self.buffer_size, self._share_between_graphs = buffer_size, share_between_graphs
 
     def acquire(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -109,6 +109,10 @@ def interrupt(group, wait):
             while True:
                 group.check()
                 time.sleep(0.01)
+    if group.rank == 0 and wait == group.close:
+        with raises(ValueError, "is closed"):
+            group.check()
+        return
     with raises(gpumem.GroupFailedError, "its wait was interrupted"):
         group.close()
 
@@ -121,6 +125,17 @@ def ctrl_c_ends_a_barrier(group):
 @scenario()
 def ctrl_c_ends_an_allocation(group):
     interrupt(group, lambda: group.multicast(64))
+
+
+@scenario()
+def ctrl_c_ends_the_close_of_memory(group):
+    interrupt(group, group.multicast(64).close)
+
+
+@scenario()
+def ctrl_c_ends_the_close_of_a_group(group):
+    group.user_buffers(64)
+    interrupt(group, group.close)
 
 
 @scenario()
