@@ -1,5 +1,8 @@
 """The rules of a capture. The graphs hold only gpumem's work, so the stand-in driver runs these too."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import gpumem
 import torch
 from kit import raises, scenario
@@ -83,3 +86,20 @@ def a_refusal_spares_the_capture(group):
 
     check_sum(group, x, replayer(group, step))
     pool.release(x)
+
+
+@scenario()
+def a_close_ends_beside_a_later_capture(group):
+    """Rank 0 begins its capture while another of its threads waits in close for the others."""
+    closed, kept = group.multicast(400), group.multicast(400)
+    x, y = closed.tensor(100, torch.float32), kept.tensor(100, torch.float32)
+    check_sum(group, x, lambda: closed.all_reduce(x))
+    x = None
+    with ThreadPoolExecutor(1) as beside:
+        time.sleep(2 if group.rank else 0)
+        closing = beside.submit(closed.close)
+        if group.rank:
+            closing.result()
+        time.sleep(1)
+        replay = replayer(group, lambda: (closing.result(20), kept.all_reduce(y)))
+    check_sum(group, y, replay)
